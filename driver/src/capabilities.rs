@@ -1,0 +1,63 @@
+//! What a NIC can do, from its general capabilities.
+
+use tagwire_ring::codes::{port_type, timestamp};
+use tagwire_ring::ifc::cmd_hca_cap as cap;
+use tagwire_ring::{Field, PAGE_SHIFT};
+
+use crate::Error;
+
+/// More outstanding READs than this gain nothing on one connection.
+const LOG_MAX_READS: u32 = 4;
+
+/// The limits and features of one function.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub struct Capabilities {
+    /// Entries in a tag list; 0 if the NIC cannot match tags on RC.
+    pub tags: u16,
+    /// The longest message, in bytes.
+    pub max_message: u32,
+    /// The base-2 logarithm of the READs that a connection serves at once.
+    pub log_reads_served: u8,
+    pub(crate) log_reads_issued: u8,
+    pub(crate) max_completions: u64,
+    pub(crate) max_send_blocks: u64,
+    pub(crate) max_shared_buffers: u64,
+    pub(crate) virtual_ports: bool,
+    pub(crate) wants_owner_id: bool,
+    pub(crate) clock_format: u8,
+}
+
+impl Capabilities {
+    /// Reads `caps`, and refuses a function that the driver cannot use.
+    pub(crate) fn parse(caps: &[u8]) -> Result<Self, Error> {
+        if cap::PORT_TYPE.get(caps) != u64::from(port_type::IB) {
+            return Err(Error::Ethernet);
+        }
+        let require = |met: bool, what| if met { Ok(()) } else { Err(Error::Unsupported(what)) };
+        require(cap::RC.is_set(caps) && cap::UD.is_set(caps), "RC and UD queue pairs")?;
+        require(cap::LOG_PG_SZ.get32(caps) <= PAGE_SHIFT, "pages of 4 KiB")?;
+        require(cap::MAX_WQE_SZ_SQ.get(caps) >= 512, "work requests of 512 bytes")?;
+        require(cap::LOG_MAX_MSG.get(caps) >= 16, "messages of 64 KiB")?;
+
+        let log = |field: Field, most: u32| field.get32(caps).min(most);
+        let matches_tags =
+            [cap::TAG_MATCHING, cap::RNDV_OFFLOAD_RC].iter().all(|bit| bit.is_set(caps));
+        let list_slots = if matches_tags { 1 << log(cap::LOG_TAG_MATCHING_LIST_SZ, 15) } else { 1 };
+        let real_time_only = [cap::SQ_TS_FORMAT, cap::RQ_TS_FORMAT]
+            .iter()
+            .any(|format| format.get(caps) == u64::from(timestamp::CAP_REAL_TIME));
+        Ok(Self {
+            tags: list_slots - 1,
+            max_message: 1 << log(cap::LOG_MAX_MSG, 30),
+            log_reads_served: log(cap::LOG_MAX_RA_RES_QP, LOG_MAX_READS) as u8,
+            log_reads_issued: log(cap::LOG_MAX_RA_REQ_QP, LOG_MAX_READS) as u8,
+            max_completions: 1 << log(cap::LOG_MAX_CQ_SZ, 22),
+            max_send_blocks: 1 << log(cap::LOG_MAX_QP_SZ, 15),
+            max_shared_buffers: 1 << log(cap::LOG_MAX_SRQ_SZ, 15),
+            virtual_ports: cap::IB_VIRT.is_set(caps),
+            wants_owner_id: cap::SW_OWNER_ID.is_set(caps),
+            clock_format: if real_time_only { timestamp::DEFAULT } else { timestamp::FREE_RUNNING },
+        })
+    }
+}

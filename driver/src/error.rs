@@ -1,0 +1,58 @@
+//! How the driver fails.
+
+use std::time::Duration;
+
+use tagwire_ring::Malformed;
+use tagwire_ring::command::Refusal;
+
+/// A failure of the NIC, or of the host to provide for it.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+#[allow(missing_docs, reason = "each message is the variant's documentation")]
+pub enum Error {
+    #[error(transparent)]
+    Host(#[from] tagwire_hal::Error),
+
+    #[error("the NIC's firmware refused {command}: {refusal}")]
+    Refused { command: &'static str, refusal: Refusal },
+
+    #[error("the NIC has been stopped because {0}; open the device again, and check `dmesg`")]
+    Stopped(String),
+
+    #[error("the NIC did not finish {what} within {} s", limit.as_secs())]
+    Timeout { what: &'static str, limit: Duration },
+
+    #[error("the NIC wrote something impossible: {0}")]
+    Malformed(#[from] Malformed),
+
+    #[error("this NIC lacks {0}; tagwire needs a ConnectX-5 or later with current firmware")]
+    Unsupported(&'static str),
+
+    #[error("{what} would need {wanted}, and the NIC allows {limit}; ask for less")]
+    TooLarge { what: &'static str, wanted: u64, limit: u64 },
+
+    #[error(
+        "the port is Ethernet, and tagwire drives only InfiniBand ports; on a card that can do \
+         both, run `mstconfig -d ADDRESS set LINK_TYPE_P1=IB` and reboot"
+    )]
+    Ethernet,
+
+    #[error(
+        "the port is {state} after {} s; check the cable, and that a subnet manager runs on \
+         another host or on a switch",
+        waited.as_secs()
+    )]
+    PortInactive { state: &'static str, waited: Duration },
+}
+
+impl Error {
+    /// The device put a value in `field` that nothing it was asked could lead to.
+    pub(crate) fn impossible(field: &'static str, value: impl Into<u64>) -> Self {
+        Self::Malformed(Malformed::Value(field, value.into()))
+    }
+
+    /// Fails if `wanted` is above `limit`.
+    pub(crate) fn unless_within(what: &'static str, wanted: u64, limit: u64) -> Result<(), Self> {
+        if wanted > limit { Err(Self::TooLarge { what, wanted, limit }) } else { Ok(()) }
+    }
+}

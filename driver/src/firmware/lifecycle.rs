@@ -1,0 +1,171 @@
+//! Bring-up and teardown.
+
+use std::hash::{BuildHasher, RandomState};
+use std::sync::Arc;
+use std::time::Duration;
+
+use tagwire_hal::Device;
+use tagwire_ring::PAGE;
+use tagwire_ring::codes::{opcode, query_caps, query_pages, register};
+use tagwire_ring::ifc::{
+    cmd_hca_cap, init_hca_in, initial_seg, query_hca_cap_out, query_issi_out, set_hca_cap_in,
+    set_issi_in,
+};
+use tagwire_ring::registers::COMMAND_REVISION;
+
+use super::health::{Health, has_vanished, read};
+use super::{Channel, Command, Firmware, PagePool, Patience};
+use crate::object::Kind;
+use crate::{Capabilities, Error, key};
+
+const START_LIMIT: Duration = Duration::from_secs(120);
+const PAGE_RETURN_LIMIT: Duration = Duration::from_secs(5);
+/// The version of the command set that is spoken here.
+const ISSI: u32 = 1;
+
+/// What bring-up makes, for all queues to share.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Resources {
+    pub(crate) capabilities: Capabilities,
+    pub(crate) uar: u32,
+    pub(crate) event_queue: u32,
+    pub(crate) domain: u32,
+    pub(crate) local_key: u32,
+}
+
+impl<D: Device> Firmware<D> {
+    /// Takes a device from reset to running firmware.
+    pub(crate) fn start(device: &Arc<D>) -> Result<(Self, Resources), Error> {
+        wait_until_ready(&**device)?;
+        if read(&**device, initial_seg::CMD_INTERFACE_REV) != COMMAND_REVISION {
+            return Err(Error::Unsupported("revision 5 of the command interface"));
+        }
+        let mut firmware = Self {
+            device: Arc::clone(device),
+            channel: Channel::new(device)?,
+            pages: PagePool::new(),
+            page_shortage: None,
+            events: None,
+            notices: Default::default(),
+            health: None,
+            undo: Vec::new(),
+            enabled: false,
+            verdict: Default::default(),
+        };
+        wait_until_ready(&**device)?;
+        let resources = firmware.bring_up()?;
+        Ok((firmware, resources))
+    }
+
+    fn bring_up(&mut self) -> Result<Resources, Error> {
+        self.execute(Command::short(opcode::ENABLE_HCA))?;
+        self.enabled = true;
+        self.agree_on_command_set()?;
+        self.give_startup_pages(query_pages::BOOT_PAGES)?;
+        let endianness = if cfg!(target_endian = "big") { 0x80 } else { 0 };
+        let endianness =
+            std::array::from_fn::<u8, 16, _>(|at| if at == 0 { endianness } else { 0 });
+        self.execute(Command::register(register::HOST_ENDIANNESS, true, &endianness))?;
+        let wants_owner_id = self.set_capabilities()?.wants_owner_id;
+        self.give_startup_pages(query_pages::INIT_PAGES)?;
+
+        let mut init = Command::new(opcode::INIT_HCA, init_hca_in::BYTES);
+        if wants_owner_id {
+            let random = [0, 1].map(|half| RandomState::new().hash_one(half).to_ne_bytes());
+            init = init.with_bytes(init_hca_in::SW_OWNER_ID, random.as_flattened());
+        }
+        self.execute(init)?;
+        self.undo.push(Command::short(opcode::TEARDOWN_HCA));
+        self.health = Some(Health::default());
+        let capabilities = Capabilities::parse(&self.query_capabilities()?)?;
+
+        let uar = self.create_for_life(&Kind::UAR, Command::short(opcode::ALLOC_UAR))?;
+        if (uar as usize + 1) * PAGE > self.device.bar_len() {
+            return Err(Error::impossible("a UAR's index", uar));
+        }
+        let event_queue = self.create_event_queue(uar)?;
+        let domain = self.create_for_life(&Kind::PD, Command::short(opcode::ALLOC_PD))?;
+        let local_key = self.create_for_life(&Kind::KEY, key::all_memory(domain))? << 8;
+        Ok(Resources { capabilities, uar, event_queue, domain, local_key })
+    }
+
+    fn agree_on_command_set(&mut self) -> Result<(), Error> {
+        let reply =
+            self.execute(Command::short(opcode::QUERY_ISSI).reply(query_issi_out::BYTES))?;
+        if query_issi_out::SUPPORTED_ISSI_DW0.get32(&reply) & 1 << ISSI == 0 {
+            return Err(Error::Unsupported("version 1 of the command set (ISSI)"));
+        }
+        self.execute(Command::short(opcode::SET_ISSI).with(set_issi_in::CURRENT_ISSI, ISSI))
+            .map(drop)
+    }
+
+    fn query_capabilities(&mut self) -> Result<Vec<u8>, Error> {
+        let query = Command::short(opcode::QUERY_HCA_CAP).modifier(query_caps::GET_CUR);
+        let reply = self.execute(query.reply(query_hca_cap_out::BYTES))?;
+        Ok(query_hca_cap_out::CAPABILITY.of(&reply)[..cmd_hca_cap::BYTES].to_vec())
+    }
+
+    fn set_capabilities(&mut self) -> Result<Capabilities, Error> {
+        let mut caps = self.query_capabilities()?;
+        let parsed = Capabilities::parse(&caps)?;
+        cmd_hca_cap::CMDIF_CHECKSUM.set(&mut caps, 0u8);
+        // The whole BAR is mapped, so UARs can lie 4 KiB apart on any host.
+        cmd_hca_cap::LOG_UAR_PAGE_SZ.set(&mut caps, 0u8);
+        let set = Command::new(opcode::SET_HCA_CAP, set_hca_cap_in::BYTES);
+        self.execute(set.with_bytes(set_hca_cap_in::CAPABILITY, &caps))?;
+        Ok(parsed)
+    }
+
+    /// Creates an object that lasts until teardown, and gives its number.
+    pub(super) fn create_for_life(&mut self, kind: &Kind, command: Command) -> Result<u32, Error> {
+        let number = kind.number_in(&self.execute(command)?);
+        self.undo.push(kind.destroy(number));
+        Ok(number)
+    }
+
+    fn tear_down(&mut self) -> Result<(), Error> {
+        while let Some(command) = self.undo.pop() {
+            if self.undo.is_empty() {
+                self.health = None;
+            }
+            // The event queue's memory must outlast it, but its doorbell must not.
+            let doomed_events = self.events.take_if(|_| command.name() == "DESTROY_EQ");
+            self.execute(command)?;
+            drop(doomed_events);
+        }
+        let mut patience = Patience::new(&*self.device, PAGE_RETURN_LIMIT);
+        while !self.take_pages(usize::MAX)? {
+            if !patience.wait(&*self.device) {
+                return Err(Error::Timeout {
+                    what: "returning its pages",
+                    limit: PAGE_RETURN_LIMIT,
+                });
+            }
+        }
+        if self.enabled {
+            self.execute(Command::short(opcode::DISABLE_HCA))?;
+        }
+        Ok(())
+    }
+}
+
+impl<D: Device> Drop for Firmware<D> {
+    fn drop(&mut self) {
+        if let Err(error) = self.tear_down() {
+            self.stop(format!("its teardown failed: {error}"));
+        }
+    }
+}
+
+fn wait_until_ready(device: &impl Device) -> Result<(), Error> {
+    let mut patience = Patience::new(device, START_LIMIT);
+    while read(device, initial_seg::INITIALIZING) != 0 {
+        if has_vanished(device) {
+            return Err(Error::Stopped("it does not answer on the PCI bus".into()));
+        }
+        if !patience.wait(device) {
+            return Err(Error::Timeout { what: "starting its firmware", limit: START_LIMIT });
+        }
+    }
+    Ok(())
+}

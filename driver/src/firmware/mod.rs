@@ -1,0 +1,132 @@
+//! The control path: commands, with the events and health checks that must go
+//! on while one waits.
+
+mod channel;
+mod command;
+mod events;
+mod health;
+mod lifecycle;
+mod pages;
+
+use std::sync::{Arc, OnceLock};
+use std::time::Duration;
+
+use tagwire_hal::Device;
+
+use self::channel::{Channel, Lane};
+pub(crate) use self::command::Command;
+use self::events::{EventQueue, Notices};
+use self::health::Health;
+pub(crate) use self::lifecycle::Resources;
+use self::pages::PagePool;
+use crate::Error;
+
+const COMMAND_LIMIT: Duration = Duration::from_secs(60);
+
+/// Why a NIC was stopped. It can be read without the firmware's lock.
+#[derive(Clone, Default)]
+pub(crate) struct Verdict(Arc<OnceLock<String>>);
+
+impl Verdict {
+    #[inline]
+    pub(crate) fn check(&self) -> Result<(), Error> {
+        self.0.get().map_or(Ok(()), |reason| Err(Error::Stopped(reason.clone())))
+    }
+}
+
+/// Paces a wait that has a deadline.
+pub(crate) struct Patience {
+    deadline: Duration,
+    pause: Duration,
+}
+
+impl Patience {
+    pub(crate) fn new(device: &impl Device, limit: Duration) -> Self {
+        Self { deadline: device.now() + limit, pause: Duration::from_micros(2) }
+    }
+
+    /// Pauses, a little longer each time, and says whether to look again.
+    pub(crate) fn wait(&mut self, device: &impl Device) -> bool {
+        // Judged before the pause, so that a process that was itself stopped looks once more.
+        let in_time = device.now() < self.deadline;
+        device.pause(self.pause);
+        self.pause = (self.pause * 5 / 4).min(Duration::from_millis(20));
+        in_time
+    }
+}
+
+pub(crate) struct Firmware<D: Device> {
+    device: Arc<D>,
+    channel: Channel<D>,
+    pages: PagePool<D>,
+    /// Why pages were last denied, to explain the refusal that follows.
+    page_shortage: Option<tagwire_hal::Error>,
+    events: Option<EventQueue<D>>,
+    pub(crate) notices: Notices,
+    /// Present once firmware is up.
+    health: Option<Health>,
+    /// The commands that undo bring-up, to be run last first.
+    undo: Vec<Command>,
+    enabled: bool,
+    pub(crate) verdict: Verdict,
+}
+
+impl<D: Device> Firmware<D> {
+    /// Runs a command. Unless firmware merely refuses it, a failure stops the NIC.
+    pub(crate) fn execute(&mut self, command: Command) -> Result<Vec<u8>, Error> {
+        self.page_shortage = None;
+        match self.run(Lane::General, command) {
+            Err(error @ Error::Refused { .. }) => {
+                Err(self.page_shortage.take().map_or(error, Error::Host))
+            }
+            other => other,
+        }
+    }
+
+    fn run(&mut self, lane: Lane, command: Command) -> Result<Vec<u8>, Error> {
+        self.verdict.check()?;
+        self.channel.start(lane, &command)?;
+        let mut patience = Patience::new(&*self.device, COMMAND_LIMIT);
+        let mut in_time = true;
+        loop {
+            match self.channel.finish(lane, &command) {
+                Ok(Some(reply)) => return Ok(reply),
+                Err(refused @ Error::Refused { .. }) => return Err(refused),
+                Err(error) => return Err(self.stop(error.to_string())),
+                Ok(None) if !in_time => {
+                    let error = Error::Timeout { what: command.name(), limit: COMMAND_LIMIT };
+                    return Err(self.stop(error.to_string()));
+                }
+                Ok(None) => {}
+            }
+            // A page command is itself the answer to an event.
+            if lane == Lane::General {
+                self.serve()?;
+            }
+            in_time = patience.wait(&*self.device);
+        }
+    }
+
+    /// Handles events, and now and then checks the firmware's health.
+    pub(crate) fn serve(&mut self) -> Result<(), Error> {
+        self.verdict.check()?;
+        let trouble = match self.serve_events() {
+            Ok(()) => self.health.as_mut().and_then(|health| health.diagnose(&*self.device)),
+            Err(error) => Some(error.to_string()),
+        };
+        trouble.map_or(Ok(()), |reason| Err(self.stop(reason)))
+    }
+
+    /// Resets the device, so that all its memory is the host's again, and
+    /// fails every later call. The first reason given is the one kept.
+    pub(crate) fn stop(&mut self, reason: String) -> Error {
+        let reason = self.verdict.0.get_or_init(|| {
+            log::error!("stopping the NIC because {reason}");
+            if let Err(error) = self.device.reset() {
+                log::error!("{error}");
+            }
+            reason
+        });
+        Error::Stopped(reason.clone())
+    }
+}

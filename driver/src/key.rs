@@ -1,0 +1,85 @@
+//! Memory keys.
+//!
+//! Local access goes through one key that takes IOVAs as they are. That key
+//! reaches rings and firmware pages too, so it has no remote rights: a peer
+//! gets a key of its own for exactly the bytes that it may touch.
+
+use std::sync::Arc;
+
+use tagwire_hal::Device;
+use tagwire_ring::Field;
+use tagwire_ring::codes::{access_mode, opcode, page_right};
+use tagwire_ring::ifc::{create_mkey_in, mkc};
+
+use crate::firmware::Command;
+use crate::object::{Kind, Object};
+use crate::{Error, Nic};
+
+/// A mapping's IOVAs are contiguous, so its key can pretend to huge pages.
+const LOG_PAGE: u32 = 30;
+const ANY_QP: u32 = 0xff_ffff;
+
+/// What a peer may do with a region.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Rights {
+    /// READ it.
+    Read,
+    /// READ and WRITE it.
+    ReadWrite,
+}
+
+/// Lets peers reach one range of IOVAs, under those same addresses.
+/// Drop it before the mapping.
+pub struct RemoteKey<D: Device> {
+    object: Object<D>,
+    variant: u8,
+}
+
+fn context(field: Field) -> Field {
+    field.within(create_mkey_in::MEMORY_KEY_MKEY_ENTRY)
+}
+
+fn create(domain: u32, mode: u8) -> Command {
+    Command::new(opcode::CREATE_MKEY, create_mkey_in::BYTES)
+        .with(context(mkc::ACCESS_MODE_1_0), mode)
+        .with(context(mkc::PD), domain)
+        .with(context(mkc::QPN), ANY_QP)
+        .with(context(mkc::LR), true)
+}
+
+/// The command that creates the local key.
+pub(crate) fn all_memory(domain: u32) -> Command {
+    create(domain, access_mode::PA).with(context(mkc::LW), true).with(context(mkc::LENGTH64), true)
+}
+
+impl<D: Device> RemoteKey<D> {
+    /// A key for `len` mapped bytes at `iova`.
+    pub fn new(nic: &Arc<Nic<D>>, iova: u64, len: usize, rights: Rights) -> Result<Self, Error> {
+        let writable = rights == Rights::ReadWrite;
+        let present = page_right::READ | if writable { page_right::WRITE } else { 0 };
+        let pages = iova >> LOG_PAGE..=(iova + len.saturating_sub(1) as u64) >> LOG_PAGE;
+        let mut entries: Vec<u64> = pages.map(|page| page << LOG_PAGE | present).collect();
+        entries.resize(entries.len().next_multiple_of(2), 0);
+        let octwords = entries.len() as u64 / 2;
+        let variant = nic.next_key_variant();
+        let command = create(nic.resources.domain, access_mode::MTT)
+            .with(context(mkc::RR), true)
+            .with(context(mkc::RW), writable)
+            .with(context(mkc::LW), writable)
+            .with(context(mkc::MKEY_7_0), variant)
+            .with(context(mkc::START_ADDR), iova)
+            .with(context(mkc::LEN), len as u64)
+            .with(context(mkc::LOG_PAGE_SIZE), LOG_PAGE)
+            .with(context(mkc::TRANSLATIONS_OCTWORD_SIZE), octwords)
+            .with(create_mkey_in::TRANSLATIONS_OCTWORD_ACTUAL_SIZE, octwords)
+            .with(create_mkey_in::PG_ACCESS, true)
+            .with_list(create_mkey_in::KLM_PAS_MTT, entries);
+        Ok(Self { object: Object::create(nic, &Kind::KEY, command)?, variant })
+    }
+
+    /// What a peer puts in its work request.
+    #[inline]
+    pub fn value(&self) -> u32 {
+        self.object.number << 8 | u32::from(self.variant)
+    }
+}

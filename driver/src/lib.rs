@@ -1,0 +1,28 @@
+//! A user-space driver for one ConnectX function, from ConnectX-5 on.
+//!
+//! [`Nic::open`] brings the function up through any [`tagwire_hal::Device`].
+//! Queues and keys keep the `Nic` alive, and are destroyed when dropped.
+//! Whatever the device writes is copied and then checked, and every wait has a
+//! deadline.
+//!
+//! This crate is a part of `tagwire`, which pins its exact version.
+
+#![forbid(unsafe_code)]
+
+mod capabilities;
+mod error;
+mod firmware;
+mod key;
+mod nic;
+mod object;
+mod port;
+mod queues;
+
+pub use capabilities::Capabilities;
+pub use error::Error;
+pub use key::{RemoteKey, Rights};
+pub use nic::Nic;
+pub use port::{Destination, Port};
+pub use queues::{
+    CompletionQueue, Data, DatagramQueue, QueuePair, Remote, SharedQueue, SharedQueueShape, TagList,
+};

@@ -1,0 +1,124 @@
+//! Completion queues.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU32, Ordering};
+
+use tagwire_hal::{Device, DmaBuffer};
+use tagwire_ring::Field;
+use tagwire_ring::codes::{doorbell, opcode};
+use tagwire_ring::counter::EntryCounter;
+use tagwire_ring::cqe::{Cqe, Ownership, RawCqe};
+use tagwire_ring::ifc::{cqc, create_cq_in};
+use tagwire_ring::registers::CqDoorbell;
+
+use super::RECORD;
+use crate::firmware::Command;
+use crate::object::{Kind, Object};
+use crate::{Error, Nic};
+
+const ENTRY: usize = size_of::<RawCqe>();
+
+/// Where the NIC reports finished work. Drop it after the queues that use it.
+pub struct CompletionQueue<D: Device> {
+    object: Object<D>,
+    memory: DmaBuffer<D>,
+    entries: u32,
+    consumed: EntryCounter,
+    events: Arc<AtomicU32>,
+    /// The count of events when the queue was last armed.
+    armed_at: Option<u32>,
+}
+
+impl<D: Device> CompletionQueue<D> {
+    /// A queue that holds at least `entries`. The caller keeps it from overrunning.
+    pub fn new(nic: &Arc<Nic<D>>, entries: usize) -> Result<Self, Error> {
+        let entries = (entries as u64 + 1).next_power_of_two();
+        Error::unless_within("a completion queue", entries, nic.capabilities().max_completions)?;
+        let len = entries as usize * ENTRY;
+        let memory = DmaBuffer::new(nic.device(), len + RECORD)?;
+        let empty = u64::from(Ownership::EMPTY.into_bits()).to_be_bytes();
+        (ENTRY..=len).step_by(ENTRY).for_each(|end| memory.span().store(end - empty.len(), &empty));
+
+        let context = |field: Field| field.within(create_cq_in::CQ_CONTEXT);
+        let command = Command::new(opcode::CREATE_CQ, create_cq_in::BYTES)
+            .with(context(cqc::LOG_CQ_SIZE), entries.ilog2())
+            .with(context(cqc::UAR_PAGE), nic.resources.uar)
+            .with(context(cqc::C_EQN_OR_APU_ELEMENT), nic.resources.event_queue)
+            .with(context(cqc::DBR_ADDR), memory.iova() + len as u64)
+            .with_ring(create_cq_in::PAS, &memory, len);
+        let object = Object::create(nic, &Kind::CQ, command)?;
+        let events = Arc::default();
+        nic.firmware().notices.completion_events.insert(object.number, Arc::clone(&events));
+        let (entries, consumed) = (entries as u32, EntryCounter::default());
+        Ok(Self { object, memory, entries, consumed, events, armed_at: None })
+    }
+
+    /// How many entries the ring has.
+    pub fn capacity(&self) -> usize {
+        self.entries as usize
+    }
+
+    /// Whether [`CompletionQueue::poll`] would find something.
+    #[inline]
+    pub fn is_ready(&self) -> bool {
+        self.hands_over(self.memory.span().load(self.offset() + ENTRY - 8))
+    }
+
+    /// Takes the next entry.
+    #[inline]
+    pub fn poll(&mut self) -> Result<Option<Cqe>, Error> {
+        let span = self.memory.span();
+        let Some(raw) = span.acquire::<RawCqe>(self.offset(), |last| self.hands_over(last)) else {
+            return Ok(None);
+        };
+        self.consumed = self.consumed.plus(1);
+        // The entry is read before the NIC may write over it.
+        tagwire_hal::barrier::from_device();
+        span.store_be32(self.record(doorbell::CQ_SET_CI), self.consumed.get());
+        Ok(Some(Cqe::parse(&raw)?))
+    }
+
+    /// Asks for an interrupt as soon as there is an entry that has not been polled.
+    pub fn arm(&mut self) {
+        let events = self.events.load(Ordering::Relaxed);
+        if self.armed_at.replace(events) == Some(events) {
+            return;
+        }
+        let request = CqDoorbell::new()
+            .with_sequence(events as u8 & 3)
+            .with_consumed(self.consumed.get())
+            .with_cqn(self.object.number)
+            .into_bits();
+        self.memory.span().store_be32(self.record(doorbell::CQ_ARM_DB), (request >> 32) as u32);
+        self.object.nic.ring(doorbell::CQ_DOORBELL, request);
+    }
+
+    pub(super) fn nic(&self) -> &Arc<Nic<D>> {
+        &self.object.nic
+    }
+
+    pub(super) fn number(&self) -> u32 {
+        self.object.number
+    }
+
+    #[inline]
+    fn hands_over(&self, last_word: [u8; 8]) -> bool {
+        Ownership::from_bits(last_word[7]).is_ready(self.consumed.owner(self.entries))
+    }
+
+    #[inline]
+    fn offset(&self) -> usize {
+        self.consumed.index(self.entries) * ENTRY
+    }
+
+    #[inline]
+    fn record(&self, word: usize) -> usize {
+        self.entries as usize * ENTRY + 4 * word
+    }
+}
+
+impl<D: Device> Drop for CompletionQueue<D> {
+    fn drop(&mut self) {
+        self.object.nic.firmware().notices.completion_events.remove(&self.object.number);
+    }
+}

@@ -1,0 +1,114 @@
+//! An unreliable-datagram queue pair for short messages.
+
+use tagwire_hal::{Device, DmaBuffer, barrier};
+use tagwire_ring::ROUTING_HEADER;
+use tagwire_ring::codes::{doorbell, opcode, qp, rq_type, syndrome};
+use tagwire_ring::counter::WorkCounter;
+use tagwire_ring::cqe::Outcome;
+use tagwire_ring::ifc::qpc;
+use tagwire_ring::wqe::{AddressVector, Operation, Request, SEGMENT};
+
+use super::pair::Context;
+use super::{CompletionQueue, Data, QueuePair};
+use crate::{Destination, Error};
+
+const BUFFERS: u32 = 64;
+const SEND_BLOCKS: u32 = 128;
+/// A longer datagram would fail the queue pair, so each buffer takes a whole MTU.
+const BUFFER_LEN: usize = 4096 + 64;
+const LOG_MAX_LEN: u8 = 12;
+
+/// Sends and receives datagrams of up to [`Data::MAX_INLINE`] bytes. Any may be lost.
+pub struct DatagramQueue<D: Device> {
+    pair: QueuePair<D, ()>,
+    buffers: DmaBuffer<D>,
+    qkey: u32,
+    received: WorkCounter,
+}
+
+impl<D: Device> DatagramQueue<D> {
+    /// The most completions that one can have waiting.
+    pub const MAX_COMPLETIONS: usize = (BUFFERS + SEND_BLOCKS) as usize;
+
+    /// A queue pair that talks to others with the same `qkey`.
+    pub fn new(cq: &CompletionQueue<D>, qkey: u32) -> Result<Self, Error> {
+        let buffers = DmaBuffer::new(cq.nic().device(), BUFFERS as usize * BUFFER_LEN)?;
+        let mut context = Context::new(qp::ST_UD);
+        context.set(qpc::RQ_TYPE, rq_type::NON_ZERO_RQ).set(qpc::LOG_RQ_SIZE, BUFFERS.ilog2());
+        let mut pair = QueuePair::create(cq, context, BUFFERS as usize * SEGMENT, SEND_BLOCKS)?;
+        for index in 0..BUFFERS as usize {
+            let iova = buffers.iova() + (index * BUFFER_LEN) as u64;
+            pair.memory.span().store(index * SEGMENT, &cq.nic().segment(iova, BUFFER_LEN));
+        }
+        pair.context
+            .set(qpc::Q_KEY, qkey)
+            .set(qpc::MTU, qp::MTU_4K_BYTES)
+            .set(qpc::LOG_MSG_MAX, LOG_MAX_LEN);
+        pair.initialise()?;
+        let queue = Self { pair, buffers, qkey, received: WorkCounter::default() };
+        queue.post_buffers();
+        queue.pair.transition(opcode::INIT2RTR_QP, 0)?;
+        queue.pair.transition(opcode::RTR2RTS_QP, 0)?;
+        Ok(queue)
+    }
+
+    /// The number that peers and completions know it by.
+    #[inline]
+    pub fn qpn(&self) -> u32 {
+        self.pair.number()
+    }
+
+    /// Sends `bytes`, or loses them if the ring is full.
+    pub fn send(&mut self, to: Destination, qpn: u32, bytes: &[u8]) {
+        if self.pair.has_room() {
+            let gid = self.pair.object.nic.port().routed.then_some(to.gid);
+            let operation =
+                Operation::SendTo(AddressVector::new(to.lid, gid, qpn, self.qkey), None);
+            let request = Request { operation, signalled: true, fenced: false };
+            self.pair.post(&request, Data { inline: bytes, ..Data::default() }, ());
+            self.pair.ring();
+        }
+    }
+
+    /// Takes note of one of this queue pair's completions, and gives the datagram if it is one.
+    pub fn complete(&mut self, outcome: Outcome) -> Result<Option<Vec<u8>>, Error> {
+        match outcome {
+            Outcome::Sent { counter, .. } => {
+                for _ in 0..self.pair.ended_by(counter)? {
+                    self.pair.retire();
+                }
+                Ok(None)
+            }
+            Outcome::Received { counter, payload, .. } => self.take(counter, payload.len).map(Some),
+            Outcome::SendFailed { syndrome: why, .. }
+            | Outcome::ReceiveFailed { syndrome: why, .. } => {
+                let why = syndrome::name(why);
+                Err(self.pair.object.nic.stop(format!("a datagram queue pair failed with {why}")))
+            }
+            _ => Err(Error::impossible("the queue pair of a tag-matching completion", self.qpn())),
+        }
+    }
+
+    fn take(&mut self, counter: u16, len: u32) -> Result<Vec<u8>, Error> {
+        let index = self.received.index(BUFFERS);
+        if WorkCounter::new(counter.into()).index(BUFFERS) != index {
+            return Err(Error::impossible("the buffer that a datagram is in", counter));
+        }
+        if !(ROUTING_HEADER..=BUFFER_LEN).contains(&(len as usize)) {
+            return Err(Error::impossible("a datagram's length", len));
+        }
+        let mut bytes = vec![0; len as usize - ROUTING_HEADER];
+        self.buffers.span().read(index * BUFFER_LEN + ROUTING_HEADER, &mut bytes);
+        barrier::from_device();
+        self.received = self.received.plus(1);
+        self.post_buffers();
+        Ok(bytes)
+    }
+
+    /// The ring never changes, so posting is only counting.
+    fn post_buffers(&self) {
+        barrier::to_device();
+        let record = self.pair.send.end() + 4 * doorbell::RCV_DBR;
+        self.pair.memory.span().store_be32(record, self.received.plus(BUFFERS).get());
+    }
+}

@@ -1,0 +1,214 @@
+//! Creating queue pairs, and taking them through their states.
+
+use std::time::Duration;
+
+use tagwire_hal::{Device, DmaBuffer};
+use tagwire_ring::Field;
+use tagwire_ring::codes::{any_state_to, opcode, optional, qp, rq_type};
+use tagwire_ring::counter::Psn;
+use tagwire_ring::ifc::{ads, create_qp_in, init2rtr_qp_in, qp_2err_in, qpc, rst2init_qp_in};
+
+use super::send::SendRing;
+use super::{CompletionQueue, RECORD, SharedQueue};
+use crate::firmware::{Command, Patience};
+use crate::object::{Kind, Object};
+use crate::{Destination, Error, port};
+
+/// 4.096 µs × 2^16 × 8 tries: a dead peer is noticed in about two seconds.
+const LOG_ACK_TIMEOUT: u8 = 16;
+const RETRIES: u8 = 7;
+/// A peer without buffers is slow, not dead.
+const RNR_RETRY_FOR_EVER: u8 = 7;
+/// The code for 0.08 ms.
+const RNR_DELAY: u8 = 6;
+/// Ask for an acknowledgement at least every 256 packets, as Linux does.
+const LOG_ACK_INTERVAL: u8 = 8;
+const NO_USER_INDEX: u32 = 0xff_ffff;
+const LAST_WQE_LIMIT: Duration = Duration::from_secs(1);
+
+/// The other end of a reliable connection.
+#[derive(Clone, Copy, Debug)]
+pub struct Remote {
+    /// Its port.
+    pub address: Destination,
+    /// Its queue pair.
+    pub qpn: u32,
+    /// Its port's MTU, coded as [`crate::Port::mtu`].
+    pub mtu: u8,
+    /// Its [`crate::Capabilities::log_reads_served`].
+    pub log_reads_served: u8,
+    /// The first sequence number that it sends.
+    pub its_psn: Psn,
+    /// The first sequence number that it expects.
+    pub our_psn: Psn,
+}
+
+/// A queue pair's context, which grows with each transition and is sent whole with each.
+pub(super) struct Context([u8; qpc::BYTES]);
+
+impl Context {
+    pub(super) fn new(service: u8) -> Self {
+        let mut context = Self([0; qpc::BYTES]);
+        context.set(qpc::ST, service);
+        context
+    }
+
+    pub(super) fn set(&mut self, field: Field, value: impl Into<u64>) -> &mut Self {
+        field.set(&mut self.0, value);
+        self
+    }
+
+    fn path(&mut self, field: Field, value: impl Into<u64>) -> &mut Self {
+        self.set(field.within(qpc::PRIMARY_ADDRESS_PATH), value)
+    }
+}
+
+/// A queue pair, with a note of type `T` for each request in flight.
+/// Drop it before its completion queue and shared queue.
+pub struct QueuePair<D: Device, T> {
+    pub(super) object: Object<D>,
+    /// The receive ring if any, the send ring, and the doorbell record.
+    pub(super) memory: DmaBuffer<D>,
+    pub(super) send: SendRing<T>,
+    pub(super) context: Box<Context>,
+}
+
+impl<D: Device, T> QueuePair<D, T> {
+    /// A reliable queue pair that receives into `shared`, and lets its peer use remote keys.
+    ///
+    /// With no `blocks` of send ring, and a tag list, the NIC uses the send side for rendezvous.
+    pub fn reliable(
+        cq: &CompletionQueue<D>,
+        shared: &SharedQueue<D>,
+        blocks: u32,
+    ) -> Result<Self, Error> {
+        let mut context = Context::new(qp::ST_RC);
+        context.set(qpc::RQ_TYPE, rq_type::SRQ_RQ).set(qpc::SRQN_RMPN_XRQN, shared.number());
+        if blocks == 0 && shared.tags() > 0 {
+            context.set(qpc::OFFLOAD_TYPE, qp::OFFLOAD_TYPE_RNDV);
+        }
+        let mut pair = Self::create(cq, context, 0, blocks)?;
+        pair.context.set(qpc::RRE, true).set(qpc::RWE, true);
+        pair.initialise()?;
+        cq.nic().firmware().notices.drawing_buffers.insert(pair.number());
+        Ok(pair)
+    }
+
+    pub(super) fn create(
+        cq: &CompletionQueue<D>,
+        mut context: Context,
+        receive_ring: usize,
+        blocks: u32,
+    ) -> Result<Self, Error> {
+        let nic = cq.nic();
+        Error::unless_within("a send queue", blocks.into(), nic.capabilities().max_send_blocks)?;
+        let blocks = if blocks == 0 { 0 } else { blocks.next_power_of_two() };
+        let send = SendRing::new(receive_ring, blocks);
+        let memory = DmaBuffer::new(nic.device(), send.end() + RECORD)?;
+        context
+            .set(qpc::PM_STATE, qp::PM_STATE_MIGRATED)
+            .set(qpc::PD, nic.resources.domain)
+            .set(qpc::UAR_PAGE, nic.resources.uar)
+            .set(qpc::USER_INDEX, NO_USER_INDEX)
+            .set(qpc::TS_FORMAT, nic.capabilities().clock_format)
+            .set(qpc::CQN_SND, cq.number())
+            .set(qpc::CQN_RCV, cq.number())
+            .set(qpc::NO_SQ, blocks == 0)
+            .set(qpc::LOG_SQ_SIZE, blocks.checked_ilog2().unwrap_or(0))
+            .set(qpc::DBR_ADDR, memory.iova() + send.end() as u64);
+        let command = Command::new(opcode::CREATE_QP, create_qp_in::BYTES)
+            .with_bytes(create_qp_in::QPC, &context.0)
+            .with_ring(create_qp_in::PAS, &memory, send.end());
+        let object = Object::create(nic, &Kind::QP, command)?;
+        Ok(Self { object, memory, send, context: Box::new(context) })
+    }
+
+    /// The number that peers and completions know it by.
+    #[inline]
+    pub fn number(&self) -> u32 {
+        self.object.number
+    }
+
+    pub(super) fn initialise(&mut self) -> Result<(), Error> {
+        self.context
+            .path(ads::VHCA_PORT_NUM, port::NUMBER)
+            .set(qpc::LOG_ACK_REQ_FREQ, LOG_ACK_INTERVAL);
+        self.transition(opcode::RST2INIT_QP, 0)
+    }
+
+    /// Connects to `remote`, ready to receive and to send.
+    pub fn connect(&mut self, remote: &Remote) -> Result<(), Error> {
+        let (port, capabilities) = (*self.object.nic.port(), *self.object.nic.capabilities());
+        self.context
+            .set(qpc::MTU, remote.mtu.clamp(qp::MTU_256_BYTES, port.mtu))
+            .set(qpc::LOG_MSG_MAX, capabilities.max_message.ilog2())
+            .set(qpc::REMOTE_QPN, remote.qpn)
+            .set(qpc::NEXT_RCV_PSN, remote.its_psn.get())
+            .set(qpc::MIN_RNR_NAK, RNR_DELAY)
+            .set(qpc::LOG_RRA_MAX, capabilities.log_reads_served)
+            .path(ads::RLID, remote.address.lid);
+        if port.routed {
+            self.context.path(ads::GRH, true).path(ads::HOP_LIMIT, 1u8);
+            let gid = ads::RGID_RIP.within(qpc::PRIMARY_ADDRESS_PATH);
+            gid.of_mut(&mut self.context.0).copy_from_slice(&remote.address.gid);
+        }
+        self.transition(opcode::INIT2RTR_QP, optional::RRE | optional::RWE)?;
+
+        self.context
+            .set(qpc::NEXT_SEND_PSN, remote.our_psn.get())
+            .set(qpc::LOG_SRA_MAX, capabilities.log_reads_issued.min(remote.log_reads_served))
+            .set(qpc::RETRY_COUNT, RETRIES)
+            .set(qpc::RNR_RETRY, RNR_RETRY_FOR_EVER)
+            .path(ads::ACK_TIMEOUT, LOG_ACK_TIMEOUT);
+        self.transition(opcode::RTR2RTS_QP, 0)
+    }
+
+    /// The three forward transitions have one layout.
+    pub(super) fn transition(&self, opcode: u16, optional: u32) -> Result<(), Error> {
+        let command = Command::new(opcode, rst2init_qp_in::BYTES)
+            .with(rst2init_qp_in::QPN, self.number())
+            .with(init2rtr_qp_in::OPT_PARAM_MASK, optional)
+            .with_bytes(rst2init_qp_in::QPC, &self.context.0);
+        self.object.nic.execute(command).map(drop)
+    }
+
+    /// Fails the queue pair, and waits for the NIC to return any shared buffer
+    /// that it was filling. Destroying it outright would lose that buffer.
+    fn return_shared_buffer(&self) -> Result<(), Error> {
+        let nic = &self.object.nic;
+        let drawing = || nic.firmware().notices.drawing_buffers.contains(&self.number());
+        if !drawing() {
+            return Ok(());
+        }
+        nic.execute(Command::short(any_state_to::ERR_QP).with(qp_2err_in::QPN, self.number()))?;
+        let mut patience = Patience::new(&**nic.device(), LAST_WQE_LIMIT);
+        while nic.serve().map(|()| drawing())? {
+            if !patience.wait(&**nic.device()) {
+                return Err(Error::Timeout {
+                    what: "draining a queue pair",
+                    limit: LAST_WQE_LIMIT,
+                });
+            }
+        }
+        Ok(())
+    }
+
+    /// Ends the queue pair's DMA and completions. Those already written can
+    /// still be retired, but nothing more may be posted.
+    pub fn destroy(&mut self) {
+        if !self.object.exists() {
+            return;
+        }
+        if let Err(error) = self.return_shared_buffer() {
+            log::debug!("queue pair {:#x} may keep a receive buffer: {error}", self.number());
+        }
+        self.object.nic.firmware().notices.drawing_buffers.remove(&self.number());
+        self.object.destroy();
+    }
+}
+
+impl<D: Device, T> Drop for QueuePair<D, T> {
+    fn drop(&mut self) {
+        self.destroy();
+    }
+}

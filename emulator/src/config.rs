@@ -1,0 +1,62 @@
+//! What sort of NIC to emulate.
+
+/// The two readings of how a card keeps its tag list safe while the host has
+/// unexpected messages to catch up on. The vendor's rule is not public.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Race {
+    /// Entries appended with a stale count wait; older ones go on matching.
+    ParkNewEntries,
+    /// Nothing matches until the counts agree.
+    SuspendWholeList,
+}
+
+/// The make-up of one emulated NIC. Start from the default and change fields.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Config {
+    /// Entries in a tag list, at least; the capability can only say one less
+    /// than a power of two. With 0 the NIC matches no tags.
+    pub tags: u16,
+    /// How the tag list behaves while the host is behind.
+    pub race: Race,
+    /// Advertise a tag list, but have no resources to create one.
+    pub refuses_lists: bool,
+    /// Report an Ethernet port. Nothing else of Ethernet is modelled.
+    pub ethernet: bool,
+    /// Whether a subnet manager has made the port active.
+    pub managed: bool,
+    /// Whether the port answers virtual-port commands, or only its management agent does.
+    pub virtual_ports: bool,
+    /// Behave as a virtual function: demand routing headers, and keep the port's state.
+    pub virtual_function: bool,
+    /// In this process, the most bytes that may be mapped, as under a memlock limit.
+    pub pin_limit: usize,
+    /// In this process, the most mappings, as under VFIO.
+    pub max_mappings: usize,
+}
+
+impl Config {
+    /// The longest tag list.
+    pub const MAX_TAGS: u16 = 4095;
+
+    /// The base-2 logarithm of the slots in a list, which has one to spare.
+    pub(crate) fn log_list_slots(&self) -> u32 {
+        self.tags.min(Self::MAX_TAGS).checked_ilog2().map_or(0, |log| log + 1)
+    }
+}
+
+impl Default for Config {
+    fn default() -> Self {
+        Self {
+            tags: 127,
+            race: Race::ParkNewEntries,
+            refuses_lists: false,
+            ethernet: false,
+            managed: true,
+            virtual_ports: true,
+            virtual_function: false,
+            pin_limit: usize::MAX,
+            max_mappings: 65_535,
+        }
+    }
+}

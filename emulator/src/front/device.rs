@@ -1,0 +1,162 @@
+//! The NIC as a [`Device`] in this process.
+
+#![allow(unsafe_code)]
+
+use std::io;
+use std::ptr::NonNull;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::{Duration, Instant};
+
+use tagwire_hal::{Access, Device, Error, Idle, IovaSpace, Span};
+
+use super::Simulation;
+use super::runner::Runner;
+use crate::Config;
+use crate::clock::Clock;
+use crate::nic::Nic;
+use crate::registers::BAR_LEN;
+
+/// What a 39-bit IOMMU reports, around the hole for interrupt messages.
+const IOVA_RANGES: [std::ops::RangeInclusive<u64>; 2] =
+    [0..=0xfedf_ffff, 0xfef0_0000..=0x7f_ffff_ffff];
+
+/// An emulated NIC, with the limits that VFIO would put on its DMA.
+pub struct EmulatedDevice {
+    runner: Arc<Runner>,
+    iovas: Mutex<IovaSpace>,
+    clock: Clock,
+    /// What steps the NIC, if it is not free-running.
+    simulation: Option<Simulation>,
+}
+
+/// What a driver has left in a NIC, and how often it broke a rule.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Audit {
+    /// Pages that firmware holds.
+    pub pages: usize,
+    /// Objects that have not been destroyed.
+    pub objects: usize,
+    /// DMA mappings.
+    pub mappings: usize,
+    /// Mistakes, each of which was logged.
+    pub breaches: u64,
+}
+
+/// A view of a NIC that outlasts its driver.
+pub struct Inspector(Arc<Runner>);
+
+impl Inspector {
+    /// The NIC's state now.
+    pub fn audit(&self) -> Audit {
+        self.0.with(|nic| Audit {
+            pages: nic.firmware.pages_held(),
+            objects: nic.objects(),
+            mappings: nic.transport.host.memory.mappings(),
+            breaches: nic.transport.host.breaches,
+        })
+    }
+}
+
+impl EmulatedDevice {
+    /// A free-running NIC, on the subnet of this user's emulated NICs on this host.
+    pub fn new(config: Config) -> io::Result<Self> {
+        let clock = Clock::Real(Instant::now());
+        Ok(Self::around(Arc::new(Runner::join(config, clock.clone())?), clock, None))
+    }
+
+    pub(super) fn around(
+        runner: Arc<Runner>,
+        clock: Clock,
+        simulation: Option<Simulation>,
+    ) -> Self {
+        runner.with(|nic| nic.transport.host.memory.set_bus_master(true));
+        Self { runner, iovas: Mutex::new(IovaSpace::new(IOVA_RANGES)), clock, simulation }
+    }
+
+    /// A way to look at this NIC, which keeps it on its subnet.
+    pub fn inspector(&self) -> Inspector {
+        Inspector(Arc::clone(&self.runner))
+    }
+
+    fn iovas(&self) -> MutexGuard<'_, IovaSpace> {
+        self.iovas.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+impl Device for EmulatedDevice {
+    fn bar_len(&self) -> usize {
+        BAR_LEN
+    }
+
+    fn read32(&self, offset: usize) -> u32 {
+        self.runner.with(|nic| nic.read32(offset))
+    }
+
+    fn write32(&self, offset: usize, value: u32) {
+        self.runner.with(|nic| nic.write32(offset, value, self.simulation.is_none()));
+    }
+
+    // Kept out of line, so that a profile tells the NIC's work from the host's.
+    #[inline(never)]
+    fn write64(&self, offset: usize, value: u64) {
+        self.runner.with(|nic| nic.write64(offset, value, self.simulation.is_none()));
+    }
+
+    unsafe fn map(&self, start: NonNull<u8>, len: usize, access: Access) -> Result<u64, Error> {
+        let mut iovas = self.iovas();
+        self.runner.with(|nic| {
+            let (memory, needed) =
+                (&mut nic.transport.host.memory, iovas.mapped().saturating_add(len));
+            if needed > nic.config.pin_limit {
+                return Err(Error::Memlock { limit: nic.config.pin_limit as u64, needed });
+            }
+            if memory.mappings() >= nic.config.max_mappings {
+                return Err(Error::TooManyMappings);
+            }
+            let iova = iovas.allocate(len)?;
+            // SAFETY: the caller keeps the pages, with `access`, until `unmap`.
+            unsafe { memory.map(iova, Span::from_raw(start, len), access) };
+            Ok(iova)
+        })
+    }
+
+    fn unmap(&self, iova: u64, len: usize) {
+        self.runner.with(|nic| nic.transport.host.memory.unmap(iova, len as u64));
+        self.iovas().release(iova, len);
+    }
+
+    fn wait_interrupt(&self, timeout: Duration) {
+        match &self.simulation {
+            Some(simulation) => simulation.pass(timeout),
+            None => self.runner.wait(timeout),
+        }
+    }
+
+    fn wake(&self) {
+        self.runner.wake();
+    }
+
+    fn reset(&self) -> Result<(), Error> {
+        self.runner.with(Nic::reset);
+        Ok(())
+    }
+
+    #[inline(never)]
+    fn idle(&self) -> Idle {
+        let Some(simulation) = &self.simulation else { return self.runner.idle() };
+        simulation.dawdle();
+        Idle::Poll
+    }
+
+    fn now(&self) -> Duration {
+        self.clock.now()
+    }
+
+    fn pause(&self, time: Duration) {
+        match &self.simulation {
+            Some(simulation) => simulation.pass(time),
+            None => self.clock.pause(time),
+        }
+    }
+}

@@ -1,0 +1,10 @@
+//! The ways in which a driver reaches the model, and what makes the model run.
+
+mod device;
+mod runner;
+mod simulation;
+mod vfio_user;
+
+pub use self::device::{Audit, EmulatedDevice, Inspector};
+pub use self::simulation::Simulation;
+pub use self::vfio_user::{Server, ServerError};

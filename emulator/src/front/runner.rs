@@ -1,0 +1,184 @@
+//! Running a NIC on borrowed cores.
+//!
+//! The model runs inside a doorbell, inside an idle poll, and inside a wait for
+//! an interrupt. A waiter leaves the work to a thread that polls, and otherwise
+//! does it itself, sleeping when there is none.
+
+use std::io;
+use std::os::fd::{AsFd, OwnedFd};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering, fence};
+use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::time::{Duration, Instant};
+
+use tagwire_hal::{Idle, Signal};
+
+use crate::Config;
+use crate::clock::Clock;
+use crate::nic::Nic;
+use crate::wire::SocketSubnet;
+
+/// How often a waiter checks that the polling goes on.
+const TICK: Duration = Duration::from_millis(1);
+/// How long a waiter keeps looking after its last piece of work. An answer is usually that close.
+const LINGER: Duration = Duration::from_micros(50);
+/// A peer that missed our new flag wrote its packet well within this time.
+const SECOND_LOOK: Duration = Duration::from_micros(200);
+/// After this many empty polls, about 40 µs, a poller begins to share its core.
+const PATIENT_POLLS: u32 = 2048;
+
+pub(super) struct State {
+    pub(super) nic: Nic,
+    /// Where each MSI-X vector goes, unless they all go to the waiter.
+    pub(super) vectors: Option<Vec<Option<Signal>>>,
+    /// Whether the waiter has asked peers to wake it, and looks for nothing else.
+    asleep: bool,
+    empty_polls: u32,
+}
+
+pub(super) struct Runner {
+    state: Mutex<State>,
+    signal: Signal,
+    /// Readable when the subnet has news.
+    news: Option<OwnedFd>,
+    /// Whether the wait should end.
+    interrupted: AtomicBool,
+    polls: AtomicU64,
+    polls_seen: AtomicU64,
+}
+
+impl Runner {
+    pub(super) fn new(nic: Nic, news: Option<OwnedFd>) -> io::Result<Self> {
+        Ok(Self {
+            state: Mutex::new(State { nic, vectors: None, asleep: false, empty_polls: 0 }),
+            signal: Signal::new()?,
+            news,
+            interrupted: AtomicBool::new(false),
+            polls: AtomicU64::new(0),
+            polls_seen: AtomicU64::new(0),
+        })
+    }
+
+    /// A NIC on this user's subnet.
+    pub(super) fn join(config: Config, clock: Clock) -> io::Result<Self> {
+        let subnet = SocketSubnet::join()?;
+        let news = subnet.readiness().try_clone_to_owned()?;
+        Self::new(Nic::new(config, Box::new(subnet), clock), Some(news))
+    }
+
+    #[inline]
+    pub(super) fn lock(&self) -> MutexGuard<'_, State> {
+        self.state.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// Does something to the NIC, and then whatever that makes necessary.
+    #[inline]
+    pub(super) fn with<R>(&self, action: impl FnOnce(&mut Nic) -> R) -> R {
+        let mut state = self.lock();
+        let result = action(&mut state.nic);
+        if state.asleep && state.nic.needs_attention() {
+            self.rouse(&mut state);
+        }
+        if self.deliver(&mut state) {
+            self.signal.raise();
+        }
+        result
+    }
+
+    #[cold]
+    fn rouse(&self, state: &mut State) {
+        state.wake_up();
+        self.signal.raise();
+    }
+
+    /// Passes on the vectors that have fired, and says whether they are the waiter's.
+    #[inline]
+    fn deliver(&self, state: &mut State) -> bool {
+        if state.nic.transport.host.interrupts == 0 {
+            return false;
+        }
+        let fired = std::mem::take(&mut state.nic.transport.host.interrupts);
+        let Some(vectors) = &state.vectors else {
+            self.interrupted.store(true, Ordering::Release);
+            return true;
+        };
+        let signals = vectors.iter().enumerate().filter(|(vector, _)| fired >> vector & 1 != 0);
+        signals.filter_map(|(_, signal)| signal.as_ref()).for_each(Signal::raise);
+        false
+    }
+
+    #[inline]
+    pub(super) fn idle(&self) -> Idle {
+        let mut state = self.lock();
+        // The lock orders all writers, so this needs no atomic increment.
+        self.polls.store(self.polls.load(Ordering::Relaxed) + 1, Ordering::Relaxed);
+        if state.asleep {
+            self.rouse(&mut state);
+        }
+        state.empty_polls = if state.nic.run() { 0 } else { state.empty_polls.wrapping_add(1) };
+        let yields = state.empty_polls >= PATIENT_POLLS && state.empty_polls.is_multiple_of(32);
+        if yields && state.empty_polls.is_multiple_of(PATIENT_POLLS) {
+            state.nic.read_news();
+        }
+        if self.deliver(&mut state) {
+            self.signal.raise();
+        }
+        if yields { Idle::Yield } else { Idle::Poll }
+    }
+
+    /// Ends the wait. The caller is not polling, so the next wait takes over the work at once.
+    pub(super) fn wake(&self) {
+        self.polls_seen.store(self.polls.load(Ordering::Relaxed), Ordering::Relaxed);
+        self.interrupted.store(true, Ordering::Release);
+        self.signal.raise();
+    }
+
+    pub(super) fn wait(&self, timeout: Duration) {
+        let start = Instant::now();
+        let mut last_work = None;
+        while !self.interrupted.swap(false, Ordering::Acquire) {
+            let Some(left) = timeout.checked_sub(start.elapsed()) else { return };
+            let polls = self.polls.load(Ordering::Relaxed);
+            let polled = self.polls_seen.swap(polls, Ordering::Relaxed) != polls;
+            let nap = if polled { TICK } else { self.work(&mut last_work) };
+            if !nap.is_zero()
+                && self.signal.wait(self.news.as_ref().map(AsFd::as_fd), nap.min(left))
+            {
+                self.with(Nic::read_news);
+            }
+        }
+    }
+
+    /// Runs the model once, and gives the time that the waiter may then sleep for.
+    fn work(&self, last_work: &mut Option<Instant>) -> Duration {
+        let mut state = self.lock();
+        let mut worked = state.nic.run();
+        let mut nap = Duration::ZERO;
+        if !worked && last_work.is_some_and(|time| time.elapsed() < LINGER) {
+            drop(state);
+            std::thread::yield_now();
+            return nap;
+        }
+        if !worked {
+            state.asleep = true;
+            state.nic.port.needs_attention = false;
+            nap = if state.nic.port.set_asleep(true) { SECOND_LOOK } else { Duration::MAX };
+            fence(Ordering::SeqCst);
+            worked = state.nic.run();
+        }
+        self.deliver(&mut state);
+        if worked {
+            state.wake_up();
+            *last_work = Some(Instant::now());
+            return Duration::ZERO;
+        }
+        state.nic.time_to_next_timer().map_or(nap, |time| time.min(nap))
+    }
+}
+
+impl State {
+    fn wake_up(&mut self) {
+        if std::mem::take(&mut self.asleep) {
+            self.nic.port.set_asleep(false);
+        }
+    }
+}

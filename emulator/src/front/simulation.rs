@@ -1,0 +1,82 @@
+//! NICs that a seed steps, on a virtual clock and a subnet of their own.
+
+use std::io;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
+use std::time::Duration;
+
+use fastrand::Rng;
+
+use super::EmulatedDevice;
+use super::runner::Runner;
+use crate::Config;
+use crate::clock::Clock;
+use crate::nic::Nic;
+use crate::wire::{PrivateSubnet, Switch};
+
+const STEP_TIME: Duration = Duration::from_micros(1);
+/// Time flies while nothing can happen, so that timeouts are cheap.
+const IDLE_TIME: Duration = Duration::from_micros(100);
+const STEPS_PER_PAUSE: usize = 8;
+
+struct World {
+    rng: Rng,
+    nics: Vec<Weak<Runner>>,
+}
+
+/// A world in which one seed decides every interleaving, so that a run on one
+/// thread replays exactly.
+///
+/// A doorbell only leaves a note. Work is done a packet or a command at a time,
+/// by [`Simulation::step`], and whenever a driver polls in vain or pauses.
+#[derive(Clone)]
+pub struct Simulation {
+    world: Arc<Mutex<World>>,
+    switch: Arc<Mutex<Switch>>,
+    clock: Clock,
+}
+
+impl Simulation {
+    /// An empty world.
+    pub fn new(seed: u64) -> Self {
+        let world = Arc::new(Mutex::new(World { rng: Rng::with_seed(seed), nics: Vec::new() }));
+        Self { world, switch: Arc::default(), clock: Clock::Virtual(Arc::default()) }
+    }
+
+    /// Adds a NIC. To the others, dropping it is its host's death.
+    pub fn add_nic(&self, config: Config) -> io::Result<EmulatedDevice> {
+        let nic = Nic::new(config, Box::new(PrivateSubnet::join(&self.switch)), self.clock.clone());
+        let runner = Arc::new(Runner::new(nic, None)?);
+        self.world().nics.push(Arc::downgrade(&runner));
+        Ok(EmulatedDevice::around(runner, self.clock.clone(), Some(self.clone())))
+    }
+
+    /// Has one NIC do one small thing, and says whether any had something to do.
+    pub fn step(&self) -> bool {
+        let World { rng, nics } = &mut *self.world();
+        rng.shuffle(nics);
+        let progress =
+            nics.iter().filter_map(Weak::upgrade).any(|runner| runner.lock().nic.step(rng));
+        self.clock.pause(if progress { STEP_TIME } else { IDLE_TIME });
+        progress
+    }
+
+    /// Lets `time` pass, and the NICs take a few steps.
+    pub fn pass(&self, time: Duration) {
+        self.take_steps(STEPS_PER_PAUSE);
+        self.clock.pause(time);
+    }
+
+    /// What an idle poll is worth: often little, so that hosts run ahead of NICs.
+    pub(super) fn dawdle(&self) {
+        let steps = self.world().rng.usize(..3);
+        self.take_steps(steps);
+    }
+
+    fn take_steps(&self, most: usize) {
+        (0..most).take_while(|_| self.step()).for_each(drop);
+    }
+
+    fn world(&self) -> MutexGuard<'_, World> {
+        self.world.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}

@@ -1,0 +1,199 @@
+//! Memory keys, and payload moved through them.
+
+use tagwire_hal::{Access, Span};
+use tagwire_ring::codes::page_right;
+use tagwire_ring::wqe::{DataSegment, Piece, Pieces};
+
+use super::{Fault, Host, Tlb};
+
+/// What an access needs a key to allow.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Right {
+    LocalRead,
+    LocalWrite,
+    RemoteRead,
+    RemoteWrite,
+}
+
+impl Right {
+    #[inline]
+    fn access(self) -> Access {
+        match self {
+            Self::LocalRead | Self::RemoteRead => Access::Read,
+            Self::LocalWrite | Self::RemoteWrite => Access::ReadWrite,
+        }
+    }
+}
+
+#[derive(Debug)]
+pub(crate) struct Key {
+    pub(crate) variant: u8,
+    pub(crate) domain: u32,
+    /// Indexed by [`Right`].
+    pub(crate) rights: [bool; 4],
+    pub(crate) start: u64,
+    pub(crate) len: u64,
+    /// Without a table, addresses are IOVAs.
+    pub(crate) table: Option<PageTable>,
+}
+
+#[derive(Debug)]
+pub(crate) struct PageTable {
+    pub(crate) shift: u32,
+    /// One for each page of the key's range, with the page's rights in its low bits.
+    pub(crate) entries: Vec<u64>,
+}
+
+impl Key {
+    /// The IOVA of `address`, and how many bytes are contiguous from there.
+    #[inline]
+    fn translate(&self, address: u64, access: Access) -> Option<(u64, usize)> {
+        let Some(table) = &self.table else { return Some((address, usize::MAX)) };
+        let page = 1u64 << table.shift;
+        let entry = *table
+            .entries
+            .get(((address >> table.shift) - (self.start >> table.shift)) as usize)?;
+        let needed = if access == Access::Read { page_right::READ } else { page_right::WRITE };
+        let offset = address % page;
+        (entry & needed != 0).then_some(((entry & !(page - 1)) + offset, (page - offset) as usize))
+    }
+}
+
+/// One user of keys: a queue, in its protection domain.
+#[derive(Clone, Debug)]
+pub(crate) struct Accessor {
+    pub(crate) domain: u32,
+    tlb: Tlb,
+}
+
+impl Accessor {
+    pub(crate) fn new(domain: u32) -> Self {
+        Self { domain, tlb: Tlb::default() }
+    }
+
+    /// The key, if it allows `right` on all of `len` bytes at `address`.
+    #[inline]
+    pub(crate) fn check<'a>(
+        &self,
+        host: &'a Host,
+        key: u32,
+        right: Right,
+        address: u64,
+        len: u64,
+    ) -> Result<&'a Key, Fault> {
+        let found = host.keys.get(key >> 8).filter(|found| found.variant == key as u8);
+        let found = found.ok_or(Fault::Key(key, "does not exist"))?;
+        let end = address.checked_sub(found.start).and_then(|offset| offset.checked_add(len));
+        if found.domain != self.domain {
+            Err(Fault::Key(key, "belongs to another protection domain"))
+        } else if !found.rights[right as usize] {
+            Err(Fault::Key(key, "lacks the right"))
+        } else if end.is_none_or(|end| end > found.len) {
+            Err(Fault::Key(key, "does not cover the bytes"))
+        } else {
+            Ok(found)
+        }
+    }
+
+    /// Copies between `wire` and the bytes at `address`, in the direction that `right` implies.
+    #[inline]
+    pub(crate) fn copy(
+        &self,
+        host: &Host,
+        key: u32,
+        right: Right,
+        address: u64,
+        wire: Span<'_>,
+    ) -> Result<(), Fault> {
+        let found = self.check(host, key, right, address, wire.size() as u64)?;
+        let mut done = 0;
+        while done < wire.size() {
+            let run = found.translate(address + done as u64, right.access());
+            let (iova, run) = run.ok_or(Fault::Key(key, "has a page without the right"))?;
+            let memory =
+                host.memory.window(&self.tlb, iova, run.min(wire.size() - done), right.access())?;
+            match right.access() {
+                Access::Read => wire.copy_from(done, memory),
+                Access::ReadWrite => memory.copy_from(0, wire.part(done, memory.size())),
+            }
+            done += memory.size();
+        }
+        Ok(())
+    }
+
+    /// Fills `wire` from a work request's pieces, `skip` bytes in.
+    #[inline]
+    pub(crate) fn gather(
+        &self,
+        host: &Host,
+        pieces: Pieces<'_>,
+        skip: u64,
+        wire: Span<'_>,
+    ) -> Result<(), Fault> {
+        let mut cursor = Cursor { skip, wire };
+        for piece in pieces {
+            match (cursor.advance(piece.size()), piece) {
+                (None, _) => {}
+                (Some((skip, part)), Piece::Inline(bytes)) => {
+                    part.write(0, &bytes[skip as usize..][..part.size()]);
+                }
+                (Some((skip, part)), Piece::Pointer(segment)) => {
+                    self.copy_segment(host, segment, Right::LocalRead, skip, part)?;
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// Empties `wire` into a scatter list, `skip` bytes in.
+    #[inline]
+    pub(crate) fn scatter(
+        &self,
+        host: &Host,
+        segments: impl IntoIterator<Item = Result<DataSegment, Fault>>,
+        skip: u64,
+        wire: Span<'_>,
+    ) -> Result<(), Fault> {
+        let (mut cursor, mut segments) = (Cursor { skip, wire }, segments.into_iter());
+        while cursor.wire.size() > 0 {
+            let segment = segments.next().transpose()?.filter(|segment| !segment.is_end());
+            let segment = segment.ok_or(Fault::TooShort)?;
+            if let Some((skip, part)) = cursor.advance(segment.effective_len()) {
+                self.copy_segment(host, segment, Right::LocalWrite, skip, part)?;
+            }
+        }
+        Ok(())
+    }
+
+    #[inline]
+    fn copy_segment(
+        &self,
+        host: &Host,
+        segment: DataSegment,
+        right: Right,
+        skip: u64,
+        wire: Span<'_>,
+    ) -> Result<(), Fault> {
+        self.copy(host, segment.key.get(), right, segment.address.get().saturating_add(skip), wire)
+    }
+}
+
+/// Lines a packet's payload up with the pieces of its message.
+struct Cursor<'a> {
+    skip: u64,
+    wire: Span<'a>,
+}
+
+impl<'a> Cursor<'a> {
+    /// Passes a piece of `size` bytes. Gives the part of the payload that lies
+    /// in it, if any, and how far into the piece that is.
+    #[inline]
+    fn advance(&mut self, size: u32) -> Option<(u64, Span<'a>)> {
+        let skip = self.skip;
+        self.skip = skip.saturating_sub(size.into());
+        let len = (u64::from(size).saturating_sub(skip) as usize).min(self.wire.size());
+        let part = self.wire.part(0, len);
+        self.wire = self.wire.part(len, self.wire.size() - len);
+        (len > 0).then_some((skip, part))
+    }
+}

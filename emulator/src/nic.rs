@@ -1,0 +1,281 @@
+//! One NIC, and the order in which it does its work.
+
+use std::time::Duration;
+
+use fastrand::Rng;
+use tagwire_ring::codes::syndrome;
+use tagwire_ring::wqe::Heading;
+
+use crate::Config;
+use crate::clock::Clock;
+use crate::firmware::Firmware;
+use crate::table::Table;
+use crate::transport::{Note, Qp, Scratch, Transport, Turn};
+use crate::wire::{Garbled, Kind, Port, Subnet, Verdict};
+
+/// Packets that one link or queue pair handles before the others, and the host, get a turn.
+const BATCH: usize = 32;
+/// Once this much has been copied out of a link, its producer is told at once, so that the two overlap.
+const PIPELINED: usize = 4096;
+
+pub(crate) struct Nic {
+    pub(crate) config: Config,
+    pub(crate) firmware: Firmware,
+    pub(crate) transport: Transport,
+    pub(crate) qps: Table<Qp, 0x100>,
+    pub(crate) port: Port<Note>,
+    scratch: Box<Scratch>,
+}
+
+/// One thing that a stepped NIC could do next.
+#[derive(Clone, Copy, Debug)]
+enum Action {
+    Commands,
+    Receive(usize),
+    Judge(usize),
+    Send(usize),
+}
+
+impl Nic {
+    pub(crate) fn new(config: Config, subnet: Box<dyn Subnet>, clock: Clock) -> Self {
+        Self {
+            transport: Transport::new(clock, config.virtual_function),
+            config,
+            firmware: Firmware::default(),
+            qps: Table::default(),
+            port: Port::new(subnet),
+            scratch: Box::new([[0; _]; _]),
+        }
+    }
+
+    /// A function-level reset. The port keeps its LID and its links.
+    pub(crate) fn reset(&mut self) {
+        self.forget_objects();
+        self.firmware = Firmware::default();
+    }
+
+    pub(crate) fn forget_objects(&mut self) {
+        for number in self.qps.iter().map(|(number, _)| number).collect::<Vec<_>>() {
+            self.remove_qp(number);
+        }
+        self.transport.shared_queues = Table::default();
+        self.transport.host.reset();
+    }
+
+    pub(crate) fn remove_qp(&mut self, number: u32) -> Option<()> {
+        let mut qp = self.qps.remove(number)?;
+        self.transport.abort_responses(&mut qp, syndrome::TRANSPORT_RETRY_EXC_ERR);
+        self.transport.ready.retain(|&other| other != number);
+        Some(())
+    }
+
+    /// Takes note of a send doorbell and, if `at_once`, sends what the link has room for.
+    #[inline]
+    pub(crate) fn ring_send_queue(&mut self, uar: u32, heading: Heading, at_once: bool) {
+        let Some(qp) = self.qps.get_mut(heading.qpn()).filter(|qp| qp.uar == uar) else {
+            return self
+                .transport
+                .host
+                .breach(format_args!("UAR {uar} has no queue pair {:#x}", heading.qpn()));
+        };
+        self.transport.ring_send_queue(qp, heading);
+        if !at_once {
+            return self.transport.schedule(qp);
+        }
+        // A host that only sends never polls, so its verdicts are collected here.
+        if self.send(heading.qpn(), BATCH).1 == Turn::Blocked
+            && let Some(link) = self.qps.get(heading.qpn()).and_then(|qp| qp.link)
+        {
+            self.judge(link, usize::MAX);
+            self.send(heading.qpn(), BATCH);
+        }
+    }
+
+    /// Does a batch of whatever there is to do, and says whether there was any.
+    #[inline]
+    pub(crate) fn run(&mut self) -> bool {
+        let mut progress = false;
+        for link in (0..self.port.incoming.len()).rev() {
+            if self.port.incoming[link].has_packet() {
+                progress |= self.receive(link, BATCH);
+            }
+        }
+        for link in 0..self.port.outgoing_bound {
+            if self.port.outgoing.get(link).is_some_and(|producer| producer.needs_verdicts()) {
+                progress |= self.judge(link, usize::MAX);
+            }
+        }
+        if !(self.transport.timers.is_empty() && self.transport.aborts.is_empty()) {
+            progress |= self.run_timers() | self.send_aborts();
+        }
+        for _ in 0..self.transport.ready.len() {
+            progress |= self.send_from_ready(0, BATCH);
+        }
+        progress
+    }
+
+    /// Does one small thing, chosen by `rng`, and says whether there was any.
+    pub(crate) fn step(&mut self, rng: &mut Rng) -> bool {
+        self.read_news();
+        self.run_timers();
+        self.send_aborts();
+        let Port { incoming, outgoing, .. } = &self.port;
+        let mut actions: Vec<_> = (0..self.transport.ready.len()).map(Action::Send).collect();
+        actions.extend(
+            (0..incoming.len()).filter(|&link| incoming[link].has_packet()).map(Action::Receive),
+        );
+        actions.extend(
+            outgoing
+                .iter()
+                .filter(|link| link.1.has_packets_in_flight())
+                .map(|link| Action::Judge(link.0)),
+        );
+        actions.extend(self.firmware.has_commands().then_some(Action::Commands));
+        rng.shuffle(&mut actions);
+        actions.into_iter().any(|action| match action {
+            Action::Commands => self.run_commands(),
+            Action::Receive(link) => self.receive(link, 1),
+            Action::Judge(link) => self.judge(link, 1),
+            Action::Send(position) => self.send_from_ready(position, 1),
+        })
+    }
+
+    #[inline]
+    fn receive(&mut self, link: usize, budget: usize) -> bool {
+        let consumer = &mut self.port.incoming[link];
+        for _ in 0..budget {
+            let packet = match consumer.peek() {
+                Ok(Some(packet)) => packet,
+                Ok(None) => break,
+                Err(Garbled) => {
+                    log::warn!("dropping a link whose sender wrote garbage");
+                    self.port.drop_incoming(link);
+                    return true;
+                }
+            };
+            let verdict = match self.qps.get_mut(packet.header.to_qpn) {
+                Some(qp) => self.transport.receive(qp, &packet, &mut self.scratch),
+                None => Verdict::Dropped,
+            };
+            let large = packet.payload().size() >= PIPELINED;
+            consumer.pass(verdict);
+            if large {
+                consumer.report();
+            }
+        }
+        consumer.report();
+        true
+    }
+
+    fn judge(&mut self, link: usize, budget: usize) -> bool {
+        let Some(producer) = self.port.outgoing.get_mut(link) else { return false };
+        let Ok(ready) = producer.look_for_verdicts() else {
+            log::warn!("dropping a link whose receiver wrote garbage");
+            self.lose_link(link);
+            return true;
+        };
+        for (note, verdict) in std::iter::from_fn(|| producer.take_verdict()).take(budget) {
+            if let Some(sent) = note
+                && let Some(qp) = self.qps.get_mut(sent.qpn)
+            {
+                self.transport.judge(qp, sent, verdict);
+            }
+        }
+        ready > 0
+    }
+
+    fn send_from_ready(&mut self, position: usize, budget: usize) -> bool {
+        let Some(number) = self.transport.ready.remove(position) else { return false };
+        if let Some(qp) = self.qps.get_mut(number) {
+            qp.scheduled = false;
+        }
+        self.send(number, budget).0
+    }
+
+    /// Gives a queue pair up to `budget` turns. Says whether any came to something, and how the last went.
+    #[inline]
+    fn send(&mut self, number: u32, budget: usize) -> (bool, Turn) {
+        let Some(qp) = self.qps.get_mut(number) else { return (false, Turn::Idle) };
+        let (mut progress, mut turn) = (false, Turn::Idle);
+        for _ in 0..budget {
+            turn = self.transport.take_turn(qp, &mut self.port, &mut self.scratch);
+            if turn != Turn::Progress {
+                break;
+            }
+            progress = true;
+            if !qp.send.has_unsent() && qp.responses.is_empty() {
+                return (true, Turn::Idle);
+            }
+        }
+        if turn != Turn::Idle {
+            self.transport.schedule(qp);
+        }
+        (progress, turn)
+    }
+
+    fn run_timers(&mut self) -> bool {
+        let now = self.transport.clock.now();
+        let mut any = false;
+        while let Some(position) = self.transport.timers.iter().position(|timer| timer.due <= now) {
+            let timer = self.transport.timers.swap_remove(position);
+            if let Some(qp) = self.qps.get_mut(timer.qpn).filter(|qp| qp.epoch == timer.epoch) {
+                qp.backing_off = false;
+                self.transport.schedule(qp);
+            }
+            any = true;
+        }
+        any
+    }
+
+    fn send_aborts(&mut self) -> bool {
+        let waiting = self.transport.aborts.len();
+        self.transport.aborts.retain(|(lid, header)| {
+            let Some(link) = self.port.route(*lid) else { return false };
+            let link = &mut self.port.outgoing[link];
+            link.reserve(Kind::ReadAborted, 0)
+                .map(|room| link.commit(room, header, None, false))
+                .is_none()
+        });
+        self.transport.aborts.len() < waiting
+    }
+
+    /// How long until a queue pair wants to send again.
+    pub(crate) fn time_to_next_timer(&self) -> Option<Duration> {
+        let due = self.transport.timers.iter().map(|timer| timer.due).min()?;
+        Some(due.saturating_sub(self.transport.clock.now()))
+    }
+
+    /// Whether there is work that no other NIC would wake a sleeper for.
+    pub(crate) fn needs_attention(&mut self) -> bool {
+        let Transport { ready, timers, aborts, .. } = &self.transport;
+        std::mem::take(&mut self.port.needs_attention)
+            || !(ready.is_empty() && timers.is_empty() && aborts.is_empty())
+            || self.port.has_looped_packet()
+    }
+
+    /// Takes in new links, and fails what was under way to NICs that have gone.
+    pub(crate) fn read_news(&mut self) {
+        for link in self.port.read_news() {
+            // What it sent and acknowledged before it went still counts.
+            for _ in 0..8 {
+                self.run();
+            }
+            self.judge(link, usize::MAX);
+            self.lose_link(link);
+        }
+    }
+
+    #[cold]
+    fn lose_link(&mut self, link: usize) {
+        self.port.drop_outgoing(link);
+        let users = self.qps.iter().filter(|(_, qp)| qp.link == Some(link));
+        for number in users.map(|(number, _)| number).collect::<Vec<_>>() {
+            let Some(qp) = self.qps.get_mut(number) else { continue };
+            qp.link = None;
+            qp.responses.clear();
+            if !qp.send.in_flight.is_empty() {
+                self.transport.fail(qp, syndrome::TRANSPORT_RETRY_EXC_ERR);
+            }
+        }
+    }
+}

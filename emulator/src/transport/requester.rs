@@ -1,0 +1,265 @@
+//! Turning work requests into packets.
+
+use tagwire_ring::codes::{segment, syndrome, tag_op};
+use tagwire_ring::cqe::Outcome;
+use tagwire_ring::wqe::{AddressVector, DataSegment, Heading, ListAction, Operation, Piece, Wqe};
+
+use super::send_queue::{BadRequest, Work};
+use super::{Note, Qp, Scratch, Sent, State, Transport, Turn};
+use crate::host::{Fault, Right};
+use crate::wire::{Header, Kind, Port, Producer, Target};
+
+/// Why the request at the head of a send queue cannot be carried out.
+enum Trouble {
+    Bad(BadRequest),
+    Memory(Fault),
+    TooLong,
+    Unreachable,
+}
+
+impl From<BadRequest> for Trouble {
+    fn from(bad: BadRequest) -> Self {
+        Self::Bad(bad)
+    }
+}
+
+fn invalid(what: &'static str) -> Trouble {
+    Trouble::Bad(BadRequest::Invalid(what))
+}
+
+impl Transport {
+    #[inline]
+    pub(crate) fn ring_send_queue(&mut self, qp: &mut Qp, heading: Heading) {
+        let announced = match qp.state {
+            State::ReadyToSend | State::Failed => {
+                qp.send.announce(&self.host.memory, heading.counter())
+            }
+            _ => Err(BadRequest::Invalid("its doorbell rang before it was ready to send")),
+        };
+        if let Err(bad) = announced {
+            self.host.breach(format_args!("queue pair {:#x}: {bad}", qp.number));
+            self.fail_unprompted(qp, tagwire_ring::codes::event::WQ_CATAS_ERROR);
+        } else if qp.state == State::Failed {
+            self.flush_requests(qp, syndrome::WR_FLUSH_ERR);
+        }
+    }
+
+    /// Lets a queue pair send one packet, or carry out one request that needs none.
+    #[inline]
+    pub(crate) fn take_turn(
+        &mut self,
+        qp: &mut Qp,
+        port: &mut Port<Note>,
+        scratch: &mut Scratch,
+    ) -> Turn {
+        let requested = if qp.send.has_unsent() && qp.state == State::ReadyToSend && !qp.backing_off
+        {
+            self.request(qp, port, scratch).unwrap_or_else(|trouble| self.give_up(qp, trouble))
+        } else {
+            Turn::Idle
+        };
+        match requested {
+            _ if qp.responses.is_empty() => requested,
+            Turn::Progress => requested,
+            _ => self.answer_read(qp, port),
+        }
+    }
+
+    #[cold]
+    fn give_up(&mut self, qp: &mut Qp, trouble: Trouble) -> Turn {
+        // Earlier requests complete first, and the last of them schedules this one again.
+        if qp.send.oldest() != qp.send.next {
+            return Turn::Idle;
+        }
+        let mut breach = |why: &dyn std::fmt::Display, syndrome| {
+            self.host.breach(format_args!("queue pair {:#x}: {why}", qp.number));
+            syndrome
+        };
+        let syndrome = match trouble {
+            Trouble::Bad(bad) => breach(&bad, syndrome::LOCAL_QP_OP_ERR),
+            Trouble::Memory(fault) => breach(&fault, syndrome::LOCAL_PROT_ERR),
+            Trouble::TooLong => breach(&"a message is too long", syndrome::LOCAL_LENGTH_ERR),
+            Trouble::Unreachable => syndrome::TRANSPORT_RETRY_EXC_ERR,
+        };
+        self.fail(qp, syndrome);
+        Turn::Progress
+    }
+
+    #[inline]
+    fn request(
+        &mut self,
+        qp: &mut Qp,
+        port: &mut Port<Note>,
+        scratch: &mut Scratch,
+    ) -> Result<Turn, Trouble> {
+        let wqe = qp.send.fetch(&self.host.memory, qp.send.next, qp.datagram, scratch)?;
+        if wqe.heading.qpn() != qp.number {
+            return Err(invalid("a request has another queue pair's number"));
+        }
+        if wqe.request.fenced && qp.send.reads > 0 {
+            return Ok(Turn::Idle);
+        }
+        let (kind, immediate, remote) = match wqe.request.operation {
+            Operation::Send(immediate) => (Kind::Send, immediate, None),
+            Operation::Write(remote) => (Kind::Write, None, Some(remote)),
+            Operation::Read(_) if qp.send.reads >= qp.settings.reads_issued => {
+                return Ok(Turn::Idle);
+            }
+            Operation::Read(remote) => (Kind::Read, None, Some(remote)),
+            Operation::SendTo(vector, immediate) => {
+                return self.send_datagram(qp, port, &wqe, &vector, immediate);
+            }
+            Operation::List(action, handled) => return self.edit_list(qp, &wqe, action, handled),
+            Operation::Nop => return Ok(self.finish_at_once(qp, &wqe, wqe.request.signalled)),
+        };
+        if wqe.len > qp.settings.max_message {
+            return Err(Trouble::TooLong);
+        }
+
+        let offset = qp.send.sent;
+        let left =
+            (wqe.len as u32).checked_sub(offset).ok_or(invalid("a request was overwritten"))?;
+        let len = if kind == Kind::Read { 0 } else { self.packet_size(qp).min(left as usize) };
+        let last = kind == Kind::Read || len == left as usize;
+        let link = link_to_peer(qp, port).ok_or(Trouble::Unreachable)?;
+        let Some(room) = link.reserve(kind, len) else { return Ok(Turn::Blocked) };
+        qp.accessor
+            .gather(&self.host, wqe.pieces, offset.into(), link.payload(room))
+            .map_err(Trouble::Memory)?;
+        if let Some(remote) = remote {
+            let address = remote.address.get().wrapping_add(offset.into());
+            link.set_target(Target { address, key: remote.key.get(), len: left });
+        }
+
+        let psn = qp.send.psn;
+        let header = Header { first: offset == 0, last, immediate, ..qp.header(kind, psn) };
+        let work =
+            qp.send.finished.wrapping_add(qp.send.in_flight.len() as u32 - u32::from(offset > 0));
+        let completes = last && kind != Kind::Read;
+        let note = Sent { qpn: qp.number, epoch: qp.epoch, work, offset, psn, completes };
+        link.commit(room, &header, Some(note), wqe.request.signalled || kind == Kind::Read);
+
+        if offset == 0 {
+            let read = (kind == Kind::Read).then_some(0);
+            qp.send.reads += u32::from(read.is_some());
+            qp.send.in_flight.push_back(Work { read, ..begin(qp, &wqe) });
+        }
+        qp.send.psn = psn.plus(1);
+        qp.send.sent = if last { 0 } else { offset + len as u32 };
+        qp.send.next = qp.send.next.plus(if last { wqe.heading.blocks() } else { 0 });
+        Ok(Turn::Progress)
+    }
+
+    fn finish_at_once(&mut self, qp: &mut Qp, wqe: &Wqe<'_>, signalled: bool) -> Turn {
+        qp.send.in_flight.push_back(Work { done: true, signalled, ..begin(qp, wqe) });
+        qp.send.next = qp.send.next.plus(wqe.heading.blocks());
+        self.complete_requests(qp);
+        Turn::Progress
+    }
+
+    fn send_datagram(
+        &mut self,
+        qp: &mut Qp,
+        port: &mut Port<Note>,
+        wqe: &Wqe<'_>,
+        vector: &AddressVector,
+        immediate: Option<u32>,
+    ) -> Result<Turn, Trouble> {
+        if wqe.len > qp.settings.mtu as u64 {
+            return Err(Trouble::TooLong);
+        }
+        if vector.qpn.get() & segment::EXTENDED_UD_AV == 0 {
+            return Err(invalid("an address vector is not marked as extended"));
+        }
+        if self.needs_routing_header && vector.routing.get() & AddressVector::ROUTED == 0 {
+            return Err(invalid("a datagram lacks the routing header that this port requires"));
+        }
+        // With no route, or no room, it is lost: one stopped peer must not hold up the rest.
+        if let Some(link) = port.route(vector.lid.get())
+            && let link = &mut port.outgoing[link]
+            && let Some(room) = link.reserve(Kind::Datagram, wqe.len as usize)
+        {
+            qp.accessor
+                .gather(&self.host, wqe.pieces, 0, link.payload(room))
+                .map_err(Trouble::Memory)?;
+            let (to_qpn, ticket) = (vector.qpn.get() & 0xff_ffff, vector.qkey.get());
+            let header =
+                Header { to_qpn, ticket, immediate, ..qp.header(Kind::Datagram, qp.send.psn) };
+            link.commit(room, &header, None, false);
+        }
+        Ok(self.finish_at_once(qp, wqe, wqe.request.signalled))
+    }
+
+    fn edit_list(
+        &mut self,
+        qp: &mut Qp,
+        wqe: &Wqe<'_>,
+        action: ListAction,
+        handled: Option<u16>,
+    ) -> Result<Turn, Trouble> {
+        let buffer = match { wqe.pieces }.next() {
+            Some(Piece::Pointer(buffer)) => buffer,
+            _ => DataSegment::END,
+        };
+        let list =
+            self.list_of(qp).ok_or(invalid("a list operation is on a queue pair with no XRQ"))?;
+        let success = list.apply(action, handled, buffer).map_err(invalid)?;
+        if wqe.request.signalled {
+            let op = match action {
+                ListAction::Append { .. } => tag_op::APPEND,
+                ListAction::Remove(_) => tag_op::REMOVE,
+                ListAction::Sync => tag_op::NOOP,
+            };
+            let (cqn, unexpected) = (list.cqn, list.delivered);
+            self.host.complete(cqn, qp.cqe(Outcome::ListDone { op, success, unexpected }));
+        }
+        Ok(self.finish_at_once(qp, wqe, false))
+    }
+
+    /// Sends the next part of the oldest READ that the peer has asked for.
+    fn answer_read(&mut self, qp: &mut Qp, port: &mut Port<Note>) -> Turn {
+        let Some(&response) = qp.responses.front() else { return Turn::Idle };
+        let Target { address, key, len: left } = response.rest;
+        let len = self.packet_size(qp).min(left as usize);
+        let Some(link) = link_to_peer(qp, port) else {
+            qp.responses.clear();
+            return Turn::Progress;
+        };
+        let Some(room) = link.reserve(Kind::ReadData, len) else { return Turn::Blocked };
+        if len > 0
+            && let Err(fault) =
+                qp.accessor.copy(&self.host, key, Right::RemoteRead, address, link.payload(room))
+        {
+            self.refuse_access(qp, fault);
+            return Turn::Progress;
+        }
+        let last = len == left as usize;
+        link.commit(room, &Header { last, ..qp.header(Kind::ReadData, response.psn) }, None, false);
+        qp.responses[0].rest =
+            Target { address: address.wrapping_add(len as u64), key, len: left - len as u32 };
+        if last {
+            qp.responses.pop_front();
+        }
+        Turn::Progress
+    }
+}
+
+#[inline]
+fn begin(qp: &Qp, wqe: &Wqe<'_>) -> Work {
+    Work {
+        counter: qp.send.next,
+        opcode: wqe.heading.opcode(),
+        signalled: wqe.request.signalled,
+        done: false,
+        psn: qp.send.psn,
+        read: None,
+    }
+}
+
+#[inline]
+fn link_to_peer<'a>(qp: &mut Qp, port: &'a mut Port<Note>) -> Option<&'a mut Producer<Note>> {
+    if qp.link.is_none() {
+        qp.link = port.route(qp.settings.remote_lid);
+    }
+    port.outgoing.get_mut(qp.link?)
+}

@@ -1,0 +1,330 @@
+//! What a queue pair does with a packet from its peer.
+
+use tagwire_hal::Span;
+use tagwire_ring::ROUTING_HEADER;
+use tagwire_ring::codes::{event, syndrome};
+use tagwire_ring::cqe::{Outcome, Payload, Route, Stage};
+use tagwire_ring::tag_header::{Headers, MAX_RENDEZVOUS_REQUEST, RendezvousHeader, TagHeader};
+use tagwire_ring::wqe::{DataSegment, Operation, RemoteSegment, Writer};
+
+use super::qp::{Landing, Response};
+use super::send_queue::Rendezvous;
+use super::tag_list::TagEntry;
+use super::{Buffers, Qp, ReceiveQueue, Scratch, SharedQueue, Transport};
+use crate::host::{Fault, Right};
+use crate::table::Table;
+use crate::wire::{Kind, Packet, Verdict};
+
+/// A queue pair's receive buffers, and the queue that reports on them.
+#[inline]
+pub(super) fn buffers_of<'a>(
+    own: &'a mut Buffers,
+    receive_cq: u32,
+    shared: &'a mut Table<SharedQueue, 0x80>,
+) -> Option<(&'a mut ReceiveQueue, u32)> {
+    match own {
+        Buffers::None => None,
+        Buffers::Own(queue) => Some((queue, receive_cq)),
+        Buffers::Shared(number) => {
+            let SharedQueue { buffers, list } = shared.get_mut(*number)?;
+            Some((buffers, list.as_ref().map_or(receive_cq, |list| list.cqn)))
+        }
+    }
+}
+
+impl Transport {
+    #[inline]
+    pub(crate) fn receive(
+        &mut self,
+        qp: &mut Qp,
+        packet: &Packet<'_>,
+        scratch: &mut Scratch,
+    ) -> Verdict {
+        let header = &packet.header;
+        if header.kind == Kind::Datagram {
+            self.accept_datagram(qp, packet);
+            return Verdict::Accepted;
+        }
+        let from_peer =
+            (packet.from_lid, header.from_qpn) == (qp.settings.remote_lid, qp.settings.remote_qpn);
+        if qp.datagram || !qp.is_receiving() || !from_peer {
+            return Verdict::Dropped;
+        }
+        let verdict = match header.kind {
+            Kind::ReadData | Kind::ReadAborted => {
+                self.accept_read_data(qp, packet, scratch);
+                return Verdict::Accepted;
+            }
+            _ if header.psn() != qp.expected => Verdict::Dropped,
+            kind if qp.landing.is_some() != (kind == Kind::Send && !header.first) => {
+                self.refuse_request(qp)
+            }
+            Kind::Write => self.accept_write(qp, packet),
+            Kind::Read => self.accept_read(qp, packet),
+            Kind::Send | Kind::Datagram => self.accept_send(qp, packet),
+        };
+        qp.expected = qp.expected.plus((verdict == Verdict::Accepted).into());
+        verdict
+    }
+
+    fn accept_write(&mut self, qp: &mut Qp, packet: &Packet<'_>) -> Verdict {
+        let (target, payload) = (packet.target(), packet.payload());
+        if !qp.settings.allows_write || payload.size() > target.len as usize {
+            return self.refuse_request(qp);
+        }
+        // An empty WRITE touches nothing, so its key is not looked at.
+        if target.len == 0 {
+            return Verdict::Accepted;
+        }
+        let (accessor, right) = (&qp.accessor, Right::RemoteWrite);
+        let written = accessor
+            .check(&self.host, target.key, right, target.address, target.len.into())
+            .and_then(|_| accessor.copy(&self.host, target.key, right, target.address, payload));
+        written.map_or_else(|fault| self.refuse_access(qp, fault), |()| Verdict::Accepted)
+    }
+
+    fn accept_read(&mut self, qp: &mut Qp, packet: &Packet<'_>) -> Verdict {
+        let rest = packet.target();
+        if !qp.settings.allows_read || qp.responses.len() >= qp.settings.reads_served {
+            return self.refuse_request(qp);
+        }
+        if rest.len > 0
+            && let Err(fault) = qp.accessor.check(
+                &self.host,
+                rest.key,
+                Right::RemoteRead,
+                rest.address,
+                rest.len.into(),
+            )
+        {
+            return self.refuse_access(qp, fault);
+        }
+        qp.responses.push_back(Response { psn: packet.header.psn(), rest });
+        self.schedule(qp);
+        Verdict::Accepted
+    }
+
+    fn accept_datagram(&mut self, qp: &mut Qp, packet: &Packet<'_>) {
+        let welcome = qp.datagram && qp.is_receiving() && packet.header.ticket == qp.settings.qkey;
+        if welcome && packet.payload().size() <= qp.settings.mtu {
+            self.begin_in_buffer(qp, packet, Route::Plain, ROUTING_HEADER as u32);
+        }
+    }
+
+    #[inline]
+    fn accept_send(&mut self, qp: &mut Qp, packet: &Packet<'_>) -> Verdict {
+        if let Some((landing, landed)) = qp.landing {
+            return self.land(qp, packet, landing, landed, packet.payload());
+        }
+        let Some(list) = self.list_of(qp) else {
+            return self.begin_in_buffer(qp, packet, Route::Plain, 0);
+        };
+        let (head, len) = packet.head();
+        let (header, source) = match Headers::parse(&head[..len]) {
+            Ok(Headers::Eager(header)) => (header, None),
+            Ok(Headers::Rendezvous(header, source)) => (header, Some(source)),
+            _ => return self.begin_in_buffer(qp, packet, Route::NoTag, 0),
+        };
+        let served = list.serves_rendezvous && qp.serves_rendezvous;
+        match (list.consume(header.tag.get()), source) {
+            (None, _) => self.begin_in_buffer(qp, packet, Route::Unexpected, 0),
+            (Some(entry), None) => self.begin_eager(qp, packet, entry, header),
+            (Some(entry), Some(source)) => {
+                self.begin_rendezvous(qp, packet, entry, header, source, served)
+            }
+        }
+    }
+
+    #[inline]
+    fn begin_in_buffer(
+        &mut self,
+        qp: &mut Qp,
+        packet: &Packet<'_>,
+        route: Route,
+        skip: u32,
+    ) -> Verdict {
+        let buffers = buffers_of(&mut qp.buffers, qp.receive_cq, &mut self.shared_queues);
+        let counter = match buffers.map_or(Ok(None), |(queue, _)| queue.take(&self.host.memory)) {
+            Ok(Some(counter)) => counter,
+            Ok(None) => return Verdict::NotReady(qp.settings.rnr_delay),
+            Err(fault) => return self.refuse_for_own_fault(qp, fault),
+        };
+        // Counted from its first packet, so that no entry appended meanwhile goes live.
+        if route == Route::Unexpected
+            && let Some(list) = self.list_of(qp)
+        {
+            list.delivered = list.delivered.wrapping_add(1);
+        }
+        self.land(qp, packet, Landing::Buffer { counter, route }, skip, packet.payload())
+    }
+
+    fn begin_eager(
+        &mut self,
+        qp: &mut Qp,
+        packet: &Packet<'_>,
+        entry: TagEntry,
+        header: TagHeader,
+    ) -> Verdict {
+        let whole = packet.payload();
+        let payload = whole.part(size_of::<TagHeader>(), whole.size() - size_of::<TagHeader>());
+        let landing = Landing::Tag { slot: entry.slot, buffer: entry.buffer };
+        if !packet.header.last || whole.size() > qp.settings.mtu {
+            self.report_match(qp, entry.slot, Stage::Consumed(header));
+            return self.land(qp, packet, landing, 0, payload);
+        }
+        let landed = Payload { len: payload.size() as u32, immediate: packet.header.immediate };
+        self.land_at_once(qp, entry, header, payload, Stage::Whole(header, landed))
+    }
+
+    fn begin_rendezvous(
+        &mut self,
+        qp: &mut Qp,
+        packet: &Packet<'_>,
+        entry: TagEntry,
+        header: TagHeader,
+        source: RendezvousHeader,
+        served: bool,
+    ) -> Verdict {
+        let (request, len, slot) = (packet.payload(), source.len.get(), entry.slot);
+        if !packet.header.last {
+            self.report_match(qp, slot, Stage::LeftToHost { header, last: false });
+            return self.land(qp, packet, Landing::Tag { slot, buffer: entry.buffer }, 0, request);
+        }
+        if !served || len > entry.buffer.effective_len() || request.size() > MAX_RENDEZVOUS_REQUEST
+        {
+            return self.land_at_once(
+                qp,
+                entry,
+                header,
+                request,
+                Stage::LeftToHost { header, last: true },
+            );
+        }
+        self.report_match(qp, slot, Stage::Consumed(header));
+        let read = Operation::Read(RemoteSegment::new(source.address.get(), source.key.get()));
+        let buffer = if len == 0 {
+            DataSegment::END
+        } else {
+            DataSegment { len: source.len, ..entry.buffer }
+        };
+        let add_buffer = |writer: &mut Writer<'_>| writer.pointer(buffer);
+        qp.send.post_own(qp.number, read, add_buffer, Some(Rendezvous { slot, header, source }));
+        self.schedule(qp);
+        Verdict::Accepted
+    }
+
+    /// Places a matched message of one packet, which gets one completion.
+    fn land_at_once(
+        &mut self,
+        qp: &mut Qp,
+        entry: TagEntry,
+        header: TagHeader,
+        bytes: Span<'_>,
+        stage: Stage,
+    ) -> Verdict {
+        match self.fill_tagged(qp, entry.buffer, 0, bytes) {
+            Ok(()) => {
+                self.report_match(qp, entry.slot, stage);
+                Verdict::Accepted
+            }
+            Err(fault) => {
+                self.report_match(qp, entry.slot, Stage::Consumed(header));
+                qp.landing = Some((Landing::Tag { slot: entry.slot, buffer: entry.buffer }, 0));
+                self.refuse_for_own_fault(qp, fault)
+            }
+        }
+    }
+
+    fn fill_tagged(
+        &mut self,
+        qp: &mut Qp,
+        buffer: DataSegment,
+        skip: u32,
+        bytes: Span<'_>,
+    ) -> Result<(), Fault> {
+        let buffers = buffers_of(&mut qp.buffers, qp.receive_cq, &mut self.shared_queues);
+        let (queue, _) = buffers.ok_or(Fault::TooShort)?;
+        queue.accessor.scatter(&self.host, [Ok(buffer)], skip.into(), bytes)
+    }
+
+    /// Places the next `bytes` of a message, and completes it if they are the last.
+    #[inline]
+    fn land(
+        &mut self,
+        qp: &mut Qp,
+        packet: &Packet<'_>,
+        landing: Landing,
+        landed: u32,
+        bytes: Span<'_>,
+    ) -> Verdict {
+        let len = landed.saturating_add(bytes.size() as u32);
+        let (placed, cqn) = match landing {
+            Landing::Tag { buffer, .. } => (self.fill_tagged(qp, buffer, landed, bytes), 0),
+            Landing::Buffer { counter, .. } => {
+                match buffers_of(&mut qp.buffers, qp.receive_cq, &mut self.shared_queues) {
+                    Some((queue, cqn)) => {
+                        (queue.fill(&self.host, counter, landed.into(), bytes), cqn)
+                    }
+                    None => (Err(Fault::TooShort), 0),
+                }
+            }
+        };
+        if placed.is_err() || !(packet.header.last || qp.datagram) {
+            qp.landing = Some((landing, len));
+            return placed
+                .map_or_else(|fault| self.refuse_for_own_fault(qp, fault), |()| Verdict::Accepted);
+        }
+        qp.landing = None;
+        let payload = Payload { len, immediate: packet.header.immediate };
+        match landing {
+            Landing::Tag { slot, .. } => self.report_match(qp, slot, Stage::Landed(payload)),
+            Landing::Buffer { counter, route } => {
+                let mut entry = qp.cqe(Outcome::Received { counter, payload, route });
+                entry.source_lid.set(packet.from_lid);
+                entry.source_qpn.set(packet.header.from_qpn & 0xff_ffff);
+                self.host.complete(cqn, entry);
+            }
+        }
+        Verdict::Accepted
+    }
+
+    /// Reports on a matched entry, and frees its slot if that was the last word on it.
+    pub(super) fn report_match(&mut self, qp: &Qp, slot: u16, stage: Stage) {
+        let Some(list) = self.list_of(qp) else { return };
+        if !matches!(stage, Stage::Consumed(_) | Stage::LeftToHost { last: false, .. }) {
+            list.release(slot);
+        }
+        let cqn = list.cqn;
+        self.host.complete(cqn, qp.cqe(Outcome::Matched { slot, stage }));
+    }
+
+    /// The peer asked for something that this queue pair does not do.
+    #[cold]
+    fn refuse_request(&mut self, qp: &mut Qp) -> Verdict {
+        log::warn!("queue pair {:#x} refuses a request that it does not allow", qp.number);
+        self.fail_unprompted(qp, event::WQ_INVAL_REQ_ERROR);
+        Verdict::Refused(syndrome::REMOTE_INVAL_REQ_ERR)
+    }
+
+    /// The peer asked for memory that it may not have.
+    #[cold]
+    pub(super) fn refuse_access(&mut self, qp: &mut Qp, fault: Fault) -> Verdict {
+        log::warn!("queue pair {:#x} refuses a remote access: {fault}", qp.number);
+        self.abort_responses(qp, syndrome::REMOTE_ACCESS_ERR);
+        self.fail_unprompted(qp, event::WQ_ACCESS_ERROR);
+        Verdict::Refused(syndrome::REMOTE_ACCESS_ERR)
+    }
+
+    /// This host's buffer could not take the message.
+    #[cold]
+    fn refuse_for_own_fault(&mut self, qp: &mut Qp, fault: Fault) -> Verdict {
+        self.host.breach(format_args!("a receive of queue pair {:#x}: {fault}", qp.number));
+        let (here, there) = match fault {
+            Fault::TooShort => (syndrome::LOCAL_LENGTH_ERR, syndrome::REMOTE_INVAL_REQ_ERR),
+            _ => (syndrome::LOCAL_PROT_ERR, syndrome::REMOTE_OP_ERR),
+        };
+        self.abandon_landing(qp, here);
+        self.fail_unprompted(qp, event::WQ_CATAS_ERROR);
+        Verdict::Refused(there)
+    }
+}

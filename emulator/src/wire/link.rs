@@ -1,0 +1,353 @@
+//! One direction between two NICs: a ring of packets in shared memory.
+//!
+//! A small packet is one cache line that carries its own ready flag. There are
+//! no ACK packets: a packet that the consumer's index has passed is accepted,
+//! unless a verdict stands beside it. The other side may be broken, so all that
+//! it writes is checked, and a bad value ends this link alone.
+
+use std::collections::VecDeque;
+use std::os::fd::OwnedFd;
+use std::sync::Arc;
+
+use rustix::net::SendFlags;
+use tagwire_hal::{Pages, Span, barrier};
+
+use super::packet::{Header, Kind, Packet, RawHeader, Target, Verdict};
+
+const SLOTS: u32 = 256;
+const SLOT: usize = 128;
+const HEADER: usize = size_of::<RawHeader>();
+/// Larger payloads pass through the bulk area, eight at a time.
+pub(crate) const MAX_PAYLOAD: usize = 32 << 10;
+const BULK: usize = 8 * MAX_PAYLOAD;
+
+// Each word has a pair of cache lines to itself.
+const CONSUMED_AT: usize = 0;
+const REFUSALS_AT: usize = 128;
+const CONSUMER_ASLEEP_AT: usize = 256;
+const PRODUCER_ASLEEP_AT: usize = 384;
+const VERDICTS_AT: usize = 1024;
+const SLOTS_AT: usize = 4096;
+const BULK_AT: usize = SLOTS_AT + SLOTS as usize * SLOT;
+/// The size of a link's memory.
+pub(super) const LINK_BYTES: usize = BULK_AT + BULK;
+
+/// The other side wrote something impossible.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Garbled;
+
+/// The memory of a link, and the way to wake its other end.
+#[derive(Clone, Debug)]
+pub(crate) struct Channel {
+    pub(super) id: usize,
+    pub(super) pages: Arc<Pages>,
+    pub(super) socket: Option<Arc<OwnedFd>>,
+}
+
+impl Channel {
+    /// Wakes the other end, if its flag says that it sleeps.
+    ///
+    /// No fence separates this from the write that it announces. Instead, a
+    /// sleeper that has just raised its flag soon looks again.
+    #[inline]
+    fn wake(&self, flag: usize) {
+        if self.pages.span().load_be32(flag) != 0 {
+            self.pages.span().store_be32(flag, 0);
+            if let Some(socket) = &self.socket {
+                // A full socket already holds a wake-up, and a closed one is reported by epoll.
+                let _ = rustix::net::send(socket, &[0], SendFlags::DONTWAIT | SendFlags::NOSIGNAL);
+            }
+        }
+    }
+
+    /// Sets our own flag, and says whether that changed it.
+    fn set_asleep(&self, flag: usize, asleep: bool) -> bool {
+        let changed = self.pages.span().load_be32(flag) != u32::from(asleep);
+        if changed {
+            self.pages.span().store_be32(flag, asleep.into());
+        }
+        changed
+    }
+}
+
+#[inline]
+fn slot_at(number: u32) -> usize {
+    SLOTS_AT + (number % SLOTS) as usize * SLOT
+}
+
+#[inline]
+fn verdict_at(number: u32) -> usize {
+    VERDICTS_AT + (number % SLOTS) as usize * 4
+}
+
+/// Room for one packet, until [`Producer::commit`].
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Room {
+    offset: usize,
+    len: usize,
+    bulk_end: u64,
+}
+
+#[derive(Debug)]
+struct InFlight<N> {
+    note: N,
+    urgent: bool,
+    bulk_end: u64,
+}
+
+/// The sending end, which keeps a note `N` for each packet until its verdict.
+#[derive(Debug)]
+pub(crate) struct Producer<N> {
+    pub(super) channel: Channel,
+    produced: u32,
+    in_flight: VecDeque<InFlight<N>>,
+    /// How many of those are known to be consumed.
+    judged: usize,
+    /// How many of those somebody is waiting to hear of.
+    urgent: usize,
+    refusals: u32,
+    starved: bool,
+    bulk_head: u64,
+    bulk_tail: u64,
+}
+
+impl<N> Producer<N> {
+    pub(super) fn new(channel: Channel) -> Self {
+        Self {
+            channel,
+            produced: 0,
+            in_flight: VecDeque::with_capacity(SLOTS as usize),
+            judged: 0,
+            urgent: 0,
+            refusals: 0,
+            starved: false,
+            bulk_head: 0,
+            bulk_tail: 0,
+        }
+    }
+
+    /// Room for `len` bytes of payload, at most [`MAX_PAYLOAD`].
+    #[inline]
+    pub(crate) fn reserve(&mut self, kind: Kind, len: usize) -> Option<Room> {
+        let room = if len <= SLOT - HEADER && !kind.has_target() {
+            Room { offset: slot_at(self.produced) + HEADER, len, bulk_end: self.bulk_head }
+        } else {
+            let padded = len.max(1).next_multiple_of(64);
+            let wraps = self.bulk_head as usize % BULK + padded > BULK;
+            let start =
+                if wraps { self.bulk_head.next_multiple_of(BULK as u64) } else { self.bulk_head };
+            Room { offset: BULK_AT + start as usize % BULK, len, bulk_end: start + padded as u64 }
+        };
+        let fits =
+            self.in_flight.len() < SLOTS as usize && room.bulk_end - self.bulk_tail <= BULK as u64;
+        self.starved |= !fits;
+        fits.then_some(room)
+    }
+
+    #[inline]
+    pub(crate) fn payload(&self, room: Room) -> Span<'_> {
+        self.channel.pages.span().part(room.offset, room.len)
+    }
+
+    pub(crate) fn set_target(&self, target: Target) {
+        self.channel.pages.span().store(slot_at(self.produced) + HEADER, &target);
+    }
+
+    /// Sends the packet. If it is `urgent`, its verdict is looked for at every turn.
+    #[inline]
+    pub(crate) fn commit(&mut self, room: Room, header: &Header, note: N, urgent: bool) {
+        let slot = slot_at(self.produced);
+        self.produced = self.produced.wrapping_add(1);
+        self.channel
+            .pages
+            .span()
+            .publish(slot, &header.encode(room.len, room.offset, self.produced));
+        self.bulk_head = room.bulk_end;
+        self.urgent += usize::from(urgent);
+        self.in_flight.push_back(InFlight { note, urgent, bulk_end: room.bulk_end });
+        self.channel.wake(CONSUMER_ASLEEP_AT);
+    }
+
+    pub(crate) fn has_packets_in_flight(&self) -> bool {
+        !self.in_flight.is_empty()
+    }
+
+    /// Whether the consumer's index is worth the cache miss of reading it.
+    #[inline]
+    pub(crate) fn needs_verdicts(&self) -> bool {
+        self.urgent > 0
+            || self.starved
+            || self.in_flight.len() > SLOTS as usize / 2
+            || self.channel.pages.span().load_be32(REFUSALS_AT) != self.refusals
+    }
+
+    /// Reads the consumer's index, and gives the number of verdicts that are ready.
+    #[inline]
+    pub(crate) fn look_for_verdicts(&mut self) -> Result<usize, Garbled> {
+        let consumed = self.channel.pages.span().load_be32(CONSUMED_AT);
+        barrier::from_device();
+        let unconsumed = self.produced.wrapping_sub(consumed) as usize;
+        self.judged = self.in_flight.len().checked_sub(unconsumed).ok_or(Garbled)?;
+        Ok(self.judged)
+    }
+
+    /// The oldest packet's note and verdict, which frees its room.
+    #[inline]
+    pub(crate) fn take_verdict(&mut self) -> Option<(N, Verdict)> {
+        self.judged = self.judged.checked_sub(1)?;
+        let place = verdict_at(self.produced.wrapping_sub(self.in_flight.len() as u32));
+        let packet = self.in_flight.pop_front()?;
+        self.urgent -= usize::from(packet.urgent);
+        self.bulk_tail = packet.bulk_end;
+        self.starved = false;
+        let verdict = Verdict::parse(self.channel.pages.span().load_be32(place));
+        if verdict != Verdict::Accepted {
+            self.channel.pages.span().store_be32(place, Verdict::Accepted.encode());
+            self.refusals = self.refusals.wrapping_add(1);
+        }
+        Some((packet.note, verdict))
+    }
+
+    pub(super) fn set_asleep(&self, asleep: bool) -> bool {
+        self.channel.set_asleep(PRODUCER_ASLEEP_AT, asleep)
+    }
+}
+
+/// The receiving end.
+#[derive(Debug)]
+pub(crate) struct Consumer {
+    pub(super) channel: Channel,
+    from_lid: u16,
+    consumed: u32,
+    refusals: u32,
+    /// Set when the producer has gone; what it left is still delivered.
+    pub(super) closed: bool,
+}
+
+impl Consumer {
+    pub(super) fn new(channel: Channel, from_lid: u16) -> Self {
+        Self { channel, from_lid, consumed: 0, refusals: 0, closed: false }
+    }
+
+    #[inline]
+    fn is_next(&self, last_word: [u8; 8]) -> bool {
+        last_word[4..] == self.consumed.wrapping_add(1).to_ne_bytes()
+    }
+
+    #[inline]
+    pub(crate) fn has_packet(&self) -> bool {
+        self.is_next(self.channel.pages.span().load(slot_at(self.consumed) + HEADER - 8))
+    }
+
+    /// The next packet, which stays until [`Consumer::pass`].
+    #[inline]
+    pub(crate) fn peek(&self) -> Result<Option<Packet<'_>>, Garbled> {
+        let (span, slot) = (self.channel.pages.span(), slot_at(self.consumed));
+        let Some(raw) = span.acquire::<RawHeader>(slot, |last| self.is_next(last)) else {
+            return Ok(None);
+        };
+        let (offset, len) = (raw.offset as usize, raw.len as usize);
+        let padded = len.max(1).next_multiple_of(32);
+        if len > MAX_PAYLOAD || !offset.is_multiple_of(32) || offset + padded > LINK_BYTES {
+            return Err(Garbled);
+        }
+        Ok(Some(Packet {
+            from_lid: self.from_lid,
+            header: Header::parse(&raw).ok_or(Garbled)?,
+            padded: span.part(offset, padded),
+            len,
+            slot_tail: span.part(slot + HEADER, SLOT - HEADER),
+        }))
+    }
+
+    /// Moves past the next packet. The producer learns of it at [`Consumer::report`].
+    #[inline]
+    pub(crate) fn pass(&mut self, verdict: Verdict) {
+        if verdict != Verdict::Accepted {
+            self.refusals = self.refusals.wrapping_add(1);
+            self.channel.pages.span().store_be32(verdict_at(self.consumed), verdict.encode());
+            self.channel.pages.span().store_be32(REFUSALS_AT, self.refusals);
+        }
+        self.consumed = self.consumed.wrapping_add(1);
+    }
+
+    #[inline]
+    pub(crate) fn report(&self) {
+        barrier::to_device();
+        self.channel.pages.span().store_be32(CONSUMED_AT, self.consumed);
+        self.channel.wake(PRODUCER_ASLEEP_AT);
+    }
+
+    pub(super) fn set_asleep(&self, asleep: bool) -> bool {
+        self.channel.set_asleep(CONSUMER_ASLEEP_AT, asleep)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn link() -> (Producer<u32>, Consumer) {
+        let channel =
+            Channel { id: 0, pages: Arc::new(Pages::zeroed(LINK_BYTES).unwrap()), socket: None };
+        (Producer::new(channel.clone()), Consumer::new(channel, 1))
+    }
+
+    fn header(ticket: u32) -> Header {
+        Header {
+            kind: Kind::Send,
+            first: true,
+            last: true,
+            from_qpn: 1,
+            to_qpn: 2,
+            ticket,
+            immediate: None,
+        }
+    }
+
+    #[test]
+    fn packets_of_any_size_arrive_whole_and_get_their_own_verdicts() {
+        for seed in 0..8 {
+            let mut rng = fastrand::Rng::with_seed(seed);
+            let (mut producer, mut consumer) = link();
+            let verdict =
+                |number| if number % 7 == 0 { Verdict::NotReady(3) } else { Verdict::Accepted };
+            let (mut sent, mut received, mut judged) = (Vec::new(), 0, 0);
+            while judged < 2000 {
+                let len = rng.usize(..=MAX_PAYLOAD) >> rng.u32(..12);
+                if let Some(room) = producer.reserve(Kind::Send, len) {
+                    let number = sent.len() as u32;
+                    producer.payload(room).write(0, &vec![number as u8; len]);
+                    producer.commit(room, &header(number), number, false);
+                    sent.push(len);
+                }
+                if rng.bool()
+                    && let Some(packet) = consumer.peek().unwrap()
+                {
+                    let mut bytes = vec![0; packet.payload().size()];
+                    packet.payload().read(0, &mut bytes);
+                    assert_eq!(packet.header, header(received), "seed {seed}");
+                    assert!(bytes == vec![received as u8; sent[received as usize]], "seed {seed}");
+                    consumer.pass(verdict(received));
+                    consumer.report();
+                    received += 1;
+                }
+                producer.look_for_verdicts().unwrap();
+                while let Some(answer) = producer.take_verdict() {
+                    assert_eq!(answer, (judged, verdict(judged)), "seed {seed}");
+                    judged += 1;
+                }
+            }
+        }
+    }
+
+    #[test]
+    fn garbage_from_the_other_end_is_an_error() {
+        let (mut producer, consumer) = link();
+        let pages = Arc::clone(&producer.channel.pages);
+        pages.span().store(slot_at(0), &header(0).encode(64, LINK_BYTES - 32, 1));
+        assert!(consumer.peek().is_err());
+        pages.span().store_be32(CONSUMED_AT, 1);
+        assert!(producer.look_for_verdicts().is_err());
+    }
+}

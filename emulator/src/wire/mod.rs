@@ -1,0 +1,149 @@
+//! The NIC's port: links to other emulated NICs, made when first needed.
+
+mod link;
+mod packet;
+mod private;
+mod sockets;
+
+use std::collections::HashMap;
+use std::io;
+use std::sync::Arc;
+
+use link::{Channel, LINK_BYTES};
+pub(crate) use link::{Consumer, Garbled, MAX_PAYLOAD, Producer};
+pub(crate) use packet::{Header, Kind, Packet, Target, Verdict};
+pub(crate) use private::{PrivateSubnet, Switch};
+use slab::Slab;
+pub(crate) use sockets::SocketSubnet;
+use tagwire_hal::Pages;
+
+/// The top half of an emulated subnet's GID prefix, from the range for local use.
+const EMULATED: [u8; 4] = *b"\xfdemu";
+const LOOPBACK: usize = usize::MAX;
+
+/// Whether a port with this GID belongs to an emulated NIC.
+pub fn is_emulated_subnet(gid: &[u8; 16]) -> bool {
+    gid.starts_with(&EMULATED)
+}
+
+/// How NICs find each other. Packets do not pass through here.
+pub(crate) trait Subnet: Send {
+    fn lid(&self) -> u16;
+    /// Equal for NICs that can reach each other.
+    fn identity(&self) -> u32;
+    /// Opens a link from this NIC to another.
+    fn connect(&mut self, lid: u16) -> io::Result<Channel>;
+    fn news(&mut self) -> Vec<News>;
+    /// Ends a link, in either direction.
+    fn close(&mut self, id: usize);
+}
+
+#[derive(Debug)]
+pub(crate) enum News {
+    /// The NIC with this LID has opened a link to us.
+    Opened(Channel, u16),
+    /// The other end of the link with this id has gone.
+    Closed(usize),
+}
+
+/// The links of one NIC, with a note `N` for each packet in flight.
+pub(crate) struct Port<N> {
+    subnet: Box<dyn Subnet>,
+    pub(crate) incoming: Vec<Consumer>,
+    pub(crate) outgoing: Slab<Producer<N>>,
+    /// No outgoing link has a key this large.
+    pub(crate) outgoing_bound: usize,
+    routes: HashMap<u16, usize>,
+    /// Set when this NIC has work that no other would wake it for.
+    pub(crate) needs_attention: bool,
+}
+
+impl<N> Port<N> {
+    pub(crate) fn new(subnet: Box<dyn Subnet>) -> Self {
+        let (incoming, outgoing, routes) = Default::default();
+        Self { subnet, incoming, outgoing, outgoing_bound: 0, routes, needs_attention: false }
+    }
+
+    pub(crate) fn lid(&self) -> u16 {
+        self.subnet.lid()
+    }
+
+    pub(crate) fn gid(&self) -> [u8; 16] {
+        let prefix =
+            u128::from(u32::from_be_bytes(EMULATED)) << 32 | u128::from(self.subnet.identity());
+        // A locally administered GUID.
+        (prefix << 64 | 0x02 << 56 | u128::from(self.lid())).to_be_bytes()
+    }
+
+    /// The outgoing link to `lid`, if anybody has that LID.
+    pub(crate) fn route(&mut self, lid: u16) -> Option<usize> {
+        if let Some(&link) = self.routes.get(&lid) {
+            return Some(link);
+        }
+        let channel = if lid == self.lid() { self.loop_back() } else { self.subnet.connect(lid) };
+        let channel = channel.inspect_err(|error| match error.kind() {
+            io::ErrorKind::ConnectionRefused => log::debug!("nobody has LID {lid}"),
+            _ => log::warn!("could not open a link to LID {lid}: {error}"),
+        });
+        let link = self.outgoing.insert(Producer::new(channel.ok()?));
+        self.outgoing_bound = self.outgoing_bound.max(link + 1);
+        self.routes.insert(lid, link);
+        self.needs_attention = true;
+        Some(link)
+    }
+
+    fn loop_back(&mut self) -> io::Result<Channel> {
+        let channel =
+            Channel { id: LOOPBACK, pages: Arc::new(Pages::zeroed(LINK_BYTES)?), socket: None };
+        self.incoming.push(Consumer::new(channel.clone(), self.lid()));
+        Ok(channel)
+    }
+
+    pub(crate) fn has_looped_packet(&self) -> bool {
+        self.incoming.iter().any(|link| link.channel.id == LOOPBACK && link.has_packet())
+    }
+
+    /// Takes in new links, and gives the outgoing ones whose other end has gone.
+    pub(crate) fn read_news(&mut self) -> Vec<usize> {
+        let mut dead = Vec::new();
+        for item in self.subnet.news() {
+            self.needs_attention = true;
+            match item {
+                News::Opened(channel, lid) => self.incoming.push(Consumer::new(channel, lid)),
+                News::Closed(id) => {
+                    let mut open = self.incoming.iter_mut().filter(|link| !link.closed);
+                    if let Some(link) = open.find(|link| link.channel.id == id) {
+                        link.closed = true;
+                    }
+                    match self.outgoing.iter().find(|(_, link)| link.channel.id == id) {
+                        Some((link, _)) => dead.push(link),
+                        None => self.subnet.close(id),
+                    }
+                }
+            }
+        }
+        self.incoming.retain(|link| !link.closed || link.has_packet());
+        dead
+    }
+
+    pub(crate) fn drop_incoming(&mut self, index: usize) {
+        let link = self.incoming.swap_remove(index);
+        if !link.closed {
+            self.subnet.close(link.channel.id);
+        }
+    }
+
+    pub(crate) fn drop_outgoing(&mut self, link: usize) {
+        if let Some(producer) = self.outgoing.try_remove(link) {
+            self.subnet.close(producer.channel.id);
+        }
+        self.routes.retain(|_, other| *other != link);
+    }
+
+    /// Asks the other ends to wake us, or not. Says whether any link was told something new.
+    pub(crate) fn set_asleep(&self, asleep: bool) -> bool {
+        let incoming = self.incoming.iter().map(|link| link.set_asleep(asleep));
+        let outgoing = self.outgoing.iter().map(|(_, link)| link.set_asleep(asleep));
+        incoming.chain(outgoing).fold(false, |any, changed| any | changed)
+    }
+}

@@ -1,0 +1,168 @@
+//! What one emulated NIC sends another, and the answer that it gets.
+
+use tagwire_hal::Span;
+use tagwire_ring::counter::Psn;
+use zerocopy::{FromBytes, Immutable, IntoBytes};
+
+/// The memory that a READ or WRITE is for, from this packet to the message's end.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+pub(crate) struct Target {
+    pub(crate) address: u64,
+    pub(crate) key: u32,
+    pub(crate) len: u32,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Kind {
+    Send,
+    Datagram,
+    Write,
+    Read,
+    /// Part of the answer to the READ with the same sequence number.
+    ReadData,
+    /// That READ will not be answered; the immediate is the syndrome.
+    ReadAborted,
+}
+
+impl Kind {
+    const ALL: [Self; 6] =
+        [Self::Send, Self::Datagram, Self::Write, Self::Read, Self::ReadData, Self::ReadAborted];
+
+    /// Whether a [`Target`] follows the header.
+    #[inline]
+    pub(super) fn has_target(self) -> bool {
+        matches!(self, Self::Write | Self::Read)
+    }
+}
+
+/// A packet, apart from its payload.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Header {
+    pub(crate) kind: Kind,
+    pub(crate) first: bool,
+    pub(crate) last: bool,
+    pub(crate) from_qpn: u32,
+    pub(crate) to_qpn: u32,
+    /// The sequence number, or a datagram's Q_Key.
+    pub(crate) ticket: u32,
+    pub(crate) immediate: Option<u32>,
+}
+
+/// A [`Header`] as it lies in shared memory. Both ends are on one host, so it is in host order.
+#[derive(Clone, Copy, Debug, FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+pub(super) struct RawHeader {
+    from_qpn: u32,
+    to_qpn: u32,
+    ticket: u32,
+    immediate: u32,
+    pub(super) len: u32,
+    /// Where the payload lies in the link's memory.
+    pub(super) offset: u32,
+    kind: u8,
+    first: u8,
+    last: u8,
+    has_immediate: u8,
+    /// The packet's number on its link, from 1: the flag that says it is ready.
+    pub(super) number: u32,
+}
+
+impl Header {
+    #[inline]
+    pub(crate) fn psn(&self) -> Psn {
+        Psn::new(self.ticket)
+    }
+
+    #[inline]
+    pub(super) fn encode(&self, len: usize, offset: usize, number: u32) -> RawHeader {
+        RawHeader {
+            from_qpn: self.from_qpn,
+            to_qpn: self.to_qpn,
+            ticket: self.ticket,
+            immediate: self.immediate.unwrap_or(0),
+            len: len as u32,
+            offset: offset as u32,
+            kind: self.kind as u8,
+            first: self.first.into(),
+            last: self.last.into(),
+            has_immediate: self.immediate.is_some().into(),
+            number,
+        }
+    }
+
+    #[inline]
+    pub(super) fn parse(raw: &RawHeader) -> Option<Self> {
+        Some(Self {
+            kind: *Kind::ALL.get(usize::from(raw.kind))?,
+            first: raw.first != 0,
+            last: raw.last != 0,
+            from_qpn: raw.from_qpn,
+            to_qpn: raw.to_qpn,
+            ticket: raw.ticket,
+            immediate: (raw.has_immediate != 0).then_some(raw.immediate),
+        })
+    }
+}
+
+/// A packet that has arrived. One stands for as many of the path's MTU as it has bytes for.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Packet<'a> {
+    pub(crate) from_lid: u16,
+    pub(crate) header: Header,
+    /// Aligned, and followed by readable memory up to the next multiple of 32 bytes.
+    pub(super) padded: Span<'a>,
+    pub(super) len: usize,
+    pub(super) slot_tail: Span<'a>,
+}
+
+impl<'a> Packet<'a> {
+    #[inline]
+    pub(crate) fn payload(&self) -> Span<'a> {
+        self.padded.part(0, self.len)
+    }
+
+    /// A private copy of the payload's first 32 bytes, and how many of them count.
+    #[inline]
+    pub(crate) fn head(&self) -> ([u8; 32], usize) {
+        (self.padded.load(0), self.len.min(32))
+    }
+
+    /// A private copy of a READ's or WRITE's target.
+    pub(crate) fn target(&self) -> Target {
+        self.slot_tail.load(0)
+    }
+}
+
+/// What the receiver made of a packet: the link's form of ACK and NAK.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Verdict {
+    Accepted,
+    /// No queue pair took it, as if it had been lost.
+    Dropped,
+    /// No buffer was posted. The code says how long to wait.
+    NotReady(u8),
+    /// It broke the connection. The syndrome is for the sender's completion.
+    Refused(u8),
+}
+
+impl Verdict {
+    pub(super) fn encode(self) -> u32 {
+        match self {
+            Self::Accepted => 0,
+            Self::Dropped => 0x100,
+            Self::NotReady(delay) => 0x200 | u32::from(delay),
+            Self::Refused(syndrome) => 0x300 | u32::from(syndrome),
+        }
+    }
+
+    #[inline]
+    pub(super) fn parse(word: u32) -> Self {
+        match word >> 8 {
+            0 => Self::Accepted,
+            2 => Self::NotReady(word as u8),
+            3 => Self::Refused(word as u8),
+            _ => Self::Dropped,
+        }
+    }
+}

@@ -1,0 +1,85 @@
+//! Why a device could not be opened or given memory, and what to do about it.
+
+use std::io;
+
+use crate::PciAddress;
+
+/// A failure at the device seam.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+#[allow(missing_docs, reason = "each message is the variant's documentation")]
+pub enum Error {
+    #[error("this host has no PCI device {0}; `lspci -D -d 15b3:` lists its ConnectX functions")]
+    NoSuchDevice(PciAddress),
+
+    #[error(
+        "{address} is not a ConnectX network function (vendor {vendor:04x}, class {class:06x}); \
+         `lspci -D -d 15b3:` lists those of this host"
+    )]
+    NotConnectX { address: PciAddress, vendor: u32, class: u32 },
+
+    #[error(
+        "the vfio-pci driver is not loaded; run `modprobe vfio-pci`, then bind {0} to it with \
+         `echo vfio-pci > /sys/bus/pci/devices/{0}/driver_override; \
+         echo {0} > /sys/bus/pci/drivers_probe`"
+    )]
+    NoVfioPci(PciAddress),
+
+    #[error(
+        "{address} is bound to {driver}, not to vfio-pci; as root, unbind it from any driver \
+         (`echo {address} > /sys/bus/pci/devices/{address}/driver/unbind`) and run \
+         `echo vfio-pci > /sys/bus/pci/devices/{address}/driver_override; \
+         echo {address} > /sys/bus/pci/drivers_probe`"
+    )]
+    NotBound { address: PciAddress, driver: String },
+
+    #[error(
+        "{0} is in no IOMMU group; turn the IOMMU on in the firmware settings, and on Intel \
+         boot with `intel_iommu=on`"
+    )]
+    NoIommu(PciAddress),
+
+    #[error(
+        "{address} shares its IOMMU group with devices that other drivers hold ({blockers}); \
+         bind those to vfio-pci too, or unbind them"
+    )]
+    GroupNotViable { address: PciAddress, blockers: String },
+
+    #[error(
+        "{address} is in use: another process holds its IOMMU group (`fuser {group}` names it); \
+         each process needs a function and a group of its own, which SR-IOV provides"
+    )]
+    InUse { address: PciAddress, group: String },
+
+    #[error("this user may not open {0}; as root, run `chown USER {0}`")]
+    Forbidden(String),
+
+    #[error(
+        "the limit on locked memory is too low: it is {} KiB, and {} KiB or more are needed; \
+         raise it with `ulimit -l unlimited`, or for memlock in /etc/security/limits.conf",
+        limit / 1024,
+        needed.div_ceil(1024)
+    )]
+    Memlock { limit: u64, needed: usize },
+
+    #[error(
+        "the device has as many DMA mappings as it may; use fewer and larger registered \
+         buffers, or raise the parameter dma_entry_limit of vfio_iommu_type1 (65,535 by default)"
+    )]
+    TooManyMappings,
+
+    #[error(
+        "the IOMMU has no free run of addresses for {needed} bytes; drop some registered buffers"
+    )]
+    OutOfAddresses { needed: usize },
+
+    #[error("could not {action}: {cause}")]
+    System { action: &'static str, cause: io::Error },
+}
+
+impl Error {
+    /// Turns the failure of a system call into an error that says what it was for.
+    pub fn system<E: Into<io::Error>>(action: &'static str) -> impl FnOnce(E) -> Self {
+        move |cause| Self::System { action, cause: cause.into() }
+    }
+}

@@ -1,0 +1,84 @@
+//! The addresses by which a device knows memory.
+
+use std::collections::BTreeMap;
+use std::ops::RangeInclusive;
+
+use crate::Error;
+
+/// Low addresses stay unmapped, so that a zeroed pointer faults.
+const LOWEST: u64 = 1 << 20;
+
+/// Hands out IOVAs from the ranges that an IOMMU can translate.
+#[derive(Debug)]
+pub struct IovaSpace {
+    /// The start of each free run, and its end.
+    free: BTreeMap<u64, u64>,
+    page: u64,
+    mapped: usize,
+}
+
+impl IovaSpace {
+    /// A space with all of `ranges` free.
+    pub fn new(ranges: impl IntoIterator<Item = RangeInclusive<u64>>) -> Self {
+        let page = rustix::param::page_size() as u64;
+        let whole_pages = |range: RangeInclusive<u64>| {
+            let start = LOWEST.max(*range.start()).checked_next_multiple_of(page)?;
+            let end = range.end().saturating_add(1) / page * page;
+            (start < end).then_some((start, end))
+        };
+        Self { free: ranges.into_iter().filter_map(whole_pages).collect(), page, mapped: 0 }
+    }
+
+    /// Takes `len` bytes, and a guard page after them so that an overrun faults.
+    pub fn allocate(&mut self, len: usize) -> Result<u64, Error> {
+        let needed = (len as u64).saturating_add(self.page);
+        let run = self.free.iter().find(|(start, end)| *end - *start >= needed);
+        let (&start, &end) = run.ok_or(Error::OutOfAddresses { needed: len })?;
+        self.free.remove(&start);
+        if start + needed < end {
+            self.free.insert(start + needed, end);
+        }
+        self.mapped += len;
+        Ok(start)
+    }
+
+    /// Gives back what [`IovaSpace::allocate`] took.
+    pub fn release(&mut self, iova: u64, len: usize) {
+        let end = iova + len as u64 + self.page;
+        let end = self.free.remove(&end).unwrap_or(end);
+        let before = self.free.range(..iova).next_back().filter(|(_, end)| **end == iova);
+        self.free.insert(before.map_or(iova, |(start, _)| *start), end);
+        self.mapped -= len;
+    }
+
+    /// The bytes that are taken, without their guards.
+    pub fn mapped(&self) -> usize {
+        self.mapped
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const MIB: usize = 1 << 20;
+
+    #[test]
+    fn addresses_stay_inside_the_reported_ranges() {
+        let mut space = IovaSpace::new([0..=0x3f_ffff, 0xfef0_0000..=0xffff_ffff]);
+        assert_eq!(space.allocate(2 * MIB).unwrap(), LOWEST);
+        assert_eq!(space.allocate(2 * MIB).unwrap(), 0xfef0_0000);
+        assert!(matches!(space.allocate(16 * MIB), Err(Error::OutOfAddresses { .. })));
+    }
+
+    #[test]
+    fn released_runs_join_up_in_any_order() {
+        for order in [[0, 1, 2], [2, 1, 0], [0, 2, 1], [1, 0, 2]] {
+            let mut space = IovaSpace::new([0..=u64::MAX]);
+            let whole = space.free.clone();
+            let taken = [(); 3].map(|()| space.allocate(MIB).unwrap());
+            order.iter().for_each(|&which| space.release(taken[which], MIB));
+            assert_eq!((space.mapped(), &space.free), (0, &whole));
+        }
+    }
+}

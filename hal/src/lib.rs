@@ -1,0 +1,96 @@
+//! The seam between the driver and a device: registers, DMA memory,
+//! interrupts, reset and time. [`Vfio`] is the back end for a real function.
+//!
+//! This crate is a part of `tagwire`, which pins its exact version.
+
+pub mod barrier;
+mod dma;
+mod error;
+mod iova;
+mod memory;
+mod pci;
+mod signal;
+mod vfio;
+
+use std::ptr::NonNull;
+use std::time::Duration;
+
+pub use dma::{DmaBuffer, Mapping};
+pub use error::Error;
+pub use iova::IovaSpace;
+pub use memory::{Pages, Span};
+pub use pci::{MELLANOX, PciAddress, Sysfs};
+pub use signal::Signal;
+pub use vfio::Vfio;
+
+/// What a device may do with mapped memory.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Access {
+    /// Read it.
+    Read,
+    /// Read and write it.
+    ReadWrite,
+}
+
+/// What a polling thread should do after [`Device::idle`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Idle {
+    /// Keep polling.
+    Poll,
+    /// Offer its core to others, once it holds no lock.
+    Yield,
+}
+
+/// One PCI function.
+///
+/// Registers are big-endian words of BAR0, given here in host order. Outside
+/// the BAR, and on a device that has gone, reads give all ones and writes vanish.
+#[allow(unsafe_code)]
+pub trait Device: Send + Sync + 'static {
+    /// The size of BAR0.
+    fn bar_len(&self) -> usize;
+
+    /// Reads a register.
+    fn read32(&self, offset: usize) -> u32;
+
+    /// Writes a register, after all earlier writes to memory.
+    fn write32(&self, offset: usize, value: u32);
+
+    /// Like [`Device::write32`], in one indivisible 64-bit store.
+    fn write64(&self, offset: usize, value: u64);
+
+    /// Lets the device reach `len` bytes at `start`, and gives their IOVA.
+    ///
+    /// # Safety
+    /// The bytes are whole pages that stay mapped in this process, with
+    /// `access`, until [`Device::unmap`]. No reference covers bytes that the
+    /// device is told to write, while it may write them.
+    unsafe fn map(&self, start: NonNull<u8>, len: usize, access: Access) -> Result<u64, Error>;
+
+    /// Undoes one [`Device::map`]. On return, the device cannot reach that memory.
+    fn unmap(&self, iova: u64, len: usize);
+
+    /// Blocks until vector 0 fires, [`Device::wake`] is called or `timeout` passes.
+    /// One thread at a time may wait.
+    fn wait_interrupt(&self, timeout: Duration);
+
+    /// Ends the current or the next [`Device::wait_interrupt`].
+    fn wake(&self);
+
+    /// Stops the function and all its DMA, and returns it to its state at power-on.
+    fn reset(&self) -> Result<(), Error>;
+
+    /// Called by a thread that polled and found nothing.
+    #[inline]
+    fn idle(&self) -> Idle {
+        Idle::Poll
+    }
+
+    /// The time, from an arbitrary start. Every deadline is measured by this.
+    fn now(&self) -> Duration;
+
+    /// Lets `time` pass.
+    fn pause(&self, time: Duration) {
+        std::thread::sleep(time);
+    }
+}

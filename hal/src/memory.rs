@@ -1,0 +1,239 @@
+//! Memory that a device or another process may change at any moment.
+//!
+//! It is never seen through a Rust reference: values are copied in and out.
+
+#![allow(unsafe_code)]
+
+use std::io;
+use std::marker::PhantomData;
+use std::os::fd::AsFd;
+use std::ptr::{self, NonNull};
+use std::sync::atomic::{AtomicU32, AtomicU64, Ordering};
+
+use rustix::mm::{self, MapFlags, ProtFlags};
+use zerocopy::{FromBytes, Immutable, IntoBytes};
+
+use crate::Access;
+
+const WORD: usize = size_of::<u64>();
+
+/// A window on shared memory.
+///
+/// Every method panics if it would reach outside the window, or if a word is
+/// misaligned. Callers check offsets that a device or a peer chose.
+#[derive(Clone, Copy, Debug)]
+pub struct Span<'a> {
+    start: NonNull<u8>,
+    len: usize,
+    owner: PhantomData<&'a ()>,
+}
+
+impl Span<'_> {
+    /// A window on `len` bytes at `start`.
+    ///
+    /// # Safety
+    /// The bytes stay mapped for the span's lifetime. They are writable, and
+    /// under no reference, wherever the span is used to write.
+    #[inline]
+    pub unsafe fn from_raw(start: NonNull<u8>, len: usize) -> Self {
+        Self { start, len, owner: PhantomData }
+    }
+
+    /// The window's size.
+    #[inline]
+    pub fn size(self) -> usize {
+        self.len
+    }
+
+    /// The window's first byte.
+    #[inline]
+    pub fn start(self) -> NonNull<u8> {
+        self.start
+    }
+
+    /// A part of the window.
+    #[inline]
+    #[must_use]
+    pub fn part(self, offset: usize, len: usize) -> Self {
+        assert!(offset <= self.len && len <= self.len - offset, "outside the span");
+        // SAFETY: the offset is within the window, as just checked.
+        Self { start: unsafe { self.start.add(offset) }, len, owner: PhantomData }
+    }
+
+    #[inline]
+    fn atomics<A>(&self, offset: usize, len: usize) -> &[A] {
+        let start = self.part(offset, len).start.cast::<A>();
+        assert!(start.is_aligned() && len.is_multiple_of(size_of::<A>()), "a misaligned word");
+        // SAFETY: the words are mapped and aligned, and `A` is an atomic
+        // integer, which others may change under a shared reference.
+        unsafe { std::slice::from_raw_parts(start.as_ptr(), len / size_of::<A>()) }
+    }
+
+    /// Reads a big-endian word.
+    #[inline]
+    pub fn load_be32(self, offset: usize) -> u32 {
+        u32::from_be(self.atomics::<AtomicU32>(offset, 4)[0].load(Ordering::Relaxed))
+    }
+
+    /// Writes a big-endian word.
+    #[inline]
+    pub fn store_be32(self, offset: usize, value: u32) {
+        self.atomics::<AtomicU32>(offset, 4)[0].store(value.to_be(), Ordering::Relaxed);
+    }
+
+    /// Copies out a descriptor of whole 64-bit words, reading each exactly once.
+    #[inline]
+    pub fn load<T: FromBytes + IntoBytes>(self, offset: usize) -> T {
+        let mut value = T::new_zeroed();
+        self.load_into(offset, value.as_mut_bytes());
+        value
+    }
+
+    /// Like [`Span::load`], into the caller's bytes.
+    #[inline]
+    pub fn load_into(self, offset: usize, bytes: &mut [u8]) {
+        let words = self.atomics::<AtomicU64>(offset, bytes.len());
+        for (place, word) in bytes.as_chunks_mut::<WORD>().0.iter_mut().zip(words) {
+            *place = word.load(Ordering::Relaxed).to_ne_bytes();
+        }
+    }
+
+    /// Copies in a descriptor of whole 64-bit words.
+    #[inline]
+    pub fn store<T: IntoBytes + Immutable + ?Sized>(self, offset: usize, value: &T) {
+        let bytes = value.as_bytes();
+        let words = self.atomics::<AtomicU64>(offset, bytes.len());
+        for (value, word) in bytes.as_chunks::<WORD>().0.iter().zip(words) {
+            word.store(u64::from_ne_bytes(*value), Ordering::Relaxed);
+        }
+    }
+
+    /// Copies in a ring entry whose last word hands it to the other side.
+    #[inline]
+    pub fn publish<T: IntoBytes + Immutable>(self, offset: usize, entry: &T) {
+        let (body, last) = entry.as_bytes().split_at(size_of::<T>() - WORD);
+        self.store(offset, body);
+        crate::barrier::to_device();
+        self.store(offset + body.len(), last);
+    }
+
+    /// Copies out a ring entry, if its last word says that it is `ready`.
+    #[inline]
+    pub fn acquire<T: FromBytes + IntoBytes>(
+        self,
+        offset: usize,
+        ready: impl FnOnce([u8; WORD]) -> bool,
+    ) -> Option<T> {
+        let last: [u8; WORD] = self.load(offset + size_of::<T>() - WORD);
+        if !ready(last) {
+            return None;
+        }
+        crate::barrier::from_device();
+        let mut entry = T::new_zeroed();
+        let (body, end) = entry.as_mut_bytes().split_at_mut(size_of::<T>() - WORD);
+        self.load_into(offset, body);
+        end.copy_from_slice(&last);
+        Some(entry)
+    }
+
+    /// Copies out payload.
+    #[inline]
+    pub fn read(self, offset: usize, bytes: &mut [u8]) {
+        let source = self.part(offset, bytes.len());
+        // SAFETY: the source is mapped, the destination is ours, and any bytes are valid.
+        unsafe { ptr::copy(source.start.as_ptr(), bytes.as_mut_ptr(), bytes.len()) }
+    }
+
+    /// Copies in payload.
+    #[inline]
+    pub fn write(self, offset: usize, bytes: &[u8]) {
+        let target = self.part(offset, bytes.len());
+        // SAFETY: the target is writable by `from_raw`'s contract.
+        unsafe { ptr::copy(bytes.as_ptr(), target.start.as_ptr(), bytes.len()) }
+    }
+
+    /// Copies in the whole of `source`.
+    #[inline]
+    pub fn copy_from(self, offset: usize, source: Span<'_>) {
+        let target = self.part(offset, source.len);
+        // SAFETY: both are mapped, the target is writable, and `copy` allows overlap.
+        unsafe { ptr::copy(source.start.as_ptr(), target.start.as_ptr(), source.len) }
+    }
+}
+
+/// Whole pages, mapped into this process until they are dropped.
+#[derive(Debug)]
+pub struct Pages {
+    start: NonNull<u8>,
+    len: usize,
+}
+
+// SAFETY: the mapping belongs to no thread, and is reached only through spans.
+unsafe impl Send for Pages {}
+// SAFETY: spans make no references, and are meant for memory that others change.
+unsafe impl Sync for Pages {}
+
+impl Pages {
+    /// At least `len` bytes of zeros, and at least one page.
+    pub fn zeroed(len: usize) -> io::Result<Self> {
+        let len = len.max(1).checked_next_multiple_of(rustix::param::page_size());
+        let len = len.ok_or(io::ErrorKind::OutOfMemory)?;
+        let rights = ProtFlags::READ | ProtFlags::WRITE;
+        // SAFETY: the kernel chooses a free address.
+        let start = unsafe { mm::mmap_anonymous(ptr::null_mut(), len, rights, MapFlags::PRIVATE) }?;
+        Self::adopt(start.cast(), len)
+    }
+
+    /// `len` bytes of `file` from `offset`, shared with all who map it.
+    ///
+    /// The process gets a signal if it touches a page that the file has lost,
+    /// or writes without [`Access::ReadWrite`].
+    pub fn shared(file: impl AsFd, offset: u64, len: usize, access: Access) -> io::Result<Self> {
+        let mut rights = ProtFlags::READ;
+        rights.set(ProtFlags::WRITE, access == Access::ReadWrite);
+        // SAFETY: the kernel chooses a free address.
+        let start =
+            unsafe { mm::mmap(ptr::null_mut(), len, rights, MapFlags::SHARED, file, offset) }?;
+        Self::adopt(start.cast(), len)
+    }
+
+    fn adopt(start: *mut u8, len: usize) -> io::Result<Self> {
+        Ok(Self { start: NonNull::new(start).ok_or(io::ErrorKind::AddrNotAvailable)?, len })
+    }
+
+    /// A window on all the pages.
+    #[inline]
+    pub fn span(&self) -> Span<'_> {
+        // SAFETY: the pages stay mapped while they are borrowed.
+        unsafe { Span::from_raw(self.start, self.len) }
+    }
+}
+
+impl Drop for Pages {
+    fn drop(&mut self) {
+        // SAFETY: this is our own mapping, and no span outlives it.
+        if let Err(error) = unsafe { mm::munmap(self.start.as_ptr().cast(), self.len) } {
+            log::error!("could not free {} bytes: {error}", self.len);
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_entry_is_acquired_only_once_it_is_published() {
+        let pages = Pages::zeroed(1).unwrap();
+        let ready = |last: [u8; 8]| last[7] == 7;
+        assert_eq!(pages.span().acquire::<[u8; 64]>(64, ready), None);
+        pages.span().publish(64, &[7u8; 64]);
+        assert_eq!(pages.span().acquire(64, ready), Some([7u8; 64]));
+    }
+
+    #[test]
+    #[should_panic(expected = "outside the span")]
+    fn an_offset_that_wraps_is_caught() {
+        let _ = Pages::zeroed(1).unwrap().span().part(8, usize::MAX);
+    }
+}

@@ -1,0 +1,49 @@
+//! An eventfd to sleep on.
+
+use std::io;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::time::Duration;
+
+use rustix::event::{EventfdFlags, PollFd, PollFlags, Timespec, eventfd, poll};
+
+/// A flag that any thread, or the kernel, raises and one thread waits for.
+#[derive(Debug)]
+pub struct Signal(OwnedFd);
+
+impl Signal {
+    /// A lowered flag.
+    pub fn new() -> io::Result<Self> {
+        Ok(Self(eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?))
+    }
+
+    /// Raises the flag.
+    pub fn raise(&self) {
+        // The only failure is a full counter, and then the flag is up already.
+        let _ = rustix::io::write(&self.0, &1u64.to_ne_bytes());
+    }
+
+    /// Sleeps until the flag is up, `other` is readable, or `timeout` passes,
+    /// and lowers the flag. Says whether `other` is readable.
+    pub fn wait(&self, other: Option<BorrowedFd<'_>>, timeout: Duration) -> bool {
+        let mut watched = [self.0.as_fd(), other.unwrap_or(self.0.as_fd())]
+            .map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN));
+        // An interrupted wait is an early return, which every caller allows for.
+        let _ = poll(&mut watched, Timespec::try_from(timeout).ok().as_ref());
+        if !watched[0].revents().is_empty() {
+            let _ = rustix::io::read(&self.0, &mut [0; 8]);
+        }
+        other.is_some() && !watched[1].revents().is_empty()
+    }
+}
+
+impl From<OwnedFd> for Signal {
+    fn from(eventfd: OwnedFd) -> Self {
+        Self(eventfd)
+    }
+}
+
+impl AsFd for Signal {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.0.as_fd()
+    }
+}

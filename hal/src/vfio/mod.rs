@@ -1,0 +1,172 @@
+//! A real PCI function, through the kernel's vfio-pci.
+
+#![allow(unsafe_code)]
+
+mod bar;
+mod iommu;
+
+use std::fs::File;
+use std::io;
+use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd};
+use std::os::unix::fs::FileExt;
+use std::ptr::NonNull;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use vfio_bindings::bindings::vfio::{VFIO_PCI_BAR0_REGION_INDEX, VFIO_PCI_CONFIG_REGION_INDEX};
+use vfio_ioctls::{VfioContainer, VfioDevice, VfioError};
+use vmm_sys_util::eventfd::{EFD_CLOEXEC, EFD_NONBLOCK, EventFd};
+
+use self::bar::Bar;
+use self::iommu::Iommu;
+use crate::{Access, Device, Error, Pages, PciAddress, Signal, Sysfs};
+
+/// Requests that `vfio-ioctls` lacks, or whose result it drops.
+mod request {
+    use vfio_bindings::bindings::vfio::{VFIO_BASE, VFIO_TYPE};
+
+    const fn number(offset: u32) -> libc::Ioctl {
+        ((VFIO_TYPE as u32) << 8 | (VFIO_BASE + offset)) as libc::Ioctl
+    }
+
+    pub const RESET: libc::Ioctl = number(11);
+    pub const IOMMU_INFO: libc::Ioctl = number(12);
+    pub const MAP_DMA: libc::Ioctl = number(13);
+}
+
+const COMMAND_REGISTER: u64 = 4;
+const MEMORY_SPACE: u16 = 1 << 1;
+const BUS_MASTER: u16 = 1 << 2;
+
+/// A function that this process owns. Dropping it has the kernel reset the function.
+pub struct Vfio {
+    bar: Bar,
+    /// A second descriptor of the device, for I/O whose errors we can see.
+    file: File,
+    device: VfioDevice,
+    iommu: Iommu,
+    interrupt: Signal,
+    opened: Instant,
+}
+
+impl Vfio {
+    /// Takes the ConnectX function at `address`, which must be bound to vfio-pci.
+    pub fn open(address: PciAddress) -> Result<Self, Error> {
+        let sysfs = Sysfs::default();
+        let folder = sysfs.ready_function(address)?;
+        let explain = |error| explain(&sysfs, address, error);
+        let container = Arc::new(VfioContainer::new(None).map_err(explain)?);
+        let device = VfioDevice::new(&folder, container.clone(), true).map_err(explain)?;
+        let file = File::from(duplicate(&device)?);
+
+        let offset = device.get_region_offset(VFIO_PCI_BAR0_REGION_INDEX);
+        let len = device.get_region_size(VFIO_PCI_BAR0_REGION_INDEX) as usize;
+        let bar = Pages::shared(&file, offset, len, Access::ReadWrite);
+        let bar = Bar(bar.map_err(Error::system("map the device's registers"))?);
+
+        let vector = EventFd::new(EFD_NONBLOCK | EFD_CLOEXEC);
+        let vector = vector.map_err(Error::system("create an eventfd"))?;
+        device.enable_msix(vec![&vector]).map_err(explain)?;
+        let interrupt = Signal::from(duplicate(&vector)?);
+
+        let iommu = Iommu::new(container)?;
+        let vfio = Self { bar, file, device, iommu, interrupt, opened: Instant::now() };
+        vfio.set_command(MEMORY_SPACE | BUS_MASTER)?;
+        Ok(vfio)
+    }
+
+    fn set_command(&self, bits: u16) -> Result<(), Error> {
+        let config = self.device.get_region_offset(VFIO_PCI_CONFIG_REGION_INDEX);
+        let written = self.file.write_all_at(&bits.to_le_bytes(), config + COMMAND_REGISTER);
+        written.map_err(Error::system("write the PCI command register"))
+    }
+}
+
+fn duplicate(owner: &impl AsRawFd) -> Result<OwnedFd, Error> {
+    // SAFETY: `owner` keeps its descriptor open while it is borrowed.
+    let descriptor = unsafe { BorrowedFd::borrow_raw(owner.as_raw_fd()) };
+    descriptor.try_clone_to_owned().map_err(Error::system("duplicate a descriptor"))
+}
+
+fn explain(sysfs: &Sysfs, address: PciAddress, error: VfioError) -> Error {
+    let denied = |cause: &io::Error| cause.kind() == io::ErrorKind::PermissionDenied;
+    match error {
+        VfioError::OpenContainer(cause) if denied(&cause) => {
+            Error::Forbidden("/dev/vfio/vfio".into())
+        }
+        VfioError::OpenGroup(cause, group) if denied(&cause) => {
+            Error::Forbidden(format!("/dev/vfio/{group}"))
+        }
+        VfioError::OpenGroup(cause, group) if cause.kind() == io::ErrorKind::ResourceBusy => {
+            Error::InUse { address, group: format!("/dev/vfio/{group}") }
+        }
+        VfioError::GroupViable => {
+            Error::GroupNotViable { address, blockers: sysfs.blockers(address) }
+        }
+        VfioError::VfioExtension => Error::System {
+            action: "get a type-1 IOMMU",
+            cause: io::Error::other("its driver is not loaded; run `modprobe vfio_iommu_type1`"),
+        },
+        other => {
+            Error::System { action: "open the device through VFIO", cause: io::Error::other(other) }
+        }
+    }
+}
+
+impl Device for Vfio {
+    fn bar_len(&self) -> usize {
+        self.bar.len()
+    }
+
+    fn read32(&self, offset: usize) -> u32 {
+        self.bar.read32(offset)
+    }
+
+    #[inline]
+    fn write32(&self, offset: usize, value: u32) {
+        self.bar.write(offset, value.to_be());
+    }
+
+    #[inline]
+    fn write64(&self, offset: usize, value: u64) {
+        self.bar.write(offset, value.to_be());
+    }
+
+    unsafe fn map(&self, start: NonNull<u8>, len: usize, access: Access) -> Result<u64, Error> {
+        // SAFETY: the caller makes the same promises.
+        unsafe { self.iommu.map(start, len, access) }
+    }
+
+    fn unmap(&self, iova: u64, len: usize) {
+        if let Err(error) = self.iommu.unmap(iova, len) {
+            // The caller is about to free the memory, so the device must stop instead.
+            let stopped = self.set_command(MEMORY_SPACE);
+            log::error!("could not unmap {iova:#x} ({error}); turning DMA off: {stopped:?}");
+        }
+    }
+
+    fn wait_interrupt(&self, timeout: Duration) {
+        self.interrupt.wait(None, timeout);
+    }
+
+    fn wake(&self) {
+        self.interrupt.raise();
+    }
+
+    fn reset(&self) -> Result<(), Error> {
+        // First, so that DMA stays off even if the reset fails.
+        self.set_command(MEMORY_SPACE)?;
+        // SAFETY: the request takes no argument.
+        if unsafe { libc::ioctl(self.file.as_raw_fd(), request::RESET) } != 0 {
+            return Err(Error::System {
+                action: "reset the device",
+                cause: io::Error::last_os_error(),
+            });
+        }
+        self.set_command(MEMORY_SPACE | BUS_MASTER)
+    }
+
+    fn now(&self) -> Duration {
+        self.opened.elapsed()
+    }
+}

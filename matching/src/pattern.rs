@@ -1,0 +1,75 @@
+//! What a message is matched by, and what a receive asks for.
+
+/// The part of a message that matching looks at.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Label {
+    /// The sender's tag.
+    pub tag: u64,
+    /// The sender.
+    pub source: u32,
+}
+
+impl Label {
+    #[inline]
+    pub(crate) fn and(self, other: Self) -> Self {
+        Self { tag: self.tag & other.tag, source: self.source & other.source }
+    }
+
+    /// The bits in which two labels are equal.
+    #[inline]
+    fn same_bits(self, other: Self) -> Self {
+        Self { tag: !(self.tag ^ other.tag), source: !(self.source ^ other.source) }
+    }
+}
+
+/// The messages that a receive can take: those equal to a value under a mask.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Pattern {
+    /// Zero outside the mask.
+    pub(crate) value: Label,
+    pub(crate) mask: Label,
+}
+
+impl Pattern {
+    /// Messages with `tag` in all but the `ignore` bits, from `source` or anyone.
+    #[inline]
+    pub fn new(tag: u64, ignore: u64, source: Option<u32>) -> Self {
+        let mask = Label { tag: !ignore, source: if source.is_some() { u32::MAX } else { 0 } };
+        Self { value: Label { tag, source: source.unwrap_or(0) }.and(mask), mask }
+    }
+
+    /// The tag, with its ignored bits clear.
+    pub fn tag(&self) -> u64 {
+        self.value.tag
+    }
+
+    /// The bits of a tag that count.
+    pub fn mask(&self) -> u64 {
+        self.mask.tag
+    }
+
+    /// The one sender that will do, if there is one.
+    #[inline]
+    pub fn source(&self) -> Option<u32> {
+        (self.mask.source != 0).then_some(self.value.source)
+    }
+
+    /// Whether a message with `label` fits.
+    #[inline]
+    pub fn fits(&self, label: Label) -> bool {
+        label.and(self.mask) == self.value
+    }
+
+    /// Whether some message fits both.
+    #[inline]
+    pub(crate) fn overlaps(&self, other: &Self) -> bool {
+        self.value.and(other.mask) == other.value.and(self.mask)
+    }
+
+    /// The narrowest pattern that fits whatever fits either.
+    #[inline]
+    pub(crate) fn widened(&self, other: &Self) -> Self {
+        let mask = self.mask.and(other.mask).and(self.value.same_bits(other.value));
+        Self { value: self.value.and(mask), mask }
+    }
+}

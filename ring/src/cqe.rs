@@ -1,0 +1,343 @@
+//! Completion queue entries, of 64 bytes.
+
+use bitfield_struct::bitfield;
+use zerocopy::big_endian::{U16, U32, U64};
+use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes, transmute};
+
+use crate::Malformed;
+use crate::codes::{app, completion, segment, tag_op};
+use crate::tag_header::TagHeader;
+
+/// An entry as it lies in memory.
+#[derive(Clone, Copy, Debug, FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+pub struct RawCqe {
+    /// A matched message's [`TagHeader`], or a [`ListResult`].
+    pub head: [u8; 16],
+    /// Unused here.
+    pub reserved: [u8; 6],
+    /// For a datagram, the sender's LID.
+    pub source_lid: U16,
+    /// For a datagram, the sender's queue pair in the low 24 bits.
+    pub source_qpn: U32,
+    /// Ethernet's.
+    pub packet_info: [u8; 4],
+    /// The shared queue's number, or the user index.
+    pub user_index: U32,
+    /// The sender's immediate.
+    pub immediate: U32,
+    /// One of [`app`], or zero.
+    pub app: u8,
+    /// One of [`tag_op`].
+    pub app_op: u8,
+    /// The slot in the tag list.
+    pub app_info: U16,
+    /// Bytes received.
+    pub len: U32,
+    /// The time; in an error entry, the last byte is the syndrome.
+    pub timestamp: U64,
+    /// The work request's opcode and its queue pair.
+    pub origin: Origin,
+    /// The work request or buffer that this completes.
+    pub counter: U16,
+    /// Unused here.
+    pub signature: u8,
+    /// Written last.
+    pub ownership: Ownership,
+}
+
+/// The queue pair that a completion is for.
+#[bitfield(u32, repr = U32, from = U32::new, into = U32::get, order = Msb)]
+#[derive(FromBytes, IntoBytes, Immutable)]
+pub struct Origin {
+    /// For a send, its opcode.
+    pub opcode: u8,
+    /// The queue pair.
+    #[bits(24)]
+    pub qpn: u32,
+}
+
+/// An entry's last byte.
+#[bitfield(u8, order = Msb)]
+#[derive(FromBytes, IntoBytes, Immutable)]
+pub struct Ownership {
+    /// One of [`completion`].
+    #[bits(4)]
+    pub opcode: u8,
+    /// Non-zero if the entry holds payload or is compressed.
+    #[bits(2)]
+    pub format: u8,
+    /// Whether the sender asked for an event.
+    pub solicited: bool,
+    /// Flips with each lap of the ring.
+    pub owner: bool,
+}
+
+impl Ownership {
+    /// What a host fills a new ring with.
+    pub const EMPTY: Self = Self::new().with_opcode(completion::INVALID).with_owner(true);
+
+    /// Whether the host may take the entry, in a lap whose ownership bit is `owner`.
+    #[inline]
+    pub fn is_ready(self, owner: bool) -> bool {
+        self.owner() == owner && self.opcode() != completion::INVALID
+    }
+}
+
+/// The head of a list operation's entry.
+#[derive(Clone, Copy, Debug, FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+pub struct ListResult {
+    /// [`segment::TMC_SUCCESS`], or zero.
+    pub success: U32,
+    /// Unexpected messages that the NIC has delivered.
+    pub unexpected: U16,
+    /// Unused.
+    pub reserved: [u8; 10],
+}
+
+/// A message's length and immediate.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Payload {
+    /// Bytes written to the buffer.
+    pub len: u32,
+    /// The sender's immediate.
+    pub immediate: Option<u32>,
+}
+
+/// How a message came to lie in an ordinary receive buffer.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Route {
+    /// The queue has no tag list.
+    Plain,
+    /// The message was not to be matched.
+    NoTag,
+    /// No live entry of the list matched. The NIC counts these.
+    Unexpected,
+}
+
+/// How far a matched message has come.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Stage {
+    /// Matched; another entry follows.
+    Consumed(TagHeader),
+    /// The payload of an earlier match has landed.
+    Landed(Payload),
+    /// Matched and landed at once.
+    Whole(TagHeader, Payload),
+    /// Matched, but the host must carry out the rendezvous.
+    LeftToHost {
+        /// The request's header.
+        header: TagHeader,
+        /// Whether this is the slot's last entry.
+        last: bool,
+    },
+    /// The transfer of an earlier match was given up.
+    Abandoned,
+}
+
+/// What an entry reports.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Outcome {
+    /// This work request, and all before it, succeeded.
+    Sent {
+        /// Its first block.
+        counter: u16,
+        /// Its opcode.
+        opcode: u8,
+    },
+    /// This work request failed; all before it have ended.
+    SendFailed {
+        /// Its first block.
+        counter: u16,
+        /// One of [`crate::codes::syndrome`].
+        syndrome: u8,
+    },
+    /// A message lies in a receive buffer.
+    Received {
+        /// The buffer.
+        counter: u16,
+        /// The message.
+        payload: Payload,
+        /// Why it lies there.
+        route: Route,
+    },
+    /// A receive buffer comes back without a message.
+    ReceiveFailed {
+        /// The buffer.
+        counter: u16,
+        /// One of [`crate::codes::syndrome`].
+        syndrome: u8,
+    },
+    /// A message matched an entry of the tag list.
+    Matched {
+        /// The entry.
+        slot: u16,
+        /// How far the message has come.
+        stage: Stage,
+    },
+    /// An operation on the tag list is done.
+    ListDone {
+        /// [`tag_op::APPEND`], [`tag_op::REMOVE`] or [`tag_op::NOOP`].
+        op: u8,
+        /// For a removal, whether the entry was still there.
+        success: bool,
+        /// Unexpected messages that the NIC has delivered.
+        unexpected: u16,
+    },
+}
+
+/// A parsed entry.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Cqe {
+    /// The queue pair.
+    pub qpn: u32,
+    /// What happened on it.
+    pub outcome: Outcome,
+}
+
+impl Cqe {
+    /// Parses a copy of an entry whose owner has been checked.
+    #[inline]
+    pub fn parse(raw: &RawCqe) -> Result<Self, Malformed> {
+        // No queue is created with scatter-to-CQE or compression.
+        if raw.ownership.format() != 0 {
+            return Err(Malformed::value("a completion's format", raw.ownership.format()));
+        }
+        let counter = raw.counter.get();
+        let syndrome = raw.timestamp.get() as u8;
+        let opcode = raw.ownership.opcode();
+        let outcome = match opcode {
+            completion::REQ => Outcome::Sent { counter, opcode: raw.origin.opcode() },
+            completion::REQ_ERR => Outcome::SendFailed { counter, syndrome },
+            completion::RESP_ERR => Outcome::ReceiveFailed { counter, syndrome },
+            completion::RESP_SEND | completion::RESP_SEND_IMM | completion::NO_PACKET => {
+                Self::parse_arrival(raw, opcode)?
+            }
+            other => return Err(Malformed::value("a completion's opcode", other)),
+        };
+        Ok(Self { qpn: raw.origin.qpn(), outcome })
+    }
+
+    #[inline]
+    fn parse_arrival(raw: &RawCqe, opcode: u8) -> Result<Outcome, Malformed> {
+        let payload = || match opcode {
+            completion::NO_PACKET => Err(Malformed::value("an arrival's opcode", opcode)),
+            _ => Ok(Payload {
+                len: raw.len.get(),
+                immediate: (opcode == completion::RESP_SEND_IMM).then(|| raw.immediate.get()),
+            }),
+        };
+        let received = |route| {
+            Ok(Outcome::Received { counter: raw.counter.get(), payload: payload()?, route })
+        };
+        if raw.app != app::TAG_MATCHING {
+            return received(Route::Plain);
+        }
+        let header = transmute!(raw.head);
+        let stage = match raw.app_op {
+            tag_op::UNEXPECTED => return received(Route::Unexpected),
+            tag_op::NO_TAG => return received(Route::NoTag),
+            op @ (tag_op::APPEND | tag_op::REMOVE | tag_op::NOOP) => {
+                let result: ListResult = transmute!(raw.head);
+                let success = result.success.get() & segment::TMC_SUCCESS != 0;
+                return Ok(Outcome::ListDone { op, success, unexpected: result.unexpected.get() });
+            }
+            tag_op::CONSUMED => Stage::Consumed(header),
+            tag_op::EXPECTED => Stage::Landed(payload()?),
+            tag_op::CONSUMED_MSG => Stage::Whole(header, payload()?),
+            tag_op::CONSUMED_SW_RDNV => Stage::LeftToHost { header, last: false },
+            tag_op::CONSUMED_MSG_SW_RDNV => Stage::LeftToHost { header, last: true },
+            tag_op::MSG_COMPLETION_CANCELED => Stage::Abandoned,
+            other => return Err(Malformed::value("a tag-matching completion's operation", other)),
+        };
+        Ok(Outcome::Matched { slot: raw.app_info.get(), stage })
+    }
+
+    /// The entry's bytes, with the ownership bit clear.
+    #[inline]
+    pub fn encode(&self) -> RawCqe {
+        let mut raw = RawCqe::new_zeroed();
+        raw.origin.set_qpn(self.qpn & 0xff_ffff);
+        match self.outcome {
+            Outcome::Sent { counter, opcode } => {
+                raw.counter.set(counter);
+                raw.origin.set_opcode(opcode);
+            }
+            Outcome::SendFailed { counter, syndrome } => {
+                raw.set_error(completion::REQ_ERR, counter, syndrome);
+            }
+            Outcome::ReceiveFailed { counter, syndrome } => {
+                raw.set_error(completion::RESP_ERR, counter, syndrome);
+            }
+            Outcome::Received { counter, payload, route } => {
+                raw.counter.set(counter);
+                match route {
+                    Route::Plain => {}
+                    Route::NoTag => raw.set_tag_op(tag_op::NO_TAG),
+                    Route::Unexpected => raw.set_tag_op(tag_op::UNEXPECTED),
+                }
+                raw.set_payload(Some(payload));
+            }
+            Outcome::Matched { slot, stage } => raw.set_match(slot, stage),
+            Outcome::ListDone { op, success, unexpected } => {
+                let success = if success { segment::TMC_SUCCESS } else { 0 }.into();
+                let unexpected = unexpected.into();
+                raw.head = transmute!(ListResult { success, unexpected, reserved: [0; 10] });
+                raw.set_tag_op(op);
+                raw.set_payload(None);
+            }
+        }
+        raw
+    }
+}
+
+impl RawCqe {
+    fn set_error(&mut self, opcode: u8, counter: u16, syndrome: u8) {
+        self.ownership.set_opcode(opcode);
+        self.counter.set(counter);
+        self.timestamp.set(syndrome.into());
+    }
+
+    #[inline]
+    fn set_tag_op(&mut self, op: u8) {
+        self.app = app::TAG_MATCHING;
+        self.app_op = op;
+    }
+
+    #[inline]
+    fn set_payload(&mut self, payload: Option<Payload>) {
+        let Some(Payload { len, immediate }) = payload else {
+            return self.ownership.set_opcode(completion::NO_PACKET);
+        };
+        self.len.set(len);
+        self.immediate.set(immediate.unwrap_or(0));
+        self.ownership.set_opcode(match immediate {
+            Some(_) => completion::RESP_SEND_IMM,
+            None => completion::RESP_SEND,
+        });
+    }
+
+    #[inline]
+    fn set_match(&mut self, slot: u16, stage: Stage) {
+        let request = Payload { len: crate::tag_header::Headers::MAX as u32, immediate: None };
+        let (op, header, payload) = match stage {
+            Stage::Consumed(header) => (tag_op::CONSUMED, Some(header), None),
+            Stage::Landed(payload) => (tag_op::EXPECTED, None, Some(payload)),
+            Stage::Whole(header, payload) => (tag_op::CONSUMED_MSG, Some(header), Some(payload)),
+            Stage::LeftToHost { header, last: false } => {
+                (tag_op::CONSUMED_SW_RDNV, Some(header), Some(request))
+            }
+            Stage::LeftToHost { header, last: true } => {
+                (tag_op::CONSUMED_MSG_SW_RDNV, Some(header), Some(request))
+            }
+            Stage::Abandoned => (tag_op::MSG_COMPLETION_CANCELED, None, None),
+        };
+        if let Some(header) = header {
+            self.head = transmute!(header);
+        }
+        self.app_info.set(slot);
+        self.set_tag_op(op);
+        self.set_payload(payload);
+    }
+}

@@ -1,0 +1,167 @@
+//! Layouts of the init segment, commands and events.
+//!
+//! A module is `name[bytes] { FIELD bit offset/width }`. The names are those of
+//! `mlx5_ifc.h`, so that `make guest-test` can compare every line with it.
+
+use crate::Field;
+
+/// One layout, for comparison with an outside source.
+#[derive(Debug)]
+pub struct Layout {
+    /// The structure's name in `mlx5_ifc.h`, without prefix and suffix.
+    pub name: &'static str,
+    /// Its size, without a trailing array.
+    pub bytes: usize,
+    /// The fields that tagwire uses.
+    pub fields: &'static [(&'static str, Field)],
+}
+
+macro_rules! layouts {
+    ($($name:ident[$bytes:literal] { $($field:ident $offset:literal/$width:literal),* $(,)? })*) => {
+        $(
+            #[doc = concat!("`mlx5_ifc_", stringify!($name), "_bits`.")]
+            pub mod $name {
+                /// The layout's size, without a trailing array.
+                pub const BYTES: usize = $bytes;
+                $(
+                    #[doc = concat!(stringify!($width), " bits at ", stringify!($offset), ".")]
+                    pub const $field: crate::Field = crate::Field { offset: $offset, width: $width };
+                )*
+            }
+        )*
+
+        /// Every layout in this module.
+        pub const ALL: &[Layout] = &[$(Layout {
+            name: stringify!($name),
+            bytes: $name::BYTES,
+            fields: &[$((stringify!($field), $name::$field)),*],
+        }),*];
+    };
+}
+
+layouts! {
+    initial_seg[16396] {
+        FW_REV_MINOR 0x0/16, FW_REV_MAJOR 0x10/16, CMD_INTERFACE_REV 0x20/16,
+        FW_REV_SUBMINOR 0x30/16, CMDQ_PHY_ADDR_63_32 0x80/32, CMDQ_PHY_ADDR_31_12 0xa0/20,
+        LOG_CMDQ_SIZE 0xb8/4, LOG_CMDQ_STRIDE 0xbc/4, COMMAND_DOORBELL_VECTOR 0xc0/32,
+        INITIALIZING 0xfe0/1, HEALTH_BUFFER 0x1000/512, HEALTH_COUNTER 0x8088/24,
+    }
+    health_buffer[64] { FW_VERSION 0x180/32, SYND 0x1e8/8 }
+    cmd_queue_entry[64] {
+        TYPE 0x0/8, INPUT_LENGTH 0x20/32, INPUT_MAILBOX_POINTER_63_32 0x40/32,
+        INPUT_MAILBOX_POINTER_31_9 0x60/23, COMMAND_INPUT_INLINE_DATA 0x80/128,
+        COMMAND_OUTPUT_INLINE_DATA 0x100/128, OUTPUT_MAILBOX_POINTER_63_32 0x180/32,
+        OUTPUT_MAILBOX_POINTER_31_9 0x1a0/23, OUTPUT_LENGTH 0x1c0/32, TOKEN 0x1e0/8,
+        SIGNATURE 0x1e8/8, STATUS 0x1f8/7, OWNERSHIP 0x1ff/1,
+    }
+    cmd_if_box[576] {
+        MAILBOX_DATA 0x0/4096, NEXT_POINTER_63_32 0x1180/32, NEXT_POINTER_31_10 0x11a0/22,
+        BLOCK_NUMBER 0x11c0/32, TOKEN 0x11e8/8,
+    }
+    nop_in[16] { OPCODE 0x0/16, OP_MOD 0x30/16 }
+    nop_out[16] { STATUS 0x0/8, SYNDROME 0x20/32 }
+    eqe[64] { EVENT_TYPE 0x8/8, EVENT_SUB_TYPE 0x18/8, EVENT_DATA 0x100/224, OWNER 0x1ff/1 }
+    comp_event[28] { CQ_NUMBER 0xc8/24 }
+    cq_error[28] { CQN 0x8/24, SYNDROME 0x58/8 }
+    qp_events[28] { QPN_RQN_SQN 0xc8/24 }
+    pages_req_event[28] { FUNCTION_ID 0x10/16, NUM_PAGES 0x20/32 }
+    query_issi_out[112] { CURRENT_ISSI 0x50/16, SUPPORTED_ISSI_DW0 0x360/32 }
+    set_issi_in[16] { CURRENT_ISSI 0x50/16 }
+    query_pages_out[16] { NUM_PAGES 0x60/32 }
+    manage_pages_in[16] { INPUT_NUM_ENTRIES 0x60/32, PAS 0x80/0 }
+    manage_pages_out[16] { OUTPUT_NUM_ENTRIES 0x40/32, PAS 0x80/0 }
+    access_register_in[16] { REGISTER_ID 0x50/16, REGISTER_DATA 0x80/0 }
+    access_register_out[16] { REGISTER_DATA 0x80/0 }
+    paos_reg[16] { LOCAL_PORT 0x8/8, ADMIN_STATUS 0x14/4, OPER_STATUS 0x1c/4, ASE 0x20/1 }
+    pmtu_reg[16] { LOCAL_PORT 0x8/8, MAX_MTU 0x20/16, ADMIN_MTU 0x40/16, OPER_MTU 0x60/16 }
+    query_hca_cap_out[4112] { CAPABILITY 0x80/32768 }
+    set_hca_cap_in[4112] { CAPABILITY 0x80/32768 }
+    cmd_hca_cap[256] {
+        LOG_MAX_SRQ_SZ 0x80/8, LOG_MAX_QP_SZ 0x88/8, LOG_MAX_QP 0x9b/5, LOG_MAX_CQ_SZ 0xc8/8,
+        LOG_MAX_CQ 0xdb/5, LOG_MAX_EQ_SZ 0xe0/8, LOG_MAX_MKEY 0xea/6, LOG_MAX_EQ 0xfc/4,
+        LOG_MAX_RA_REQ_QP 0x14a/6, LOG_MAX_RA_RES_QP 0x15a/6, IB_VIRT 0x1a2/1, PORT_TYPE 0x1b6/2,
+        NUM_PORTS 0x1b8/8, LOG_MAX_MSG 0x1c3/5, CMDIF_CHECKSUM 0x210/2, UD 0x23d/1, RC 0x23f/1,
+        UAR_SZ 0x24a/6, LOG_PG_SZ 0x258/8, MAX_WQE_SZ_SQ 0x290/16, MAX_WQE_SZ_RQ 0x2b0/16,
+        LOG_MAX_PD 0x32b/5, LOG_MAX_RMP 0x383/5, LOG_MAX_WQ_SZ 0x3db/5, SQ_TS_FORMAT 0x440/2,
+        RQ_TS_FORMAT 0x442/2, LOG_UAR_PAGE_SZ 0x490/16, TAG_MATCHING 0x5f0/1,
+        RNDV_OFFLOAD_RC 0x5f1/1, LOG_TAG_MATCHING_LIST_SZ 0x5f3/5, LOG_MAX_XRQ 0x5fb/5,
+        SW_OWNER_ID 0x61e/1,
+    }
+    init_hca_in[32] { SW_OWNER_ID 0x80/128 }
+    query_hca_vport_context_in[16] { PORT_NUM 0x4c/4 }
+    query_hca_vport_context_out[528] { HCA_VPORT_CONTEXT 0x80/4096 }
+    hca_vport_context[512] {
+        GRH_REQUIRED 0x103/1, PORT_PHYSICAL_STATE 0x110/4, PORT_STATE 0x118/4, VPORT_STATE 0x11c/4,
+        PORT_GUID 0x180/64, NODE_GUID 0x1c0/64, LID 0x300/16,
+    }
+    query_hca_vport_gid_in[16] { PORT_NUM 0x4c/4, GID_INDEX 0x70/16 }
+    query_hca_vport_gid_out[16] { GIDS_NUM 0x60/16, GID 0x80/0 }
+    mad_ifc_in[272] { PORT 0x58/8, MAD 0x80/2048 }
+    mad_ifc_out[272] { RESPONSE_MAD_PACKET 0x80/2048 }
+    alloc_uar_out[16] { UAR 0x48/24 }
+    dealloc_uar_in[16] { UAR 0x48/24 }
+    alloc_pd_out[16] { PD 0x48/24 }
+    dealloc_pd_in[16] { PD 0x48/24 }
+    eqc[64] {
+        PAGE_OFFSET 0x54/6, LOG_EQ_SIZE 0x63/5, UAR_PAGE 0x68/24, INTR 0xb4/12,
+        LOG_PAGE_SIZE 0xc3/5,
+    }
+    create_eq_in[272] { EQ_CONTEXT_ENTRY 0x80/512, EVENT_BITMASK 0x2c0/256, PAS 0x880/0 }
+    create_eq_out[16] { EQ_NUMBER 0x58/8 }
+    destroy_eq_in[16] { EQ_NUMBER 0x58/8 }
+    cqc[64] {
+        CQE_SZ 0x8/3, OI 0xe/1, PAGE_OFFSET 0x54/6, LOG_CQ_SIZE 0x63/5, UAR_PAGE 0x68/24,
+        C_EQN_OR_APU_ELEMENT 0xa0/32, LOG_PAGE_SIZE 0xc3/5, DBR_ADDR 0x1c0/64,
+    }
+    create_cq_in[272] { CQ_CONTEXT 0x80/512, PAS 0x880/0 }
+    create_cq_out[16] { CQN 0x48/24 }
+    destroy_cq_in[16] { CQN 0x48/24 }
+    mkc[64] {
+        FREE 0x1/1, ACCESS_MODE_4_2 0x3/3, RW 0x12/1, RR 0x13/1, LW 0x14/1, LR 0x15/1,
+        ACCESS_MODE_1_0 0x16/2, QPN 0x20/24, MKEY_7_0 0x38/8, LENGTH64 0x60/1, PD 0x68/24,
+        START_ADDR 0x80/64, LEN 0xc0/64, TRANSLATIONS_OCTWORD_SIZE 0x1a0/32, LOG_PAGE_SIZE 0x1da/6,
+    }
+    create_mkey_in[272] {
+        PG_ACCESS 0x60/1, MEMORY_KEY_MKEY_ENTRY 0x80/512, TRANSLATIONS_OCTWORD_ACTUAL_SIZE 0x300/32,
+        KLM_PAS_MTT 0x880/0,
+    }
+    create_mkey_out[16] { MKEY_INDEX 0x48/24 }
+    destroy_mkey_in[16] { MKEY_INDEX 0x48/24 }
+    ads[44] {
+        PKEY_INDEX 0x10/16, GRH 0x28/1, RLID 0x30/16, ACK_TIMEOUT 0x40/5, HOP_LIMIT 0x58/8,
+        RGID_RIP 0x80/128, VHCA_PORT_NUM 0x128/8,
+    }
+    qpc[232] {
+        ST 0x8/8, PM_STATE 0x13/2, OFFLOAD_TYPE 0x18/4, PD 0x28/24, MTU 0x40/3, LOG_MSG_MAX 0x43/5,
+        LOG_RQ_SIZE 0x49/4, LOG_RQ_STRIDE 0x4d/3, NO_SQ 0x50/1, LOG_SQ_SIZE 0x51/4,
+        TS_FORMAT 0x58/2, UAR_PAGE 0x68/24, USER_INDEX 0x88/24, LOG_PAGE_SIZE 0xa3/5,
+        REMOTE_QPN 0xa8/24, PRIMARY_ADDRESS_PATH 0xc0/352, LOG_ACK_REQ_FREQ 0x380/4,
+        LOG_SRA_MAX 0x388/3, RETRY_COUNT 0x38d/3, RNR_RETRY 0x390/3, NEXT_SEND_PSN 0x3c8/24,
+        CQN_SND 0x3e8/24, LOG_RRA_MAX 0x488/3, RRE 0x490/1, RWE 0x491/1, PAGE_OFFSET 0x494/6,
+        MIN_RNR_NAK 0x4a3/5, NEXT_RCV_PSN 0x4a8/24, CQN_RCV 0x4e8/24, DBR_ADDR 0x500/64,
+        Q_KEY 0x540/32, RQ_TYPE 0x565/3, SRQN_RMPN_XRQN 0x568/24,
+    }
+    create_qp_in[272] { QPC 0xc0/1856, PAS 0x880/0 }
+    create_qp_out[16] { QPN 0x48/24 }
+    rst2init_qp_in[272] { QPN 0x48/24, QPC 0xc0/1856 }
+    init2rtr_qp_in[272] { QPN 0x48/24, OPT_PARAM_MASK 0x80/32, QPC 0xc0/1856 }
+    rtr2rts_qp_in[272] { QPN 0x48/24, QPC 0xc0/1856 }
+    qp_2err_in[16] { QPN 0x48/24 }
+    destroy_qp_in[16] { QPN 0x48/24 }
+    wq[192] {
+        WQ_TYPE 0x0/4, PAGE_OFFSET 0x2b/5, PD 0x48/24, DBR_ADDR 0x80/64, LOG_WQ_STRIDE 0x10c/4,
+        LOG_WQ_PG_SZ 0x113/5, LOG_WQ_SZ 0x11b/5, PAS 0x600/0,
+    }
+    rmpc[240] { STATE 0x8/4, WQ 0x180/1536 }
+    create_rmp_in[272] { CTX 0x100/1920 }
+    create_rmp_out[16] { RMPN 0x48/24 }
+    destroy_rmp_in[16] { RMPN 0x48/24 }
+    tag_matching_topology_context[16] { LOG_MATCHING_LIST_SZ 0x0/4 }
+    xrqc[320] {
+        TOPOLOGY 0x14/4, OFFLOAD 0x1c/4, CQN 0x48/24, TAG_MATCHING_TOPOLOGY_CONTEXT 0x100/128,
+        WQ 0x400/1536,
+    }
+    create_xrq_in[336] { XRQ_CONTEXT 0x80/2560 }
+    create_xrq_out[16] { XRQN 0x48/24 }
+    destroy_xrq_in[16] { XRQN 0x48/24 }
+}

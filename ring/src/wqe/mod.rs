@@ -1,0 +1,301 @@
+//! Work requests: what a host asks of a send queue.
+
+mod segments;
+
+pub use segments::*;
+use zerocopy::big_endian::U32;
+use zerocopy::{FromZeros, Immutable, IntoBytes};
+
+use crate::codes::{control, list_flag, list_op, segment, work};
+use crate::{Malformed, split};
+
+/// The unit of a work request's size.
+pub const SEGMENT: usize = 16;
+/// The unit of a send queue.
+pub const BLOCK: usize = 64;
+/// The longest work request that a [`Heading`] can describe, in whole blocks.
+pub const MAX_BYTES: usize = 1024;
+
+impl Heading {
+    /// The blocks that the request takes up.
+    #[inline]
+    pub fn blocks(self) -> u32 {
+        u32::from(self.segments()).div_ceil((BLOCK / SEGMENT) as u32)
+    }
+}
+
+/// What to do to a tag list.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum ListAction {
+    /// Nothing but report the count.
+    Sync,
+    /// Add an entry, whose buffer is the request's data segment.
+    Append {
+        /// The slot that the append after this one will fill.
+        next: u16,
+        /// The tag, already masked.
+        tag: u64,
+        /// The bits that must be equal.
+        mask: u64,
+    },
+    /// Take out the entry in this slot.
+    Remove(u16),
+}
+
+/// What a work request does.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Operation {
+    /// Nothing.
+    Nop,
+    /// Sends to the connected queue pair, perhaps with an immediate.
+    Send(Option<u32>),
+    /// Sends a datagram, perhaps with an immediate.
+    SendTo(AddressVector, Option<u32>),
+    /// Writes to the peer's memory.
+    Write(RemoteSegment),
+    /// Reads from the peer's memory.
+    Read(RemoteSegment),
+    /// Changes the tag list, and perhaps reports how many unexpected messages are dealt with.
+    List(ListAction, Option<u16>),
+}
+
+/// A work request, apart from its data.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Request {
+    /// What it does.
+    pub operation: Operation,
+    /// Whether success gives a completion. Failure always does.
+    pub signalled: bool,
+    /// Whether it waits for earlier READs to finish.
+    pub fenced: bool,
+}
+
+/// A piece of a work request's data.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Piece<'a> {
+    /// Bytes in the request itself.
+    Inline(&'a [u8]),
+    /// Bytes in memory.
+    Pointer(DataSegment),
+}
+
+impl Piece<'_> {
+    /// The bytes that a card takes the piece to have.
+    #[inline]
+    pub fn size(&self) -> u32 {
+        match self {
+            Self::Inline(bytes) => bytes.len() as u32,
+            Self::Pointer(pointer) => pointer.effective_len(),
+        }
+    }
+}
+
+/// The data segments of a parsed work request.
+#[derive(Clone, Copy, Debug)]
+pub struct Pieces<'a>(&'a [u8]);
+
+impl<'a> Pieces<'a> {
+    #[inline]
+    fn take_next(&mut self) -> Result<Piece<'a>, Malformed> {
+        let (count, rest) = split::<U32>(self.0, "a data segment")?;
+        if count.get() & segment::INLINE_SEG == 0 {
+            let pointer;
+            (pointer, self.0) = split(self.0, "a data segment")?;
+            return Ok(Piece::Pointer(pointer));
+        }
+        let len = (count.get() & !segment::INLINE_SEG) as usize;
+        let bytes = rest.get(..len).ok_or(Malformed::Short("inline data"))?;
+        let padded = (size_of::<U32>() + len).next_multiple_of(SEGMENT);
+        self.0 = self.0.get(padded..).unwrap_or_default();
+        Ok(Piece::Inline(bytes))
+    }
+}
+
+impl<'a> Iterator for Pieces<'a> {
+    type Item = Piece<'a>;
+
+    #[inline]
+    fn next(&mut self) -> Option<Piece<'a>> {
+        self.take_next().ok()
+    }
+}
+
+/// A parsed work request.
+#[derive(Clone, Copy, Debug)]
+pub struct Wqe<'a> {
+    /// Its number, queue pair and size.
+    pub heading: Heading,
+    /// What it asks.
+    pub request: Request,
+    /// Its data.
+    pub pieces: Pieces<'a>,
+    /// The sum of the pieces' sizes.
+    pub len: u64,
+}
+
+impl<'a> Wqe<'a> {
+    /// Parses a copy of a work request, from a UD queue pair if `datagram`.
+    #[inline]
+    pub fn parse(bytes: &'a [u8], datagram: bool) -> Result<Self, Malformed> {
+        let (first, _) = split::<ControlSegment>(bytes, "a control segment")?;
+        let heading = first.heading;
+        let mut rest = bytes
+            .get(SEGMENT..usize::from(heading.segments()) * SEGMENT)
+            .ok_or(Malformed::Short("a work request"))?;
+        let mut signalled = first.flags & control::CQ_UPDATE != 0;
+        let immediate = (heading.opcode() == work::SEND_IMM).then(|| first.immediate.get());
+        let operation = match (heading.opcode(), datagram) {
+            (work::NOP, _) => {
+                rest = &[];
+                Operation::Nop
+            }
+            (work::SEND | work::SEND_IMM, false) => Operation::Send(immediate),
+            (work::SEND | work::SEND_IMM, true) => {
+                Operation::SendTo(take(&mut rest, "an address vector")?, immediate)
+            }
+            (work::RDMA_WRITE, false) => Operation::Write(take(&mut rest, "a remote address")?),
+            (work::RDMA_READ, false) => Operation::Read(take(&mut rest, "a remote address")?),
+            (work::TAG_MATCHING, false) => {
+                let list: ListSegment = take(&mut rest, "a list operation")?;
+                signalled = list.flags & list_flag::CQE_REQ != 0;
+                parse_list(&list, rest.len() / SEGMENT)?
+            }
+            (other, _) => return Err(Malformed::value("a work request's opcode", other)),
+        };
+
+        let (mut unchecked, mut len) = (Pieces(rest), 0);
+        while !unchecked.0.is_empty() {
+            let piece = unchecked.take_next()?;
+            let scatters = matches!(operation, Operation::Read(_) | Operation::List(..));
+            if scatters && matches!(piece, Piece::Inline(_)) {
+                return Err(Malformed::value("an opcode with inline data", heading.opcode()));
+            }
+            len += u64::from(piece.size());
+        }
+        let request = Request { operation, signalled, fenced: first.flags & control::FENCE != 0 };
+        Ok(Self { heading, request, pieces: Pieces(rest), len })
+    }
+}
+
+#[inline]
+fn take<T: zerocopy::FromBytes>(rest: &mut &[u8], what: &'static str) -> Result<T, Malformed> {
+    let value;
+    (value, *rest) = split(rest, what)?;
+    Ok(value)
+}
+
+fn parse_list(list: &ListSegment, buffers: usize) -> Result<Operation, Malformed> {
+    let index = list.index.get();
+    let (action, wanted) = match list.opcode >> 4 {
+        list_op::NOP => (ListAction::Sync, 0),
+        list_op::APPEND => {
+            (ListAction::Append { next: index, tag: list.tag.get(), mask: list.mask.get() }, 1)
+        }
+        list_op::REMOVE => (ListAction::Remove(index), 0),
+        other => return Err(Malformed::value("a list operation's opcode", other)),
+    };
+    if buffers != wanted {
+        return Err(Malformed::value("a list operation's number of buffers", buffers as u64));
+    }
+    Ok(Operation::List(action, (list.flags & list_flag::SW_CNT != 0).then(|| list.handled.get())))
+}
+
+/// Builds a work request in the caller's scratch space.
+///
+/// Its methods panic if the request outgrows [`MAX_BYTES`].
+#[derive(Debug)]
+pub struct Writer<'a> {
+    bytes: &'a mut [u8; MAX_BYTES],
+    len: usize,
+    control: ControlSegment,
+}
+
+impl<'a> Writer<'a> {
+    /// Begins `request`.
+    #[inline(always)]
+    pub fn new(bytes: &'a mut [u8; MAX_BYTES], request: &Request) -> Self {
+        let mut writer = Self { bytes, len: SEGMENT, control: ControlSegment::new_zeroed() };
+        let mut signalled = request.signalled;
+        let (opcode, immediate) = match request.operation {
+            Operation::Nop => (work::NOP, None),
+            Operation::Send(immediate) => (work::SEND, immediate),
+            Operation::SendTo(vector, immediate) => {
+                writer.push(&vector);
+                (work::SEND, immediate)
+            }
+            Operation::Write(remote) => {
+                writer.push(&remote);
+                (work::RDMA_WRITE, None)
+            }
+            Operation::Read(remote) => {
+                writer.push(&remote);
+                (work::RDMA_READ, None)
+            }
+            Operation::List(action, handled) => {
+                // A list operation asks for its completion in its own segment.
+                writer.push(&list_segment(action, handled, core::mem::take(&mut signalled)));
+                (work::TAG_MATCHING, None)
+            }
+        };
+        let first = &mut writer.control;
+        first.heading.set_opcode(if immediate.is_some() { work::SEND_IMM } else { opcode });
+        first.immediate.set(immediate.unwrap_or(0));
+        first.flags = flag(signalled, control::CQ_UPDATE) | flag(request.fenced, control::FENCE);
+        writer
+    }
+
+    /// Adds `head` and `tail` as one inline piece.
+    #[inline(always)]
+    pub fn inline(&mut self, head: &[u8], tail: &[u8]) {
+        self.push(&U32::new((head.len() + tail.len()) as u32 | segment::INLINE_SEG));
+        self.push(head);
+        self.push(tail);
+        self.len = self.len.next_multiple_of(SEGMENT);
+    }
+
+    /// Adds a piece in memory.
+    #[inline(always)]
+    pub fn pointer(&mut self, pointer: DataSegment) {
+        self.push(&pointer);
+    }
+
+    /// Numbers the request, and gives its heading and its whole blocks.
+    #[inline(always)]
+    pub fn finish(mut self, qpn: u32, counter: u16) -> (Heading, &'a [[u8; BLOCK]]) {
+        let heading = &mut self.control.heading;
+        heading.set_counter(counter);
+        heading.set_qpn(qpn & 0xff_ffff);
+        heading.set_segments((self.len / SEGMENT) as u8);
+        self.bytes[..SEGMENT].copy_from_slice(self.control.as_bytes());
+        (self.control.heading, &self.bytes.as_chunks().0[..self.len.div_ceil(BLOCK)])
+    }
+
+    #[inline(always)]
+    fn push(&mut self, value: &(impl IntoBytes + Immutable + ?Sized)) {
+        let bytes = value.as_bytes();
+        self.bytes[self.len..][..bytes.len()].copy_from_slice(bytes);
+        self.len += bytes.len();
+    }
+}
+
+#[inline]
+fn flag(wanted: bool, flag: u8) -> u8 {
+    if wanted { flag } else { 0 }
+}
+
+fn list_segment(action: ListAction, handled: Option<u16>, signalled: bool) -> ListSegment {
+    let (opcode, index, tag, mask) = match action {
+        ListAction::Sync => (list_op::NOP, 0, 0, 0),
+        ListAction::Append { next, tag, mask } => (list_op::APPEND, next, tag, mask),
+        ListAction::Remove(slot) => (list_op::REMOVE, slot, 0, 0),
+    };
+    ListSegment {
+        opcode: opcode << 4,
+        flags: flag(signalled, list_flag::CQE_REQ) | flag(handled.is_some(), list_flag::SW_CNT),
+        index: index.into(),
+        handled: handled.unwrap_or(0).into(),
+        tag: tag.into(),
+        mask: mask.into(),
+        ..ListSegment::new_zeroed()
+    }
+}

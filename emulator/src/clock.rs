@@ -23,7 +23,7 @@ impl Clock {
         match self {
             Self::Real(_) => std::thread::sleep(time),
             Self::Virtual(nanos) => {
-                drop(nanos.fetch_add(time.as_nanos() as u64, Ordering::Relaxed))
+                nanos.fetch_add(time.as_nanos() as u64, Ordering::Relaxed);
             }
         }
     }

@@ -1,1 +1,54 @@
+//! Tagged messaging for HPC runtimes on ConnectX NICs, with no kernel driver in
+//! the way, or on an emulated NIC where there is no card.
+//!
+//! ```
+//! use std::time::Duration;
+//! use tagwire::{Device, Endpoint, Selector};
+//!
+//! let endpoint = Endpoint::builder().device(Device::emulated()).open()?;
+//! // Addresses are swapped out of band. Here, an endpoint talks to itself.
+//! let peer = endpoint.insert(&endpoint.address())?;
+//!
+//! endpoint.receive(Selector::tag(7).from(peer), vec![0; 64], 0)?;
+//! endpoint.inject(peer, 7, b"hello")?;
+//!
+//! let completion = endpoint.wait(Duration::from_secs(10)).expect("it arrives in time");
+//! assert_eq!(completion.bytes()?, b"hello");
+//! endpoint.close()?;
+//! # Ok::<(), tagwire::Error>(())
+//! ```
+//!
+//! Matching follows MPI's rules, and gives the same pairs whether the NIC or
+//! software does it. An operation takes its [`Buffer`] and gives it back in its
+//! [`Completion`]. A helper thread finishes transfers while the application is
+//! not polling.
 
+mod address;
+mod backend;
+mod buffer;
+mod builder;
+mod domain;
+mod endpoint;
+mod engine;
+mod error;
+mod helper;
+mod host;
+mod message;
+mod settings;
+mod stats;
+#[cfg(test)]
+mod tests;
+
+pub use address::Address;
+pub use buffer::Buffer;
+pub use builder::Builder;
+pub use endpoint::{Claim, Endpoint};
+pub use error::{AddressError, DeviceError, Error, Limit, PeerFailure, Rejected, SettingError};
+pub use message::{Completion, Envelope, Kind, Peer, Request, Selector};
+pub use settings::{Device, Offload};
+pub use stats::Stats;
+
+/// The largest tag. The wire's top 8 bits carry the sender, so that the NIC can match on it.
+pub const MAX_TAG: u64 = (1 << 56) - 1;
+/// The longest message that [`Endpoint::inject`] takes.
+pub const MAX_INJECT: usize = 220;

@@ -222,6 +222,11 @@ impl<M> Matcher<M> {
         Arrival::Queued
     }
 
+    /// Takes note of a message that the NIC counted as unexpected, and that is thrown away.
+    pub fn discard(&mut self) {
+        self.handled = self.handled.wrapping_add(1);
+    }
+
     #[inline]
     fn remove_from_software(&mut self, receive: u32) {
         self.in_software.remove(receive);
@@ -271,6 +276,11 @@ impl<M> Matcher<M> {
         Ok(receive)
     }
 
+    /// Whether `slot` is between [`Matcher::consumed`] and [`Matcher::release`].
+    pub fn is_consumed(&mut self, slot: u16) -> bool {
+        self.slots.get_mut(slot).is_some_and(|state| state.matched && state.receive.is_some())
+    }
+
     /// The NIC has finished with the consumed entry in `slot`. Gives its receive.
     pub fn release(&mut self, slot: u16) -> Result<u32, OutOfStep> {
         let state = self.slots.get_mut(slot).filter(|state| state.matched).ok_or(OutOfStep)?;
@@ -292,6 +302,11 @@ impl<M> Matcher<M> {
         let withdrawn = state.receive.take_if(|_| success);
         self.slots.free_if_settled(slot);
         Ok(withdrawn)
+    }
+
+    /// Whether the NIC may still hold an entry that is no longer posted.
+    pub fn has_removals_pending(&self) -> bool {
+        !self.removals.is_empty()
     }
 
     /// The NIC has answered a sync.

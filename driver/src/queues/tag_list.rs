@@ -45,11 +45,6 @@ impl<D: Device> TagList<D> {
         Ok(Self { pair, unsignalled: 0 })
     }
 
-    /// The command queue pair's number.
-    pub fn qpn(&self) -> u32 {
-        self.pair.number()
-    }
-
     /// Posts `action`, with the count of unexpected messages `handled` and, for
     /// an append, its `buffer`. Removals and syncs always get a completion.
     pub fn post(&mut self, action: ListAction, handled: u16, buffer: Option<DataSegment>) {

@@ -1,0 +1,31 @@
+//! `tagwire emulate`.
+
+use std::path::PathBuf;
+
+use tagwire_emulator::{Config, Server};
+
+use crate::report::Report;
+
+#[derive(clap::Args)]
+pub struct Arguments {
+    /// The Unix socket to listen on
+    #[arg(long, value_name = "PATH")]
+    socket: PathBuf,
+    /// Entries in the tag list, rounded up to one less than a power of two; 0 for no tag matching
+    #[arg(long, value_name = "N", default_value_t = Config::default().tags)]
+    #[arg(value_parser = clap::value_parser!(u16).range(..=i64::from(Config::MAX_TAGS)))]
+    tags: u16,
+}
+
+/// Says where it listens, and serves until it is killed.
+pub fn run(arguments: &Arguments, json: bool) -> anyhow::Result<Report> {
+    let mut config = Config::default();
+    config.tags = arguments.tags;
+    let server = Server::bind(&arguments.socket, config)?;
+    let socket = arguments.socket.display().to_string();
+    Report::default()
+        .row("socket", "listening on", socket)
+        .row("lid", "LID", server.lid())
+        .print(json);
+    Ok(Report::default().failing(Some(server.serve().to_string())))
+}

@@ -1,0 +1,186 @@
+//! The side channel between a command's two processes: lines of JSON on a socket.
+//!
+//! Addresses, barriers and results go this way, so that the endpoints' counters
+//! count nothing but the job's own messages.
+
+use std::io::{self, BufRead, BufReader, Read, Write};
+use std::net::{SocketAddr, TcpListener, TcpStream, ToSocketAddrs};
+use std::os::fd::{AsFd, OwnedFd};
+use std::os::unix::net::UnixStream;
+use std::process::{Child, Command, Stdio};
+use std::sync::mpsc::{self, Receiver, RecvTimeoutError};
+use std::sync::{Arc, OnceLock};
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, anyhow, bail};
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+use serde_json::Value;
+
+/// The hidden flag that makes a process the second of a pair.
+pub const SECOND: &str = "second-process";
+const LONGEST_LINE: u64 = 64 << 10;
+const RETRY: Duration = Duration::from_millis(20);
+const GONE: &str = "the other process has gone; see what it printed";
+const STRANGER: &str =
+    "the other side is not this command of this release of tagwire; check the address and port";
+
+pub struct Line {
+    writer: Box<dyn Write>,
+    items: Receiver<Value>,
+    /// Why nothing more will come.
+    ended: Arc<OnceLock<String>>,
+    child: Option<Child>,
+}
+
+impl Line {
+    fn over(reader: impl Read + Send + 'static, writer: impl Write + 'static) -> Self {
+        let (sender, items) = mpsc::sync_channel(16);
+        let ended = Arc::new(OnceLock::new());
+        let reason = Arc::clone(&ended);
+        std::thread::spawn(move || {
+            let mut reader = BufReader::new(reader);
+            let why = loop {
+                let mut line = Vec::new();
+                if reader.by_ref().take(LONGEST_LINE).read_until(b'\n', &mut line).unwrap_or(0) == 0
+                {
+                    break GONE.into();
+                }
+                match serde_json::from_slice::<Result<Value, String>>(&line) {
+                    Ok(Ok(item)) => drop(sender.send(item)),
+                    Ok(Err(message)) => break format!("the other process failed: {message}"),
+                    Err(_) => break STRANGER.into(),
+                }
+            };
+            reason.get_or_init(|| why);
+        });
+        Self { writer: Box::new(writer), items, ended, child: None }
+    }
+
+    /// Starts this same command again, as the second process, on `device`.
+    pub fn to_child(device: &tagwire::Device) -> Result<Self> {
+        let (ours, theirs) = UnixStream::pair()?;
+        let child = Command::new(std::env::current_exe()?)
+            .arg(format!("--{SECOND}={device}"))
+            .args(std::env::args_os().skip(1))
+            .stdin(OwnedFd::from(theirs))
+            .stdout(Stdio::null())
+            .spawn()
+            .context("could not start the second process")?;
+        let mut line = Self::over(ours.try_clone()?, ours);
+        line.child = Some(child);
+        Ok(line)
+    }
+
+    pub fn to_parent() -> Result<Self> {
+        let socket = UnixStream::from(io::stdin().as_fd().try_clone_to_owned()?);
+        Ok(Self::over(socket.try_clone()?, socket))
+    }
+
+    pub fn listen(address: &str, limit: Option<Duration>) -> Result<Self> {
+        let listener = TcpListener::bind(&*resolve(address, "0.0.0.0")?).with_context(|| {
+            format!("could not listen on {address}; choose a free port on an address of this host")
+        })?;
+        listener.set_nonblocking(true)?;
+        let address = listener.local_addr()?;
+        eprintln!("tagwire: listening on {address}");
+        let (stream, _) = keep_trying(limit, || listener.accept()).map_err(|_| {
+            anyhow!("nobody connected to {address} in time; start the other side with --connect, or raise TAGWIRE_CONNECT_TIMEOUT")
+        })?;
+        Self::over_tcp(stream)
+    }
+
+    pub fn connect(address: &str, limit: Option<Duration>) -> Result<Self> {
+        let candidates = resolve(address, "localhost")?;
+        let each = limit.unwrap_or(Duration::MAX).min(Duration::from_secs(5));
+        let attempt = || {
+            let untried = Err(io::ErrorKind::AddrNotAvailable.into());
+            candidates.iter().fold(untried, |result, to| {
+                result.or_else(|_| TcpStream::connect_timeout(to, each))
+            })
+        };
+        Self::over_tcp(keep_trying(limit, attempt).with_context(|| {
+            format!("{address} never answered; start the other side with --listen, or raise TAGWIRE_CONNECT_TIMEOUT")
+        })?)
+    }
+
+    fn over_tcp(stream: TcpStream) -> Result<Self> {
+        stream.set_nodelay(true)?;
+        Ok(Self::over(stream.try_clone()?, stream))
+    }
+
+    /// Sends `ours`, and waits up to `limit` for what the other side sends at the same point.
+    pub fn swap<T: Serialize + DeserializeOwned>(
+        &mut self,
+        ours: &T,
+        limit: Option<Duration>,
+    ) -> Result<T> {
+        self.write(Ok(serde_json::to_value(ours)?));
+        match self.items.recv_timeout(limit.unwrap_or(Duration::MAX)) {
+            Ok(item) => serde_json::from_value(item).map_err(|_| anyhow!(STRANGER)),
+            Err(RecvTimeoutError::Timeout) => bail!(
+                "the other side never answered; check that it is tagwire and is not stopped, or raise TAGWIRE_CONNECT_TIMEOUT"
+            ),
+            Err(RecvTimeoutError::Disconnected) => self.check().and(Err(anyhow!(GONE))),
+        }
+    }
+
+    /// Fails if the other side has failed or gone.
+    pub fn check(&self) -> Result<()> {
+        self.ended.get().map_or(Ok(()), |why| Err(anyhow!("{why}")))
+    }
+
+    /// Tells the other side why this one stops.
+    pub fn give_up(&mut self, error: &anyhow::Error) {
+        self.write(Err(format!("{error:#}")));
+    }
+
+    /// Waits for the second process, if this one started it, to finish by itself.
+    pub fn finish(mut self) -> Result<()> {
+        match self.child.take().map(|mut child| child.wait()).transpose()? {
+            Some(status) if !status.success() => bail!("the second process ended with {status}"),
+            _ => Ok(()),
+        }
+    }
+
+    fn write(&mut self, item: Result<Value, String>) {
+        // If the other side has gone, reading says so, and says why.
+        let _ = self.writer.write_all(format!("{}\n", serde_json::json!(item)).as_bytes());
+    }
+}
+
+impl Drop for Line {
+    fn drop(&mut self) {
+        if let Some(mut child) = self.child.take() {
+            let _ = child.kill().and_then(|()| child.wait());
+        }
+    }
+}
+
+/// Reads `HOST:PORT`, or `:PORT` or `PORT` for `default_host`.
+fn resolve(address: &str, default_host: &str) -> Result<Vec<SocketAddr>> {
+    let found = match address.trim().trim_start_matches(':').parse::<u16>() {
+        Ok(port) => (default_host, port).to_socket_addrs(),
+        Err(_) => address.trim().to_socket_addrs(),
+    };
+    Ok(found
+        .with_context(|| {
+            format!("{address:?} is not an address; give HOST:PORT, such as node1:7471")
+        })?
+        .collect())
+}
+
+fn keep_trying<T>(
+    limit: Option<Duration>,
+    mut attempt: impl FnMut() -> io::Result<T>,
+) -> io::Result<T> {
+    let start = Instant::now();
+    loop {
+        match attempt() {
+            Err(_) if limit.is_none_or(|limit| start.elapsed() < limit) => {
+                std::thread::sleep(RETRY)
+            }
+            outcome => return outcome,
+        }
+    }
+}

@@ -1,0 +1,120 @@
+//! The name by which one endpoint is reached.
+
+use std::fmt;
+use std::str::FromStr;
+
+use tagwire_driver::Destination;
+use tagwire_emulator::is_emulated_subnet;
+use zerocopy::big_endian::{U16, U32};
+use zerocopy::{FromBytes, Immutable, IntoBytes, transmute};
+
+use crate::AddressError;
+
+/// Changes with the protocol, so that releases that cannot talk say so.
+const PROTOCOL: u8 = 1;
+
+/// Tells an endpoint from every earlier one on its port.
+pub(crate) type Nonce = [u8; 6];
+
+#[derive(Clone, Copy, PartialEq, Eq, Hash, FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+struct Fields {
+    protocol: u8,
+    /// The queue pair that takes handshakes.
+    qpn: [u8; 3],
+    lid: U16,
+    nonce: Nonce,
+    gid: [u8; 16],
+    checksum: U32,
+}
+
+impl Fields {
+    fn checksum(&self) -> u32 {
+        crc32fast::hash(&self.as_bytes()[..std::mem::offset_of!(Self, checksum)])
+    }
+}
+
+/// An endpoint's address, which peers get out of band, as bytes or as text.
+///
+/// It holds while its endpoint is open, and never reaches a later one.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub struct Address(Fields);
+
+impl Address {
+    /// The size of every address, in bytes.
+    pub const LEN: usize = 32;
+
+    pub(crate) fn new(port: Destination, qpn: u32, nonce: Nonce) -> Self {
+        let [_, qpn @ ..] = qpn.to_be_bytes();
+        let fields = Fields {
+            protocol: PROTOCOL,
+            qpn,
+            lid: port.lid.into(),
+            nonce,
+            gid: port.gid,
+            checksum: U32::ZERO,
+        };
+        Self(Fields { checksum: fields.checksum().into(), ..fields })
+    }
+
+    /// Reads what [`Address::to_bytes`] gave.
+    pub fn from_bytes(bytes: &[u8]) -> Result<Self, AddressError> {
+        match Fields::read_from_bytes(bytes) {
+            Ok(fields) if fields.checksum.get() != fields.checksum() => Err(AddressError::Damaged),
+            Ok(fields) if fields.protocol != PROTOCOL => Err(AddressError::OtherRelease),
+            Ok(fields) => Ok(Self(fields)),
+            Err(_) => Err(AddressError::Damaged),
+        }
+    }
+
+    /// The address as bytes, the same on every host.
+    pub fn to_bytes(&self) -> [u8; Self::LEN] {
+        transmute!(self.0)
+    }
+
+    pub(crate) fn port(&self) -> Destination {
+        Destination { lid: self.0.lid.get(), gid: self.0.gid }
+    }
+
+    pub(crate) fn qpn(&self) -> u32 {
+        let [high, middle, low] = self.0.qpn;
+        u32::from_be_bytes([0, high, middle, low])
+    }
+
+    pub(crate) fn nonce(&self) -> Nonce {
+        self.0.nonce
+    }
+
+    /// Fails unless `other` is on this address's subnet.
+    pub(crate) fn check_reach(&self, other: &Self) -> Result<(), AddressError> {
+        let (ours, theirs) = (&self.0.gid, &other.0.gid);
+        match (is_emulated_subnet(ours), is_emulated_subnet(theirs)) {
+            _ if ours[..8] == theirs[..8] => Ok(()),
+            (true, true) => Err(AddressError::OtherEmulator),
+            (true, false) => Err(AddressError::CardFromEmulator),
+            (false, true) => Err(AddressError::EmulatorFromCard),
+            (false, false) => Err(AddressError::OtherSubnet),
+        }
+    }
+}
+
+/// 64 hex digits.
+impl fmt::Display for Address {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&hex::encode(self.to_bytes()))
+    }
+}
+
+impl fmt::Debug for Address {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Address({self})")
+    }
+}
+
+impl FromStr for Address {
+    type Err = AddressError;
+
+    fn from_str(text: &str) -> Result<Self, AddressError> {
+        Self::from_bytes(&hex::decode(text.trim()).map_err(|_| AddressError::Damaged)?)
+    }
+}

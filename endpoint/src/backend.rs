@@ -1,0 +1,54 @@
+//! The two devices as one type, so that the data path has no virtual call.
+
+#![allow(unsafe_code)]
+
+use std::ptr::NonNull;
+use std::time::Duration;
+
+use tagwire_emulator::EmulatedDevice;
+use tagwire_hal::{Access, Device, Error, Idle, Vfio};
+
+pub(crate) type Nic = tagwire_driver::Nic<Backend>;
+
+pub(crate) enum Backend {
+    Vfio(Box<Vfio>),
+    Emulated(EmulatedDevice),
+}
+
+macro_rules! forward {
+    ($($name:ident($($argument:ident: $type:ty),*) $(-> $output:ty)?;)*) => {$(
+        #[inline]
+        fn $name(&self, $($argument: $type),*) $(-> $output)? {
+            match self {
+                Self::Vfio(device) => device.$name($($argument),*),
+                Self::Emulated(device) => device.$name($($argument),*),
+            }
+        }
+    )*};
+}
+
+impl Device for Backend {
+    forward! {
+        bar_len() -> usize;
+        read32(offset: usize) -> u32;
+        write32(offset: usize, value: u32);
+        write64(offset: usize, value: u64);
+        unmap(iova: u64, len: usize);
+        wait_interrupt(timeout: Duration);
+        wake();
+        reset() -> Result<(), Error>;
+        idle() -> Idle;
+        now() -> Duration;
+        pause(time: Duration);
+    }
+
+    unsafe fn map(&self, start: NonNull<u8>, len: usize, access: Access) -> Result<u64, Error> {
+        // SAFETY: the caller makes the same promises.
+        unsafe {
+            match self {
+                Self::Vfio(device) => device.map(start, len, access),
+                Self::Emulated(device) => device.map(start, len, access),
+            }
+        }
+    }
+}

@@ -1,0 +1,122 @@
+//! Choosing how an endpoint is opened.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use crate::engine::Options;
+use crate::host::Host;
+use crate::settings::{or_variable, parse_seconds, parse_switch};
+use crate::{Device, Endpoint, Error, Offload, SettingError};
+
+const DEFAULT_CONNECT_TIMEOUT: Duration = Duration::from_secs(60);
+
+/// The settings of an endpoint that is yet to be opened.
+///
+/// What the program does not set comes from `TAGWIRE_DEVICE`, `TAGWIRE_OFFLOAD`
+/// and `TAGWIRE_CONNECT_TIMEOUT`, or is the default.
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct Builder {
+    device: Option<Device>,
+    offload: Option<Offload>,
+    connect_timeout: Option<Duration>,
+    close_timeout: Duration,
+    send_limit: usize,
+    receive_limit: usize,
+    connections: usize,
+    unexpected_budget: usize,
+}
+
+impl Builder {
+    pub(crate) fn new() -> Self {
+        Self {
+            device: None,
+            offload: None,
+            connect_timeout: None,
+            close_timeout: Duration::from_secs(10),
+            send_limit: 1 << 20,
+            receive_limit: 1 << 20,
+            connections: 1024,
+            unexpected_budget: 64 << 20,
+        }
+    }
+
+    /// The NIC. The default is [`Device::auto`].
+    pub fn device(self, device: Device) -> Self {
+        Self { device: Some(device), ..self }
+    }
+
+    /// Which receives go to the NIC. The default is [`Offload::Auto`].
+    pub fn offload(self, offload: Offload) -> Self {
+        Self { offload: Some(offload), ..self }
+    }
+
+    /// How long a peer has to answer the handshake: 60 s by default, and for ever if zero.
+    pub fn connect_timeout(self, timeout: Duration) -> Self {
+        Self { connect_timeout: Some(timeout), ..self }
+    }
+
+    /// How long closing waits for outstanding sends. The default is 10 s.
+    pub fn close_timeout(self, timeout: Duration) -> Self {
+        Self { close_timeout: timeout, ..self }
+    }
+
+    /// How many sends to one peer may have unread completions. The default is 2^20.
+    pub fn send_limit(self, limit: usize) -> Self {
+        Self { send_limit: limit, ..self }
+    }
+
+    /// How many receives and claims may have unread completions. The default is 2^20.
+    pub fn receive_limit(self, limit: usize) -> Self {
+        Self { receive_limit: limit, ..self }
+    }
+
+    /// How many peers may be connected at once: 1,024 by default, and at most 32,768.
+    pub fn connections(self, limit: usize) -> Self {
+        Self { connections: limit, ..self }
+    }
+
+    /// The memory for messages that arrive before their receives. The default is 64 MiB.
+    ///
+    /// When it is spent, senders keep their messages until a receive asks for them.
+    pub fn unexpected_budget(self, bytes: usize) -> Self {
+        Self { unexpected_budget: bytes, ..self }
+    }
+
+    /// Opens the endpoint, and the device unless this process has it open already.
+    pub fn open(self) -> Result<Endpoint, Error> {
+        let device =
+            or_variable(self.device.clone(), "TAGWIRE_DEVICE", str::parse)?.unwrap_or_default();
+        self.open_with(|| Host::open(&device))
+    }
+
+    pub(crate) fn open_with(
+        self,
+        host: impl FnOnce() -> Result<Arc<Host>, Error>,
+    ) -> Result<Endpoint, Error> {
+        let timeout = or_variable(self.connect_timeout, "TAGWIRE_CONNECT_TIMEOUT", parse_seconds)?;
+        let options = Options {
+            offload: or_variable(self.offload, "TAGWIRE_OFFLOAD", str::parse)?.unwrap_or_default(),
+            connect_timeout: Some(timeout.unwrap_or(DEFAULT_CONNECT_TIMEOUT))
+                .filter(|time| !time.is_zero()),
+            send_limit: within("the send limit", self.send_limit, 1 << 30, "1 to 2^30")?,
+            receive_limit: within("the receive limit", self.receive_limit, 1 << 30, "1 to 2^30")?,
+            connections: within("the connection limit", self.connections, 1 << 15, "1 to 32768")?,
+            unexpected_budget: self.unexpected_budget,
+        };
+        let prints_stats = or_variable(None, "TAGWIRE_STATS", parse_switch)?.unwrap_or(false);
+        Endpoint::start(host()?, options, self.close_timeout, prints_stats)
+    }
+}
+
+fn within(
+    setting: &'static str,
+    value: usize,
+    most: usize,
+    accepts: &'static str,
+) -> Result<usize, SettingError> {
+    match value {
+        1.. if value <= most => Ok(value),
+        _ => Err(SettingError { setting, value: value.to_string().into(), accepts }),
+    }
+}

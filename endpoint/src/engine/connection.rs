@@ -1,0 +1,96 @@
+//! The state of one connected peer.
+
+use std::collections::VecDeque;
+use std::time::Duration;
+
+use tagwire_driver::QueuePair;
+use tagwire_ring::wqe::{DataSegment, RemoteSegment};
+
+use super::credit::{Account, Purse};
+use super::outbox::Outbox;
+use super::protocol::{Control, Terms};
+use crate::backend::Backend;
+use crate::{Peer, PeerFailure};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Phase {
+    /// We have not heard from the peer.
+    Calling,
+    /// Our queue pairs are connected, but the peer's may not be.
+    Wired,
+    Ready,
+    /// One side has said Bye. Nothing new starts.
+    Parting,
+    /// It is to be torn down.
+    Failed(PeerFailure),
+}
+
+/// Something to post ahead of any message.
+#[derive(Clone, Copy, Debug)]
+pub(super) enum Errand {
+    Control(Control),
+    Fin {
+        send: u32,
+    },
+    Read {
+        receive: u32,
+        from: RemoteSegment,
+        into: DataSegment,
+    },
+    /// An empty WRITE, which fails if the peer has died.
+    Knock,
+}
+
+#[derive(Clone, Copy, Debug, Default)]
+pub(super) struct Farewell {
+    /// FINs that we or our NIC have sent, and that we have received.
+    pub(super) fins_sent: u64,
+    pub(super) fins_received: u64,
+    /// The FINs that the peer's Bye says are coming.
+    pub(super) fins_promised: Option<u64>,
+    pub(super) said: bool,
+    pub(super) acknowledged: bool,
+}
+
+pub(super) struct Connection {
+    pub(super) peer: Peer,
+    pub(super) phase: Phase,
+    /// It sends to the peer's receiving queue pair.
+    pub(super) outbox: Outbox,
+    /// It takes the peer's messages. Its send side is the NIC's, for rendezvous.
+    pub(super) receiving: QueuePair<Backend, ()>,
+    pub(super) our_terms: Terms,
+    /// The number that the peer gave us.
+    pub(super) our_number: u8,
+    pub(super) opened: Duration,
+    /// When to repeat the handshake, or to knock.
+    pub(super) next_reminder: Duration,
+
+    pub(super) errands: VecDeque<Errand>,
+    /// Sends that have not started, in order.
+    pub(super) backlog: VecDeque<u32>,
+    /// Sends whose payload the peer has asked for.
+    pub(super) pushes: VecDeque<u32>,
+    /// Whether it is on the engine's list of connections to pump.
+    pub(super) flagged: bool,
+    pub(super) purse: Purse,
+    pub(super) account: Account,
+
+    /// Sends with no completion yet, and with one that is yet to be read.
+    pub(super) sends_unread: usize,
+    /// Injects that are kept as sends.
+    pub(super) injects_kept: usize,
+    /// Sends, kept injects and receives that only this peer can finish.
+    pub(super) awaited: usize,
+    /// Whether a probe has looked for its messages in vain since the last reminder.
+    pub(super) probed: bool,
+    pub(super) farewell: Farewell,
+}
+
+impl Connection {
+    /// Whether requests may be posted.
+    #[inline]
+    pub(super) fn is_up(&self) -> bool {
+        matches!(self.phase, Phase::Ready | Phase::Parting)
+    }
+}

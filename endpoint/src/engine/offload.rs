@@ -1,0 +1,131 @@
+//! The receives in flight, and how one is put into the NIC's tag list.
+
+use std::sync::Arc;
+
+use slab::Slab;
+use tagwire_driver::TagList;
+use tagwire_hal::{Access, DmaBuffer, Span};
+use tagwire_matching::{ListOp, Offloader, Pattern};
+use tagwire_ring::wqe::{DataSegment, ListAction};
+
+use super::pins::{Pins, WORTH_PINNING};
+use super::protocol::{EAGER_MAX, wire_tag};
+use super::receiving::Receive;
+use crate::backend::{Backend, Nic};
+use crate::{Offload, Stats};
+
+pub(super) struct Receives {
+    pub(super) list: Option<TagList<Backend>>,
+    pub(super) table: Slab<Receive>,
+    /// An eager message that overflowed its buffer would break the connection,
+    /// so a shorter receive stands in the list with its slot's part of this.
+    bounce: Option<DmaBuffer<Backend>>,
+    pub(super) pins: Pins,
+    nic: Arc<Nic>,
+    policy: Offload,
+    pub(super) posted: u64,
+    pub(super) unmappable: u64,
+}
+
+impl Receives {
+    pub(super) fn new(
+        nic: &Arc<Nic>,
+        list: Option<TagList<Backend>>,
+        tags: u16,
+        policy: Offload,
+    ) -> Result<Self, tagwire_hal::Error> {
+        let bounces = list.is_some() && policy == Offload::Always;
+        let bounce = bounces
+            .then(|| DmaBuffer::new(nic.device(), (usize::from(tags) + 1) * EAGER_MAX))
+            .transpose()?;
+        let (pins, nic) = (Pins::new(nic), Arc::clone(nic));
+        Ok(Self { list, table: Slab::new(), bounce, pins, nic, policy, posted: 0, unmappable: 0 })
+    }
+
+    /// Whether a receive should go to the NIC. If not, the reason is counted.
+    #[inline]
+    pub(super) fn wants_offload(&self, receive: &Receive, stats: &mut Stats) -> bool {
+        let (len, choosy) = (receive.loan.buffer.size(), self.policy == Offload::Auto);
+        let declined = if self.list.is_none() {
+            &mut stats.declined_no_list
+        } else if choosy && len < EAGER_MAX {
+            &mut stats.declined_small
+        } else if choosy && len < WORTH_PINNING && receive.loan.registration(&self.nic).is_none() {
+            &mut stats.declined_unregistered
+        } else if receive.peer.is_some() && receive.number == 0 {
+            &mut stats.declined_source
+        } else {
+            return true;
+        };
+        *declined += 1;
+        false
+    }
+
+    /// Finishes placing `len` bytes that the NIC delivered for `id` in `slot`.
+    /// Says whether the entry could have taken that many.
+    pub(super) fn accept_landed(&mut self, id: u32, slot: u16, len: usize) -> bool {
+        let buffer = &mut self.table[id as usize].loan.buffer;
+        if len > buffer.size().max(EAGER_MAX) {
+            return false;
+        }
+        if let Some(bounce) = self.bounce.as_ref().filter(|_| buffer.size() < EAGER_MAX) {
+            buffer.fill(0, part_for(bounce, slot).0.part(0, len));
+        }
+        true
+    }
+
+    /// Starts the list operations that have been posted.
+    #[inline]
+    pub(super) fn ring(&mut self) {
+        if let Some(list) = &mut self.list {
+            list.ring();
+        }
+    }
+}
+
+fn part_for(bounce: &DmaBuffer<Backend>, slot: u16) -> (Span<'_>, u64) {
+    let offset = usize::from(slot) * EAGER_MAX;
+    (bounce.span().part(offset, EAGER_MAX), bounce.iova() + offset as u64)
+}
+
+/// An entry of the NIC's list.
+pub(super) struct Entry {
+    tag: u64,
+    mask: u64,
+    buffer: DataSegment,
+}
+
+impl Offloader for Receives {
+    type Entry = Entry;
+
+    fn prepare(&mut self, id: u32, pattern: &Pattern, slot: u16) -> Option<Entry> {
+        let receive = &mut self.table[id as usize];
+        let len = receive.loan.buffer.size();
+        let buffer = if len < EAGER_MAX {
+            self.nic.segment(part_for(self.bounce.as_ref()?, slot).1, EAGER_MAX)
+        } else {
+            let place = self.pins.reach(&mut receive.loan, Access::ReadWrite, 0);
+            self.unmappable += u64::from(place.is_none());
+            self.nic.segment(place?.iova, len.min(self.nic.capabilities().max_message as usize))
+        };
+        let source_mask = if pattern.source().is_some() { u8::MAX } else { 0 };
+        Some(Entry {
+            tag: wire_tag(pattern.tag(), receive.number),
+            mask: wire_tag(pattern.mask(), source_mask),
+            buffer,
+        })
+    }
+
+    fn submit(&mut self, op: ListOp<Entry>, handled: u16) {
+        let (action, buffer) = match op {
+            ListOp::Append { next, entry: Entry { tag, mask, buffer } } => {
+                (ListAction::Append { next, tag, mask }, Some(buffer))
+            }
+            ListOp::Remove(slot) => (ListAction::Remove(slot), None),
+            ListOp::Sync => (ListAction::Sync, None),
+        };
+        if let Some(list) = &mut self.list {
+            list.post(action, handled, buffer);
+        }
+    }
+}

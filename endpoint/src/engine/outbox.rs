@@ -1,0 +1,194 @@
+//! One peer's sending queue pair, and its share of the pools that all peers use.
+//!
+//! Each peer has a reserve of its own and a cap in each pool, so one that is
+//! stopped delays no other. Places for work requests are pooled because every
+//! request may need a completion, and the completion queue must never overrun.
+
+use std::sync::Arc;
+
+use tagwire_driver::{Data, Error, QueuePair};
+use tagwire_hal::DmaBuffer;
+use tagwire_ring::wqe::{DataSegment, Operation, Request};
+
+use super::protocol::EAGER_MAX;
+use crate::backend::{Backend, Nic};
+
+pub(super) const SEND_BLOCKS: u32 = 256;
+pub(super) const SHARED_PLACES: usize = 4096;
+pub(super) const RESERVED_PLACES: usize = 2;
+/// When places are scarce, only peers with fewer than this get more.
+const MODEST_PLACES: usize = 16;
+const SIGNAL_EVERY: usize = 32;
+const SHARED_CHUNKS: u16 = 128;
+const CHUNKS_PER_PEER: usize = 32;
+
+/// What the end of a work request means.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Meaning {
+    Nothing,
+    /// An inject has arrived.
+    Injected,
+    /// This send is complete.
+    Sent(u32),
+    /// This receive's payload has been read.
+    Read(u32),
+    /// The peer has our Bye.
+    Parted,
+}
+
+/// Registered memory that an unregistered payload is copied through.
+#[derive(Clone, Copy, Debug)]
+enum Chunk {
+    Own,
+    Shared(u16),
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Note {
+    meaning: Meaning,
+    chunk: Option<Chunk>,
+}
+
+/// The bytes that follow a message's header.
+#[derive(Clone, Copy, Debug)]
+pub(super) enum Body<'a> {
+    Inline(&'a [u8]),
+    /// To be copied into a chunk.
+    Copied(&'a [u8]),
+    Registered(DataSegment),
+}
+
+pub(super) struct Pools {
+    nic: Arc<Nic>,
+    places: usize,
+    chunks: DmaBuffer<Backend>,
+    free_chunks: Vec<u16>,
+}
+
+impl Pools {
+    pub(super) fn new(nic: &Arc<Nic>) -> Result<Self, Error> {
+        let chunks = DmaBuffer::new(nic.device(), usize::from(SHARED_CHUNKS) * EAGER_MAX)?;
+        Ok(Self {
+            nic: Arc::clone(nic),
+            places: SHARED_PLACES,
+            chunks,
+            free_chunks: (0..SHARED_CHUNKS).collect(),
+        })
+    }
+}
+
+pub(super) struct Outbox {
+    pub(super) pair: QueuePair<Backend, Note>,
+    own_chunk: DmaBuffer<Backend>,
+    own_chunk_is_free: bool,
+    shared_chunks: usize,
+    reserved_places: usize,
+    /// Requests since the last that asked for a completion.
+    unsignalled: usize,
+}
+
+impl Outbox {
+    pub(super) fn new(nic: &Nic, pair: QueuePair<Backend, Note>) -> Result<Self, Error> {
+        let own_chunk = DmaBuffer::new(nic.device(), EAGER_MAX)?;
+        Ok(Self {
+            pair,
+            own_chunk,
+            own_chunk_is_free: true,
+            shared_chunks: 0,
+            reserved_places: 0,
+            unsignalled: 0,
+        })
+    }
+
+    #[inline]
+    fn may_borrow_place(&self, pools: &Pools) -> bool {
+        pools.places > SHARED_PLACES / 4
+            || (pools.places > 0 && self.pair.outstanding() < MODEST_PLACES)
+    }
+
+    /// Whether a request can be posted. If not, a completion is on its way.
+    #[inline]
+    pub(super) fn has_room(&self, pools: &Pools) -> bool {
+        self.pair.has_room()
+            && (self.may_borrow_place(pools) || self.reserved_places < RESERVED_PLACES)
+    }
+
+    /// Whether `body` can be posted, given room. If not, a completion is on its way.
+    #[inline]
+    pub(super) fn can_carry(&self, pools: &Pools, body: Body<'_>) -> bool {
+        !matches!(body, Body::Copied(_))
+            || self.own_chunk_is_free
+            || (self.shared_chunks < CHUNKS_PER_PEER && !pools.free_chunks.is_empty())
+    }
+
+    /// Whether a completion is on its way, or would be if the peer were dead.
+    pub(super) fn expects_completion(&self) -> bool {
+        self.pair.outstanding() > self.unsignalled
+    }
+
+    /// Posts a request. There must be room, and a way to carry its body.
+    #[inline(always)]
+    pub(super) fn post(
+        &mut self,
+        pools: &mut Pools,
+        operation: Operation,
+        header: &[u8],
+        body: Body<'_>,
+        meaning: Meaning,
+    ) {
+        let (data, chunk) = match body {
+            Body::Inline(inline) => (Data { header, inline, pointer: None }, None),
+            Body::Registered(pointer) => (Data { header, ..Data::at(pointer) }, None),
+            Body::Copied(bytes) => {
+                let (chunk, pointer) = self.stage(pools, bytes);
+                (Data { header, ..Data::at(pointer) }, Some(chunk))
+            }
+        };
+        let borrowed = self.may_borrow_place(pools);
+        pools.places -= usize::from(borrowed);
+        self.reserved_places += usize::from(!borrowed);
+        // Places come back only with a completion, so an idle peer must not sit on scarce ones.
+        let scarce = !borrowed || pools.places < SHARED_PLACES / 2;
+        let awaited = chunk.is_some()
+            || matches!(operation, Operation::Write(_))
+            || !matches!(meaning, Meaning::Nothing | Meaning::Injected);
+        let signalled = awaited || scarce || self.unsignalled + 1 == SIGNAL_EVERY;
+        self.unsignalled = if signalled { 0 } else { self.unsignalled + 1 };
+        self.pair.post(
+            &Request { operation, signalled, fenced: false },
+            data,
+            Note { meaning, chunk },
+        );
+    }
+
+    fn stage(&mut self, pools: &mut Pools, bytes: &[u8]) -> (Chunk, DataSegment) {
+        let (chunk, memory, offset) = if std::mem::take(&mut self.own_chunk_is_free) {
+            (Chunk::Own, &self.own_chunk, 0)
+        } else {
+            let index = pools.free_chunks.pop().expect("the caller has checked for a chunk");
+            self.shared_chunks += 1;
+            (Chunk::Shared(index), &pools.chunks, usize::from(index) * EAGER_MAX)
+        };
+        memory.span().write(offset, bytes);
+        (chunk, pools.nic.segment(memory.iova() + offset as u64, bytes.len()))
+    }
+
+    /// Frees all that the oldest request held, and says what it was for.
+    #[inline]
+    pub(super) fn retire(&mut self, pools: &mut Pools) -> Option<Meaning> {
+        let note = self.pair.retire()?;
+        match self.reserved_places {
+            0 => pools.places += 1,
+            _ => self.reserved_places -= 1,
+        }
+        match note.chunk {
+            None => {}
+            Some(Chunk::Own) => self.own_chunk_is_free = true,
+            Some(Chunk::Shared(index)) => {
+                self.shared_chunks -= 1;
+                pools.free_chunks.push(index);
+            }
+        }
+        Some(note.meaning)
+    }
+}

@@ -1,0 +1,264 @@
+//! Reading the completion queue, and the timers.
+
+use std::time::Duration;
+
+use tagwire_hal::{Device, Idle};
+use tagwire_matching::OutOfStep;
+use tagwire_ring::codes::{syndrome, tag_op};
+use tagwire_ring::cqe::{Cqe, Outcome};
+
+use super::Engine;
+use super::connection::{Errand, Phase};
+use super::outbox::Meaning;
+use crate::PeerFailure;
+
+/// Completions that one call handles, so that it returns soon.
+const BATCH: usize = 64;
+/// An application that always has a completion to read still makes progress this often.
+const POLLS_PER_PROGRESS: u64 = 16;
+const POLLS_PER_CLOCK: u64 = 256;
+const TICK: Duration = Duration::from_millis(25);
+/// A card gives no notice of a death, so a peer that we wait for is knocked on this often.
+const KNOCK_INTERVAL: Duration = Duration::from_secs(1);
+
+/// The NIC reported something impossible, or has failed.
+pub(super) struct Fault(pub(super) String);
+
+impl From<tagwire_driver::Error> for Fault {
+    #[cold]
+    fn from(error: tagwire_driver::Error) -> Self {
+        Self(error.to_string())
+    }
+}
+
+impl From<OutOfStep> for Fault {
+    #[cold]
+    fn from(_: OutOfStep) -> Self {
+        Self("it reported something that its tag list cannot have done".into())
+    }
+}
+
+impl Engine {
+    /// The application's turn, which is its `polls`th.
+    #[inline]
+    pub(crate) fn poll(&mut self, polls: u64, eager: bool) -> Idle {
+        let overdue = polls.is_multiple_of(POLLS_PER_PROGRESS);
+        if !(self.completions.is_empty() || eager || overdue) {
+            return Idle::Poll;
+        }
+        let idle =
+            if overdue || !self.cq.is_ready() { self.nic.device().idle() } else { Idle::Poll };
+        if self.cq.is_ready() {
+            self.progress();
+        }
+        if polls.is_multiple_of(POLLS_PER_CLOCK) {
+            self.run_timers();
+        }
+        idle
+    }
+
+    /// Makes progress on behalf of a call that has run out of room.
+    pub(super) fn catch_up(&mut self) {
+        self.poll(1, true);
+    }
+
+    /// The helper's turn. Says whether there is more to do; if not, an interrupt will announce it.
+    pub(crate) fn serve_unattended(&mut self) -> bool {
+        self.progress();
+        self.run_timers();
+        if self.failure.is_none() && !self.cq.is_ready() {
+            self.cq.arm();
+        }
+        self.failure.is_none() && self.cq.is_ready()
+    }
+
+    #[inline(never)]
+    fn progress(&mut self) {
+        self.drain(BATCH);
+        self.tidy_up();
+    }
+
+    #[inline]
+    pub(super) fn drain(&mut self, most: usize) {
+        if self.failure.is_none()
+            && let Err(fault) = self.try_drain(most)
+        {
+            self.fail_device(fault);
+        }
+    }
+
+    #[inline]
+    fn try_drain(&mut self, most: usize) -> Result<(), Fault> {
+        for _ in 0..most {
+            let Some(cqe) = self.cq.poll()? else { break };
+            match self.connection_of_qp.get(&cqe.qpn) {
+                Some(&index) if !matches!(cqe.outcome, Outcome::ListDone { .. }) => {
+                    self.complete_on_connection(index.into(), cqe)?;
+                }
+                _ => self.complete_elsewhere(cqe)?,
+            }
+        }
+        Ok(())
+    }
+
+    /// Does what a batch of completions has left to be done.
+    #[inline]
+    pub(super) fn tidy_up(&mut self) {
+        if !(self.doomed.is_empty() && self.hellos.is_empty()) {
+            self.change_connections();
+        }
+        self.pump_flagged();
+        self.settle_list();
+    }
+
+    #[cold]
+    fn change_connections(&mut self) {
+        loop {
+            self.reap();
+            if self.hellos.is_empty() {
+                return;
+            }
+            for hello in std::mem::take(&mut self.hellos) {
+                self.accept_hello(&hello);
+            }
+        }
+    }
+
+    #[inline]
+    pub(super) fn settle_list(&mut self) {
+        if self.failure.is_none() {
+            self.matcher.settle(&mut self.receives);
+            self.receives.ring();
+        }
+    }
+
+    #[inline]
+    fn complete_on_connection(&mut self, index: usize, cqe: Cqe) -> Result<(), Fault> {
+        match cqe.outcome {
+            Outcome::Received { counter, payload, route } => {
+                self.shared.take(counter, payload.len)?;
+                self.confirm(index);
+                self.accept_buffer(index, counter, payload, route);
+                self.shared.give_back(counter);
+            }
+            Outcome::Matched { slot, stage } => {
+                self.confirm(index);
+                self.accept_match(index, slot, stage)?;
+            }
+            Outcome::ReceiveFailed { counter, .. } => {
+                self.shared.take(counter, 0)?;
+                self.shared.give_back(counter);
+                self.doom(index, PeerFailure::Lost);
+            }
+            // The NIC's own requests are in no ring of ours.
+            _ if cqe.qpn != self.connections[index].outbox.pair.number() => {
+                self.doom(index, PeerFailure::Lost);
+            }
+            Outcome::Sent { counter, .. } => {
+                self.retire(index, self.connections[index].outbox.pair.ended_by(counter)?);
+            }
+            Outcome::SendFailed { counter, syndrome } => {
+                self.fail_request(index, counter, syndrome)?
+            }
+            Outcome::ListDone { .. } => return Err(OutOfStep.into()),
+        }
+        Ok(())
+    }
+
+    /// Acts on the success of a connection's oldest `count` requests.
+    #[inline]
+    fn retire(&mut self, index: usize, count: usize) {
+        for _ in 0..count {
+            match self.connections[index].outbox.retire(&mut self.pools) {
+                Some(Meaning::Sent(send)) => self.finish_send(send, index, None),
+                Some(Meaning::Read(receive)) => self.finish_read(receive, index),
+                Some(Meaning::Parted) => {
+                    self.connections[index].farewell.acknowledged = true;
+                    self.advance_farewell(index);
+                }
+                Some(Meaning::Nothing | Meaning::Injected) | None => {}
+            }
+        }
+        self.flag(index);
+    }
+
+    /// Every failed request gets a completion, so those before it that got none have succeeded.
+    #[cold]
+    fn fail_request(&mut self, index: usize, counter: u16, why: u8) -> Result<(), Fault> {
+        self.retire(index, self.connections[index].outbox.pair.ended_by(counter)? - 1);
+        let connection = &mut self.connections[index];
+        // The operation that it was for fails with the connection.
+        self.undelivered +=
+            u64::from(connection.outbox.retire(&mut self.pools) == Some(Meaning::Injected));
+        let silent = matches!(why, syndrome::TRANSPORT_RETRY_EXC_ERR | syndrome::WR_FLUSH_ERR);
+        if !silent {
+            log::warn!(
+                "a request to peer {} failed with {}",
+                connection.peer.index(),
+                syndrome::name(why)
+            );
+        }
+        self.doom(index, if silent { PeerFailure::Lost } else { PeerFailure::Protocol });
+        Ok(())
+    }
+
+    /// Handles a completion of the tag list or of the handshake's queue pair.
+    fn complete_elsewhere(&mut self, cqe: Cqe) -> Result<(), Fault> {
+        match (cqe.outcome, &mut self.receives.list) {
+            (Outcome::ListDone { op, success, .. }, Some(list)) => {
+                list.done(op)?;
+                if op == tag_op::NOOP {
+                    self.matcher.sync_done();
+                } else if op == tag_op::REMOVE
+                    && let Some(receive) = self.matcher.removal_done(success)?
+                {
+                    self.finish_withdrawn(receive);
+                }
+            }
+            (outcome, _) if cqe.qpn == self.datagrams.qpn() => {
+                self.hellos.extend(self.datagrams.complete(outcome)?)
+            }
+            _ => {
+                return Err(Fault(format!("it wrote a completion that nothing explains: {cqe:?}")));
+            }
+        }
+        Ok(())
+    }
+
+    #[cold]
+    fn run_timers(&mut self) {
+        let now = self.nic.device().now();
+        if now < self.next_tick || self.failure.is_some() {
+            return;
+        }
+        self.next_tick = now + TICK;
+        if let Err(error) = self.nic.serve() {
+            return self.fail_device(error.into());
+        }
+        if !self.matcher.has_removals_pending() {
+            self.free_numbers.append(&mut self.stale_numbers);
+        }
+        for index in 0..self.connections.capacity() {
+            match self.connections.get(index).map(|connection| connection.phase) {
+                Some(Phase::Calling | Phase::Wired) => self.remind(index, now),
+                Some(Phase::Ready | Phase::Parting) => self.knock(index, now),
+                Some(Phase::Failed(_)) | None => {}
+            }
+        }
+        self.tidy_up();
+    }
+
+    fn knock(&mut self, index: usize, now: Duration) {
+        let connection = &mut self.connections[index];
+        if now < connection.next_reminder {
+            return;
+        }
+        connection.next_reminder = now + KNOCK_INTERVAL;
+        let waiting = std::mem::take(&mut connection.probed)
+            || connection.awaited > 0
+            || connection.phase == Phase::Parting;
+        if waiting && !connection.outbox.expects_completion() {
+            self.run_errand(index, Errand::Knock);
+        }
+    }
+}

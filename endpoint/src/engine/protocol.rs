@@ -1,0 +1,122 @@
+//! What endpoints say to each other, beside the headers that the NIC defines.
+//!
+//! Every tagged message passes the NIC's list, so that none overtakes another:
+//!
+//! - **Eager**: an EAGER header and the payload. It spends credit.
+//! - **Rendezvous**: an RNDV header. The receiver READs the payload and sends a FIN.
+//! - **Announced**: an EAGER header with an immediate, which is the length. The
+//!   receiver answers a match with [`Control::Pull`], and gets [`Control::Data`].
+//!
+//! The last two carry the sender's number for the send as the header's context.
+
+use tagwire_ring::codes::header_op;
+use zerocopy::big_endian::{U32, U64};
+use zerocopy::{FromBytes, Immutable, IntoBytes};
+
+use crate::address::Nonce;
+use crate::{Address, MAX_TAG};
+
+/// The longest eager payload, and the longest piece of an announced message.
+pub(super) const EAGER_MAX: usize = 8192;
+/// Room for that and any header. An odd number of cache lines spreads buffers over the cache's sets.
+pub(super) const BUFFER_LEN: usize = EAGER_MAX + 64;
+/// An announcement with this immediate has its length as its payload.
+pub(super) const LONG_LENGTH: u32 = u32::MAX;
+/// The Q_Key of handshakes. With the top bit set it would need privilege.
+pub(super) const HANDSHAKE_QKEY: u32 = 0x7461_6777;
+
+/// The tag that the NIC sees: the user's, under the number that the receiver gave the sender.
+#[inline]
+pub(super) fn wire_tag(tag: u64, number: u8) -> u64 {
+    u64::from(number) << MAX_TAG.count_ones() | tag
+}
+
+/// A message that is not matched.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Control {
+    /// Send me up to `capacity` bytes of your `send`, for my `receive`.
+    Pull { send: u32, receive: u32, capacity: u64 },
+    /// The bytes that follow lie at `offset` in a message of `total`.
+    Data { receive: u32, offset: u64, total: u64 },
+    /// More credit. If `dry`, wait for no more: announce what this does not cover.
+    Credit { amount: u32, dry: bool },
+    /// I am closing. This many FINs are on their way to you, some by the NIC's own route.
+    Bye { fins: u64 },
+}
+
+#[derive(Clone, Copy, Debug, FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+pub(super) struct RawControl {
+    opcode: u8,
+    kind: u8,
+    reserved: [u8; 2],
+    small: U32,
+    first: U64,
+    second: U64,
+}
+
+impl Control {
+    pub(super) fn encode(self) -> RawControl {
+        let (kind, small, first, second) = match self {
+            Self::Pull { send, receive, capacity } => (1, send, receive.into(), capacity),
+            Self::Data { receive, offset, total } => (2, receive, offset, total),
+            Self::Credit { amount, dry } => (3, amount, dry.into(), 0),
+            Self::Bye { fins } => (4, 0, fins, 0),
+        };
+        let (small, first, second) = (small.into(), first.into(), second.into());
+        RawControl { opcode: header_op::NO_TAG, kind, reserved: [0; 2], small, first, second }
+    }
+
+    pub(super) fn parse(bytes: &[u8]) -> Option<Self> {
+        let (raw, _) = RawControl::read_from_prefix(bytes).ok()?;
+        let (small, first, second) = (raw.small.get(), raw.first.get(), raw.second.get());
+        Some(match raw.kind {
+            1 => Self::Pull { send: small, receive: first.try_into().ok()?, capacity: second },
+            2 => Self::Data { receive: small, offset: first, total: second },
+            3 => Self::Credit { amount: small, dry: first != 0 },
+            4 => Self::Bye { fins: first },
+            _ => return None,
+        })
+    }
+}
+
+/// How far the sender of a [`Hello`] has come.
+pub(super) mod stage {
+    /// It has not heard from you.
+    pub const CALLING: u8 = 0;
+    /// Its queue pairs are connected to yours.
+    pub const WIRED: u8 = 1;
+    /// It also knows that yours are.
+    pub const READY: u8 = 2;
+    /// It is not the endpoint that you wanted.
+    pub const STALE: u8 = 3;
+    /// It will not connect.
+    pub const REFUSED: u8 = 4;
+    /// It is closing.
+    pub const CLOSED: u8 = 5;
+}
+
+/// The one datagram of the handshake. Each says all that the sender has to say, so any may be lost.
+#[derive(Clone, Copy, Debug, FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+pub(super) struct Hello {
+    pub(super) from: [u8; Address::LEN],
+    pub(super) to: Nonce,
+    /// One of [`stage`].
+    pub(super) stage: u8,
+    pub(super) terms: Terms,
+}
+
+/// One side's half of a connection.
+#[derive(Clone, Copy, Debug, FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+pub(super) struct Terms {
+    /// For the top of your tags; 0 if there was none to give.
+    pub(super) number: u8,
+    pub(super) mtu: u8,
+    pub(super) log_reads_served: u8,
+    pub(super) sending_qpn: U32,
+    pub(super) receiving_qpn: U32,
+    pub(super) psn: U32,
+    pub(super) credit: U32,
+}

@@ -1,0 +1,84 @@
+//! A message that has arrived and has no receive yet.
+
+use tagwire_hal::Span;
+
+use super::protocol::EAGER_MAX;
+
+/// The most that fits in the record itself.
+const TINY: usize = 22;
+/// Longer payloads are stored in multiples of this.
+const GRAIN: usize = 64;
+/// Freed storage is kept, up to this much, so that a warm endpoint allocates nothing.
+const SPARE_BYTES: usize = 1 << 20;
+
+/// The bytes that a payload of `len` takes outside its record.
+#[inline]
+pub(super) const fn stored_len(len: usize) -> usize {
+    if len <= TINY { 0 } else { len.next_multiple_of(GRAIN) }
+}
+
+#[derive(Debug)]
+pub(super) enum Waiting {
+    Tiny { len: u8, bytes: [u8; TINY] },
+    Stored { len: u16, bytes: Box<[u8]> },
+    Announced { send: u32, len: u64 },
+    Rendezvous { send: u32, len: u32, key: u32, address: u64 },
+}
+
+impl Waiting {
+    pub(super) fn len(&self) -> usize {
+        match *self {
+            Self::Tiny { len, .. } => len.into(),
+            Self::Stored { len, .. } => len.into(),
+            Self::Announced { len, .. } => len as usize,
+            Self::Rendezvous { len, .. } => len as usize,
+        }
+    }
+
+    /// The payload, if it came with the message.
+    pub(super) fn payload(&self) -> Option<&[u8]> {
+        match self {
+            Self::Tiny { bytes, .. } => Some(&bytes[..self.len()]),
+            Self::Stored { bytes, .. } => Some(&bytes[..self.len()]),
+            Self::Announced { .. } | Self::Rendezvous { .. } => None,
+        }
+    }
+}
+
+/// Storage for eager payloads, so that a receive buffer can go straight back to the NIC.
+pub(super) struct Storage {
+    /// By size, in grains.
+    spare: Vec<Vec<Box<[u8]>>>,
+    spare_bytes: usize,
+}
+
+impl Storage {
+    pub(super) fn new() -> Self {
+        Self { spare: vec![Vec::new(); EAGER_MAX / GRAIN + 1], spare_bytes: 0 }
+    }
+
+    /// Copies a payload of at most [`EAGER_MAX`] bytes.
+    pub(super) fn keep(&mut self, payload: Span<'_>) -> Waiting {
+        let (len, stored) = (payload.size(), stored_len(payload.size()));
+        if stored == 0 {
+            let mut bytes = [0; TINY];
+            payload.read(0, &mut bytes[..len]);
+            return Waiting::Tiny { len: len as u8, bytes };
+        }
+        let reused = self.spare[stored / GRAIN].pop().inspect(|_| self.spare_bytes -= stored);
+        let mut bytes = reused.unwrap_or_else(|| vec![0; stored].into());
+        payload.read(0, &mut bytes[..len]);
+        Waiting::Stored { len: len as u16, bytes }
+    }
+
+    pub(super) fn recycle(&mut self, message: Waiting) {
+        if let Waiting::Stored { bytes, .. } = message
+            && self.spare_bytes + bytes.len() <= SPARE_BYTES
+        {
+            self.spare_bytes += bytes.len();
+            self.spare[bytes.len() / GRAIN].push(bytes);
+        }
+    }
+}
+
+const _: () = assert!(size_of::<Waiting>() <= 24);

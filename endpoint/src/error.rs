@@ -1,0 +1,206 @@
+//! What can go wrong. Each message names the cause and the remedy.
+
+use std::fmt;
+use std::sync::Arc;
+
+use crate::{Buffer, Envelope, MAX_INJECT, MAX_TAG, Peer};
+
+/// Why a call or an operation failed.
+#[derive(Clone, Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum Error {
+    /// A limit is reached. Nothing has changed, and the call can be made again.
+    #[error("try again: {0}")]
+    TryAgain(Limit),
+
+    /// The message was longer than the buffer, which holds its beginning.
+    #[error(
+        "a message of {} bytes was cut to the {capacity} that its buffer holds; post a larger \
+         buffer, or probe for the length first",
+        message.len
+    )]
+    #[non_exhaustive]
+    Truncated {
+        /// The message, with its full length.
+        message: Envelope,
+        /// The buffer's length.
+        capacity: usize,
+    },
+
+    /// The receive was cancelled before it had a message.
+    #[error("the receive was cancelled")]
+    Cancelled,
+
+    /// The peer cannot be reached, now or later. Other peers are not affected.
+    #[error("peer {} {cause}", peer.index())]
+    #[non_exhaustive]
+    Peer {
+        /// The peer.
+        peer: Peer,
+        /// What became of it.
+        cause: PeerFailure,
+    },
+
+    /// The [`Peer`] is not one of this endpoint's.
+    #[error("this endpoint has no such peer; use one that its own `insert` or a message gave")]
+    UnknownPeer,
+
+    /// A tag is above [`MAX_TAG`].
+    #[error("the tag {0:#x} is too wide; tags go up to {MAX_TAG:#x}")]
+    TagTooWide(u64),
+
+    /// An inject is longer than [`MAX_INJECT`].
+    #[error("{0} bytes are too many to inject; use `send` for more than {MAX_INJECT}")]
+    TooLongToInject(usize),
+
+    /// The endpoint has as many connections as it was opened for.
+    #[error("the endpoint has its limit of {0} connections; raise it with `Builder::connections`")]
+    TooManyConnections(usize),
+
+    /// When the endpoint closed, this many messages were not known to have arrived.
+    #[error(
+        "{0} messages had not been delivered when the endpoint closed; their peers had failed, \
+         or did not post receives in time"
+    )]
+    Undelivered(u64),
+
+    /// An address cannot be used.
+    #[error(transparent)]
+    Address(#[from] AddressError),
+
+    /// A setting has a value that it does not accept.
+    #[error(transparent)]
+    Setting(#[from] SettingError),
+
+    /// The device could not be opened, could not be given memory, or has failed.
+    #[error(transparent)]
+    Device(DeviceError),
+}
+
+/// The limit behind [`Error::TryAgain`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
+pub enum Limit {
+    /// See [`crate::Builder::send_limit`].
+    #[error("this peer has its limit of sends; read a completion first")]
+    Sends,
+    /// See [`crate::Builder::receive_limit`].
+    #[error("the endpoint has its limit of receives; read a completion first")]
+    Receives,
+    /// 65,536 injected messages are waiting at the sender for this peer to take them.
+    #[error("65,536 injected messages wait for this peer; poll until it has received some")]
+    Injects,
+}
+
+/// What became of a peer.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
+pub enum PeerFailure {
+    /// The handshake's deadline passed.
+    #[error(
+        "never answered: its process is stopped, or has ended and its address is stale; check \
+         that it runs and swap addresses again, or raise TAGWIRE_CONNECT_TIMEOUT"
+    )]
+    NoAnswer,
+    /// Another endpoint answers where the address points.
+    #[error("has a stale address: a newer endpoint has taken its place; swap addresses again")]
+    Stale,
+    /// It has no room for another connection, or has given up on this endpoint.
+    #[error(
+        "refused the connection: it is out of connections or locked memory, or has given up on \
+         this endpoint; see its log"
+    )]
+    Refused,
+    /// It closed its endpoint.
+    #[error("has closed its endpoint; finish all exchanges with a peer before it closes")]
+    Closed,
+    /// Its NIC stopped acknowledging.
+    #[error("has stopped acknowledging: its process has died or its link is down; check its host")]
+    Lost,
+    /// It sent something that the protocol does not allow.
+    #[error("broke the protocol; check that both sides run the same release of tagwire")]
+    Protocol,
+}
+
+/// Why an address cannot be used.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
+pub enum AddressError {
+    /// Its length or checksum is wrong.
+    #[error(
+        "the address is damaged; pass on all 32 bytes (or 64 hex digits) of the peer's address \
+         unchanged"
+    )]
+    Damaged,
+    /// It comes from a release with another protocol.
+    #[error("the address is from a release with another protocol; run one release everywhere")]
+    OtherRelease,
+    /// It is an emulated NIC's that ours cannot reach.
+    #[error(
+        "the address is that of an emulated NIC on another host, in another network namespace or \
+         of another user; emulated NICs reach only their own user's on one host, so run both \
+         sides there, or use cards"
+    )]
+    OtherEmulator,
+    /// It is a card's, and this endpoint is on the emulator.
+    #[error(
+        "the address is that of a card, and this endpoint is on the emulator; bind a card to \
+         vfio-pci and name it in TAGWIRE_DEVICE, or run both sides on the emulator"
+    )]
+    CardFromEmulator,
+    /// It is an emulated NIC's, and this endpoint is on a card.
+    #[error(
+        "the address is that of an emulated NIC, and this endpoint is on a card; give the peer a \
+         card in its TAGWIRE_DEVICE, or run both sides on the emulator"
+    )]
+    EmulatorFromCard,
+    /// It is on another InfiniBand subnet.
+    #[error(
+        "the address is on another InfiniBand subnet; use ports that one subnet manager serves"
+    )]
+    OtherSubnet,
+}
+
+/// A setting's value is not one that it accepts.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("{setting} cannot be {value:?}; it accepts {accepts}")]
+pub struct SettingError {
+    pub(crate) setting: &'static str,
+    pub(crate) value: Box<str>,
+    pub(crate) accepts: &'static str,
+}
+
+/// A failure of the device. Its message says what to do.
+#[derive(Clone, Debug)]
+pub struct DeviceError(Arc<dyn std::error::Error + Send + Sync>);
+
+impl fmt::Display for DeviceError {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.0.fmt(f)
+    }
+}
+
+impl std::error::Error for DeviceError {}
+
+impl Error {
+    pub(crate) fn device(cause: impl Into<tagwire_driver::Error>) -> Self {
+        Self::Device(DeviceError(Arc::new(cause.into())))
+    }
+}
+
+/// An operation that was not accepted, and its buffer.
+#[derive(Debug, thiserror::Error)]
+#[error("{error}")]
+#[non_exhaustive]
+pub struct Rejected {
+    /// Why.
+    pub error: Error,
+    /// The buffer, untouched.
+    pub buffer: Buffer,
+}
+
+impl From<Rejected> for Error {
+    fn from(rejected: Rejected) -> Self {
+        rejected.error
+    }
+}

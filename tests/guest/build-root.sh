@@ -1,0 +1,47 @@
+#!/usr/bin/env bash
+# Builds the folder that holds QEMU, the guest's kernel and programs, and the
+# outside headers, all from Debian's packages. Prints its path.
+#
+# The folder is cached under a name derived from this script, so it is built
+# once for each recipe. Building needs root.
+set -euo pipefail
+
+mirror=${DEBIAN_MIRROR:-http://deb.debian.org/debian}
+cache=${TAGWIRE_GUEST_CACHE:-${XDG_CACHE_HOME:-$HOME/.cache}/tagwire}
+root=$cache/guest-$(sha256sum <"$0" | cut -c1-12)
+
+if [ ! -d "$root" ]; then
+    if [ "$(id -u)" != 0 ]; then
+        echo "building the guest needs root: run 'sudo make guest-test'" >&2
+        exit 1
+    fi
+    mkdir -p "$cache"
+    rm -rf "$root.partial"
+    {
+        apt-get update
+        apt-get install -y --no-install-recommends mmdebstrap gcc libc6-dev xz-utils
+        # The kernel is unpacked, not installed, which spares initramfs-tools.
+        # shellcheck disable=SC2016 # the hooks are expanded by mmdebstrap's shell
+        mmdebstrap --variant=apt --skip=chroot/mount \
+            --dpkgopt='path-exclude=/usr/share/doc/*' \
+            --dpkgopt='path-exclude=/usr/share/man/*' \
+            --dpkgopt='path-exclude=/usr/share/locale/*' \
+            --include=busybox-static,kmod,libibverbs-dev \
+            --customize-hook='chroot "$1" apt-get install -y --no-install-recommends -t trixie-backports qemu-system-x86' \
+            --customize-hook='chroot "$1" sh -ec "
+                cd /tmp
+                image=\$(apt-cache depends linux-image-amd64/trixie | awk \"/Depends:/{print \\\$2}\")
+                version=\${image#linux-image-}
+                apt-get download \$image linux-headers-\${version%-amd64}-common
+                for deb in *.deb; do dpkg-deb -x \$deb /tmp/kernel; done
+                mv kernel/boot/vmlinuz-* /boot/vmlinuz
+                mv kernel/usr/lib/modules /usr/lib/
+                mkdir -p /usr/src/linux/include/linux
+                mv kernel/usr/src/*-common/include/linux/mlx5 /usr/src/linux/include/linux/
+                rm -r kernel *.deb
+                depmod \$version"' \
+            trixie "$root.partial" "deb $mirror trixie main" "deb $mirror trixie-backports main"
+    } >&2
+    mv "$root.partial" "$root"
+fi
+echo "$root"

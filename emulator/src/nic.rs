@@ -92,7 +92,7 @@ impl Nic {
     }
 
     /// Does a batch of whatever there is to do, and says whether there was any.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn run(&mut self) -> bool {
         let mut progress = false;
         for link in (0..self.port.incoming.len()).rev() {
@@ -140,7 +140,7 @@ impl Nic {
         })
     }
 
-    #[inline]
+    #[inline(never)]
     fn receive(&mut self, link: usize, budget: usize) -> bool {
         let consumer = &mut self.port.incoming[link];
         for _ in 0..budget {
@@ -167,6 +167,7 @@ impl Nic {
         true
     }
 
+    #[inline(never)]
     fn judge(&mut self, link: usize, budget: usize) -> bool {
         let Some(producer) = self.port.outgoing.get_mut(link) else { return false };
         let Ok(ready) = producer.look_for_verdicts() else {
@@ -184,6 +185,7 @@ impl Nic {
         ready > 0
     }
 
+    #[inline(never)]
     fn send_from_ready(&mut self, position: usize, budget: usize) -> bool {
         let Some(number) = self.transport.ready.remove(position) else { return false };
         if let Some(qp) = self.qps.get_mut(number) {
@@ -213,6 +215,7 @@ impl Nic {
         (progress, turn)
     }
 
+    #[inline(never)]
     fn run_timers(&mut self) -> bool {
         let now = self.transport.clock.now();
         let mut any = false;
@@ -227,6 +230,7 @@ impl Nic {
         any
     }
 
+    #[inline(never)]
     fn send_aborts(&mut self) -> bool {
         let waiting = self.transport.aborts.len();
         self.transport.aborts.retain(|(lid, header)| {
@@ -254,6 +258,7 @@ impl Nic {
     }
 
     /// Takes in new links, and fails what was under way to NICs that have gone.
+    #[inline(never)]
     pub(crate) fn read_news(&mut self) {
         for link in self.port.read_news() {
             // What it sent and acknowledged before it went still counts.

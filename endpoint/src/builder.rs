@@ -117,6 +117,6 @@ fn within(
 ) -> Result<usize, SettingError> {
     match value {
         1.. if value <= most => Ok(value),
-        _ => Err(SettingError { setting, value: value.to_string().into(), accepts }),
+        _ => Err(SettingError::new(setting, &value.to_string(), accepts)),
     }
 }

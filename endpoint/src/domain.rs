@@ -1,36 +1,34 @@
 //! One engine behind its lock, shared by application threads and the helper.
 
 use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering};
-use std::sync::{Condvar, Mutex, MutexGuard};
+use std::sync::{Condvar, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
-use tagwire_hal::{Device, Idle};
+use tagwire_hal::{BiasedLock, Device, Idle};
 
 use crate::engine::Engine;
 use crate::host::Host;
 
 /// How long a wait polls before it leaves the work to the helper and sleeps.
 const SPIN: Duration = Duration::from_micros(500);
-const POISONED: &str = "another thread panicked inside this endpoint";
 
 pub(crate) struct Domain {
-    engine: Mutex<Engine>,
+    engine: BiasedLock<Engine>,
     /// Written under the lock, and read by the helper without it.
     polls: AtomicU64,
     sleepers: AtomicUsize,
-    news: Condvar,
+    /// How often sleepers have been told to look again.
+    alarms: Mutex<u64>,
+    alarm: Condvar,
 }
 
 impl Domain {
     pub(crate) fn new(engine: Engine) -> Self {
-        Self {
-            engine: Mutex::new(engine),
-            polls: 0.into(),
-            sleepers: 0.into(),
-            news: Condvar::new(),
-        }
+        let (polls, sleepers, alarms, alarm) = Default::default();
+        Self { engine: BiasedLock::new(engine), polls, sleepers, alarms, alarm }
     }
 
+    #[inline]
     pub(crate) fn polls(&self) -> u64 {
         self.polls.load(Ordering::Relaxed)
     }
@@ -44,32 +42,47 @@ impl Domain {
         self.engine.is_poisoned()
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn with<R>(&self, action: impl FnOnce(&mut Engine) -> R) -> R {
-        let mut engine = self.engine.lock().expect(POISONED);
-        let result = action(&mut engine);
-        self.unlock(engine);
-        result
+        self.engine.with(
+            #[inline(always)]
+            |engine| {
+                assert!(!self.is_poisoned(), "an earlier call panicked inside this endpoint");
+                let result = action(engine);
+                if self.has_sleepers() {
+                    self.wake_sleepers(engine);
+                }
+                result
+            },
+        )
     }
 
-    #[inline]
-    fn unlock(&self, engine: MutexGuard<'_, Engine>) {
-        let wake = self.has_sleepers() && engine.has_news();
-        drop(engine);
-        if wake {
-            self.news.notify_all();
+    fn alarms(&self) -> MutexGuard<'_, u64> {
+        self.alarms.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    #[cold]
+    fn wake_sleepers(&self, engine: &Engine) {
+        if engine.has_news() {
+            *self.alarms() += 1;
+            self.alarm.notify_all();
         }
     }
 
     /// Makes progress, and then looks for something. `eager` has it make
     /// progress even while completions are waiting to be read.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn poll<R>(&self, eager: bool, look: impl FnOnce(&mut Engine) -> R) -> R {
-        let (idle, found) = self.with(|engine| {
-            let polls = self.polls() + 1;
-            self.polls.store(polls, Ordering::Relaxed);
-            (engine.poll(polls, eager), look(engine))
-        });
+        let mut idle = Idle::Poll;
+        let found = self.with(
+            #[inline(always)]
+            |engine| {
+                let polls = self.polls() + 1;
+                self.polls.store(polls, Ordering::Relaxed);
+                idle = engine.poll(polls, eager);
+                look(engine)
+            },
+        );
         if idle == Idle::Yield {
             std::thread::yield_now();
         }
@@ -83,37 +96,49 @@ impl Domain {
         timeout: Duration,
         mut look: impl FnMut(&mut Engine) -> Option<R>,
     ) -> Option<R> {
-        if let Some(found) = self.poll(false, &mut look) {
-            return Some(found);
-        }
         let device = host.nic.device();
-        let start = device.now();
         let spin = if host.helper.is_some() { timeout.min(SPIN) } else { timeout };
-        while device.now() - start < spin {
+        let mut start = None;
+        loop {
             // The clock costs more than a poll.
             if let Some(found) = (0..16).find_map(|_| self.poll(false, &mut look)) {
                 return Some(found);
             }
+            let now = device.now();
+            let waited = now - *start.get_or_insert(now);
+            if waited >= timeout {
+                return None;
+            }
+            if waited >= spin {
+                return self.sleep_on(host, now.saturating_add(timeout - waited), look);
+            }
         }
-        let left = timeout.checked_sub(device.now() - start)?;
-
-        self.sleepers.fetch_add(1, Ordering::Relaxed);
-        device.wake();
-        let mut found = None;
-        let keep_waiting = |engine: &mut Engine| {
-            found = look(engine);
-            found.is_none()
-        };
-        drop(self.news.wait_timeout_while(self.engine.lock().expect(POISONED), left, keep_waiting));
-        self.sleepers.fetch_sub(1, Ordering::Relaxed);
-        found
     }
 
-    /// The helper's turn. Says whether there is more to do at once, or nothing if the lock is taken.
-    pub(crate) fn serve_unattended(&self) -> Option<bool> {
-        let mut engine = self.engine.try_lock().ok()?;
-        let more = engine.serve_unattended();
-        self.unlock(engine);
-        Some(more)
+    /// Leaves the work to the helper until `look` finds something, or `deadline` passes.
+    fn sleep_on<R>(
+        &self,
+        host: &Host,
+        deadline: Duration,
+        mut look: impl FnMut(&mut Engine) -> Option<R>,
+    ) -> Option<R> {
+        let device = host.nic.device();
+        self.sleepers.fetch_add(1, Ordering::Relaxed);
+        device.wake();
+        let found = loop {
+            // Alarms are raised under the engine's lock, so none falls between these two.
+            let (found, seen) = self.engine.with(|engine| (look(engine), *self.alarms()));
+            match deadline.checked_sub(device.now()) {
+                Some(left) if found.is_none() => {
+                    drop(
+                        self.alarm
+                            .wait_timeout_while(self.alarms(), left, |alarms| *alarms == seen),
+                    );
+                }
+                _ => break found,
+            }
+        };
+        self.sleepers.fetch_sub(1, Ordering::Relaxed);
+        found
     }
 }

@@ -163,11 +163,21 @@ pub enum AddressError {
 
 /// A setting's value is not one that it accepts.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
-#[error("{setting} cannot be {value:?}; it accepts {accepts}")]
+#[error("{setting} cannot be {explanation}")]
 pub struct SettingError {
-    pub(crate) setting: &'static str,
-    pub(crate) value: Box<str>,
-    pub(crate) accepts: &'static str,
+    setting: &'static str,
+    explanation: Box<str>,
+}
+
+impl SettingError {
+    pub(crate) fn new(setting: &'static str, value: &str, accepts: &str) -> Self {
+        Self { setting, explanation: format!("{value:?}; it accepts {accepts}").into() }
+    }
+
+    /// The same mistake, in the setting that is called `setting`.
+    pub(crate) fn of(self, setting: &'static str) -> Self {
+        Self { setting, ..self }
+    }
 }
 
 /// A failure of the device. Its message says what to do.

@@ -14,6 +14,7 @@ use tagwire_hal::Device;
 
 use crate::backend::Nic;
 use crate::domain::Domain;
+use crate::engine::Engine;
 
 const TICK: Duration = Duration::from_millis(1);
 /// Timers and health need a look this often, interrupt or not.
@@ -103,10 +104,7 @@ impl Charge {
         if now < self.polled_at + TICK && !self.domain.has_sleepers() {
             return TICK;
         }
-        match self.domain.serve_unattended() {
-            Some(true) => Duration::ZERO,
-            Some(false) => LONGEST_SLEEP,
-            None => TICK,
-        }
+        let more = !self.domain.is_poisoned() && self.domain.with(Engine::serve_unattended);
+        if more { Duration::ZERO } else { LONGEST_SLEEP }
     }
 }

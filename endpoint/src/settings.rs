@@ -59,7 +59,7 @@ impl FromStr for Device {
         };
         let accepts =
             "auto, emu, emu:tags=N with N from 0 to 4095, or a PCI address such as 0000:3b:00.0";
-        device.ok_or_else(|| SettingError { setting: "the device", value: text.into(), accepts })
+        device.ok_or_else(|| SettingError::new("the device", text, accepts))
     }
 }
 
@@ -95,11 +95,7 @@ impl FromStr for Offload {
             "auto" => Ok(Self::Auto),
             "always" => Ok(Self::Always),
             "off" | "never" | "none" => Ok(Self::Off),
-            _ => Err(SettingError {
-                setting: "offload",
-                value: text.into(),
-                accepts: "auto, always or off",
-            }),
+            _ => Err(SettingError::new("offload", text, "auto, always or off")),
         }
     }
 }
@@ -119,14 +115,14 @@ pub(crate) fn parse_seconds(text: &str) -> Result<Duration, SettingError> {
     let accepts = "a number of seconds, or 0 to wait for ever";
     number
         .and_then(|seconds| Duration::try_from_secs_f64(seconds).ok())
-        .ok_or_else(|| SettingError { setting: "a timeout", value: text.into(), accepts })
+        .ok_or_else(|| SettingError::new("a timeout", text, accepts))
 }
 
 pub(crate) fn parse_switch(text: &str) -> Result<bool, SettingError> {
     match text.trim().to_ascii_lowercase().as_str() {
         "1" | "on" | "yes" | "y" | "true" => Ok(true),
         "0" | "off" | "no" | "n" | "false" => Ok(false),
-        _ => Err(SettingError { setting: "a switch", value: text.into(), accepts: "1 or 0" }),
+        _ => Err(SettingError::new("a switch", text, "1 or 0")),
     }
 }
 
@@ -139,7 +135,7 @@ pub(crate) fn or_variable<T>(
     let text = std::env::var_os(name).unwrap_or_default();
     match text.to_string_lossy().trim() {
         text if chosen.is_some() || text.is_empty() => Ok(chosen),
-        text => parse(text).map(Some).map_err(|error| SettingError { setting: name, ..error }),
+        text => parse(text).map(Some).map_err(|error| error.of(name)),
     }
 }
 

@@ -34,33 +34,33 @@ impl Span<'_> {
     /// # Safety
     /// The bytes stay mapped for the span's lifetime. They are writable, and
     /// under no reference, wherever the span is used to write.
-    #[inline]
+    #[inline(always)]
     pub unsafe fn from_raw(start: NonNull<u8>, len: usize) -> Self {
         Self { start, len, owner: PhantomData }
     }
 
     /// The window's size.
-    #[inline]
+    #[inline(always)]
     pub fn size(self) -> usize {
         self.len
     }
 
     /// The window's first byte.
-    #[inline]
+    #[inline(always)]
     pub fn start(self) -> NonNull<u8> {
         self.start
     }
 
     /// A part of the window.
-    #[inline]
+    #[inline(always)]
     #[must_use]
     pub fn part(self, offset: usize, len: usize) -> Self {
-        assert!(offset <= self.len && len <= self.len - offset, "outside the span");
+        assert!(len <= self.len && offset <= self.len - len, "outside the span");
         // SAFETY: the offset is within the window, as just checked.
         Self { start: unsafe { self.start.add(offset) }, len, owner: PhantomData }
     }
 
-    #[inline]
+    #[inline(always)]
     fn atomics<A>(&self, offset: usize, len: usize) -> &[A] {
         let start = self.part(offset, len).start.cast::<A>();
         assert!(start.is_aligned() && len.is_multiple_of(size_of::<A>()), "a misaligned word");
@@ -70,19 +70,19 @@ impl Span<'_> {
     }
 
     /// Reads a big-endian word.
-    #[inline]
+    #[inline(always)]
     pub fn load_be32(self, offset: usize) -> u32 {
         u32::from_be(self.atomics::<AtomicU32>(offset, 4)[0].load(Ordering::Relaxed))
     }
 
     /// Writes a big-endian word.
-    #[inline]
+    #[inline(always)]
     pub fn store_be32(self, offset: usize, value: u32) {
         self.atomics::<AtomicU32>(offset, 4)[0].store(value.to_be(), Ordering::Relaxed);
     }
 
     /// Copies out a descriptor of whole 64-bit words, reading each exactly once.
-    #[inline]
+    #[inline(always)]
     pub fn load<T: FromBytes + IntoBytes>(self, offset: usize) -> T {
         let mut value = T::new_zeroed();
         self.load_into(offset, value.as_mut_bytes());
@@ -90,7 +90,7 @@ impl Span<'_> {
     }
 
     /// Like [`Span::load`], into the caller's bytes.
-    #[inline]
+    #[inline(always)]
     pub fn load_into(self, offset: usize, bytes: &mut [u8]) {
         let words = self.atomics::<AtomicU64>(offset, bytes.len());
         for (place, word) in bytes.as_chunks_mut::<WORD>().0.iter_mut().zip(words) {
@@ -99,7 +99,7 @@ impl Span<'_> {
     }
 
     /// Copies in a descriptor of whole 64-bit words.
-    #[inline]
+    #[inline(always)]
     pub fn store<T: IntoBytes + Immutable + ?Sized>(self, offset: usize, value: &T) {
         let bytes = value.as_bytes();
         let words = self.atomics::<AtomicU64>(offset, bytes.len());
@@ -109,35 +109,37 @@ impl Span<'_> {
     }
 
     /// Copies in a ring entry whose last word hands it to the other side.
-    #[inline]
+    #[inline(always)]
     pub fn publish<T: IntoBytes + Immutable>(self, offset: usize, entry: &T) {
+        let place = self.part(offset, size_of::<T>());
         let (body, last) = entry.as_bytes().split_at(size_of::<T>() - WORD);
-        self.store(offset, body);
+        place.store(0, body);
         crate::barrier::to_device();
-        self.store(offset + body.len(), last);
+        place.store(body.len(), last);
     }
 
     /// Copies out a ring entry, if its last word says that it is `ready`.
-    #[inline]
+    #[inline(always)]
     pub fn acquire<T: FromBytes + IntoBytes>(
         self,
         offset: usize,
         ready: impl FnOnce([u8; WORD]) -> bool,
     ) -> Option<T> {
-        let last: [u8; WORD] = self.load(offset + size_of::<T>() - WORD);
+        let place = self.part(offset, size_of::<T>());
+        let last: [u8; WORD] = place.load(size_of::<T>() - WORD);
         if !ready(last) {
             return None;
         }
         crate::barrier::from_device();
         let mut entry = T::new_zeroed();
         let (body, end) = entry.as_mut_bytes().split_at_mut(size_of::<T>() - WORD);
-        self.load_into(offset, body);
+        place.load_into(0, body);
         end.copy_from_slice(&last);
         Some(entry)
     }
 
     /// Copies out payload.
-    #[inline]
+    #[inline(always)]
     pub fn read(self, offset: usize, bytes: &mut [u8]) {
         let source = self.part(offset, bytes.len());
         // SAFETY: the source is mapped, the destination is ours, and any bytes are valid.
@@ -145,7 +147,7 @@ impl Span<'_> {
     }
 
     /// Copies in payload.
-    #[inline]
+    #[inline(always)]
     pub fn write(self, offset: usize, bytes: &[u8]) {
         let target = self.part(offset, bytes.len());
         // SAFETY: the target is writable by `from_raw`'s contract.
@@ -153,7 +155,7 @@ impl Span<'_> {
     }
 
     /// Copies in the whole of `source`.
-    #[inline]
+    #[inline(always)]
     pub fn copy_from(self, offset: usize, source: Span<'_>) {
         let target = self.part(offset, source.len);
         // SAFETY: both are mapped, the target is writable, and `copy` allows overlap.
@@ -202,10 +204,14 @@ impl Pages {
     }
 
     /// A window on all the pages.
-    #[inline]
+    #[inline(always)]
     pub fn span(&self) -> Span<'_> {
-        // SAFETY: the pages stay mapped while they are borrowed.
-        unsafe { Span::from_raw(self.start, self.len) }
+        // SAFETY: the pages stay mapped while they are borrowed, and `mmap`
+        // gives whole pages. Saying so spares callers their checks of alignment.
+        unsafe {
+            std::hint::assert_unchecked(self.start.addr().get().is_multiple_of(64));
+            Span::from_raw(self.start, self.len)
+        }
     }
 }
 

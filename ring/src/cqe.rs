@@ -198,7 +198,7 @@ pub struct Cqe {
 
 impl Cqe {
     /// Parses a copy of an entry whose owner has been checked.
-    #[inline]
+    #[inline(always)]
     pub fn parse(raw: &RawCqe) -> Result<Self, Malformed> {
         // No queue is created with scatter-to-CQE or compression.
         if raw.ownership.format() != 0 {
@@ -219,7 +219,7 @@ impl Cqe {
         Ok(Self { qpn: raw.origin.qpn(), outcome })
     }
 
-    #[inline]
+    #[inline(always)]
     fn parse_arrival(raw: &RawCqe, opcode: u8) -> Result<Outcome, Malformed> {
         let payload = || match opcode {
             completion::NO_PACKET => Err(Malformed::value("an arrival's opcode", opcode)),
@@ -255,7 +255,7 @@ impl Cqe {
     }
 
     /// The entry's bytes, with the ownership bit clear.
-    #[inline]
+    #[inline(always)]
     pub fn encode(&self) -> RawCqe {
         let mut raw = RawCqe::new_zeroed();
         raw.origin.set_qpn(self.qpn & 0xff_ffff);
@@ -305,7 +305,7 @@ impl RawCqe {
         self.app_op = op;
     }
 
-    #[inline]
+    #[inline(always)]
     fn set_payload(&mut self, payload: Option<Payload>) {
         let Some(Payload { len, immediate }) = payload else {
             return self.ownership.set_opcode(completion::NO_PACKET);

@@ -65,7 +65,7 @@ impl<D: Device> CompletionQueue<D> {
     }
 
     /// Takes the next entry.
-    #[inline]
+    #[inline(always)]
     pub fn poll(&mut self) -> Result<Option<Cqe>, Error> {
         let span = self.memory.span();
         let Some(raw) = span.acquire::<RawCqe>(self.offset(), |last| self.hands_over(last)) else {

@@ -87,7 +87,7 @@ impl<D: Device> SharedQueue<D> {
     }
 
     /// Takes the buffer that a completion names from the NIC, until [`SharedQueue::give_back`].
-    #[inline]
+    #[inline(always)]
     pub fn take(&mut self, index: u16, len: u32) -> Result<(), Error> {
         if len as usize > self.shape.buffer_len {
             return Err(Error::impossible("a received length", len));
@@ -105,7 +105,7 @@ impl<D: Device> SharedQueue<D> {
     }
 
     /// Makes a taken buffer the tail, which frees the old tail for the NIC.
-    #[inline]
+    #[inline(always)]
     pub fn give_back(&mut self, index: u16) {
         let freed = usize::from(std::mem::replace(&mut self.tail, index));
         self.ring.span().store(freed * ENTRY, &LinkSegment::to(index));

@@ -7,10 +7,9 @@
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering, fence};
-use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
-use tagwire_hal::{Idle, Signal};
+use tagwire_hal::{BiasedLock, Idle, Signal};
 
 use crate::Config;
 use crate::clock::Clock;
@@ -36,7 +35,7 @@ pub(super) struct State {
 }
 
 pub(super) struct Runner {
-    state: Mutex<State>,
+    pub(super) state: BiasedLock<State>,
     signal: Signal,
     /// Readable when the subnet has news.
     news: Option<OwnedFd>,
@@ -49,7 +48,7 @@ pub(super) struct Runner {
 impl Runner {
     pub(super) fn new(nic: Nic, news: Option<OwnedFd>) -> io::Result<Self> {
         Ok(Self {
-            state: Mutex::new(State { nic, vectors: None, asleep: false, empty_polls: 0 }),
+            state: BiasedLock::new(State { nic, vectors: None, asleep: false, empty_polls: 0 }),
             signal: Signal::new()?,
             news,
             interrupted: AtomicBool::new(false),
@@ -65,23 +64,22 @@ impl Runner {
         Self::new(Nic::new(config, Box::new(subnet), clock), Some(news))
     }
 
-    #[inline]
-    pub(super) fn lock(&self) -> MutexGuard<'_, State> {
-        self.state.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-
     /// Does something to the NIC, and then whatever that makes necessary.
-    #[inline]
+    #[inline(always)]
     pub(super) fn with<R>(&self, action: impl FnOnce(&mut Nic) -> R) -> R {
-        let mut state = self.lock();
-        let result = action(&mut state.nic);
-        if state.asleep && state.nic.needs_attention() {
-            self.rouse(&mut state);
-        }
-        if self.deliver(&mut state) {
-            self.signal.raise();
-        }
-        result
+        self.state.with(
+            #[inline(always)]
+            |state| {
+                let result = action(&mut state.nic);
+                if state.asleep && state.nic.needs_attention() {
+                    self.rouse(state);
+                }
+                if self.deliver(state) {
+                    self.signal.raise();
+                }
+                result
+            },
+        )
     }
 
     #[cold]
@@ -91,11 +89,13 @@ impl Runner {
     }
 
     /// Passes on the vectors that have fired, and says whether they are the waiter's.
-    #[inline]
+    #[inline(always)]
     fn deliver(&self, state: &mut State) -> bool {
-        if state.nic.transport.host.interrupts == 0 {
-            return false;
-        }
+        state.nic.transport.host.interrupts != 0 && self.deliver_fired(state)
+    }
+
+    #[cold]
+    fn deliver_fired(&self, state: &mut State) -> bool {
         let fired = std::mem::take(&mut state.nic.transport.host.interrupts);
         let Some(vectors) = &state.vectors else {
             self.interrupted.store(true, Ordering::Release);
@@ -106,23 +106,29 @@ impl Runner {
         false
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn idle(&self) -> Idle {
-        let mut state = self.lock();
-        // The lock orders all writers, so this needs no atomic increment.
-        self.polls.store(self.polls.load(Ordering::Relaxed) + 1, Ordering::Relaxed);
-        if state.asleep {
-            self.rouse(&mut state);
-        }
-        state.empty_polls = if state.nic.run() { 0 } else { state.empty_polls.wrapping_add(1) };
-        let yields = state.empty_polls >= PATIENT_POLLS && state.empty_polls.is_multiple_of(32);
-        if yields && state.empty_polls.is_multiple_of(PATIENT_POLLS) {
-            state.nic.read_news();
-        }
-        if self.deliver(&mut state) {
-            self.signal.raise();
-        }
-        if yields { Idle::Yield } else { Idle::Poll }
+        self.state.with(
+            #[inline(always)]
+            |state| {
+                // The lock orders all writers, so this needs no atomic increment.
+                self.polls.store(self.polls.load(Ordering::Relaxed) + 1, Ordering::Relaxed);
+                if state.asleep {
+                    self.rouse(state);
+                }
+                state.empty_polls =
+                    if state.nic.run() { 0 } else { state.empty_polls.wrapping_add(1) };
+                let yields =
+                    state.empty_polls >= PATIENT_POLLS && state.empty_polls.is_multiple_of(32);
+                if yields && state.empty_polls.is_multiple_of(PATIENT_POLLS) {
+                    state.nic.read_news();
+                }
+                if self.deliver(state) {
+                    self.signal.raise();
+                }
+                if yields { Idle::Yield } else { Idle::Poll }
+            },
+        )
     }
 
     /// Ends the wait. The caller is not polling, so the next wait takes over the work at once.
@@ -150,32 +156,38 @@ impl Runner {
 
     /// Runs the model once, and gives the time that the waiter may then sleep for.
     fn work(&self, last_work: &mut Option<Instant>) -> Duration {
-        let mut state = self.lock();
-        let mut worked = state.nic.run();
-        let mut nap = Duration::ZERO;
-        if !worked && last_work.is_some_and(|time| time.elapsed() < LINGER) {
-            drop(state);
-            std::thread::yield_now();
-            return nap;
-        }
-        if !worked {
-            state.asleep = true;
-            state.nic.port.needs_attention = false;
-            nap = if state.nic.port.set_asleep(true) { SECOND_LOOK } else { Duration::MAX };
-            fence(Ordering::SeqCst);
-            worked = state.nic.run();
-        }
-        self.deliver(&mut state);
+        let lingering = last_work.is_some_and(|time| time.elapsed() < LINGER);
+        let (worked, nap) = self.state.with(|state| {
+            let outcome =
+                if lingering { (state.nic.run(), Duration::ZERO) } else { state.work_or_doze() };
+            self.deliver(state);
+            outcome
+        });
         if worked {
-            state.wake_up();
             *last_work = Some(Instant::now());
-            return Duration::ZERO;
+        } else if lingering {
+            std::thread::yield_now();
         }
-        state.nic.time_to_next_timer().map_or(nap, |time| time.min(nap))
+        nap
     }
 }
 
 impl State {
+    /// Says whether there was work. If not, peers are asked to wake us, and it says how long to sleep.
+    fn work_or_doze(&mut self) -> (bool, Duration) {
+        if !self.nic.run() {
+            self.asleep = true;
+            self.nic.port.needs_attention = false;
+            let nap = if self.nic.port.set_asleep(true) { SECOND_LOOK } else { Duration::MAX };
+            fence(Ordering::SeqCst);
+            if !self.nic.run() {
+                return (false, self.nic.time_to_next_timer().map_or(nap, |time| time.min(nap)));
+            }
+        }
+        self.wake_up();
+        (true, Duration::ZERO)
+    }
+
     fn wake_up(&mut self) {
         if std::mem::take(&mut self.asleep) {
             self.nic.port.set_asleep(false);

@@ -54,8 +54,10 @@ impl Simulation {
     pub fn step(&self) -> bool {
         let World { rng, nics } = &mut *self.world();
         rng.shuffle(nics);
-        let progress =
-            nics.iter().filter_map(Weak::upgrade).any(|runner| runner.lock().nic.step(rng));
+        let progress = nics
+            .iter()
+            .filter_map(Weak::upgrade)
+            .any(|runner| runner.state.with(|state| state.nic.step(rng)));
         self.clock.pause(if progress { STEP_TIME } else { IDLE_TIME });
         progress
     }

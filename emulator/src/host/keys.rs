@@ -72,7 +72,7 @@ impl Accessor {
     }
 
     /// The key, if it allows `right` on all of `len` bytes at `address`.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn check<'a>(
         &self,
         host: &'a Host,
@@ -96,7 +96,7 @@ impl Accessor {
     }
 
     /// Copies between `wire` and the bytes at `address`, in the direction that `right` implies.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn copy(
         &self,
         host: &Host,
@@ -122,7 +122,7 @@ impl Accessor {
     }
 
     /// Fills `wire` from a work request's pieces, `skip` bytes in.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn gather(
         &self,
         host: &Host,
@@ -146,7 +146,7 @@ impl Accessor {
     }
 
     /// Empties `wire` into a scatter list, `skip` bytes in.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn scatter(
         &self,
         host: &Host,
@@ -165,7 +165,7 @@ impl Accessor {
         Ok(())
     }
 
-    #[inline]
+    #[inline(always)]
     fn copy_segment(
         &self,
         host: &Host,

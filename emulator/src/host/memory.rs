@@ -96,7 +96,7 @@ impl Memory {
     }
 
     /// As much of `len` bytes at `iova` as is contiguous, and at least one byte.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn window(
         &self,
         tlb: &Tlb,
@@ -132,7 +132,7 @@ impl Memory {
     }
 
     /// Exactly `len` bytes, which do not cross a page.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn exact(
         &self,
         tlb: &Tlb,

@@ -33,7 +33,7 @@ impl ReportRing {
     }
 
     /// Writes an entry, whose lowest bit becomes the ownership bit.
-    #[inline]
+    #[inline(always)]
     fn push(&mut self, memory: &Memory, mut entry: [u8; 64]) -> Result<(), Fault> {
         entry[63] |= u8::from(self.produced.owner(self.entries));
         let offset = self.produced.index(self.entries) * entry.len();
@@ -61,7 +61,7 @@ pub(crate) struct Eq {
 }
 
 impl Host {
-    #[inline]
+    #[inline(always)]
     pub(crate) fn complete(&mut self, cqn: u32, entry: RawCqe) {
         let Some(Cq { reports, .. }) = self.cqs.get_mut(cqn).filter(|cq| !cq.reports.failed) else {
             return;

@@ -49,7 +49,7 @@ impl Ring {
     }
 
     /// An aligned entry of at most 64 bytes, inside the ring.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn entry<'a>(
         &self,
         memory: &'a Memory,
@@ -63,7 +63,7 @@ impl Ring {
     }
 
     /// A word of the doorbell record. What it announces may be read afterwards.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn record(&self, memory: &Memory, word: usize) -> Result<u32, Fault> {
         let value =
             memory.exact(&self.record_tlb, self.record, 8, Access::Read)?.load_be32(4 * word);

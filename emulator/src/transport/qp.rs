@@ -98,7 +98,7 @@ impl Qp {
     }
 
     /// A completion of this queue pair.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn cqe(&self, outcome: Outcome) -> RawCqe {
         let mut raw = Cqe { qpn: self.number, outcome }.encode();
         raw.user_index.set(self.shared_queue().unwrap_or(0));

@@ -43,7 +43,7 @@ impl ReceiveQueue {
     }
 
     /// Takes the next buffer, if one is posted, and gives the counter that names it.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn take(&mut self, memory: &Memory) -> Result<Option<u16>, Fault> {
         if self.taken == self.posted {
             let posted = WorkCounter::new(self.ring.record(memory, doorbell::RCV_DBR)?);
@@ -69,7 +69,7 @@ impl ReceiveQueue {
     }
 
     /// Writes `payload` into a taken buffer, `skip` bytes in.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn fill(
         &self,
         host: &Host,

@@ -45,7 +45,7 @@ impl Transport {
     }
 
     /// Lets a queue pair send one packet, or carry out one request that needs none.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn take_turn(
         &mut self,
         qp: &mut Qp,
@@ -85,7 +85,7 @@ impl Transport {
         Turn::Progress
     }
 
-    #[inline]
+    #[inline(always)]
     fn request(
         &mut self,
         qp: &mut Qp,
@@ -150,6 +150,7 @@ impl Transport {
         Ok(Turn::Progress)
     }
 
+    #[inline(never)]
     fn finish_at_once(&mut self, qp: &mut Qp, wqe: &Wqe<'_>, signalled: bool) -> Turn {
         qp.send.in_flight.push_back(Work { done: true, signalled, ..begin(qp, wqe) });
         qp.send.next = qp.send.next.plus(wqe.heading.blocks());
@@ -157,6 +158,7 @@ impl Transport {
         Turn::Progress
     }
 
+    #[inline(never)]
     fn send_datagram(
         &mut self,
         qp: &mut Qp,
@@ -190,6 +192,7 @@ impl Transport {
         Ok(self.finish_at_once(qp, wqe, wqe.request.signalled))
     }
 
+    #[inline(never)]
     fn edit_list(
         &mut self,
         qp: &mut Qp,
@@ -217,6 +220,7 @@ impl Transport {
     }
 
     /// Sends the next part of the oldest READ that the peer has asked for.
+    #[inline(never)]
     fn answer_read(&mut self, qp: &mut Qp, port: &mut Port<Note>) -> Turn {
         let Some(&response) = qp.responses.front() else { return Turn::Idle };
         let Target { address, key, len: left } = response.rest;

@@ -33,7 +33,7 @@ pub(super) fn buffers_of<'a>(
 }
 
 impl Transport {
-    #[inline]
+    #[inline(always)]
     pub(crate) fn receive(
         &mut self,
         qp: &mut Qp,
@@ -67,6 +67,7 @@ impl Transport {
         verdict
     }
 
+    #[inline(never)]
     fn accept_write(&mut self, qp: &mut Qp, packet: &Packet<'_>) -> Verdict {
         let (target, payload) = (packet.target(), packet.payload());
         if !qp.settings.allows_write || payload.size() > target.len as usize {
@@ -83,6 +84,7 @@ impl Transport {
         written.map_or_else(|fault| self.refuse_access(qp, fault), |()| Verdict::Accepted)
     }
 
+    #[inline(never)]
     fn accept_read(&mut self, qp: &mut Qp, packet: &Packet<'_>) -> Verdict {
         let rest = packet.target();
         if !qp.settings.allows_read || qp.responses.len() >= qp.settings.reads_served {
@@ -104,6 +106,7 @@ impl Transport {
         Verdict::Accepted
     }
 
+    #[inline(never)]
     fn accept_datagram(&mut self, qp: &mut Qp, packet: &Packet<'_>) {
         let welcome = qp.datagram && qp.is_receiving() && packet.header.ticket == qp.settings.qkey;
         if welcome && packet.payload().size() <= qp.settings.mtu {
@@ -111,7 +114,7 @@ impl Transport {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn accept_send(&mut self, qp: &mut Qp, packet: &Packet<'_>) -> Verdict {
         if let Some((landing, landed)) = qp.landing {
             return self.land(qp, packet, landing, landed, packet.payload());
@@ -155,9 +158,10 @@ impl Transport {
         {
             list.delivered = list.delivered.wrapping_add(1);
         }
-        self.land(qp, packet, Landing::Buffer { counter, route }, skip, packet.payload())
+        self.land_in_buffer(qp, packet, counter, route, skip)
     }
 
+    #[inline(never)]
     fn begin_eager(
         &mut self,
         qp: &mut Qp,
@@ -176,6 +180,7 @@ impl Transport {
         self.land_at_once(qp, entry, header, payload, Stage::Whole(header, landed))
     }
 
+    #[inline(never)]
     fn begin_rendezvous(
         &mut self,
         qp: &mut Qp,
@@ -229,12 +234,17 @@ impl Transport {
             }
             Err(fault) => {
                 self.report_match(qp, entry.slot, Stage::Consumed(header));
-                qp.landing = Some((Landing::Tag { slot: entry.slot, buffer: entry.buffer }, 0));
-                self.refuse_for_own_fault(qp, fault)
+                self.await_more(
+                    qp,
+                    Landing::Tag { slot: entry.slot, buffer: entry.buffer },
+                    0,
+                    Err(fault),
+                )
             }
         }
     }
 
+    #[inline(never)]
     fn fill_tagged(
         &mut self,
         qp: &mut Qp,
@@ -248,7 +258,7 @@ impl Transport {
     }
 
     /// Places the next `bytes` of a message, and completes it if they are the last.
-    #[inline]
+    #[inline(never)]
     fn land(
         &mut self,
         qp: &mut Qp,
@@ -257,38 +267,69 @@ impl Transport {
         landed: u32,
         bytes: Span<'_>,
     ) -> Verdict {
-        let len = landed.saturating_add(bytes.size() as u32);
-        let (placed, cqn) = match landing {
-            Landing::Tag { buffer, .. } => (self.fill_tagged(qp, buffer, landed, bytes), 0),
-            Landing::Buffer { counter, .. } => {
-                match buffers_of(&mut qp.buffers, qp.receive_cq, &mut self.shared_queues) {
-                    Some((queue, cqn)) => {
-                        (queue.fill(&self.host, counter, landed.into(), bytes), cqn)
-                    }
-                    None => (Err(Fault::TooShort), 0),
-                }
+        let (slot, buffer) = match landing {
+            Landing::Buffer { counter, route } => {
+                return self.land_in_buffer(qp, packet, counter, route, landed);
             }
+            Landing::Tag { slot, buffer } => (slot, buffer),
         };
-        if placed.is_err() || !(packet.header.last || qp.datagram) {
-            qp.landing = Some((landing, len));
-            return placed
-                .map_or_else(|fault| self.refuse_for_own_fault(qp, fault), |()| Verdict::Accepted);
+        let len = landed.saturating_add(bytes.size() as u32);
+        let placed = self.fill_tagged(qp, buffer, landed, bytes);
+        if placed.is_err() || !packet.header.last {
+            return self.await_more(qp, landing, len, placed);
         }
         qp.landing = None;
-        let payload = Payload { len, immediate: packet.header.immediate };
-        match landing {
-            Landing::Tag { slot, .. } => self.report_match(qp, slot, Stage::Landed(payload)),
-            Landing::Buffer { counter, route } => {
-                let mut entry = qp.cqe(Outcome::Received { counter, payload, route });
-                entry.source_lid.set(packet.from_lid);
-                entry.source_qpn.set(packet.header.from_qpn & 0xff_ffff);
-                self.host.complete(cqn, entry);
-            }
-        }
+        self.report_match(
+            qp,
+            slot,
+            Stage::Landed(Payload { len, immediate: packet.header.immediate }),
+        );
         Verdict::Accepted
     }
 
+    #[inline(always)]
+    fn land_in_buffer(
+        &mut self,
+        qp: &mut Qp,
+        packet: &Packet<'_>,
+        counter: u16,
+        route: Route,
+        landed: u32,
+    ) -> Verdict {
+        let len = landed.saturating_add(packet.payload().size() as u32);
+        let Some((queue, cqn)) =
+            buffers_of(&mut qp.buffers, qp.receive_cq, &mut self.shared_queues)
+        else {
+            return Verdict::Dropped;
+        };
+        let placed = queue.fill(&self.host, counter, landed.into(), packet.payload());
+        if placed.is_err() || !(packet.header.last || qp.datagram) {
+            return self.await_more(qp, Landing::Buffer { counter, route }, len, placed);
+        }
+        qp.landing = None;
+        let payload = Payload { len, immediate: packet.header.immediate };
+        let mut entry = qp.cqe(Outcome::Received { counter, payload, route });
+        entry.source_lid.set(packet.from_lid);
+        entry.source_qpn.set(packet.header.from_qpn & 0xff_ffff);
+        self.host.complete(cqn, entry);
+        Verdict::Accepted
+    }
+
+    /// Records a message that is not whole. If its last part could not be `placed`, it never will be.
+    #[cold]
+    fn await_more(
+        &mut self,
+        qp: &mut Qp,
+        landing: Landing,
+        landed: u32,
+        placed: Result<(), Fault>,
+    ) -> Verdict {
+        qp.landing = Some((landing, landed));
+        placed.map_or_else(|fault| self.refuse_for_own_fault(qp, fault), |()| Verdict::Accepted)
+    }
+
     /// Reports on a matched entry, and frees its slot if that was the last word on it.
+    #[inline(never)]
     pub(super) fn report_match(&mut self, qp: &Qp, slot: u16, stage: Stage) {
         let Some(list) = self.list_of(qp) else { return };
         if !matches!(stage, Stage::Consumed(_) | Stage::LeftToHost { last: false, .. }) {

@@ -86,7 +86,7 @@ impl SendQueue {
     }
 
     /// Takes note of a doorbell for the request at `counter`.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn announce(&mut self, memory: &Memory, counter: u16) -> Result<(), BadRequest> {
         let Source::Host { ring, blocks, .. } = &self.source else {
             return Err(BadRequest::Invalid("it has no send queue"));
@@ -121,7 +121,7 @@ impl SendQueue {
     }
 
     /// Reads one block. It is read anew for each packet, as late as a card may.
-    #[inline]
+    #[inline(always)]
     fn read_block(
         &self,
         memory: &Memory,
@@ -147,7 +147,7 @@ impl SendQueue {
     }
 
     /// Copies the announced request at `counter` into `scratch`, and parses it.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn fetch<'a>(
         &self,
         memory: &Memory,

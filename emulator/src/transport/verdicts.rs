@@ -89,6 +89,7 @@ impl Transport {
     }
 
     /// The host hears of the payload before the FIN has left, which is the order that is harder on it.
+    #[inline(never)]
     fn finish_rendezvous(&mut self, qp: &mut Qp, Rendezvous { slot, header, source }: Rendezvous) {
         let fin = TagHeader { opcode: header_op::FIN, ..header };
         let add_fin = |writer: &mut Writer<'_>| writer.inline(fin.as_bytes(), source.as_bytes());
@@ -101,6 +102,7 @@ impl Transport {
     }
 
     /// Takes in part of the answer to a READ.
+    #[inline(never)]
     pub(super) fn accept_read_data(
         &mut self,
         qp: &mut Qp,

@@ -45,14 +45,20 @@ pub(crate) struct Channel {
 }
 
 impl Channel {
+    /// With its size a constant, the checks on offsets within it fold away.
+    #[inline(always)]
+    fn span(&self) -> Span<'_> {
+        self.pages.span().part(0, LINK_BYTES)
+    }
+
     /// Wakes the other end, if its flag says that it sleeps.
     ///
     /// No fence separates this from the write that it announces. Instead, a
     /// sleeper that has just raised its flag soon looks again.
-    #[inline]
+    #[inline(always)]
     fn wake(&self, flag: usize) {
-        if self.pages.span().load_be32(flag) != 0 {
-            self.pages.span().store_be32(flag, 0);
+        if self.span().load_be32(flag) != 0 {
+            self.span().store_be32(flag, 0);
             if let Some(socket) = &self.socket {
                 // A full socket already holds a wake-up, and a closed one is reported by epoll.
                 let _ = rustix::net::send(socket, &[0], SendFlags::DONTWAIT | SendFlags::NOSIGNAL);
@@ -62,9 +68,9 @@ impl Channel {
 
     /// Sets our own flag, and says whether that changed it.
     fn set_asleep(&self, flag: usize, asleep: bool) -> bool {
-        let changed = self.pages.span().load_be32(flag) != u32::from(asleep);
+        let changed = self.span().load_be32(flag) != u32::from(asleep);
         if changed {
-            self.pages.span().store_be32(flag, asleep.into());
+            self.span().store_be32(flag, asleep.into());
         }
         changed
     }
@@ -127,7 +133,7 @@ impl<N> Producer<N> {
     }
 
     /// Room for `len` bytes of payload, at most [`MAX_PAYLOAD`].
-    #[inline]
+    #[inline(always)]
     pub(crate) fn reserve(&mut self, kind: Kind, len: usize) -> Option<Room> {
         let room = if len <= SLOT - HEADER && !kind.has_target() {
             Room { offset: slot_at(self.produced) + HEADER, len, bulk_end: self.bulk_head }
@@ -146,15 +152,15 @@ impl<N> Producer<N> {
 
     #[inline]
     pub(crate) fn payload(&self, room: Room) -> Span<'_> {
-        self.channel.pages.span().part(room.offset, room.len)
+        self.channel.span().part(room.offset, room.len)
     }
 
     pub(crate) fn set_target(&self, target: Target) {
-        self.channel.pages.span().store(slot_at(self.produced) + HEADER, &target);
+        self.channel.span().store(slot_at(self.produced) + HEADER, &target);
     }
 
     /// Sends the packet. If it is `urgent`, its verdict is looked for at every turn.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn commit(&mut self, room: Room, header: &Header, note: N, urgent: bool) {
         let slot = slot_at(self.produced);
         self.produced = self.produced.wrapping_add(1);
@@ -178,13 +184,13 @@ impl<N> Producer<N> {
         self.urgent > 0
             || self.starved
             || self.in_flight.len() > SLOTS as usize / 2
-            || self.channel.pages.span().load_be32(REFUSALS_AT) != self.refusals
+            || self.channel.span().load_be32(REFUSALS_AT) != self.refusals
     }
 
     /// Reads the consumer's index, and gives the number of verdicts that are ready.
     #[inline]
     pub(crate) fn look_for_verdicts(&mut self) -> Result<usize, Garbled> {
-        let consumed = self.channel.pages.span().load_be32(CONSUMED_AT);
+        let consumed = self.channel.span().load_be32(CONSUMED_AT);
         barrier::from_device();
         let unconsumed = self.produced.wrapping_sub(consumed) as usize;
         self.judged = self.in_flight.len().checked_sub(unconsumed).ok_or(Garbled)?;
@@ -200,9 +206,9 @@ impl<N> Producer<N> {
         self.urgent -= usize::from(packet.urgent);
         self.bulk_tail = packet.bulk_end;
         self.starved = false;
-        let verdict = Verdict::parse(self.channel.pages.span().load_be32(place));
+        let verdict = Verdict::parse(self.channel.span().load_be32(place));
         if verdict != Verdict::Accepted {
-            self.channel.pages.span().store_be32(place, Verdict::Accepted.encode());
+            self.channel.span().store_be32(place, Verdict::Accepted.encode());
             self.refusals = self.refusals.wrapping_add(1);
         }
         Some((packet.note, verdict))
@@ -236,13 +242,13 @@ impl Consumer {
 
     #[inline]
     pub(crate) fn has_packet(&self) -> bool {
-        self.is_next(self.channel.pages.span().load(slot_at(self.consumed) + HEADER - 8))
+        self.is_next(self.channel.span().load(slot_at(self.consumed) + HEADER - 8))
     }
 
     /// The next packet, which stays until [`Consumer::pass`].
-    #[inline]
+    #[inline(always)]
     pub(crate) fn peek(&self) -> Result<Option<Packet<'_>>, Garbled> {
-        let (span, slot) = (self.channel.pages.span(), slot_at(self.consumed));
+        let (span, slot) = (self.channel.span(), slot_at(self.consumed));
         let Some(raw) = span.acquire::<RawHeader>(slot, |last| self.is_next(last)) else {
             return Ok(None);
         };
@@ -265,8 +271,8 @@ impl Consumer {
     pub(crate) fn pass(&mut self, verdict: Verdict) {
         if verdict != Verdict::Accepted {
             self.refusals = self.refusals.wrapping_add(1);
-            self.channel.pages.span().store_be32(verdict_at(self.consumed), verdict.encode());
-            self.channel.pages.span().store_be32(REFUSALS_AT, self.refusals);
+            self.channel.span().store_be32(verdict_at(self.consumed), verdict.encode());
+            self.channel.span().store_be32(REFUSALS_AT, self.refusals);
         }
         self.consumed = self.consumed.wrapping_add(1);
     }
@@ -274,7 +280,7 @@ impl Consumer {
     #[inline]
     pub(crate) fn report(&self) {
         barrier::to_device();
-        self.channel.pages.span().store_be32(CONSUMED_AT, self.consumed);
+        self.channel.span().store_be32(CONSUMED_AT, self.consumed);
         self.channel.wake(PRODUCER_ASLEEP_AT);
     }
 

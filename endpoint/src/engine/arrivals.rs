@@ -133,6 +133,7 @@ impl Engine {
     }
 
     /// Handles a message whose sender still holds the payload.
+    #[inline(never)]
     fn accept_offer(&mut self, index: usize, header: TagHeader, message: Waiting, counted: bool) {
         let label = self.label(index, header);
         match self.matcher.arrive(label, message, counted, |message| message, &mut self.receives) {
@@ -145,6 +146,7 @@ impl Engine {
         self.top_up(index);
     }
 
+    #[inline(never)]
     fn accept_control(
         &mut self,
         index: usize,
@@ -207,6 +209,7 @@ impl Engine {
     }
 
     /// Handles the NIC's word on the entry in `slot`, which a message of this connection has matched.
+    #[inline(never)]
     pub(super) fn accept_match(
         &mut self,
         index: usize,

@@ -185,7 +185,7 @@ impl Engine {
     }
 
     /// Hands out the oldest completion, which frees its place under the limits.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn next_completion(&mut self) -> Option<Completion> {
         let (completion, peer) = self.completions.pop_front()?;
         if completion.kind == Kind::Receive {

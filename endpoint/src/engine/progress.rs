@@ -203,6 +203,7 @@ impl Engine {
     }
 
     /// Handles a completion of the tag list or of the handshake's queue pair.
+    #[inline(never)]
     fn complete_elsewhere(&mut self, cqe: Cqe) -> Result<(), Fault> {
         match (cqe.outcome, &mut self.receives.list) {
             (Outcome::ListDone { op, success, .. }, Some(list)) => {

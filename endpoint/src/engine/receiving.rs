@@ -111,7 +111,7 @@ impl Engine {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn add_receive(
         &mut self,
         buffer: Buffer,
@@ -286,7 +286,7 @@ impl Engine {
     }
 
     /// Completes a receive whose buffer the NIC has finished with.
-    #[inline]
+    #[inline(always)]
     pub(super) fn finish_receive(&mut self, id: u32, result: Result<Envelope, Error>) {
         let receive = self.receives.table.remove(id as usize);
         if let Some(index) = receive.peer.and_then(|peer| self.peers.connection(peer)) {

@@ -162,6 +162,7 @@ impl Engine {
         Ok(())
     }
 
+    #[inline(never)]
     pub(super) fn accept_fin(&mut self, index: usize, id: u32) -> Result<(), Violation> {
         if self.offered(index, id)?.step != (Step::Offered { readable: true }) {
             return Err(Violation("it claims to have read a message that it could not"));

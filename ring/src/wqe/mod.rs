@@ -95,7 +95,7 @@ impl Piece<'_> {
 pub struct Pieces<'a>(&'a [u8]);
 
 impl<'a> Pieces<'a> {
-    #[inline]
+    #[inline(always)]
     fn take_next(&mut self) -> Result<Piece<'a>, Malformed> {
         let (count, rest) = split::<U32>(self.0, "a data segment")?;
         if count.get() & segment::INLINE_SEG == 0 {
@@ -135,7 +135,7 @@ pub struct Wqe<'a> {
 
 impl<'a> Wqe<'a> {
     /// Parses a copy of a work request, from a UD queue pair if `datagram`.
-    #[inline]
+    #[inline(always)]
     pub fn parse(bytes: &'a [u8], datagram: bool) -> Result<Self, Malformed> {
         let (first, _) = split::<ControlSegment>(bytes, "a control segment")?;
         let heading = first.heading;

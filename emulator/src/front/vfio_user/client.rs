@@ -30,7 +30,7 @@ pub(super) struct Client<'a> {
 
 impl<'a> Client<'a> {
     pub(super) fn new(runner: &'a Runner) -> Self {
-        runner.lock().vectors = Some((0..VECTORS).map(|_| None).collect());
+        runner.state.with(|state| state.vectors = Some((0..VECTORS).map(|_| None).collect()));
         Self { runner, config: ConfigSpace::new(), files: HashMap::new() }
     }
 }
@@ -132,10 +132,11 @@ impl ServerBackend for Client<'_> {
             // A count of 0 clears all vectors, and one without a file clears that vector.
             let (start, count) = if count == 0 { (0, VECTORS) } else { (start, count) };
             let mut signals = files.into_iter().map(|file| Signal::from(OwnedFd::from(file)));
-            let mut state = self.runner.lock();
-            let vectors =
-                state.vectors.iter_mut().flatten().skip(start as usize).take(count as usize);
-            vectors.for_each(|vector| *vector = signals.next());
+            self.runner.state.with(|state| {
+                let vectors =
+                    state.vectors.iter_mut().flatten().skip(start as usize).take(count as usize);
+                vectors.for_each(|vector| *vector = signals.next());
+            });
         }
         Ok(())
     }

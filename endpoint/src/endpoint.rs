@@ -21,7 +21,7 @@ use crate::{
 pub struct Endpoint {
     // Fields drop in order: the queues go before their device.
     pub(crate) domain: Arc<Domain>,
-    host: Arc<Host>,
+    pub(crate) host: Arc<Host>,
     address: Address,
     /// Taken when the endpoint closes.
     close_timeout: Option<Duration>,

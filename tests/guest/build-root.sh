@@ -38,9 +38,15 @@ if [ ! -d "$root" ]; then
                 mv kernel/usr/lib/modules /usr/lib/
                 mkdir -p /usr/src/linux/include/linux
                 mv kernel/usr/src/*-common/include/linux/mlx5 /usr/src/linux/include/linux/
-                rm -r kernel *.deb
-                depmod \$version"' \
-            trixie "$root.partial" "deb $mirror trixie main" "deb $mirror trixie-backports main"
+                mv kernel/usr/src/*-common/include/rdma/ib_smi.h /usr/src/linux/include/
+                depmod \$version
+                apt-get source --download-only --tar-only rdma-core/trixie"' \
+            --customize-hook='mkdir "$1/usr/src/rdma-core" &&
+                tar -xf "$1"/tmp/rdma-core_*.orig.tar.gz -C "$1/usr/src/rdma-core" --strip-components=3 \
+                    --wildcards "*/providers/mlx5/*.h" "*/providers/mlx5/cq.c" &&
+                rm -r "$1"/tmp/*' \
+            trixie "$root.partial" "deb $mirror trixie main" "deb-src $mirror trixie main" \
+            "deb $mirror trixie-backports main"
     } >&2
     mv "$root.partial" "$root"
 fi

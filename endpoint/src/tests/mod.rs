@@ -1,1 +1,130 @@
+//! Endpoints on stepped NICs, where one thread and one seed decide everything.
 
+mod failures;
+mod flow;
+mod messages;
+mod schedules;
+
+use std::sync::Arc;
+
+use tagwire_emulator::{Audit, Config, Inspector, Simulation};
+
+use crate::backend::Backend;
+use crate::engine::Engine;
+use crate::host::Host;
+use crate::settings::Choice;
+use crate::{Buffer, Builder, Completion, Endpoint, Error, Offload, Peer};
+
+/// Turns after which something that has not happened never will.
+const PATIENCE: usize = 200_000;
+
+fn config(change: impl FnOnce(&mut Config)) -> Config {
+    let mut config = Config::default();
+    change(&mut config);
+    config
+}
+
+/// Bytes that differ from one `id` to the next, and along their length.
+fn bytes(id: u64, len: usize) -> Vec<u8> {
+    let mut bytes = vec![0; len];
+    fastrand::Rng::with_seed(id).fill(&mut bytes);
+    bytes
+}
+
+fn buffer(endpoint: &Endpoint, contents: Vec<u8>, registered: bool) -> Buffer {
+    if !registered {
+        return contents.into();
+    }
+    let mut buffer = endpoint.allocate(contents.len()).unwrap();
+    buffer.copy_from_slice(&contents);
+    buffer
+}
+
+struct World {
+    simulation: Simulation,
+    endpoints: Vec<Endpoint>,
+    /// What each endpoint has completed, and the test has not taken.
+    completions: Vec<Vec<Completion>>,
+    inspectors: Vec<Inspector>,
+}
+
+impl World {
+    fn new(seed: u64) -> Self {
+        let (endpoints, completions, inspectors) = Default::default();
+        Self { simulation: Simulation::new(seed), endpoints, completions, inspectors }
+    }
+
+    /// Two endpoints with the default NIC. To each, `peer(own, other)` is the other.
+    fn pair(offload: Offload) -> Self {
+        Self::pair_of(&Config::default(), &Endpoint::builder().offload(offload))
+    }
+
+    fn pair_of(config: &Config, builder: &Builder) -> Self {
+        let mut world = Self::new(1);
+        (0..2).for_each(|_| world.add(config.clone(), builder.clone()).unwrap());
+        world
+    }
+
+    /// Adds an endpoint on a NIC of its own.
+    fn add(&mut self, config: Config, builder: Builder) -> Result<(), Error> {
+        let choice = Choice::Emulated { tags: config.tags };
+        let device = self.simulation.add_nic(config).unwrap();
+        self.inspectors.push(device.inspector());
+        let host = || {
+            Host::start(Backend::Emulated(device), choice, false)
+                .map(Arc::new)
+                .map_err(Error::device)
+        };
+        self.endpoints.push(builder.open_with(host)?);
+        self.completions.push(Vec::new());
+        Ok(())
+    }
+
+    fn peer(&self, of: usize, other: usize) -> Peer {
+        self.endpoints[of].insert(&self.endpoints[other].address()).unwrap()
+    }
+
+    fn poll(&mut self, who: usize) {
+        self.completions[who].extend(self.endpoints[who].poll());
+    }
+
+    /// Polls the endpoints in `who` until `done`, and says whether that came.
+    fn run(&mut self, who: &[usize], turns: usize, mut done: impl FnMut(&Self) -> bool) -> bool {
+        (0..turns).any(|_| {
+            who.iter().for_each(|&who| self.poll(who));
+            done(self)
+        })
+    }
+
+    fn run_until(&mut self, done: impl FnMut(&Self) -> bool) {
+        let everyone: Vec<_> = (0..self.endpoints.len()).collect();
+        assert!(self.run(&everyone, PATIENCE, done), "what was waited for never happened");
+    }
+
+    /// The next completion of `who`, with everyone polling.
+    fn next(&mut self, who: usize) -> Completion {
+        self.run_until(|world| !world.completions[who].is_empty());
+        self.completions[who].remove(0)
+    }
+
+    /// Lets everything happen that will happen soon.
+    fn settle(&mut self) {
+        let mut turns = 0;
+        self.run_until(|_| (turns += 1, turns == 2000).1);
+    }
+
+    /// Closes all endpoints together, and checks that the drivers left nothing and broke no rule.
+    fn finish(mut self, context: &str) {
+        self.completions.clear();
+        self.endpoints.iter().for_each(|endpoint| endpoint.domain.with(Engine::begin_close));
+        let closed = |endpoint: &&Endpoint| endpoint.domain.poll(false, Engine::advance_close);
+        let all_closed = |_| self.endpoints.iter().filter(closed).count() == self.endpoints.len();
+        assert!((0..PATIENCE).any(all_closed), "{context}: closing never ended");
+        for endpoint in self.endpoints {
+            endpoint.close().unwrap_or_else(|error| panic!("{context}: {error}"));
+        }
+        for inspector in self.inspectors {
+            assert_eq!(inspector.audit(), Audit::default(), "{context}");
+        }
+    }
+}

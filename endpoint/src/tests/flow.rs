@@ -1,0 +1,140 @@
+//! Limits, credit, and long runs.
+
+use tagwire_emulator::Config;
+
+use super::{World, bytes};
+use crate::{Endpoint, Error, Limit, Offload, Selector};
+
+#[test]
+fn exactly_the_limit_is_accepted_until_a_completion_is_read() {
+    let mut world =
+        World::pair_of(&Config::default(), &Endpoint::builder().send_limit(3).receive_limit(2));
+    let peer = world.peer(0, 1);
+    let send = |world: &World| world.endpoints[0].send(peer, 0, vec![1], 0).map_err(Error::from);
+    let receive = |world: &World| {
+        world.endpoints[1].receive(Selector::any(), vec![0], 0).map_err(Error::from)
+    };
+    (0..3).for_each(|_| send(&world).unwrap());
+    (0..2).for_each(|_| _ = receive(&world).unwrap());
+    // Probing makes progress and reads nothing, so all five finish and keep their places.
+    for endpoint in world.endpoints.iter().cycle().take(2000) {
+        endpoint.probe(Selector::tag(9)).unwrap();
+    }
+    assert!(matches!(send(&world), Err(Error::TryAgain(Limit::Sends))));
+    assert!(matches!(receive(&world), Err(Error::TryAgain(Limit::Receives))));
+
+    (0..2).for_each(|who| world.poll(who));
+    assert!(send(&world).is_ok() && receive(&world).is_ok());
+    assert!(send(&world).is_err() && receive(&world).is_err());
+    world.finish("limits");
+}
+
+#[test]
+fn past_the_budget_senders_keep_their_messages_and_the_last_can_be_asked_for_first() {
+    const COUNT: u64 = 500;
+    let builder = Endpoint::builder().unexpected_budget(256 << 10);
+    let mut world = World::pair_of(&Config::default(), &builder);
+    let peer = world.peer(1, 0);
+    (0..COUNT).for_each(|tag| world.endpoints[1].send(peer, tag, bytes(tag, 4096), tag).unwrap());
+    world.run_until(|world| world.endpoints[0].stats().unexpected == COUNT);
+    let eager = world.endpoints[1].stats().sent_eager;
+    assert!(
+        (32..=64).contains(&eager),
+        "{eager} messages of 4 KiB were sent into a budget of 256 KiB"
+    );
+
+    for tag in (0..COUNT).rev() {
+        world.endpoints[0].receive(Selector::tag(tag), vec![0; 4096], tag).unwrap();
+        assert_eq!(world.next(0).bytes().unwrap(), bytes(tag, 4096));
+    }
+    world.settle();
+    world.endpoints[1].inject(peer, 0, b"the credit is back").unwrap();
+    assert_eq!(world.endpoints[1].stats().sent_eager, eager + 1);
+    world.finish("budget");
+}
+
+#[test]
+fn order_holds_while_every_16_bit_counter_wraps() {
+    let mut world = World::pair(Offload::Always);
+    let (sender, receiver) = (world.peer(0, 1), world.peer(1, 0));
+    // Half the bursts are expected, so both the list's queue and the unexpected count pass 65,536.
+    for burst in 0..1500u64 {
+        let numbers = || (0..100).map(|n| burst * 100 + n);
+        let post = |world: &World| {
+            numbers().for_each(|n| {
+                _ = world.endpoints[0]
+                    .receive(Selector::tag(1).from(sender), vec![0; 8], n)
+                    .unwrap()
+            });
+        };
+        if burst % 2 == 0 {
+            post(&world);
+            while world.simulation.step() {}
+        }
+        numbers().for_each(|n| world.endpoints[1].inject(receiver, 1, &n.to_le_bytes()).unwrap());
+        if burst % 2 == 1 {
+            world.run_until(|world| world.endpoints[0].stats().unexpected == (burst / 2 + 1) * 100);
+            post(&world);
+        }
+        world.run_until(|world| world.completions[0].len() == 100);
+        for completion in world.completions[0].drain(..) {
+            assert_eq!(completion.bytes().unwrap(), completion.token.to_le_bytes());
+        }
+    }
+    let stats = world.endpoints[0].stats();
+    assert!(stats.matched_hardware > 1 << 16 && stats.unexpected > 1 << 16, "{stats:?}");
+    world.finish("wraps");
+}
+
+#[test]
+fn a_peer_that_does_not_poll_delays_no_other_and_later_gets_everything_in_order() {
+    const COUNT: u64 = 3000;
+    let mut world = World::pair(Offload::Auto);
+    world.add(Config::default(), Endpoint::builder()).unwrap();
+    let (slow, quick) = (world.peer(0, 1), world.peer(0, 2));
+    world.endpoints[0].probe(Selector::any().from(slow)).unwrap();
+    world.settle();
+
+    // Its NIC runs out of buffers, and answers receiver-not-ready from then on.
+    (0..COUNT).for_each(|n| world.endpoints[0].send(slow, n, bytes(n, 8), n).unwrap());
+    world.endpoints[0].send(quick, 0, bytes(0, 100_000), COUNT).unwrap();
+    world.endpoints[2].receive(Selector::any(), vec![0; 100_000], 0).unwrap();
+    assert!(
+        world.run(&[0, 2], 20_000, |world| world.completions[0]
+            .iter()
+            .any(|sent| sent.token == COUNT))
+    );
+    world.run(&[0, 2], 5000, |_| false);
+    assert!(world.completions[0].len() < 300);
+
+    for n in 0..COUNT {
+        world.endpoints[1].receive(Selector::any(), vec![0; 8], 0).unwrap();
+        assert_eq!(world.next(1).result.unwrap().tag, n);
+    }
+    world.finish("a slow peer");
+}
+
+#[test]
+fn peers_past_the_255th_are_matched_in_software() {
+    const PEERS: usize = 258;
+    let mut world = World::new(1);
+    for _ in 0..=PEERS {
+        world
+            .add(Config::default(), Endpoint::builder().offload(Offload::Always).connections(PEERS))
+            .unwrap();
+    }
+    for sender in 1..=PEERS {
+        let peer = world.peer(0, sender);
+        world.endpoints[0].receive(Selector::tag(1).from(peer), vec![0; 8], 0).unwrap();
+        while world.simulation.step() {}
+        world.endpoints[sender].inject(world.peer(sender, 0), 1, &sender.to_le_bytes()).unwrap();
+        assert!(world.run(&[0, sender], 5000, |world| !world.completions[0].is_empty()));
+        assert_eq!(world.completions[0].remove(0).result.unwrap().peer, peer);
+    }
+    let stats = world.endpoints[0].stats();
+    assert_eq!(
+        (stats.matched_hardware, stats.matched_software, stats.declined_source),
+        (255, 3, 3)
+    );
+    world.finish("many peers");
+}

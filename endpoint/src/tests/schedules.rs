@@ -1,0 +1,298 @@
+//! Seeded schedules of posts, sends, cancels, claims, polls and NIC steps,
+//! whose pairing must be the linear model's.
+//!
+//! `tests/mutants.sh` shows that this fails when either rule of offload is broken.
+
+use std::collections::HashMap;
+use std::time::Duration;
+
+use fastrand::Rng;
+use tagwire_emulator::Race;
+use tagwire_matching::model::Linear;
+use tagwire_matching::{Label, Pattern};
+
+use super::{PATIENCE, World, buffer, bytes, config};
+use crate::{Completion, Endpoint, Error, Kind, MAX_INJECT, Offload, Request, Selector, Stats};
+
+const RECEIVER: usize = 0;
+/// A tag's bits above these hold the message's number, and every receive ignores them.
+const MATCHED_BITS: u32 = 8;
+/// Inline, one packet, several packets, the longest eager, and rendezvous.
+const SIZES: [usize; 9] = [0, 8, 8, 100, 1000, 5000, 8192, 9000, 20_000];
+
+type Action = fn(&mut Schedule);
+
+struct Message {
+    sender: usize,
+    tag: u64,
+    len: usize,
+}
+
+struct Schedule {
+    seed: u64,
+    rng: Rng,
+    world: World,
+    messages: Vec<Message>,
+    /// The patterns of receives and claims, in posting order, which is also their tokens'.
+    receives: Vec<Pattern>,
+    requests: Vec<Request>,
+    sends: usize,
+}
+
+impl Schedule {
+    fn new(seed: u64) -> Self {
+        let (mut rng, mut world) = (Rng::with_seed(seed), World::new(seed));
+        let config = config(|config| {
+            config.tags = [0, 1, 4, 127][seed as usize % 4];
+            config.race = [Race::ParkNewEntries, Race::SuspendWholeList][seed as usize / 4 % 2];
+        });
+        // `auto` keeps small receives in software, which is what puts older ones in the way.
+        let builder = Endpoint::builder()
+            .offload([Offload::Auto, Offload::Always][rng.usize(..2)])
+            .unexpected_budget([0, 40_000, 1 << 20, 1 << 20][rng.usize(..4)])
+            .connections(2);
+        for _ in 0..rng.usize(2..=3) {
+            world.add(config.clone(), builder.clone()).unwrap();
+        }
+        Self {
+            seed,
+            rng,
+            world,
+            messages: Vec::new(),
+            receives: Vec::new(),
+            requests: Vec::new(),
+            sends: 0,
+        }
+    }
+
+    fn sender(&mut self) -> usize {
+        self.rng.usize(1..self.world.endpoints.len())
+    }
+
+    fn selector(&mut self) -> (Selector, Pattern) {
+        let (tag, sender) = (self.rng.u64(..4), self.sender());
+        let ignore = u64::MAX << MATCHED_BITS | [0, 0, 0, 1, 2, 3][self.rng.usize(..6)];
+        let source = self.rng.bool().then_some(sender);
+        let selector = Selector::tag(tag).ignore(ignore);
+        let selector =
+            source.map_or(selector, |sender| selector.from(self.world.peer(RECEIVER, sender)));
+        (selector, Pattern::new(tag, ignore, source.map(|sender| sender as u32)))
+    }
+
+    fn receive_buffer(&mut self) -> crate::Buffer {
+        let capacity = [4, 1000, 8192, 20_000, 20_000][self.rng.usize(..5)];
+        buffer(&self.world.endpoints[RECEIVER], vec![0; capacity], self.rng.u8(..3) > 0)
+    }
+
+    fn post(&mut self, (selector, pattern): (Selector, Pattern), buffer: crate::Buffer) {
+        let token = self.receives.len() as u64;
+        self.requests
+            .push(self.world.endpoints[RECEIVER].receive(selector, buffer, token).unwrap());
+        self.receives.push(pattern);
+    }
+
+    fn receive(&mut self) {
+        let (selector, buffer) = (self.selector(), self.receive_buffer());
+        self.post(selector, buffer);
+    }
+
+    fn cancel(&mut self) {
+        if let Some(&request) = self.rng.choice(&self.requests) {
+            self.world.endpoints[RECEIVER].cancel(request);
+        }
+    }
+
+    fn poll_sender(&mut self) {
+        let sender = self.sender();
+        self.world.poll(sender);
+    }
+
+    fn claim(&mut self) {
+        let ((selector, pattern), buffer) = (self.selector(), self.receive_buffer());
+        let receiver = &self.world.endpoints[RECEIVER];
+        let probed = receiver.probe(selector).unwrap();
+        if let Some(claim) = receiver.claim(selector).unwrap() {
+            assert!(probed.is_none_or(|probed| probed == claim.envelope()), "seed {}", self.seed);
+            claim.receive(buffer, self.receives.len() as u64);
+            self.receives.push(pattern);
+        }
+    }
+
+    fn send(&mut self) {
+        let (id, sender) = (self.messages.len() as u64, self.sender());
+        let (tag, len) =
+            (id << MATCHED_BITS | self.rng.u64(..4), SIZES[self.rng.usize(..SIZES.len())]);
+        let (endpoint, peer) = (&self.world.endpoints[sender], self.world.peer(sender, RECEIVER));
+        if len <= MAX_INJECT && self.rng.bool() {
+            endpoint.inject(peer, tag, &bytes(id, len)).unwrap();
+        } else {
+            endpoint
+                .send(peer, tag, buffer(endpoint, bytes(id, len), self.rng.bool()), id)
+                .unwrap();
+            self.sends += 1;
+        }
+        self.messages.push(Message { sender, tag, len });
+    }
+
+    /// Each seed has its own mix, so that any party can be far ahead of the others.
+    fn interleave(&mut self) {
+        let actions: [(Action, usize); _] = [
+            (Self::send, 4),
+            (Self::receive, 4),
+            (Self::claim, 1),
+            (Self::cancel, 1),
+            (|this| this.world.poll(RECEIVER), 12),
+            (Self::poll_sender, 12),
+            (|this| this.world.simulation.pass(Duration::from_micros(10)), 8),
+        ];
+        let mut deck = Vec::new();
+        for (action, most) in actions {
+            deck.extend(std::iter::repeat_n(action, self.rng.usize(1..=most)));
+        }
+        while self.messages.len() < 24 {
+            deck[self.rng.usize(..deck.len())](self);
+        }
+    }
+
+    /// Posts a catch-all for each message, and runs until all are received.
+    fn drain(&mut self) {
+        for _ in 0..self.messages.len() {
+            self.post((Selector::any(), Pattern::new(0, u64::MAX, None)), vec![0; 100].into());
+        }
+        let (messages, sends) = (self.messages.len(), self.sends);
+        let everyone: Vec<_> = (0..self.world.endpoints.len()).collect();
+        let all_arrived = |world: &World| {
+            let received = world.completions[RECEIVER]
+                .iter()
+                .filter(|it| !matches!(it.result, Err(Error::Cancelled)));
+            received.count() == messages
+                && world.completions[1..].iter().map(Vec::len).sum::<usize>() == sends
+        };
+        assert!(
+            self.world.run(&everyone, PATIENCE, all_arrived),
+            "seed {}: a message is stranded",
+            self.seed
+        );
+        // The NIC may have yet to answer a cancel.
+        while self.world.simulation.step() {}
+        self.world.run(&everyone, 100, |_| false);
+    }
+
+    /// The number of the message that a receive got, after a check of its bytes.
+    fn identify(&self, completion: &Completion) -> Option<u32> {
+        let envelope = match completion.result {
+            Err(Error::Cancelled) => return None,
+            Ok(envelope) | Err(Error::Truncated { message: envelope, .. }) => envelope,
+            Err(ref error) => panic!("seed {}: {error}", self.seed),
+        };
+        let id = envelope.tag >> MATCHED_BITS;
+        let Message { sender, tag, len } = self.messages[id as usize];
+        let mut expected = bytes(id, len);
+        expected.resize(completion.buffer.len(), 0);
+        let intact = (envelope.peer, envelope.tag, envelope.len)
+            == (self.world.peer(RECEIVER, sender), tag, len)
+            && completion.result.is_ok() == (len <= expected.len())
+            && *completion.buffer == *expected;
+        assert!(intact, "seed {}: message {id} is damaged", self.seed);
+        Some(id as u32)
+    }
+
+    /// The model's pairing depends only on the order of receives and the order of
+    /// messages. Two senders' may merge in any order, so one that fits is searched for.
+    fn check_pairing(&self) {
+        let mut model = Linear::default();
+        model.receives.extend((0..).zip(self.receives.iter().copied()));
+        let mut receive_of = HashMap::new();
+        for completion in &self.world.completions[RECEIVER] {
+            let receive = completion.token as u32;
+            match self.identify(completion) {
+                Some(id) => assert_eq!(
+                    receive_of.insert(id, receive),
+                    None,
+                    "seed {}: a duplicate",
+                    self.seed
+                ),
+                None => model.receives.retain(|posted| posted.0 != receive),
+            }
+        }
+        let mut left: Vec<_> = (0..).zip(&self.messages).collect();
+        while !left.is_empty() {
+            let fitting = (1..self.world.endpoints.len()).find_map(|sender| {
+                let position = left.iter().position(|(_, message)| message.sender == sender)?;
+                let ((id, message), mut after) = (left[position], model.clone());
+                let taken = after.arrive(id, Label { tag: message.tag, source: sender as u32 });
+                (taken == receive_of.get(&id).copied()).then_some((position, after))
+            });
+            let position;
+            (position, model) = fitting
+                .unwrap_or_else(|| panic!("seed {}: the pairing is not the model's", self.seed));
+            left.remove(position);
+        }
+        let sends = self.world.completions[1..].iter().flatten();
+        assert!(
+            sends.into_iter().all(|it| it.kind == Kind::Send && it.result.is_ok()),
+            "seed {}",
+            self.seed
+        );
+    }
+
+    fn run(seed: u64) -> Stats {
+        let mut schedule = Self::new(seed);
+        // Most start connected, or the handshake would take up the whole schedule.
+        if schedule.rng.u8(..8) > 0 {
+            for sender in 1..schedule.world.endpoints.len() {
+                let peer = schedule.world.peer(RECEIVER, sender);
+                schedule.world.endpoints[RECEIVER].probe(Selector::any().from(peer)).unwrap();
+            }
+            schedule.world.run(&Vec::from_iter(0..schedule.world.endpoints.len()), 20, |_| false);
+        }
+        schedule.interleave();
+        schedule.drain();
+        schedule.check_pairing();
+        let stats = schedule.world.endpoints[RECEIVER].stats();
+        assert_eq!(
+            stats.matched_hardware + stats.matched_software,
+            schedule.messages.len() as u64,
+            "seed {seed}"
+        );
+        schedule.world.finish(&format!("seed {seed}"));
+        stats
+    }
+}
+
+fn run_all(seeds: std::ops::Range<u64>) {
+    // By list size and race, as `Schedule::new` reads them from the seed.
+    let mut totals = [[0; 3]; 8];
+    for seed in seeds {
+        let (stats, total) = (Schedule::run(seed), &mut totals[seed as usize % 8]);
+        *total = [
+            total[0] + stats.matched_hardware,
+            total[1] + stats.unexpected,
+            total[2] + stats.declined_order,
+        ];
+    }
+    for (kind, [hardware, unexpected, blocked]) in totals.into_iter().enumerate() {
+        let has_list = kind % 4 != 0;
+        assert!(
+            unexpected > 0 && (hardware > 0) == has_list && (blocked > 0) == has_list,
+            "kind {kind}: {totals:?}"
+        );
+    }
+}
+
+#[test]
+fn the_first_5000_schedules_give_the_linear_models_pairing() {
+    run_all(0..5000);
+}
+
+#[test]
+fn the_second_5000_schedules_give_the_linear_models_pairing() {
+    run_all(5000..10_000);
+}
+
+#[test]
+fn a_seed_replays_exactly() {
+    for seed in 0..16 {
+        assert_eq!(Schedule::run(seed), Schedule::run(seed), "seed {seed}");
+    }
+}

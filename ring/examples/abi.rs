@@ -1,0 +1,122 @@
+//! Our half of the comparison with Linux's and rdma-core's headers.
+//!
+//! With `answers`, it prints every layout, code and sample descriptor as we have
+//! them. With `questions`, it prints the macro calls that have `tests/guest/abi.c`
+//! print the same lines from the headers. `make guest-test` compares the two.
+
+use tagwire_ring::codes::{self, header_op, tag_op, work};
+use tagwire_ring::command::mad;
+use tagwire_ring::cqe::{Cqe, Outcome, Payload, Route, Stage};
+use tagwire_ring::registers::INTERFACE_STATE;
+use tagwire_ring::tag_header::{RendezvousHeader, TagHeader};
+use tagwire_ring::wqe::{
+    AddressVector, DataSegment, LinkSegment, ListAction, MAX_BYTES, Operation, RemoteSegment,
+    Request, SEGMENT, Writer,
+};
+use tagwire_ring::{Field, ifc};
+use zerocopy::IntoBytes;
+
+// Every byte differs, and every top bit is set, so that no wrong width or offset goes unseen.
+const QPN: u32 = 0xa1_a2a3;
+const COUNTER: u16 = 0xb1b2;
+const WORD: u32 = 0xc1c2_c3c4;
+const KEY: u32 = 0xd1d2_d3d4;
+const ADDRESS: u64 = 0xe1e2_e3e4_e5e6_e7e8;
+const TAG: u64 = 0xf1f2_f3f4_f5f6_f7f8;
+const SLOT: u16 = 0x9192;
+const LEN: u32 = 0x7172_7374;
+
+fn main() {
+    let questions = std::env::args().nth(1).as_deref() == Some("questions");
+    let line = |question: String, answer: String| {
+        println!("{}", if questions { question } else { answer })
+    };
+    for ifc::Layout { name, bytes, fields } in ifc::ALL {
+        line(format!("SIZE({name})"), format!("{name} {bytes}"));
+        for (field, Field { offset, width }) in *fields {
+            let field = field.to_lowercase();
+            let kind = if *width == 0 { "ARRAY" } else { "FIELD" };
+            line(format!("{kind}({name}, {field})"), format!("{name}.{field} {offset} {width}"));
+        }
+    }
+    for codes::Code { name, value } in codes::ALL.iter().copied().flatten() {
+        line(format!("CODE({name})"), format!("{name} {value}"));
+    }
+    if !questions {
+        work_requests();
+        completions();
+        other_structures();
+    }
+}
+
+fn show(name: &str, bytes: &[u8]) {
+    println!("{name} {}", bytes.iter().map(|byte| format!("{byte:02x}")).collect::<String>());
+}
+
+fn work_requests() {
+    let (pointer, remote) = (DataSegment::new(ADDRESS, LEN, KEY), RemoteSegment::new(TAG, WORD));
+    let vector = AddressVector::new(SLOT, Some(std::array::from_fn(|at| at as u8 + 1)), QPN, KEY);
+    let append = ListAction::Append { next: SLOT, tag: TAG, mask: ADDRESS };
+    let samples = [
+        ("send", Operation::Send(Some(WORD)), &b"inline"[..], Some(pointer)),
+        ("datagram", Operation::SendTo(vector, None), b"", Some(pointer)),
+        ("read", Operation::Read(remote), b"", Some(pointer)),
+        ("append", Operation::List(append, Some(COUNTER)), b"", Some(DataSegment::END)),
+        ("remove", Operation::List(ListAction::Remove(SLOT), None), b"", None),
+    ];
+    for (name, operation, inline, pointer) in samples {
+        let mut scratch = [0; MAX_BYTES];
+        let mut writer = Writer::new(
+            &mut scratch,
+            &Request { operation, signalled: true, fenced: name == "read" },
+        );
+        if !inline.is_empty() {
+            writer.inline(inline, &[]);
+        }
+        pointer.into_iter().for_each(|pointer| writer.pointer(pointer));
+        let (heading, blocks) = writer.finish(QPN, COUNTER);
+        show(name, &blocks.as_flattened()[..usize::from(heading.segments()) * SEGMENT]);
+    }
+}
+
+fn completions() {
+    let (header, payload) =
+        (TagHeader::new(header_op::EAGER, KEY, TAG), Payload { len: LEN, immediate: Some(WORD) });
+    let samples = [
+        ("sent", Outcome::Sent { counter: COUNTER, opcode: work::RDMA_READ }),
+        ("failed", Outcome::SendFailed { counter: COUNTER, syndrome: 0x85 }),
+        ("unexpected", Outcome::Received { counter: COUNTER, payload, route: Route::Unexpected }),
+        ("matched", Outcome::Matched { slot: SLOT, stage: Stage::Whole(header, payload) }),
+        ("removed", Outcome::ListDone { op: tag_op::REMOVE, success: true, unexpected: COUNTER }),
+    ];
+    for (name, outcome) in samples {
+        let mut raw = Cqe { qpn: QPN, outcome }.encode();
+        raw.ownership.set_owner(true);
+        raw.user_index.set(QPN);
+        raw.source_lid.set(SLOT);
+        raw.source_qpn.set(QPN);
+        show(name, raw.as_bytes());
+    }
+}
+
+fn other_structures() {
+    show("link", LinkSegment::to(SLOT).as_bytes());
+    show(
+        "rendezvous",
+        RendezvousHeader { address: ADDRESS.into(), key: KEY.into(), len: LEN.into() }.as_bytes(),
+    );
+    println!("interface_state {}", INTERFACE_STATE.place(1));
+    let fields = [
+        mad::STATUS,
+        mad::ATTRIBUTE,
+        mad::MODIFIER,
+        mad::PORT_GUID,
+        mad::GID_PREFIX,
+        mad::LID,
+        mad::PORT_STATE,
+        mad::NEIGHBOUR_MTU,
+    ];
+    for field in fields {
+        println!("mad {} {}", field.byte(), field.width.div_ceil(8));
+    }
+}

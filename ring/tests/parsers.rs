@@ -1,0 +1,88 @@
+//! The parsers on damaged and on random bytes.
+
+use tagwire_ring::command::{Entry, Message};
+use tagwire_ring::cqe::{Cqe, Outcome, Payload, Stage};
+use tagwire_ring::eqe::Event;
+use tagwire_ring::tag_header::{Headers, TagHeader};
+use tagwire_ring::wqe::{
+    DataSegment, ListAction, MAX_BYTES, Operation, RemoteSegment, Request, Wqe, Writer,
+};
+use tagwire_ring::{Malformed, round_trip};
+use zerocopy::IntoBytes;
+
+fn work_request(operation: Operation, inline: &[u8]) -> Vec<u8> {
+    let mut scratch = [0; MAX_BYTES];
+    let mut writer =
+        Writer::new(&mut scratch, &Request { operation, signalled: true, fenced: false });
+    if !inline.is_empty() {
+        writer.inline(inline, &[]);
+    }
+    writer.pointer(DataSegment::new(1, 2, 3));
+    writer.finish(7, 9).1.as_flattened().to_vec()
+}
+
+fn matched() -> Cqe {
+    let stage = Stage::Whole(TagHeader::new(3, 1, 2), Payload { len: 8, immediate: None });
+    Cqe { qpn: 1, outcome: Outcome::Matched { slot: 3, stage } }
+}
+
+#[test]
+fn whatever_parses_survives_a_round_trip_and_nothing_panics() {
+    let message = Message { len: 16, ..Message::default() };
+    let samples = [
+        work_request(Operation::Send(Some(1)), &[5; 70]),
+        work_request(Operation::Read(RemoteSegment::new(1, 2)), &[]),
+        work_request(
+            Operation::List(ListAction::Append { next: 1, tag: 2, mask: 3 }, Some(4)),
+            &[],
+        ),
+        matched().encode().as_bytes().to_vec(),
+        Event::Pages(-4).encode(true).to_vec(),
+        Entry { input: message, output: message, ..Entry::default() }.encode().to_vec(),
+        vec![1; 600],
+    ];
+    let mut parsed = 0;
+    for seed in 0..100_000 {
+        let mut rng = fastrand::Rng::with_seed(seed);
+        let mut bytes = rng.choice(&samples).unwrap().clone();
+        for _ in 0..rng.usize(..6) {
+            let at = rng.usize(..bytes.len());
+            bytes[at] = if rng.bool() { rng.u8(..) } else { rng.u8(..16) };
+        }
+        bytes.truncate(if rng.u8(..8) == 0 { rng.usize(..bytes.len()) } else { usize::MAX });
+        parsed += std::panic::catch_unwind(|| round_trip::check(&bytes))
+            .unwrap_or_else(|_| panic!("seed {seed}"));
+    }
+    assert!(parsed > 200_000, "too few samples were accepted to test anything: {parsed}");
+}
+
+#[test]
+fn each_kind_of_malformed_work_request_is_named() {
+    let damaged = |at: usize, value: u8| {
+        let mut bytes = work_request(Operation::Send(None), b"four");
+        bytes[at] = value;
+        Wqe::parse(&bytes, false).unwrap_err().to_string()
+    };
+    assert_eq!(damaged(3, 0x25), "a work request's opcode cannot be 0x25");
+    assert_eq!(damaged(7, 0), "a work request is cut short");
+    assert_eq!(damaged(7, 5), "a work request is cut short");
+    assert_eq!(damaged(19, 29), "inline data is cut short");
+    let inline_read = work_request(Operation::Read(RemoteSegment::new(1, 2)), b"no");
+    assert_eq!(
+        Wqe::parse(&inline_read, false).unwrap_err(),
+        Malformed::Value("an opcode with inline data", 0x10)
+    );
+}
+
+#[test]
+fn malformed_completions_events_and_headers_are_errors() {
+    let mut raw = matched().encode();
+    raw.app_op = 8;
+    assert!(Cqe::parse(&raw).is_err());
+    let mut raw = matched().encode();
+    raw.ownership.set_format(2);
+    assert!(Cqe::parse(&raw).is_err());
+    assert!(Event::parse(&[0xff; 64]).is_err());
+    assert_eq!(Headers::parse(&[1; 31]), Err(Malformed::Short("a rendezvous header")));
+    assert_eq!(Headers::parse(&[]), Err(Malformed::Short("a tag header")));
+}

@@ -10,6 +10,9 @@
 
 /* In these structures a byte stands for a bit. */
 typedef unsigned char u8;
+#define BIT(n) (1u << (n))
+#define BIT_ULL(n) (1ull << (n))
+#define DECLARE_FLEX_ARRAY(type, name) type name[0]
 #include <linux/mlx5/mlx5_ifc.h>
 
 #include "extracted.h"

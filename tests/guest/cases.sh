@@ -9,7 +9,7 @@ run_case() { # STATUS NAME PATTERN COMMAND...
     local output
     output=$("${@:4}" 2>&1)
     if [ $? = "$1" ] && grep -qE -- "$3" <<<"$output"; then echo "ok: guest: $2"; else echo "FAILED: guest: $2"; fi
-    echo "    $output"
+    echo "    ${output##*$'\n'}"
 }
 passes() { run_case 0 "$@"; }
 fails() { run_case 1 "$@"; }

@@ -30,8 +30,8 @@ boot() {
     local libraries=$root/usr/lib/x86_64-linux-gnu nics=()
     for nic in 0 1; do
         nics+=(-device "pcie-root-port,id=port$nic,chassis=$((nic + 1))"
-            -device "{\"driver\":\"vfio-user-pci\",\"bus\":\"port$nic\",\"x-msg-timeout\":60000,
-                      \"socket\":{\"type\":\"unix\",\"path\":\"$work/nic$nic\"}}")
+            -device "$(printf '{"driver":"vfio-user-pci","bus":"%s","x-msg-timeout":60000,"socket":%s}' \
+                "port$nic" "{\"type\":\"unix\",\"path\":\"$work/nic$nic\"}")")
     done
     QEMU_MODULE_DIR=$libraries/qemu timeout 900 "$libraries/ld-linux-x86-64.so.2" \
         --library-path "$libraries" "$root/usr/bin/qemu-system-x86_64" \

@@ -14,10 +14,10 @@ use crate::wire::{Kind, Packet, Verdict};
 
 const RNR_RETRY_FOR_EVER: u8 = 7;
 
-/// InfiniBand's table of RNR delays: 0.01 ms for code 1, doubling every two codes.
+/// InfiniBand's table of RNR delays: 0.01 ms for code 1, doubling every two codes. 0 stands for 32.
 fn rnr_delay(code: u8) -> Duration {
-    let code = if code % 32 == 0 { 32 } else { code % 32 };
-    Duration::from_micros(if code % 2 == 0 || code == 1 { 10 } else { 15 } << (code / 2))
+    let code = code.wrapping_sub(1) % 32 + 1;
+    Duration::from_micros(if code.is_multiple_of(2) || code == 1 { 10 } else { 15 } << (code / 2))
 }
 
 impl Transport {

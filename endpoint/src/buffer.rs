@@ -239,13 +239,13 @@ impl Loan {
         })
     }
 
-    /// The bytes that are pinned for this operation.
+    /// Unmaps the buffer, and says whether it was pinned.
     #[inline]
-    pub(crate) fn pinned(&self) -> usize {
-        if self.pin.is_some() { self.buffer.len } else { 0 }
+    pub(crate) fn unpin(&mut self) -> bool {
+        self.pin.take().is_some()
     }
 
-    /// Unmaps the buffer if it is pinned, and gives it back.
+    /// Gives the buffer back.
     #[inline]
     pub(crate) fn end(self) -> Buffer {
         drop(self.pin);

@@ -22,6 +22,21 @@ pub(crate) struct Domain {
     alarm: Condvar,
 }
 
+/// A call's use of the engine. Any call may leave something that a sleeper waits for.
+struct Visit<'a> {
+    domain: &'a Domain,
+    engine: &'a mut Engine,
+}
+
+impl Drop for Visit<'_> {
+    #[inline(always)]
+    fn drop(&mut self) {
+        if self.domain.has_sleepers() {
+            self.domain.wake_sleepers(self.engine);
+        }
+    }
+}
+
 impl Domain {
     pub(crate) fn new(engine: Engine) -> Self {
         let (polls, sleepers, alarms, alarm) = Default::default();
@@ -48,11 +63,8 @@ impl Domain {
             #[inline(always)]
             |engine| {
                 assert!(!self.is_poisoned(), "an earlier call panicked inside this endpoint");
-                let result = action(engine);
-                if self.has_sleepers() {
-                    self.wake_sleepers(engine);
-                }
-                result
+                let visit = Visit { domain: self, engine };
+                action(visit.engine)
             },
         )
     }

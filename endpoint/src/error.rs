@@ -8,6 +8,8 @@ use crate::{Buffer, Envelope, MAX_INJECT, MAX_TAG, Peer};
 /// Why a call or an operation failed.
 #[derive(Clone, Debug, thiserror::Error)]
 #[non_exhaustive]
+// A whole word, so that a completion is copied in aligned pieces.
+#[repr(u64)]
 pub enum Error {
     /// A limit is reached. Nothing has changed, and the call can be made again.
     #[error("try again: {0}")]

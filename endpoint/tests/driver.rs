@@ -12,7 +12,7 @@ use tagwire_emulator::{Audit, Config, EmulatedDevice, Inspector, Simulation};
 use tagwire_hal::{Device, DmaBuffer};
 use tagwire_ring::codes::syndrome;
 use tagwire_ring::counter::Psn;
-use tagwire_ring::cqe::Outcome;
+use tagwire_ring::cqe::{Cqe, Outcome};
 use tagwire_ring::wqe::{DataSegment, Operation, RemoteSegment, Request};
 
 const LEN: usize = 20_000;
@@ -67,7 +67,8 @@ impl Loop {
     fn run(&mut self, operation: Operation, data: DataSegment) -> Option<u8> {
         self.post(operation, data);
         (0..100).for_each(|_| self.nic.device().pause(Duration::from_micros(1)));
-        std::iter::from_fn(|| self.cq.poll().unwrap())
+        std::iter::from_fn(|| self.cq.poll())
+            .map(|raw| Cqe::parse(&raw).unwrap())
             .find_map(|cqe| match cqe.outcome {
                 Outcome::Sent { .. } => Some(None),
                 Outcome::SendFailed { syndrome, .. } => Some(Some(syndrome)),

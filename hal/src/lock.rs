@@ -55,29 +55,13 @@ pub struct BiasedLock<T> {
 // SAFETY: `with` gives the value to one thread at a time.
 unsafe impl<T: Send> Sync for BiasedLock<T> {}
 
-/// One thread's time inside the lock.
-struct Turn<'a, T> {
-    lock: &'a BiasedLock<T>,
-    entrance: Entrance<'a>,
-    /// False if the turn ends by a panic.
-    finished: bool,
-}
+/// Runs a closure when it is dropped, as it is on a panic too.
+struct Finally<F: FnMut()>(F);
 
-enum Entrance<'a> {
-    Seat(&'a AtomicBool),
-    Lobby(MutexGuard<'a, Lobby>),
-}
-
-impl<T> Drop for Turn<'_, T> {
+impl<F: FnMut()> Drop for Finally<F> {
     #[inline(always)]
     fn drop(&mut self) {
-        if !self.finished {
-            self.lock.poisoned.store(true, Ordering::Relaxed);
-        }
-        match &mut self.entrance {
-            Entrance::Seat(inside) => inside.store(false, Ordering::Release),
-            Entrance::Lobby(lobby) => self.lock.reward(lobby),
-        }
+        self.0();
     }
 }
 
@@ -99,16 +83,31 @@ impl<T> BiasedLock<T> {
     /// Runs `action` on the value, alone. Calling this from within `action` deadlocks.
     #[inline(always)]
     pub fn with<R>(&self, action: impl FnOnce(&mut T) -> R) -> R {
-        let entrance = match self.enter_as_favourite() {
-            Some(inside) => Entrance::Seat(inside),
-            None => Entrance::Lobby(self.enter_by_lobby()),
-        };
-        let mut turn = Turn { lock: self, entrance, finished: false };
+        let Some(inside) = self.enter_as_favourite() else { return self.with_lobby(action) };
+        let _leave = Finally(|| inside.store(false, Ordering::Release));
         // SAFETY: this thread has set its flag and then seen that it is the
-        // favourite, or holds the lobby and has seen the last favourite
-        // leave. Either way no other is here until `turn` is dropped.
+        // favourite, so any other will wait until the flag is clear.
+        unsafe { self.run(action) }
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn with_lobby<R>(&self, action: impl FnOnce(&mut T) -> R) -> R {
+        let mut lobby = self.enter_by_lobby();
+        // SAFETY: this thread holds the lobby, and the last favourite has left.
+        let result = unsafe { self.run(action) };
+        self.reward(&mut lobby);
+        result
+    }
+
+    /// # Safety
+    /// No other thread is inside, or enters before this returns.
+    #[inline(always)]
+    unsafe fn run<R>(&self, action: impl FnOnce(&mut T) -> R) -> R {
+        let poison = Finally(|| self.poisoned.store(true, Ordering::Relaxed));
+        // SAFETY: the caller is alone with the value.
         let result = action(unsafe { &mut *self.value.get() });
-        turn.finished = true;
+        std::mem::forget(poison);
         result
     }
 

@@ -316,8 +316,21 @@ impl<M> Matcher<M> {
 
     /// Moves waiting receives up, and reports the count if the NIC needs it.
     /// To be called after each batch of arrivals, matches and cancels.
-    #[inline]
+    #[inline(always)]
     pub fn settle(&mut self, nic: &mut impl Offloader) {
+        if self.candidates.len() > 0 {
+            self.move_up(nic);
+        }
+        let unreported = self.handled.wrapping_sub(self.reported);
+        let limit = if self.in_nic.len() > 0 { 1 } else { MAX_UNREPORTED };
+        if unreported >= limit && !self.syncing {
+            self.syncing = true;
+            self.submit(ListOp::Sync, nic);
+        }
+    }
+
+    #[inline(never)]
+    fn move_up(&mut self, nic: &mut impl Offloader) {
         while self.slots.has_room()
             && let Some(receive) = self.candidates.first()
             && !self.is_shadowed(receive)
@@ -325,12 +338,6 @@ impl<M> Matcher<M> {
             self.candidates.remove(receive);
             self.places[receive as usize] = Place::Software;
             self.append(receive, nic);
-        }
-        let unreported = self.handled.wrapping_sub(self.reported);
-        let limit = if self.in_nic.len() > 0 { 1 } else { MAX_UNREPORTED };
-        if unreported >= limit && !self.syncing {
-            self.syncing = true;
-            self.submit(ListOp::Sync, nic);
         }
     }
 }

@@ -86,6 +86,7 @@ impl Posted {
         }
     }
 
+    #[inline(never)]
     fn index(&mut self, id: u32) {
         self.young.remove(id);
         self.old.push(id);
@@ -114,6 +115,7 @@ impl Posted {
         }
     }
 
+    #[inline(never)]
     fn unindex(&mut self, id: u32, key: u32) {
         self.old.remove(id);
         let class = &mut self.classes[key as usize];
@@ -130,7 +132,7 @@ impl Posted {
     }
 
     /// The oldest receive that fits `label`.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn find(&self, label: Label) -> Option<u32> {
         let old = match self.old.first() {
             Some(oldest) if self.pattern(oldest).fits(label) => Some(oldest),
@@ -140,6 +142,7 @@ impl Posted {
         old.or_else(|| self.young.iter().find(|&id| self.pattern(id).fits(label)))
     }
 
+    #[inline(never)]
     fn find_indexed(&self, label: Label) -> Option<u32> {
         let (mut best, mut best_number) = (None, u64::MAX);
         for class in self.classes_in_order() {

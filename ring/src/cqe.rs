@@ -196,60 +196,80 @@ pub struct Cqe {
     pub outcome: Outcome,
 }
 
+impl RawCqe {
+    /// The counter of [`Outcome::Sent`], if that is what [`Cqe::parse`] would give.
+    #[inline(always)]
+    pub fn as_sent(&self) -> Option<u16> {
+        (self.ownership.opcode() == completion::REQ && self.is_plain()).then(|| self.counter.get())
+    }
+
+    /// The fields of [`Outcome::Received`], if that is what [`Cqe::parse`] would give.
+    #[inline(always)]
+    pub fn as_received(&self) -> Option<(u16, Payload, Route)> {
+        let route = match (self.app, self.app_op) {
+            (app::TAG_MATCHING, tag_op::UNEXPECTED) => Route::Unexpected,
+            (app::TAG_MATCHING, tag_op::NO_TAG) => Route::NoTag,
+            (app::TAG_MATCHING, _) => return None,
+            _ => Route::Plain,
+        };
+        Some((self.counter.get(), self.payload().filter(|_| self.is_plain())?, route))
+    }
+
+    /// No queue is created with scatter-to-CQE or compression.
+    #[inline(always)]
+    fn is_plain(&self) -> bool {
+        self.ownership.format() == 0
+    }
+
+    #[inline(always)]
+    fn payload(&self) -> Option<Payload> {
+        let immediate = match self.ownership.opcode() {
+            completion::RESP_SEND => None,
+            completion::RESP_SEND_IMM => Some(self.immediate.get()),
+            _ => return None,
+        };
+        Some(Payload { len: self.len.get(), immediate })
+    }
+}
+
 impl Cqe {
     /// Parses a copy of an entry whose owner has been checked.
-    #[inline(always)]
     pub fn parse(raw: &RawCqe) -> Result<Self, Malformed> {
-        // No queue is created with scatter-to-CQE or compression.
-        if raw.ownership.format() != 0 {
+        if !raw.is_plain() {
             return Err(Malformed::value("a completion's format", raw.ownership.format()));
         }
-        let counter = raw.counter.get();
-        let syndrome = raw.timestamp.get() as u8;
-        let opcode = raw.ownership.opcode();
-        let outcome = match opcode {
-            completion::REQ => Outcome::Sent { counter, opcode: raw.origin.opcode() },
-            completion::REQ_ERR => Outcome::SendFailed { counter, syndrome },
-            completion::RESP_ERR => Outcome::ReceiveFailed { counter, syndrome },
-            completion::RESP_SEND | completion::RESP_SEND_IMM | completion::NO_PACKET => {
-                Self::parse_arrival(raw, opcode)?
+        let (counter, syndrome) = (raw.counter.get(), raw.timestamp.get() as u8);
+        let outcome = match (raw.ownership.opcode(), raw.as_received()) {
+            (_, Some((counter, payload, route))) => Outcome::Received { counter, payload, route },
+            (completion::REQ, _) => Outcome::Sent { counter, opcode: raw.origin.opcode() },
+            (completion::REQ_ERR, _) => Outcome::SendFailed { counter, syndrome },
+            (completion::RESP_ERR, _) => Outcome::ReceiveFailed { counter, syndrome },
+            (completion::RESP_SEND | completion::RESP_SEND_IMM | completion::NO_PACKET, _)
+                if raw.app == app::TAG_MATCHING =>
+            {
+                Self::parse_tag_matching(raw)?
             }
-            other => return Err(Malformed::value("a completion's opcode", other)),
+            (other, _) => return Err(Malformed::value("a completion's opcode", other)),
         };
         Ok(Self { qpn: raw.origin.qpn(), outcome })
     }
 
-    #[inline(always)]
-    fn parse_arrival(raw: &RawCqe, opcode: u8) -> Result<Outcome, Malformed> {
-        let payload = || match opcode {
-            completion::NO_PACKET => Err(Malformed::value("an arrival's opcode", opcode)),
-            _ => Ok(Payload {
-                len: raw.len.get(),
-                immediate: (opcode == completion::RESP_SEND_IMM).then(|| raw.immediate.get()),
-            }),
-        };
-        let received = |route| {
-            Ok(Outcome::Received { counter: raw.counter.get(), payload: payload()?, route })
-        };
-        if raw.app != app::TAG_MATCHING {
-            return received(Route::Plain);
-        }
-        let header = transmute!(raw.head);
+    fn parse_tag_matching(raw: &RawCqe) -> Result<Outcome, Malformed> {
+        let impossible = Malformed::value("a tag-matching completion's operation", raw.app_op);
+        let (header, payload) = (transmute!(raw.head), raw.payload().ok_or(impossible));
         let stage = match raw.app_op {
-            tag_op::UNEXPECTED => return received(Route::Unexpected),
-            tag_op::NO_TAG => return received(Route::NoTag),
             op @ (tag_op::APPEND | tag_op::REMOVE | tag_op::NOOP) => {
                 let result: ListResult = transmute!(raw.head);
                 let success = result.success.get() & segment::TMC_SUCCESS != 0;
                 return Ok(Outcome::ListDone { op, success, unexpected: result.unexpected.get() });
             }
             tag_op::CONSUMED => Stage::Consumed(header),
-            tag_op::EXPECTED => Stage::Landed(payload()?),
-            tag_op::CONSUMED_MSG => Stage::Whole(header, payload()?),
+            tag_op::EXPECTED => Stage::Landed(payload?),
+            tag_op::CONSUMED_MSG => Stage::Whole(header, payload?),
             tag_op::CONSUMED_SW_RDNV => Stage::LeftToHost { header, last: false },
             tag_op::CONSUMED_MSG_SW_RDNV => Stage::LeftToHost { header, last: true },
             tag_op::MSG_COMPLETION_CANCELED => Stage::Abandoned,
-            other => return Err(Malformed::value("a tag-matching completion's operation", other)),
+            _ => return Err(impossible),
         };
         Ok(Outcome::Matched { slot: raw.app_info.get(), stage })
     }

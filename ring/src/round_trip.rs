@@ -3,7 +3,7 @@
 use zerocopy::{FromBytes, IntoBytes};
 
 use crate::command::{Entry, MailboxLink, Refusal};
-use crate::cqe::{Cqe, RawCqe};
+use crate::cqe::{Cqe, Outcome, RawCqe};
 use crate::eqe::Event;
 use crate::tag_header::Headers;
 use crate::wqe::{MAX_BYTES, Piece, Wqe, Writer};
@@ -27,7 +27,12 @@ pub fn check(bytes: &[u8]) -> usize {
 }
 
 fn completion(bytes: &[u8]) -> Option<()> {
-    let cqe = Cqe::parse(&RawCqe::read_from_prefix(bytes).ok()?.0).ok()?;
+    let (raw, _) = RawCqe::read_from_prefix(bytes).ok()?;
+    let parsed = Cqe::parse(&raw).ok();
+    let outcome = parsed.map(|cqe| cqe.outcome);
+    assert_eq!(raw.as_sent().is_some(), matches!(outcome, Some(Outcome::Sent { .. })));
+    assert_eq!(raw.as_received().is_some(), matches!(outcome, Some(Outcome::Received { .. })));
+    let cqe = parsed?;
     assert_eq!(Cqe::parse(&cqe.encode()), Ok(cqe));
     Some(())
 }

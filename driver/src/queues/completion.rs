@@ -7,7 +7,7 @@ use tagwire_hal::{Device, DmaBuffer};
 use tagwire_ring::Field;
 use tagwire_ring::codes::{doorbell, opcode};
 use tagwire_ring::counter::EntryCounter;
-use tagwire_ring::cqe::{Cqe, Ownership, RawCqe};
+use tagwire_ring::cqe::{Ownership, RawCqe};
 use tagwire_ring::ifc::{cqc, create_cq_in};
 use tagwire_ring::registers::CqDoorbell;
 
@@ -64,18 +64,16 @@ impl<D: Device> CompletionQueue<D> {
         self.hands_over(self.memory.span().load(self.offset() + ENTRY - 8))
     }
 
-    /// Takes the next entry.
+    /// Takes a private copy of the next entry, for [`tagwire_ring::cqe::Cqe::parse`].
     #[inline(always)]
-    pub fn poll(&mut self) -> Result<Option<Cqe>, Error> {
+    pub fn poll(&mut self) -> Option<RawCqe> {
         let span = self.memory.span();
-        let Some(raw) = span.acquire::<RawCqe>(self.offset(), |last| self.hands_over(last)) else {
-            return Ok(None);
-        };
+        let raw = span.acquire(self.offset(), |last| self.hands_over(last))?;
         self.consumed = self.consumed.plus(1);
         // The entry is read before the NIC may write over it.
         tagwire_hal::barrier::from_device();
         span.store_be32(self.record(doorbell::CQ_SET_CI), self.consumed.get());
-        Ok(Some(Cqe::parse(&raw)?))
+        Some(raw)
     }
 
     /// Asks for an interrupt as soon as there is an entry that has not been polled.

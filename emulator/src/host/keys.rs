@@ -23,6 +23,15 @@ impl Right {
             Self::LocalWrite | Self::RemoteWrite => Access::ReadWrite,
         }
     }
+
+    /// Copies between two spans of one size, in the direction that this right is for.
+    #[inline(always)]
+    fn copy(self, memory: Span<'_>, wire: Span<'_>) {
+        match self.access() {
+            Access::Read => wire.copy_from(0, memory),
+            Access::ReadWrite => memory.copy_from(0, wire),
+        }
+    }
 }
 
 #[derive(Debug)]
@@ -106,16 +115,32 @@ impl Accessor {
         wire: Span<'_>,
     ) -> Result<(), Fault> {
         let found = self.check(host, key, right, address, wire.size() as u64)?;
+        if found.table.is_none()
+            && let Some(memory) =
+                host.memory.cached(&self.tlb, address, wire.size(), right.access())
+        {
+            right.copy(memory, wire);
+            return Ok(());
+        }
+        self.copy_by_pages(host, (key, found), right, address, wire)
+    }
+
+    #[inline(never)]
+    fn copy_by_pages(
+        &self,
+        host: &Host,
+        (key, found): (u32, &Key),
+        right: Right,
+        address: u64,
+        wire: Span<'_>,
+    ) -> Result<(), Fault> {
         let mut done = 0;
         while done < wire.size() {
             let run = found.translate(address + done as u64, right.access());
             let (iova, run) = run.ok_or(Fault::Key(key, "has a page without the right"))?;
             let memory =
                 host.memory.window(&self.tlb, iova, run.min(wire.size() - done), right.access())?;
-            match right.access() {
-                Access::Read => wire.copy_from(done, memory),
-                Access::ReadWrite => memory.copy_from(0, wire.part(done, memory.size())),
-            }
+            right.copy(memory, wire.part(done, memory.size()));
             done += memory.size();
         }
         Ok(())
@@ -124,6 +149,23 @@ impl Accessor {
     /// Fills `wire` from a work request's pieces, `skip` bytes in.
     #[inline(always)]
     pub(crate) fn gather(
+        &self,
+        host: &Host,
+        pieces: Pieces<'_>,
+        skip: u64,
+        wire: Span<'_>,
+    ) -> Result<(), Fault> {
+        match pieces.only_inline() {
+            Some(bytes) if bytes.len() == wire.size() => {
+                wire.write(0, bytes);
+                Ok(())
+            }
+            _ => self.gather_pieces(host, pieces, skip, wire),
+        }
+    }
+
+    #[inline(never)]
+    fn gather_pieces(
         &self,
         host: &Host,
         pieces: Pieces<'_>,
@@ -146,7 +188,7 @@ impl Accessor {
     }
 
     /// Empties `wire` into a scatter list, `skip` bytes in.
-    #[inline(always)]
+    #[inline(never)]
     pub(crate) fn scatter(
         &self,
         host: &Host,
@@ -166,7 +208,7 @@ impl Accessor {
     }
 
     #[inline(always)]
-    fn copy_segment(
+    pub(crate) fn copy_segment(
         &self,
         host: &Host,
         segment: DataSegment,

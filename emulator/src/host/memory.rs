@@ -96,7 +96,7 @@ impl Memory {
     }
 
     /// As much of `len` bytes at `iova` as is contiguous, and at least one byte.
-    #[inline(always)]
+    #[cold]
     pub(crate) fn window(
         &self,
         tlb: &Tlb,
@@ -104,23 +104,6 @@ impl Memory {
         len: usize,
         access: Access,
     ) -> Result<Span<'_>, Fault> {
-        let (mut region, generation) = tlb.0.get();
-        if generation != self.generation || iova.wrapping_sub(region.iova) >= region.len {
-            region = self.look_up(tlb, iova)?;
-        }
-        if access == Access::ReadWrite && !region.writable {
-            return Err(Fault::ReadOnly(iova));
-        }
-        let offset = iova - region.iova;
-        let start = NonNull::new(ptr::with_exposed_provenance_mut(region.host + offset as usize));
-        let len = len.min((region.len - offset) as usize);
-        // SAFETY: the bytes lie in a region that `map`'s caller keeps mapped,
-        // and `unmap` cannot run while the span borrows `self`.
-        Ok(unsafe { Span::from_raw(start.ok_or(Fault::Unmapped(iova))?, len) })
-    }
-
-    #[cold]
-    fn look_up(&self, tlb: &Tlb, iova: u64) -> Result<Region, Fault> {
         if !self.bus_master {
             return Err(Fault::NoBusMaster);
         }
@@ -128,7 +111,31 @@ impl Memory {
         let region = nearest.filter(|region| iova - region.iova < region.len);
         let region = region.ok_or(Fault::Unmapped(iova))?;
         tlb.0.set((region, self.generation));
-        Ok(region)
+        let len = len.min((region.len - (iova - region.iova)) as usize);
+        self.cached(tlb, iova, len, access).ok_or(Fault::ReadOnly(iova))
+    }
+
+    /// All of `len` bytes, if they lie in the region that `tlb` holds and it allows `access`.
+    #[inline(always)]
+    pub(crate) fn cached(
+        &self,
+        tlb: &Tlb,
+        iova: u64,
+        len: usize,
+        access: Access,
+    ) -> Option<Span<'_>> {
+        let (region, generation) = tlb.0.get();
+        let offset = iova.wrapping_sub(region.iova);
+        let hit = generation == self.generation
+            && (access == Access::Read || region.writable)
+            && offset < region.len
+            && len as u64 <= region.len - offset;
+        // SAFETY: the bytes lie in a region that `map`'s caller keeps mapped, so
+        // they are not at null, and `unmap` cannot run while the span borrows `self`.
+        hit.then(|| unsafe {
+            let start = ptr::with_exposed_provenance_mut(region.host + offset as usize);
+            Span::from_raw(NonNull::new_unchecked(start), len)
+        })
     }
 
     /// Exactly `len` bytes, which do not cross a page.
@@ -140,6 +147,9 @@ impl Memory {
         len: usize,
         access: Access,
     ) -> Result<Span<'_>, Fault> {
+        if let Some(span) = self.cached(tlb, iova, len, access) {
+            return Ok(span);
+        }
         match self.window(tlb, iova, len, access)? {
             span if span.size() == len => Ok(span.part(0, len)),
             span => Err(Fault::Unmapped(iova + span.size() as u64)),
@@ -167,7 +177,9 @@ mod tests {
         assert_eq!(reach(&memory, 0x11000, Access::Read), Ok(2 * PAGE));
         assert_eq!(reach(&memory, 0x11000, Access::ReadWrite), Err(Fault::ReadOnly(0x11000)));
 
+        assert!(memory.cached(&tlb, 0x11000, 8, Access::Read).is_some());
         memory.unmap(0x11000, PAGE as u64);
+        assert!(memory.cached(&tlb, 0x11000, 8, Access::Read).is_none());
         assert_eq!(reach(&memory, 0x11000, Access::Read), Err(Fault::Unmapped(0x11000)));
         assert_eq!(reach(&memory, 0x10ff0, Access::Read), Ok(16));
         let last = memory.window(&tlb, 0x12000, 1, Access::Read).unwrap();

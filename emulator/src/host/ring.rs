@@ -17,6 +17,8 @@ pub(crate) struct Placement<Pages> {
 
 #[derive(Clone, Debug)]
 pub(crate) struct Ring {
+    /// Where the ring begins, if its pages follow each other.
+    contiguous: Option<u64>,
     pages: Vec<u64>,
     shift: u32,
     skip: usize,
@@ -45,7 +47,10 @@ impl Ring {
             return Err("its doorbell record is misaligned");
         }
         let (tlb, record_tlb) = Default::default();
-        Ok(Self { pages, shift, skip, record: placement.record, tlb, record_tlb })
+        let in_a_row =
+            pages.windows(2).all(|pair| pair[0].checked_add(1 << shift) == Some(pair[1]));
+        let contiguous = pages.first().filter(|_| in_a_row).map(|first| first + skip as u64);
+        Ok(Self { contiguous, pages, shift, skip, record: placement.record, tlb, record_tlb })
     }
 
     /// An aligned entry of at most 64 bytes, inside the ring.
@@ -57,9 +62,15 @@ impl Ring {
         len: usize,
         access: Access,
     ) -> Result<Span<'a>, Fault> {
-        let offset = self.skip + offset;
-        let iova = self.pages[offset >> self.shift] + (offset & ((1 << self.shift) - 1)) as u64;
+        let iova =
+            self.contiguous.map_or_else(|| self.locate(offset), |start| start + offset as u64);
         memory.exact(&self.tlb, iova, len, access)
+    }
+
+    #[cold]
+    fn locate(&self, offset: usize) -> u64 {
+        let offset = self.skip + offset;
+        self.pages[offset >> self.shift] + (offset & ((1 << self.shift) - 1)) as u64
     }
 
     /// A word of the doorbell record. What it announces may be read afterwards.

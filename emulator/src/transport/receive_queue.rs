@@ -3,10 +3,10 @@
 use tagwire_hal::{Access, Span};
 use tagwire_ring::codes::doorbell;
 use tagwire_ring::counter::WorkCounter;
-use tagwire_ring::wqe::{LinkSegment, SEGMENT};
+use tagwire_ring::wqe::{DataSegment, LinkSegment, SEGMENT};
 
 use super::TagList;
-use crate::host::{Accessor, Fault, Host, Memory, Ring};
+use crate::host::{Accessor, Fault, Host, Memory, Right, Ring};
 
 #[derive(Debug)]
 pub(crate) struct ReceiveQueue {
@@ -78,11 +78,19 @@ impl ReceiveQueue {
         payload: Span<'_>,
     ) -> Result<(), Fault> {
         let first = usize::from(self.head.is_some());
-        let segments = (first..self.stride / SEGMENT).map(|number| {
-            let offset = self.offset(counter) + number * SEGMENT;
-            Ok(self.ring.entry(&host.memory, offset, SEGMENT, Access::Read)?.load(0))
-        });
+        let only = self.segment(&host.memory, counter, first)?;
+        if skip == 0 && (1..=only.len.get() as usize).contains(&payload.size()) {
+            return self.accessor.copy_segment(host, only, Right::LocalWrite, 0, payload);
+        }
+        let segments = (first..self.stride / SEGMENT)
+            .map(|number| self.segment(&host.memory, counter, number));
         self.accessor.scatter(host, segments, skip, payload)
+    }
+
+    #[inline(always)]
+    fn segment(&self, memory: &Memory, counter: u16, number: usize) -> Result<DataSegment, Fault> {
+        let offset = self.offset(counter) + number * SEGMENT;
+        Ok(self.ring.entry(memory, offset, SEGMENT, Access::Read)?.load(0))
     }
 
     #[inline]

@@ -99,6 +99,7 @@ impl Transport {
         if wqe.request.fenced && qp.send.reads > 0 {
             return Ok(Turn::Idle);
         }
+        // The rarer operations get copies, so that the request can stay in registers.
         let (kind, immediate, remote) = match wqe.request.operation {
             Operation::Send(immediate) => (Kind::Send, immediate, None),
             Operation::Write(remote) => (Kind::Write, None, Some(remote)),
@@ -107,10 +108,12 @@ impl Transport {
             }
             Operation::Read(remote) => (Kind::Read, None, Some(remote)),
             Operation::SendTo(vector, immediate) => {
-                return self.send_datagram(qp, port, &wqe, &vector, immediate);
+                return self.send_datagram(qp, port, &{ wqe }, &{ vector }, immediate);
             }
-            Operation::List(action, handled) => return self.edit_list(qp, &wqe, action, handled),
-            Operation::Nop => return Ok(self.finish_at_once(qp, &wqe, wqe.request.signalled)),
+            Operation::List(action, handled) => {
+                return self.edit_list(qp, &{ wqe }, action, handled);
+            }
+            Operation::Nop => return Ok(self.finish_at_once(qp, &{ wqe }, wqe.request.signalled)),
         };
         if wqe.len > qp.settings.max_message {
             return Err(Trouble::TooLong);

@@ -108,7 +108,7 @@ impl Engine {
             self.matcher.arrive(label, payload, counted, keep, &mut self.receives)
         {
             self.receives.table[id as usize].loan.buffer.fill(0, payload);
-            self.finish_receive(id, Ok(envelope(label, len)));
+            self.finish_receive(id, envelope(label, len));
             self.budget.refund(cost(len));
             self.stats.matched_software += 1;
         } else {
@@ -203,7 +203,7 @@ impl Engine {
         receive.step = Step::Pulling { received };
         if received == wanted {
             let message = Envelope { peer, tag: receive.tag, len: total as usize };
-            self.finish_receive(id, Ok(message));
+            self.finish_receive(id, message);
         }
         Ok(())
     }
@@ -242,7 +242,7 @@ impl Engine {
                 let (id, ..) = self.release_slot(index, slot)?;
                 let (peer, cause) =
                     (self.connections[index].peer, self.doom(index, PeerFailure::Lost));
-                self.finish_receive(id, Err(Error::Peer { peer, cause }));
+                self.fail_receive(id, Error::Peer { peer, cause });
                 Ok(())
             }
         }
@@ -298,13 +298,13 @@ impl Engine {
                         Err(violation) => self.blame(index, violation),
                     }
                 }
-                let result = match self.connections[index].phase {
+                let tag = self.receives.table[id as usize].tag;
+                match self.connections[index].phase {
                     Phase::Failed(cause @ PeerFailure::Protocol) => {
-                        Err(Error::Peer { peer, cause })
+                        self.fail_receive(id, Error::Peer { peer, cause })
                     }
-                    _ => Ok(Envelope { peer, tag: self.receives.table[id as usize].tag, len }),
-                };
-                self.finish_receive(id, result);
+                    _ => self.finish_receive(id, Envelope { peer, tag, len }),
+                }
             }
         }
         self.top_up(index);

@@ -1,12 +1,12 @@
 //! How connections end, by farewell or by failure, with every operation completed once.
 
-use super::Engine;
 use super::connection::{Errand, Phase};
 use super::outbox::Meaning;
 use super::peers::Link;
 use super::progress::Fault;
 use super::protocol::Control;
 use super::receiving::Step;
+use super::{Engine, sending};
 use crate::{Error, Kind, PeerFailure};
 
 impl Engine {
@@ -47,6 +47,7 @@ impl Engine {
         let sends: Vec<_> = self
             .sends
             .iter()
+            .filter(|(_, send)| send.step != sending::Step::Done)
             .filter_map(|(id, send)| Some((id as u32, gone(send.peer)?)))
             .collect();
         let receives = self
@@ -55,11 +56,11 @@ impl Engine {
             .iter()
             .filter_map(|(id, receive)| Some((id as u32, gone(receive.peer?)?)));
         for (id, index) in receives.collect::<Vec<_>>() {
-            self.fail_receive(id, index);
+            self.abandon_receive(id, index);
         }
         for (id, index) in sends {
             let error = self.error_of(index);
-            self.finish_send(id, index, Some(error));
+            self.fail_send(id, index, error);
         }
         for &index in indexes {
             let cause = self.doom(index.into(), PeerFailure::Lost);
@@ -68,8 +69,7 @@ impl Engine {
                 self.undelivered += u64::from(meaning == Meaning::Injected);
             }
             connection.account.close(&mut self.budget);
-            self.connection_of_qp.remove(&connection.outbox.pair.number());
-            self.connection_of_qp.remove(&connection.receiving.number());
+            self.connection_of_qp.remove(&connection);
             self.stale_numbers
                 .extend(Some(connection.our_terms.number).filter(|&number| number != 0));
             self.peers.set_link(connection.peer, Link::Failed(cause));
@@ -81,7 +81,7 @@ impl Engine {
         self.failure.clone().unwrap_or(Error::Peer { peer, cause })
     }
 
-    fn fail_receive(&mut self, id: u32, index: usize) {
+    fn abandon_receive(&mut self, id: u32, index: usize) {
         match self.receives.table[id as usize].step {
             Step::Posted(_) => {
                 let cause = self.doom(index, PeerFailure::Lost);
@@ -90,9 +90,10 @@ impl Engine {
             // A card need not report on a transfer whose queue pair was destroyed.
             Step::Landing { slot, .. } => drop(self.matcher.release(slot)),
             Step::Pulling { .. } | Step::Reading { .. } => {}
+            Step::Done { .. } => return,
         }
         let error = self.error_of(index);
-        self.finish_receive(id, Err(error));
+        self.fail_receive(id, error);
     }
 
     /// Stops the NIC, and fails every operation. Every later call fails too.
@@ -102,7 +103,7 @@ impl Engine {
         self.failure = Some(error.clone());
         self.hellos.clear();
         for id in self.receive_ids() {
-            self.finish_receive(id, Err(error.clone()));
+            self.fail_receive(id, error.clone());
         }
         for index in self.connection_indexes() {
             self.doom(index, PeerFailure::Lost);
@@ -110,8 +111,14 @@ impl Engine {
         self.reap();
     }
 
+    /// The receives that have not ended.
     fn receive_ids(&self) -> Vec<u32> {
-        self.receives.table.iter().map(|(id, _)| id as u32).collect()
+        self.receives
+            .table
+            .iter()
+            .filter(|(_, receive)| !matches!(receive.step, Step::Done { .. }))
+            .map(|(id, _)| id as u32)
+            .collect()
     }
 
     fn connection_indexes(&self) -> Vec<usize> {

@@ -3,6 +3,7 @@
 use std::collections::VecDeque;
 use std::time::Duration;
 
+use hashbrown::HashMap;
 use tagwire_driver::QueuePair;
 use tagwire_ring::wqe::{DataSegment, RemoteSegment};
 
@@ -92,5 +93,33 @@ impl Connection {
     #[inline]
     pub(super) fn is_up(&self) -> bool {
         matches!(self.phase, Phase::Ready | Phase::Parting)
+    }
+}
+
+/// The connection that each queue pair belongs to.
+#[derive(Default)]
+pub(super) struct Directory {
+    all: HashMap<u32, u16>,
+    /// Completions come in runs.
+    last: Option<(u32, u16)>,
+}
+
+impl Directory {
+    #[inline]
+    pub(super) fn get(&mut self, qpn: u32) -> Option<usize> {
+        if self.last.is_none_or(|last| last.0 != qpn) {
+            self.last = Some((qpn, *self.all.get(&qpn)?));
+        }
+        self.last.map(|last| last.1.into())
+    }
+
+    pub(super) fn add(&mut self, qpns: [u32; 2], index: usize) {
+        self.all.extend(qpns.map(|qpn| (qpn, index as u16)));
+    }
+
+    pub(super) fn remove(&mut self, connection: &Connection) {
+        self.all.remove(&connection.outbox.pair.number());
+        self.all.remove(&connection.receiving.number());
+        self.last = None;
     }
 }

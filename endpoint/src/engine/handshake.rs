@@ -82,7 +82,7 @@ impl Engine {
             probed: false,
             farewell: Default::default(),
         });
-        self.connection_of_qp.extend(qpns.map(|qpn| (qpn, index as u16)));
+        self.connection_of_qp.add(qpns, index);
         self.peers.set_link(peer, Link::Open(index as u16));
         Ok(index)
     }

@@ -4,6 +4,7 @@
 
 mod arrivals;
 mod closing;
+mod completions;
 mod connection;
 mod credit;
 mod handshake;
@@ -22,12 +23,12 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::Duration;
 
-use hashbrown::HashMap;
 use slab::Slab;
 use tagwire_driver::{CompletionQueue, DatagramQueue, SharedQueue, SharedQueueShape, TagList};
 use tagwire_matching::Matcher;
 
-use self::connection::Connection;
+use self::completions::Finished;
+use self::connection::{Connection, Directory};
 use self::credit::Budget;
 use self::offload::Receives;
 use self::outbox::{Pools, RESERVED_PLACES, SHARED_PLACES};
@@ -37,7 +38,7 @@ pub(crate) use self::receiving::Claimed;
 use self::sending::Send;
 use self::waiting::{Storage, Waiting};
 use crate::backend::{Backend, Nic};
-use crate::{Address, Completion, Error, Kind, Offload, Peer, Stats};
+use crate::{Address, Error, Offload, Peer, Stats};
 
 /// Buffers for messages that the NIC does not match.
 const BUFFERS: usize = 256;
@@ -66,7 +67,7 @@ pub(crate) struct Engine {
     options: Options,
     address: Address,
     peers: Peers,
-    connection_of_qp: HashMap<u32, u16>,
+    connection_of_qp: Directory,
     /// Numbers that the NIC can tell a new peer by.
     free_numbers: Vec<u8>,
     /// Those of failed peers, until their entries have left the NIC's list.
@@ -75,8 +76,7 @@ pub(crate) struct Engine {
     matcher: Matcher<Waiting>,
     storage: Storage,
     budget: Budget,
-    /// With the peer whose limit a send counts against.
-    completions: VecDeque<(Completion, Peer)>,
+    completions: VecDeque<Finished>,
     receives_unread: usize,
 
     /// Connections that may have something to post.
@@ -134,7 +134,7 @@ impl Engine {
             options,
             address,
             peers: Peers::new(&address),
-            connection_of_qp: HashMap::new(),
+            connection_of_qp: Directory::default(),
             free_numbers: (1..=u8::MAX).rev().collect(),
             stale_numbers: Vec::new(),
             storage: Storage::new(),
@@ -177,23 +177,6 @@ impl Engine {
             declined_order: declines.order,
             ..self.stats
         }
-    }
-
-    /// Whether a thread that sleeps in this domain has something to wake for.
-    pub(crate) fn has_news(&self) -> bool {
-        !self.completions.is_empty() || self.closing
-    }
-
-    /// Hands out the oldest completion, which frees its place under the limits.
-    #[inline(always)]
-    pub(crate) fn next_completion(&mut self) -> Option<Completion> {
-        let (completion, peer) = self.completions.pop_front()?;
-        if completion.kind == Kind::Receive {
-            self.receives_unread -= 1;
-        } else if let Some(index) = self.peers.connection(peer) {
-            self.connections[index].sends_unread -= 1;
-        }
-        Some(completion)
     }
 
     /// Fails if the device has.

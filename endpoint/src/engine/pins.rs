@@ -6,7 +6,6 @@ use std::sync::Arc;
 
 use tagwire_hal::Access;
 
-use crate::Buffer;
 use crate::backend::Nic;
 use crate::buffer::{Loan, Registration};
 
@@ -49,8 +48,9 @@ impl Pins {
     }
 
     #[inline]
-    pub(super) fn release(&mut self, loan: Loan) -> Buffer {
-        self.pinned -= loan.pinned();
-        loan.end()
+    pub(super) fn release(&mut self, loan: &mut Loan) {
+        if loan.unpin() {
+            self.pinned -= loan.buffer.size();
+        }
     }
 }

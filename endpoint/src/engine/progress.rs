@@ -5,7 +5,7 @@ use std::time::Duration;
 use tagwire_hal::{Device, Idle};
 use tagwire_matching::OutOfStep;
 use tagwire_ring::codes::{syndrome, tag_op};
-use tagwire_ring::cqe::{Cqe, Outcome};
+use tagwire_ring::cqe::{Cqe, Outcome, RawCqe};
 
 use super::Engine;
 use super::connection::{Errand, Phase};
@@ -90,12 +90,23 @@ impl Engine {
     #[inline]
     fn try_drain(&mut self, most: usize) -> Result<(), Fault> {
         for _ in 0..most {
-            let Some(cqe) = self.cq.poll()? else { break };
-            match self.connection_of_qp.get(&cqe.qpn) {
-                Some(&index) if !matches!(cqe.outcome, Outcome::ListDone { .. }) => {
-                    self.complete_on_connection(index.into(), cqe)?;
-                }
-                _ => self.complete_elsewhere(cqe)?,
+            let Some(raw) = self.cq.poll() else { break };
+            let connection = self.connection_of_qp.get(raw.origin.qpn());
+            if let Some(index) = connection
+                && let Some((buffer, payload, route)) = raw.as_received()
+            {
+                self.shared.take(buffer, payload.len)?;
+                self.confirm(index);
+                self.accept_buffer(index, buffer, payload, route);
+                self.shared.give_back(buffer);
+            } else if let Some(index) = connection
+                && let Some(counter) = raw.as_sent()
+                && let pair = &self.connections[index].outbox.pair
+                && pair.number() == raw.origin.qpn()
+            {
+                self.retire(index, pair.ended_by(counter)?);
+            } else {
+                self.complete_rarer(&{ raw }, connection)?;
             }
         }
         Ok(())
@@ -132,15 +143,11 @@ impl Engine {
         }
     }
 
-    #[inline]
-    fn complete_on_connection(&mut self, index: usize, cqe: Cqe) -> Result<(), Fault> {
+    #[inline(never)]
+    fn complete_rarer(&mut self, raw: &RawCqe, connection: Option<usize>) -> Result<(), Fault> {
+        let cqe = Cqe::parse(raw).map_err(tagwire_driver::Error::from)?;
+        let Some(index) = connection else { return self.complete_elsewhere(cqe) };
         match cqe.outcome {
-            Outcome::Received { counter, payload, route } => {
-                self.shared.take(counter, payload.len)?;
-                self.confirm(index);
-                self.accept_buffer(index, counter, payload, route);
-                self.shared.give_back(counter);
-            }
             Outcome::Matched { slot, stage } => {
                 self.confirm(index);
                 self.accept_match(index, slot, stage)?;
@@ -150,27 +157,24 @@ impl Engine {
                 self.shared.give_back(counter);
                 self.doom(index, PeerFailure::Lost);
             }
-            // The NIC's own requests are in no ring of ours.
-            _ if cqe.qpn != self.connections[index].outbox.pair.number() => {
-                self.doom(index, PeerFailure::Lost);
+            Outcome::SendFailed { counter, syndrome }
+                if cqe.qpn == self.connections[index].outbox.pair.number() =>
+            {
+                self.fail_request(index, counter, syndrome)?;
             }
-            Outcome::Sent { counter, .. } => {
-                self.retire(index, self.connections[index].outbox.pair.ended_by(counter)?);
-            }
-            Outcome::SendFailed { counter, syndrome } => {
-                self.fail_request(index, counter, syndrome)?
-            }
-            Outcome::ListDone { .. } => return Err(OutOfStep.into()),
+            // The NIC's own requests, for rendezvous, are in no ring of ours.
+            Outcome::SendFailed { .. } => _ = self.doom(index, PeerFailure::Lost),
+            _ => self.complete_elsewhere(cqe)?,
         }
         Ok(())
     }
 
     /// Acts on the success of a connection's oldest `count` requests.
-    #[inline]
+    #[inline(never)]
     fn retire(&mut self, index: usize, count: usize) {
         for _ in 0..count {
             match self.connections[index].outbox.retire(&mut self.pools) {
-                Some(Meaning::Sent(send)) => self.finish_send(send, index, None),
+                Some(Meaning::Sent(send)) => self.finish_send(send, index),
                 Some(Meaning::Read(receive)) => self.finish_read(receive, index),
                 Some(Meaning::Parted) => {
                     self.connections[index].farewell.acknowledged = true;
@@ -203,7 +207,6 @@ impl Engine {
     }
 
     /// Handles a completion of the tag list or of the handshake's queue pair.
-    #[inline(never)]
     fn complete_elsewhere(&mut self, cqe: Cqe) -> Result<(), Fault> {
         match (cqe.outcome, &mut self.receives.list) {
             (Outcome::ListDone { op, success, .. }, Some(list)) => {

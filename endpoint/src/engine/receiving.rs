@@ -12,10 +12,7 @@ use super::pins::WORTH_PINNING;
 use super::protocol::Control;
 use super::waiting::Waiting;
 use crate::buffer::Loan;
-use crate::{
-    Buffer, Completion, Envelope, Error, Kind, Limit, Peer, PeerFailure, Rejected, Request,
-    Selector,
-};
+use crate::{Buffer, Envelope, Error, Limit, Peer, PeerFailure, Rejected, Request, Selector};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Step {
@@ -27,6 +24,8 @@ pub(super) enum Step {
     Pulling { received: u64 },
     /// We are reading the payload of a message of `len`.
     Reading { send: u32, len: u32 },
+    /// Its completion is waiting to be read.
+    Done { from: Peer, len: usize },
 }
 
 /// What the NIC is doing with a matched message.
@@ -40,7 +39,8 @@ pub(super) enum Landing {
 pub(super) struct Receive {
     pub(super) loan: Loan,
     /// A discarded claim has none, and no completion.
-    token: Option<u64>,
+    pub(super) token: Option<u64>,
+    pub(super) error: Option<Box<Error>>,
     serial: u64,
     pub(super) step: Step,
     /// The source that it names, and once it is waiting for a payload, the sender.
@@ -124,6 +124,7 @@ impl Engine {
         let receive = Receive {
             loan: Loan::new(buffer),
             token,
+            error: None,
             serial,
             step: Step::Posted(None),
             peer,
@@ -173,7 +174,7 @@ impl Engine {
             let buffer = &mut self.receives.table[request.index as usize].loan.buffer;
             let fitting = payload.len().min(buffer.size());
             buffer[..fitting].copy_from_slice(&payload[..fitting]);
-            self.finish_receive(request.index, Ok(envelope(label, payload.len())));
+            self.finish_receive(request.index, envelope(label, payload.len()));
             self.budget.refund(cost(payload.len()));
             if let Some(index) = self.peers.connection(Peer(label.source)) {
                 self.connections[index].account.held -= cost(payload.len());
@@ -191,7 +192,7 @@ impl Engine {
     pub(super) fn fetch_payload(&mut self, id: u32, label: Label, message: &Waiting) {
         let peer = Peer(label.source);
         let Some(index) = self.peers.connection(peer) else {
-            return self.finish_receive(id, Err(self.failure_of(peer)));
+            return self.fail_receive(id, self.failure_of(peer));
         };
         self.bind(id, index, label.tag);
         let receive = &mut self.receives.table[id as usize];
@@ -248,7 +249,7 @@ impl Engine {
             };
             self.connections[index].farewell.fins_sent += 1;
             self.run_errand(index, Errand::Fin { send });
-            self.finish_receive(id, Ok(message));
+            self.finish_receive(id, message);
         }
     }
 
@@ -282,29 +283,7 @@ impl Engine {
             }
             _ => Error::Cancelled,
         };
-        self.finish_receive(id, Err(error));
-    }
-
-    /// Completes a receive whose buffer the NIC has finished with.
-    #[inline(always)]
-    pub(super) fn finish_receive(&mut self, id: u32, result: Result<Envelope, Error>) {
-        let receive = self.receives.table.remove(id as usize);
-        if let Some(index) = receive.peer.and_then(|peer| self.peers.connection(peer)) {
-            self.connections[index].awaited -= 1;
-        }
-        let buffer = self.receives.pins.release(receive.loan);
-        let Some(token) = receive.token else {
-            self.receives_unread -= 1;
-            return;
-        };
-        let result = match result {
-            Ok(message) if message.len > buffer.size() => {
-                Err(Error::Truncated { message, capacity: buffer.size() })
-            }
-            other => other,
-        };
-        self.completions
-            .push_back((Completion { kind: Kind::Receive, token, result, buffer }, Peer(0)));
+        self.fail_receive(id, error);
     }
 
     /// Why there is no connection to a peer that once had one.

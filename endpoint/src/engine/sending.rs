@@ -11,10 +11,7 @@ use super::connection::Phase;
 use super::outbox::{Body, Meaning};
 use super::protocol::wire_tag;
 use crate::buffer::Loan;
-use crate::{
-    Buffer, Completion, Envelope, Error, Kind, Limit, MAX_INJECT, MAX_TAG, Peer, PeerFailure,
-    Rejected,
-};
+use crate::{Buffer, Error, Limit, MAX_INJECT, MAX_TAG, Peer, PeerFailure, Rejected};
 
 /// Injects that may wait at the sender for one peer.
 const MAX_KEPT_INJECTS: usize = 65_536;
@@ -27,12 +24,15 @@ pub(super) enum Step {
     Offered { readable: bool },
     /// The payload is going to the peer's `receive`.
     Pushing { receive: u32, sent: usize, wanted: usize },
+    /// Its completion is waiting to be read.
+    Done,
 }
 
 pub(super) struct Send {
     pub(super) loan: Loan,
     /// An inject has none, and no completion.
     pub(super) token: Option<u64>,
+    pub(super) error: Option<Box<Error>>,
     pub(super) peer: Peer,
     pub(super) tag: u64,
     pub(super) step: Step,
@@ -129,8 +129,14 @@ impl Engine {
     #[inline]
     fn enqueue(&mut self, index: usize, tag: u64, buffer: Buffer, token: Option<u64>) {
         let connection = &mut self.connections[index];
-        let send =
-            Send { loan: Loan::new(buffer), token, peer: connection.peer, tag, step: Step::Ours };
+        let send = Send {
+            loan: Loan::new(buffer),
+            token,
+            error: None,
+            peer: connection.peer,
+            tag,
+            step: Step::Ours,
+        };
         connection.backlog.push_back(self.sends.insert(send) as u32);
         connection.awaited += 1;
         self.pump(index);
@@ -167,24 +173,9 @@ impl Engine {
         if self.offered(index, id)?.step != (Step::Offered { readable: true }) {
             return Err(Violation("it claims to have read a message that it could not"));
         }
-        self.finish_send(id, index, None);
+        self.finish_send(id, index);
         self.connections[index].farewell.fins_received += 1;
         self.advance_farewell(index);
         Ok(())
-    }
-
-    /// Completes a send whose buffer the NIC has finished with.
-    #[inline]
-    pub(super) fn finish_send(&mut self, id: u32, index: usize, error: Option<Error>) {
-        let Send { loan, token, peer, tag, .. } = self.sends.remove(id as usize);
-        let (buffer, connection) = (self.receives.pins.release(loan), &mut self.connections[index]);
-        connection.awaited -= 1;
-        let Some(token) = token else {
-            connection.injects_kept -= 1;
-            self.undelivered += u64::from(error.is_some());
-            return;
-        };
-        let result = error.map_or(Ok(Envelope { peer, tag, len: buffer.size() }), Err);
-        self.completions.push_back((Completion { kind: Kind::Send, token, result, buffer }, peer));
     }
 }

@@ -95,6 +95,15 @@ impl Piece<'_> {
 pub struct Pieces<'a>(&'a [u8]);
 
 impl<'a> Pieces<'a> {
+    /// The bytes, if there is just one piece and it is inline, as in most short messages.
+    #[inline(always)]
+    pub fn only_inline(mut self) -> Option<&'a [u8]> {
+        match self.take_next() {
+            Ok(Piece::Inline(bytes)) if self.0.is_empty() => Some(bytes),
+            _ => None,
+        }
+    }
+
     #[inline(always)]
     fn take_next(&mut self) -> Result<Piece<'a>, Malformed> {
         let (count, rest) = split::<U32>(self.0, "a data segment")?;

@@ -70,7 +70,7 @@ impl Nic {
     }
 
     /// Takes note of a send doorbell and, if `at_once`, sends what the link has room for.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn ring_send_queue(&mut self, uar: u32, heading: Heading, at_once: bool) {
         let Some(qp) = self.qps.get_mut(heading.qpn()).filter(|qp| qp.uar == uar) else {
             return self
@@ -81,6 +81,9 @@ impl Nic {
         self.transport.ring_send_queue(qp, heading);
         if !at_once {
             return self.transport.schedule(qp);
+        }
+        if self.transport.send_short(qp, &mut self.port) && !qp.send.has_unsent() {
+            return;
         }
         // A host that only sends never polls, so its verdicts are collected here.
         if self.send(heading.qpn(), BATCH).1 == Turn::Blocked
@@ -195,12 +198,15 @@ impl Nic {
     }
 
     /// Gives a queue pair up to `budget` turns. Says whether any came to something, and how the last went.
-    #[inline]
+    #[inline(never)]
     fn send(&mut self, number: u32, budget: usize) -> (bool, Turn) {
         let Some(qp) = self.qps.get_mut(number) else { return (false, Turn::Idle) };
         let (mut progress, mut turn) = (false, Turn::Idle);
         for _ in 0..budget {
-            turn = self.transport.take_turn(qp, &mut self.port, &mut self.scratch);
+            turn = match self.transport.send_short(qp, &mut self.port) {
+                true => Turn::Progress,
+                false => self.transport.take_turn(qp, &mut self.port, &mut self.scratch),
+            };
             if turn != Turn::Progress {
                 break;
             }

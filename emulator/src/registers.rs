@@ -74,7 +74,7 @@ impl Nic {
     }
 
     /// Like [`Nic::write32`], for a 64-bit store.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn write64(&mut self, offset: usize, value: u64, at_once: bool) {
         match uar_register(offset) {
             Some((uar, register @ doorbell::BF_OFFSET..))

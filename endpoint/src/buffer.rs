@@ -242,7 +242,7 @@ impl Loan {
     /// Unmaps the buffer, and says whether it was pinned.
     #[inline]
     pub(crate) fn unpin(&mut self) -> bool {
-        self.pin.take().is_some()
+        self.pin.is_some() && self.pin.take().is_some()
     }
 
     /// Gives the buffer back.

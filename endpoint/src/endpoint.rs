@@ -152,7 +152,11 @@ impl Endpoint {
     /// Makes progress, and gives the oldest unread completion. It does not block.
     #[inline]
     pub fn poll(&self) -> Option<Completion> {
-        self.domain.poll(false, Engine::next_completion)
+        self.domain.poll(
+            false,
+            #[inline(always)]
+            |engine| engine.next_completion(),
+        )
     }
 
     /// Like [`Endpoint::poll`], but waits up to `timeout`, asleep after the first half millisecond.

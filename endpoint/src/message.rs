@@ -101,7 +101,8 @@ pub struct Completion {
 
 impl Completion {
     /// The bytes that were sent or received.
+    #[inline]
     pub fn bytes(&self) -> Result<&[u8], Error> {
-        self.result.clone().map(|message| &self.buffer[..message.len])
+        self.result.as_ref().map(|message| &self.buffer[..message.len]).map_err(Error::clone)
     }
 }

@@ -227,7 +227,7 @@ impl<M> Matcher<M> {
         self.handled = self.handled.wrapping_add(1);
     }
 
-    #[inline]
+    #[inline(always)]
     fn remove_from_software(&mut self, receive: u32) {
         self.in_software.remove(receive);
         if std::mem::replace(&mut self.places[receive as usize], Place::Nowhere) == Place::Candidate

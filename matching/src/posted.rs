@@ -107,7 +107,7 @@ impl Posted {
     }
 
     /// Takes out `id`, which must be posted.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn remove(&mut self, id: u32) {
         match self.receives[id as usize].class {
             UNINDEXED => self.young.remove(id),

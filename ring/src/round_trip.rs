@@ -6,7 +6,7 @@ use crate::command::{Entry, MailboxLink, Refusal};
 use crate::cqe::{Cqe, Outcome, RawCqe};
 use crate::eqe::Event;
 use crate::tag_header::Headers;
-use crate::wqe::{MAX_BYTES, Piece, Wqe, Writer};
+use crate::wqe::{MAX_BYTES, Operation, Piece, Request, ShortSend, Wqe, Writer};
 
 /// Gives `bytes` to every parser, and says how many took them for a descriptor.
 ///
@@ -18,6 +18,7 @@ pub fn check(bytes: &[u8]) -> usize {
         event(bytes),
         work_request(bytes, false),
         work_request(bytes, true),
+        short_send(bytes),
         command_entry(bytes),
         mailbox(bytes),
         headers(bytes),
@@ -59,6 +60,17 @@ fn work_request(bytes: &[u8], datagram: bool) -> Option<()> {
     assert_eq!(again.heading.qpn(), wqe.heading.qpn());
     assert_eq!(again.heading.counter(), wqe.heading.counter());
     assert!(again.pieces.eq(wqe.pieces));
+    Some(())
+}
+
+fn short_send(bytes: &[u8]) -> Option<()> {
+    let ShortSend { heading, signalled, bytes: data } = ShortSend::parse(bytes.first_chunk()?)?;
+    let wqe = Wqe::parse(bytes, false).expect("a short send is a work request");
+    assert_eq!(
+        (wqe.heading, wqe.request),
+        (heading, Request { operation: Operation::Send(None), signalled, fenced: false })
+    );
+    assert!(wqe.pieces.eq([Piece::Inline(data)]));
     Some(())
 }
 

@@ -5,7 +5,7 @@ use tagwire_ring::cqe::{Cqe, Outcome, Payload, Stage};
 use tagwire_ring::eqe::Event;
 use tagwire_ring::tag_header::{Headers, TagHeader};
 use tagwire_ring::wqe::{
-    DataSegment, ListAction, MAX_BYTES, Operation, RemoteSegment, Request, Wqe, Writer,
+    DataSegment, ListAction, MAX_BYTES, Operation, RemoteSegment, Request, ShortSend, Wqe, Writer,
 };
 use tagwire_ring::{Malformed, round_trip};
 use zerocopy::IntoBytes;
@@ -19,6 +19,14 @@ fn work_request(operation: Operation, inline: &[u8]) -> Vec<u8> {
     }
     writer.pointer(DataSegment::new(1, 2, 3));
     writer.finish(7, 9).1.as_flattened().to_vec()
+}
+
+fn short_send() -> Vec<u8> {
+    let mut bytes = work_request(Operation::Send(None), &[5; 24]);
+    // One segment fewer leaves out the pointer.
+    bytes[7] -= 1;
+    assert!(ShortSend::parse(bytes.first_chunk().unwrap()).is_some());
+    bytes
 }
 
 fn matched() -> Cqe {
@@ -36,6 +44,7 @@ fn whatever_parses_survives_a_round_trip_and_nothing_panics() {
             Operation::List(ListAction::Append { next: 1, tag: 2, mask: 3 }, Some(4)),
             &[],
         ),
+        short_send(),
         matched().encode().as_bytes().to_vec(),
         Event::Pages(-4).encode(true).to_vec(),
         Entry { input: message, output: message, ..Entry::default() }.encode().to_vec(),

@@ -100,7 +100,10 @@ impl Device for EmulatedDevice {
     // Kept out of line, so that a profile tells the NIC's work from the host's.
     #[inline(never)]
     fn write64(&self, offset: usize, value: u64) {
-        self.runner.with(|nic| nic.write64(offset, value, self.simulation.is_none()));
+        self.runner.with(
+            #[inline(always)]
+            |nic| nic.write64(offset, value, self.simulation.is_none()),
+        );
     }
 
     unsafe fn map(&self, start: NonNull<u8>, len: usize, access: Access) -> Result<u64, Error> {

@@ -147,25 +147,7 @@ impl Accessor {
     }
 
     /// Fills `wire` from a work request's pieces, `skip` bytes in.
-    #[inline(always)]
     pub(crate) fn gather(
-        &self,
-        host: &Host,
-        pieces: Pieces<'_>,
-        skip: u64,
-        wire: Span<'_>,
-    ) -> Result<(), Fault> {
-        match pieces.only_inline() {
-            Some(bytes) if bytes.len() == wire.size() => {
-                wire.write(0, bytes);
-                Ok(())
-            }
-            _ => self.gather_pieces(host, pieces, skip, wire),
-        }
-    }
-
-    #[inline(never)]
-    fn gather_pieces(
         &self,
         host: &Host,
         pieces: Pieces<'_>,
@@ -188,7 +170,6 @@ impl Accessor {
     }
 
     /// Empties `wire` into a scatter list, `skip` bytes in.
-    #[inline(never)]
     pub(crate) fn scatter(
         &self,
         host: &Host,

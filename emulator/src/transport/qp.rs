@@ -93,6 +93,12 @@ impl Qp {
         matches!(self.state, State::ReadyToReceive | State::ReadyToSend)
     }
 
+    #[inline]
+    pub(crate) fn may_send(&self) -> bool {
+        self.send.has_unsent() && self.state == State::ReadyToSend && !self.backing_off
+    }
+
+    #[inline]
     pub(crate) fn shared_queue(&self) -> Option<u32> {
         if let Buffers::Shared(number) = self.buffers { Some(number) } else { None }
     }

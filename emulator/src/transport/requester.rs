@@ -2,12 +2,14 @@
 
 use tagwire_ring::codes::{segment, syndrome, tag_op};
 use tagwire_ring::cqe::Outcome;
-use tagwire_ring::wqe::{AddressVector, DataSegment, Heading, ListAction, Operation, Piece, Wqe};
+use tagwire_ring::wqe::{
+    AddressVector, BLOCK, DataSegment, Heading, ListAction, Operation, Piece, ShortSend, Wqe,
+};
 
 use super::send_queue::{BadRequest, Work};
 use super::{Note, Qp, Scratch, Sent, State, Transport, Turn};
 use crate::host::{Fault, Right};
-use crate::wire::{Header, Kind, Port, Producer, Target};
+use crate::wire::{Header, Kind, Port, Producer, Room, Target};
 
 /// Why the request at the head of a send queue cannot be carried out.
 enum Trouble {
@@ -28,7 +30,7 @@ fn invalid(what: &'static str) -> Trouble {
 }
 
 impl Transport {
-    #[inline]
+    #[inline(always)]
     pub(crate) fn ring_send_queue(&mut self, qp: &mut Qp, heading: Heading) {
         let announced = match qp.state {
             State::ReadyToSend | State::Failed => {
@@ -44,16 +46,38 @@ impl Transport {
         }
     }
 
-    /// Lets a queue pair send one packet, or carry out one request that needs none.
+    /// Sends the next request if it is a [`ShortSend`] that nothing stands in the
+    /// way of, and says whether it did. [`Transport::take_turn`] deals with all else.
     #[inline(always)]
+    pub(crate) fn send_short(&mut self, qp: &mut Qp, port: &mut Port<Note>) -> bool {
+        let mut block = [0; BLOCK];
+        if qp.may_send()
+            && !qp.datagram
+            && qp.send.sent == 0
+            && qp.send.read_block(&self.host.memory, qp.send.next, &mut block).is_ok()
+            && let Some(ShortSend { heading, signalled, bytes }) = ShortSend::parse(&block)
+            && (heading.qpn(), u32::from(heading.counter())) == (qp.number, qp.send.next.get())
+            && bytes.len() as u64 <= qp.settings.max_message
+            && let Some(link) = qp.link.and_then(|link| port.outgoing.get_mut(link))
+            && let Some(room) = link.reserve(Kind::Send, bytes.len())
+        {
+            link.payload(room).write(0, bytes);
+            let header = qp.header(Kind::Send, qp.send.psn);
+            dispatch(qp, link, room, &header, heading, signalled);
+            return true;
+        }
+        false
+    }
+
+    /// Lets a queue pair send one packet, or carry out one request that needs none.
+    #[inline(never)]
     pub(crate) fn take_turn(
         &mut self,
         qp: &mut Qp,
         port: &mut Port<Note>,
         scratch: &mut Scratch,
     ) -> Turn {
-        let requested = if qp.send.has_unsent() && qp.state == State::ReadyToSend && !qp.backing_off
-        {
+        let requested = if qp.may_send() {
             self.request(qp, port, scratch).unwrap_or_else(|trouble| self.give_up(qp, trouble))
         } else {
             Turn::Idle
@@ -85,7 +109,6 @@ impl Transport {
         Turn::Progress
     }
 
-    #[inline(always)]
     fn request(
         &mut self,
         qp: &mut Qp,
@@ -99,7 +122,6 @@ impl Transport {
         if wqe.request.fenced && qp.send.reads > 0 {
             return Ok(Turn::Idle);
         }
-        // The rarer operations get copies, so that the request can stay in registers.
         let (kind, immediate, remote) = match wqe.request.operation {
             Operation::Send(immediate) => (Kind::Send, immediate, None),
             Operation::Write(remote) => (Kind::Write, None, Some(remote)),
@@ -108,12 +130,12 @@ impl Transport {
             }
             Operation::Read(remote) => (Kind::Read, None, Some(remote)),
             Operation::SendTo(vector, immediate) => {
-                return self.send_datagram(qp, port, &{ wqe }, &{ vector }, immediate);
+                return self.send_datagram(qp, port, &wqe, &vector, immediate);
             }
             Operation::List(action, handled) => {
-                return self.edit_list(qp, &{ wqe }, action, handled);
+                return self.edit_list(qp, &wqe, action, handled);
             }
-            Operation::Nop => return Ok(self.finish_at_once(qp, &{ wqe }, wqe.request.signalled)),
+            Operation::Nop => return Ok(self.finish_at_once(qp, &wqe, wqe.request.signalled)),
         };
         if wqe.len > qp.settings.max_message {
             return Err(Trouble::TooLong);
@@ -134,34 +156,18 @@ impl Transport {
             link.set_target(Target { address, key: remote.key.get(), len: left });
         }
 
-        let psn = qp.send.psn;
-        let header = Header { first: offset == 0, last, immediate, ..qp.header(kind, psn) };
-        let work =
-            qp.send.finished.wrapping_add(qp.send.in_flight.len() as u32 - u32::from(offset > 0));
-        let completes = last && kind != Kind::Read;
-        let note = Sent { qpn: qp.number, epoch: qp.epoch, work, offset, psn, completes };
-        link.commit(room, &header, Some(note), wqe.request.signalled || kind == Kind::Read);
-
-        if offset == 0 {
-            let read = (kind == Kind::Read).then_some(0);
-            qp.send.reads += u32::from(read.is_some());
-            qp.send.in_flight.push_back(Work { read, ..begin(qp, &wqe) });
-        }
-        qp.send.psn = psn.plus(1);
-        qp.send.sent = if last { 0 } else { offset + len as u32 };
-        qp.send.next = qp.send.next.plus(if last { wqe.heading.blocks() } else { 0 });
+        let header = Header { first: offset == 0, last, immediate, ..qp.header(kind, qp.send.psn) };
+        dispatch(qp, link, room, &header, wqe.heading, wqe.request.signalled);
         Ok(Turn::Progress)
     }
 
-    #[inline(never)]
     fn finish_at_once(&mut self, qp: &mut Qp, wqe: &Wqe<'_>, signalled: bool) -> Turn {
-        qp.send.in_flight.push_back(Work { done: true, signalled, ..begin(qp, wqe) });
+        qp.send.in_flight.push_back(Work { done: true, ..begin(qp, wqe.heading, signalled) });
         qp.send.next = qp.send.next.plus(wqe.heading.blocks());
         self.complete_requests(qp);
         Turn::Progress
     }
 
-    #[inline(never)]
     fn send_datagram(
         &mut self,
         qp: &mut Qp,
@@ -195,7 +201,6 @@ impl Transport {
         Ok(self.finish_at_once(qp, wqe, wqe.request.signalled))
     }
 
-    #[inline(never)]
     fn edit_list(
         &mut self,
         qp: &mut Qp,
@@ -223,7 +228,6 @@ impl Transport {
     }
 
     /// Sends the next part of the oldest READ that the peer has asked for.
-    #[inline(never)]
     fn answer_read(&mut self, qp: &mut Qp, port: &mut Port<Note>) -> Turn {
         let Some(&response) = qp.responses.front() else { return Turn::Idle };
         let Target { address, key, len: left } = response.rest;
@@ -251,12 +255,45 @@ impl Transport {
     }
 }
 
-#[inline]
-fn begin(qp: &Qp, wqe: &Wqe<'_>) -> Work {
+/// Sends the packet whose payload is in `room`, and moves the send queue on.
+#[inline(always)]
+fn dispatch(
+    qp: &mut Qp,
+    link: &mut Producer<Note>,
+    room: Room,
+    header: &Header,
+    heading: Heading,
+    signalled: bool,
+) {
+    let (offset, psn, is_read) = (qp.send.sent, qp.send.psn, header.kind == Kind::Read);
+    let work =
+        qp.send.finished.wrapping_add(qp.send.in_flight.len() as u32 - u32::from(!header.first));
+    let note = Sent {
+        qpn: qp.number,
+        epoch: qp.epoch,
+        work,
+        offset,
+        psn,
+        completes: header.last && !is_read,
+    };
+    link.commit(room, header, Some(note), signalled || is_read);
+    if header.first {
+        qp.send.reads += u32::from(is_read);
+        qp.send
+            .in_flight
+            .push_back(Work { read: is_read.then_some(0), ..begin(qp, heading, signalled) });
+    }
+    qp.send.psn = psn.plus(1);
+    qp.send.sent = if header.last { 0 } else { offset + room.len() as u32 };
+    qp.send.next = qp.send.next.plus(if header.last { heading.blocks() } else { 0 });
+}
+
+#[inline(always)]
+fn begin(qp: &Qp, heading: Heading, signalled: bool) -> Work {
     Work {
         counter: qp.send.next,
-        opcode: wqe.heading.opcode(),
-        signalled: wqe.request.signalled,
+        opcode: heading.opcode(),
+        signalled,
         done: false,
         psn: qp.send.psn,
         read: None,

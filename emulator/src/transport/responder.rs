@@ -33,6 +33,7 @@ pub(super) fn buffers_of<'a>(
 }
 
 impl Transport {
+    /// Handlers of rarer packets get a copy, so that the common one can stay in registers.
     #[inline(always)]
     pub(crate) fn receive(
         &mut self,
@@ -42,7 +43,7 @@ impl Transport {
     ) -> Verdict {
         let header = &packet.header;
         if header.kind == Kind::Datagram {
-            self.accept_datagram(qp, packet);
+            self.accept_datagram(qp, &{ *packet });
             return Verdict::Accepted;
         }
         let from_peer =
@@ -52,15 +53,15 @@ impl Transport {
         }
         let verdict = match header.kind {
             Kind::ReadData | Kind::ReadAborted => {
-                self.accept_read_data(qp, packet, scratch);
+                self.accept_read_data(qp, &{ *packet }, scratch);
                 return Verdict::Accepted;
             }
             _ if header.psn() != qp.expected => Verdict::Dropped,
             kind if qp.landing.is_some() != (kind == Kind::Send && !header.first) => {
                 self.refuse_request(qp)
             }
-            Kind::Write => self.accept_write(qp, packet),
-            Kind::Read => self.accept_read(qp, packet),
+            Kind::Write => self.accept_write(qp, &{ *packet }),
+            Kind::Read => self.accept_read(qp, &{ *packet }),
             Kind::Send | Kind::Datagram => self.accept_send(qp, packet),
         };
         qp.expected = qp.expected.plus((verdict == Verdict::Accepted).into());
@@ -117,28 +118,44 @@ impl Transport {
     #[inline(always)]
     fn accept_send(&mut self, qp: &mut Qp, packet: &Packet<'_>) -> Verdict {
         if let Some((landing, landed)) = qp.landing {
-            return self.land(qp, packet, landing, landed, packet.payload());
+            return self.land(qp, &{ *packet }, landing, landed, packet.payload());
         }
-        let Some(list) = self.list_of(qp) else {
-            return self.begin_in_buffer(qp, packet, Route::Plain, 0);
-        };
-        let (head, len) = packet.head();
-        let (header, source) = match Headers::parse(&head[..len]) {
-            Ok(Headers::Eager(header)) => (header, None),
-            Ok(Headers::Rendezvous(header, source)) => (header, Some(source)),
-            _ => return self.begin_in_buffer(qp, packet, Route::NoTag, 0),
-        };
-        let served = list.serves_rendezvous && qp.serves_rendezvous;
-        match (list.consume(header.tag.get()), source) {
-            (None, _) => self.begin_in_buffer(qp, packet, Route::Unexpected, 0),
-            (Some(entry), None) => self.begin_eager(qp, packet, entry, header),
-            (Some(entry), Some(source)) => {
+        let mut route = Route::Plain;
+        if let Some(list) = self.list_of(qp) {
+            let (head, len) = packet.head();
+            route = Route::NoTag;
+            if let Ok(Headers::Eager(header) | Headers::Rendezvous(header, _)) =
+                Headers::parse(&head[..len])
+            {
+                if let Some(entry) = list.consume(header.tag.get()) {
+                    let served = list.serves_rendezvous && qp.serves_rendezvous;
+                    return self.begin_matched(qp, &{ *packet }, entry, &{ head }[..len], served);
+                }
+                route = Route::Unexpected;
+            }
+        }
+        self.begin_in_buffer(qp, packet, route, 0)
+    }
+
+    #[inline(never)]
+    fn begin_matched(
+        &mut self,
+        qp: &mut Qp,
+        packet: &Packet<'_>,
+        entry: TagEntry,
+        head: &[u8],
+        served: bool,
+    ) -> Verdict {
+        match Headers::parse(head) {
+            Ok(Headers::Eager(header)) => self.begin_eager(qp, packet, entry, header),
+            Ok(Headers::Rendezvous(header, source)) => {
                 self.begin_rendezvous(qp, packet, entry, header, source, served)
             }
+            _ => unreachable!("these bytes have matched"),
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn begin_in_buffer(
         &mut self,
         qp: &mut Qp,
@@ -161,7 +178,6 @@ impl Transport {
         self.land_in_buffer(qp, packet, counter, route, skip)
     }
 
-    #[inline(never)]
     fn begin_eager(
         &mut self,
         qp: &mut Qp,
@@ -180,7 +196,6 @@ impl Transport {
         self.land_at_once(qp, entry, header, payload, Stage::Whole(header, landed))
     }
 
-    #[inline(never)]
     fn begin_rendezvous(
         &mut self,
         qp: &mut Qp,

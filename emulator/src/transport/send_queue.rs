@@ -122,7 +122,7 @@ impl SendQueue {
 
     /// Reads one block. It is read anew for each packet, as late as a card may.
     #[inline(always)]
-    fn read_block(
+    pub(crate) fn read_block(
         &self,
         memory: &Memory,
         at: WorkCounter,
@@ -147,7 +147,6 @@ impl SendQueue {
     }
 
     /// Copies the announced request at `counter` into `scratch`, and parses it.
-    #[inline(always)]
     pub(crate) fn fetch<'a>(
         &self,
         memory: &Memory,

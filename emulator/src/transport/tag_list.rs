@@ -87,10 +87,13 @@ impl TagList {
     }
 
     /// Takes the oldest entry that may match `tag`. Its slot is busy until [`TagList::release`].
-    #[inline]
+    #[inline(always)]
     pub(crate) fn consume(&mut self, tag: u64) -> Option<TagEntry> {
-        if self.live == 0 || (self.race == Race::SuspendWholeList && self.handled != self.delivered)
-        {
+        if self.live == 0 { None } else { self.search(tag) }
+    }
+
+    fn search(&mut self, tag: u64) -> Option<TagEntry> {
+        if self.race == Race::SuspendWholeList && self.handled != self.delivered {
             return None;
         }
         let position =

@@ -94,6 +94,13 @@ pub(crate) struct Room {
     bulk_end: u64,
 }
 
+impl Room {
+    #[inline]
+    pub(crate) fn len(self) -> usize {
+        self.len
+    }
+}
+
 #[derive(Debug)]
 struct InFlight<N> {
     note: N,
@@ -150,7 +157,7 @@ impl<N> Producer<N> {
         fits.then_some(room)
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn payload(&self, room: Room) -> Span<'_> {
         self.channel.span().part(room.offset, room.len)
     }

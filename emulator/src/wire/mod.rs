@@ -10,7 +10,7 @@ use std::io;
 use std::sync::Arc;
 
 use link::{Channel, LINK_BYTES};
-pub(crate) use link::{Consumer, Garbled, MAX_PAYLOAD, Producer};
+pub(crate) use link::{Consumer, Garbled, MAX_PAYLOAD, Producer, Room};
 pub(crate) use packet::{Header, Kind, Packet, Target, Verdict};
 pub(crate) use private::{PrivateSubnet, Switch};
 use slab::Slab;

@@ -2,7 +2,7 @@
 
 use tagwire_hal::Span;
 use tagwire_ring::counter::Psn;
-use zerocopy::{FromBytes, Immutable, IntoBytes};
+use zerocopy::{FromBytes, Immutable, IntoBytes, TryFromBytes};
 
 /// The memory that a READ or WRITE is for, from this packet to the message's end.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, FromBytes, IntoBytes, Immutable)]
@@ -13,7 +13,8 @@ pub(crate) struct Target {
     pub(crate) len: u32,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, TryFromBytes)]
+#[repr(u8)]
 pub(crate) enum Kind {
     Send,
     Datagram,
@@ -26,9 +27,6 @@ pub(crate) enum Kind {
 }
 
 impl Kind {
-    const ALL: [Self; 6] =
-        [Self::Send, Self::Datagram, Self::Write, Self::Read, Self::ReadData, Self::ReadAborted];
-
     /// Whether a [`Target`] follows the header.
     #[inline]
     pub(super) fn has_target(self) -> bool {
@@ -91,10 +89,10 @@ impl Header {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn parse(raw: &RawHeader) -> Option<Self> {
         Some(Self {
-            kind: *Kind::ALL.get(usize::from(raw.kind))?,
+            kind: zerocopy::try_transmute!(raw.kind).ok()?,
             first: raw.first != 0,
             last: raw.last != 0,
             from_qpn: raw.from_qpn,

@@ -71,7 +71,7 @@ impl Engine {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn take_receive(&mut self, id: u32) -> Option<Completion> {
         self.receives_unread -= 1;
         let receiving::Receive { loan, token, step, tag, error, .. } =

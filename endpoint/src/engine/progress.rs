@@ -78,7 +78,7 @@ impl Engine {
         self.tidy_up();
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn drain(&mut self, most: usize) {
         if self.failure.is_none()
             && let Err(fault) = self.try_drain(most)
@@ -87,7 +87,7 @@ impl Engine {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn try_drain(&mut self, most: usize) -> Result<(), Fault> {
         for _ in 0..most {
             let Some(raw) = self.cq.poll() else { break };
@@ -113,7 +113,7 @@ impl Engine {
     }
 
     /// Does what a batch of completions has left to be done.
-    #[inline]
+    #[inline(always)]
     pub(super) fn tidy_up(&mut self) {
         if !(self.doomed.is_empty() && self.hellos.is_empty()) {
             self.change_connections();

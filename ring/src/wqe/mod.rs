@@ -95,15 +95,6 @@ impl Piece<'_> {
 pub struct Pieces<'a>(&'a [u8]);
 
 impl<'a> Pieces<'a> {
-    /// The bytes, if there is just one piece and it is inline, as in most short messages.
-    #[inline(always)]
-    pub fn only_inline(mut self) -> Option<&'a [u8]> {
-        match self.take_next() {
-            Ok(Piece::Inline(bytes)) if self.0.is_empty() => Some(bytes),
-            _ => None,
-        }
-    }
-
     #[inline(always)]
     fn take_next(&mut self) -> Result<Piece<'a>, Malformed> {
         let (count, rest) = split::<U32>(self.0, "a data segment")?;
@@ -129,6 +120,32 @@ impl<'a> Iterator for Pieces<'a> {
     }
 }
 
+/// The most common work request: a SEND of one block, whose data is one inline piece.
+#[derive(Clone, Copy, Debug)]
+pub struct ShortSend<'a> {
+    /// Its number, queue pair and size.
+    pub heading: Heading,
+    /// Whether success gives a completion.
+    pub signalled: bool,
+    /// Its data.
+    pub bytes: &'a [u8],
+}
+
+impl<'a> ShortSend<'a> {
+    /// Reads a copy of a block from a connected queue pair, as [`Wqe::parse`] would, if it is one.
+    #[inline(always)]
+    pub fn parse(block: &'a [u8; BLOCK]) -> Option<Self> {
+        let (ControlSegment { heading, flags, .. }, rest) = split(block, "").ok()?;
+        let (count, rest) = split::<U32>(rest, "").ok()?;
+        let bytes = rest.get(..(count.get() ^ segment::INLINE_SEG) as usize)?;
+        let segments = 1 + (size_of::<U32>() + bytes.len()).div_ceil(SEGMENT);
+        let is_one = heading.opcode() == work::SEND
+            && flags & control::FENCE == 0
+            && usize::from(heading.segments()) == segments;
+        is_one.then_some(Self { heading, signalled: flags & control::CQ_UPDATE != 0, bytes })
+    }
+}
+
 /// A parsed work request.
 #[derive(Clone, Copy, Debug)]
 pub struct Wqe<'a> {
@@ -144,7 +161,6 @@ pub struct Wqe<'a> {
 
 impl<'a> Wqe<'a> {
     /// Parses a copy of a work request, from a UD queue pair if `datagram`.
-    #[inline(always)]
     pub fn parse(bytes: &'a [u8], datagram: bool) -> Result<Self, Malformed> {
         let (first, _) = split::<ControlSegment>(bytes, "a control segment")?;
         let heading = first.heading;

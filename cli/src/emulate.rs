@@ -2,6 +2,8 @@
 
 use std::path::PathBuf;
 
+use signal_hook::consts::{SIGINT, SIGTERM};
+use signal_hook::iterator::Signals;
 use tagwire_emulator::{Config, Server};
 
 use crate::report::Report;
@@ -17,11 +19,17 @@ pub struct Arguments {
     tags: u16,
 }
 
-/// Says where it listens, and serves until it is killed.
+/// Says where it listens, and serves until it is interrupted.
 pub fn run(arguments: &Arguments, json: bool) -> anyhow::Result<Report> {
     let mut config = Config::default();
     config.tags = arguments.tags;
+    let mut signals = Signals::new([SIGINT, SIGTERM])?;
     let server = Server::bind(&arguments.socket, config)?;
+    let path = arguments.socket.clone();
+    std::thread::spawn(move || {
+        signals.forever().next();
+        std::process::exit(std::fs::remove_file(path).is_err().into());
+    });
     let socket = arguments.socket.display().to_string();
     Report::default()
         .row("socket", "listening on", socket)

@@ -17,6 +17,8 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 
+use crate::patience::Patience;
+
 /// The hidden flag that makes a process the second of a pair.
 pub const SECOND: &str = "second-process";
 const LONGEST_LINE: u64 = 64 << 10;
@@ -84,7 +86,7 @@ impl Line {
         listener.set_nonblocking(true)?;
         let address = listener.local_addr()?;
         eprintln!("tagwire: listening on {address}");
-        let (stream, _) = keep_trying(limit, || listener.accept()).map_err(|_| {
+        let stream = keep_trying(limit, || speaks_first(listener.accept()?.0)).map_err(|_| {
             anyhow!("nobody connected to {address} in time; start the other side with --connect, or raise TAGWIRE_CONNECT_TIMEOUT")
         })?;
         Self::over_tcp(stream)
@@ -116,12 +118,13 @@ impl Line {
         limit: Option<Duration>,
     ) -> Result<T> {
         self.write(Ok(serde_json::to_value(ours)?));
-        match self.items.recv_timeout(limit.unwrap_or(Duration::MAX)) {
-            Ok(item) => serde_json::from_value(item).map_err(|_| anyhow!(STRANGER)),
-            Err(RecvTimeoutError::Timeout) => bail!(
-                "the other side never answered; check that it is tagwire and is not stopped, or raise TAGWIRE_CONNECT_TIMEOUT"
-            ),
-            Err(RecvTimeoutError::Disconnected) => self.check().and(Err(anyhow!(GONE))),
+        let mut patience = Patience::new(limit);
+        loop {
+            match self.items.recv_timeout(RETRY) {
+                Ok(item) => return serde_json::from_value(item).map_err(|_| anyhow!(STRANGER)),
+                Err(RecvTimeoutError::Timeout) => patience.check()?,
+                Err(RecvTimeoutError::Disconnected) => return self.check().and(Err(anyhow!(GONE))),
+            }
         }
     }
 
@@ -130,9 +133,18 @@ impl Line {
         self.ended.get().map_or(Ok(()), |why| Err(anyhow!("{why}")))
     }
 
-    /// Tells the other side why this one stops.
-    pub fn give_up(&mut self, error: &anyhow::Error) {
+    /// Tells the other side why this one stops, and gives the error to report.
+    /// If this side only saw its peer vanish, the other's reason is the better one.
+    pub fn give_up(mut self, error: anyhow::Error) -> anyhow::Error {
+        if let Some(tagwire::Error::Peer { .. }) = error.downcast_ref() {
+            // At most a barrier comes before the reason.
+            (0..2).for_each(|_| drop(self.items.recv_timeout(Duration::from_secs(1))));
+            if let Err(theirs) = self.check() {
+                return theirs;
+            }
+        }
         self.write(Err(format!("{error:#}")));
+        error
     }
 
     /// Waits for the second process, if this one started it, to finish by itself.
@@ -168,6 +180,15 @@ fn resolve(address: &str, default_host: &str) -> Result<Vec<SocketAddr>> {
             format!("{address:?} is not an address; give HOST:PORT, such as node1:7471")
         })?
         .collect())
+}
+
+/// Tells a run with `--connect`, which greets at once, from a stray connection.
+fn speaks_first(stream: TcpStream) -> io::Result<TcpStream> {
+    let mut first = [0];
+    stream.set_read_timeout(Some(Duration::from_secs(5)))?;
+    stream.peek(&mut first)?;
+    stream.set_read_timeout(None)?;
+    if first == *b"{" { Ok(stream) } else { Err(io::ErrorKind::InvalidData.into()) }
 }
 
 fn keep_trying<T>(

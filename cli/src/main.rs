@@ -6,10 +6,13 @@ mod emulate;
 mod exchange;
 mod line;
 mod pair;
+mod patience;
 mod report;
 
+use std::io::Write;
 use std::process::ExitCode;
 
+use anyhow::{Result, anyhow};
 use clap::{Parser, Subcommand};
 
 use crate::report::Report;
@@ -38,12 +41,31 @@ enum Command {
 }
 
 fn main() -> ExitCode {
-    let Arguments { command, json, second } = Arguments::parse();
-    env_logger::init_from_env(env_logger::Env::new().filter_or("TAGWIRE_LOG", "warn"));
-    let outcome = match command {
+    let Arguments { command, json, second } = Arguments::try_parse().unwrap_or_else(|error| {
+        if error.use_stderr() && std::env::args_os().any(|argument| argument == "--json") {
+            println!("{}", serde_json::json!({ "error": error.render().to_string() }));
+        }
+        error.exit()
+    });
+    let outcome = start_logging().and_then(|()| match command {
         Command::Exchange(arguments) => exchange::run(&arguments, &second, json),
         Command::Bench(arguments) => bench::run(&arguments, &second),
         Command::Emulate(arguments) => emulate::run(&arguments, json),
-    };
+    });
     outcome.unwrap_or_else(|error| Report::fatal(&error)).print(json)
+}
+
+fn start_logging() -> Result<()> {
+    let typed = std::env::var_os("TAGWIRE_LOG").unwrap_or_default();
+    let level = match typed.to_string_lossy().trim().to_lowercase().as_str() {
+        "" | "warning" => log::LevelFilter::Warn,
+        name => name.parse().map_err(|_| {
+            anyhow!("TAGWIRE_LOG cannot be {typed:?}; it accepts off, error, warn, info or debug")
+        })?,
+    };
+    env_logger::Builder::new()
+        .filter_level(level)
+        .format(|out, record| writeln!(out, "tagwire: {}", record.args()))
+        .init();
+    Ok(())
 }

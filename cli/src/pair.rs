@@ -9,10 +9,11 @@ use serde_json::Value;
 use tagwire::{Device, Endpoint, Offload, Peer};
 
 use crate::line::{Line, SECOND};
+use crate::patience::Patience;
 use crate::report::Report;
 
-/// How long either process waits for the other in the middle of a job.
-pub const PATIENCE: Duration = Duration::from_secs(120);
+/// In the middle of a job, a short timeout for connecting is stretched to this.
+const LEAST_PATIENCE: Duration = Duration::from_secs(60);
 
 #[derive(clap::Args)]
 #[group(skip)]
@@ -54,6 +55,7 @@ pub struct Pair {
     /// 0 or 1.
     pub rank: usize,
     line: Line,
+    limit: Option<Duration>,
     peer_device: String,
 }
 
@@ -76,10 +78,10 @@ impl Arguments {
             return Pair::run(endpoint, line, rank, job, work);
         };
         // The first process prints for both, failures included.
-        let mut line = Line::to_parent()?;
+        let line = Line::to_parent()?;
         match self.open(Some(device.clone())) {
             Ok(endpoint) => drop(Pair::run(endpoint, line, 1, job, work)),
-            Err(error) => line.give_up(&error),
+            Err(error) => drop(line.give_up(error)),
         }
         Ok(Report::default())
     }
@@ -115,31 +117,42 @@ impl Pair {
         job: Value,
         work: impl FnOnce(&mut Self) -> Result<Report>,
     ) -> Result<Report> {
-        let (peer, peer_device) =
-            greet(&endpoint, &mut line, job).inspect_err(|error| line.give_up(error))?;
-        let mut pair = Self { endpoint, peer, rank, line, peer_device };
+        let (peer, peer_device) = match greet(&endpoint, &mut line, job) {
+            Ok(greeted) => greeted,
+            Err(error) => return Err(line.give_up(error)),
+        };
+        let limit = endpoint.connect_timeout().map(|limit| limit.max(LEAST_PATIENCE));
+        let mut pair = Self { endpoint, peer, rank, line, limit, peer_device };
         let outcome = work(&mut pair);
         let Self { endpoint, mut line, .. } = pair;
-        match outcome.and_then(|report| Ok(endpoint.close().map(|()| report)?)) {
-            Ok(report) => {
-                line.swap(&(), Some(PATIENCE))?;
-                line.finish().map(|()| report)
-            }
-            Err(error) => {
-                line.give_up(&error);
-                Err(error)
-            }
+        // The reason goes out while the endpoint is open, or the other side would see only that it closed.
+        let report = match outcome {
+            Ok(report) => report,
+            Err(error) => return Err(line.give_up(error)),
+        };
+        if let Err(error) = endpoint.close() {
+            return Err(line.give_up(error.into()));
         }
+        line.swap(&(), limit)?;
+        line.finish().map(|()| report)
     }
 
     /// Gives the other side `ours`, and gets its value. That makes it a barrier too.
     pub fn swap<T: Serialize + DeserializeOwned>(&mut self, ours: &T) -> Result<T> {
-        self.line.swap(ours, Some(PATIENCE))
+        self.line.swap(ours, self.limit)
     }
 
-    /// Fails if the other process has failed or gone.
-    pub fn check(&self) -> Result<()> {
-        self.line.check()
+    /// Repeats `attempt` until it gives something, as long as the other process is there.
+    #[inline]
+    pub fn until<T>(&self, mut attempt: impl FnMut() -> Result<Option<T>>) -> Result<T> {
+        let mut patience = Patience::new(self.limit);
+        loop {
+            if let Some(found) = attempt()? {
+                return Ok(found);
+            }
+            self.line.check()?;
+            patience.check()?;
+        }
     }
 
     /// A report that begins with the devices.

@@ -1,9 +1,11 @@
 //! The `tagwire` program, as a user runs it.
 
 use std::io::{BufRead, BufReader, Write};
-use std::net::TcpListener;
+use std::net::{TcpListener, TcpStream};
 use std::process::{Child, Command, Output, Stdio};
+use std::time::Duration;
 
+use rustix::process::{Pid, Signal, kill_process};
 use serde_json::Value;
 
 /// The program with `arguments`, on the emulator even on a host with a card.
@@ -85,6 +87,8 @@ fn the_two_sides_may_have_different_nics_and_each_prints_its_counters_on_request
 #[test]
 fn two_runs_meet_over_tcp_and_report_the_same_totals() {
     let (listener, address) = listen("exchange --json --messages 300");
+    // A stray connection does not end the wait.
+    drop(TcpStream::connect(&address).unwrap());
     let caller =
         tagwire(&format!("exchange --json --messages 300 --connect {address}")).output().unwrap();
     let result = object(&caller);
@@ -103,13 +107,19 @@ fn two_runs_with_different_jobs_both_say_so() {
 
 #[test]
 fn a_run_whose_peer_is_killed_fails() {
-    let (mut listener, address) = listen("exchange --messages 1000000000");
-    let caller = tagwire(&format!("exchange --messages 1000000000 --connect {address}"))
-        .env("TAGWIRE_CONNECT_TIMEOUT", "5")
-        .spawn();
-    std::thread::sleep(std::time::Duration::from_millis(500));
-    listener.kill().and_then(|()| listener.wait()).unwrap();
-    assert_fails(&caller.unwrap().wait_with_output().unwrap(), "tagwire: ", "");
+    const JOB: &str = "exchange --messages 1000000000";
+    let (mut victim, address) = listen(JOB);
+    let survivor = tagwire(&format!("{JOB} --connect {address}")).spawn().unwrap();
+    let maps = format!("/proc/{}/maps", victim.id());
+    let linked = || std::fs::read_to_string(&maps).unwrap().contains("tagwire-link");
+    let under_way = (0..60_000).any(|_| (std::thread::sleep(Duration::from_millis(1)), linked()).1);
+    victim.kill().and_then(|()| victim.wait()).unwrap();
+    assert_fails(
+        &survivor.wait_with_output().unwrap(),
+        "the other process has gone",
+        "what it printed",
+    );
+    assert!(under_way);
 }
 
 #[test]
@@ -136,11 +146,13 @@ fn bad_settings_name_themselves_and_what_they_accept() {
     assert_fails(&run("exchange --device ffff:FF:1f.7"), "no PCI device ffff:ff:1f.7", "lspci");
     assert_fails(&run("exchange --peer-device ffff:ff:1f.7"), "no PCI device", "lspci");
     assert_fails(&run("bench rate --offload sometimes"), "sometimes", "auto, always or off");
+    assert!(run("exchange --json --device foo").stdout.starts_with(br#"{"error":"#));
     for (name, accepts) in [
         ("DEVICE", "emu:tags=N"),
         ("OFFLOAD", "always"),
         ("CONNECT_TIMEOUT", "seconds"),
         ("STATS", "1 or 0"),
+        ("LOG", "debug"),
     ] {
         let name = format!("TAGWIRE_{name}");
         let output = tagwire("exchange --json").env(&name, "\"what\"").output().unwrap();
@@ -169,12 +181,14 @@ fn emulate_replaces_a_dead_servers_socket_and_nothing_else() {
     let serve = |name: &str| {
         tagwire(&format!("emulate --json --socket {name}")).current_dir(&folder).spawn().unwrap()
     };
-    for _ in 0..2 {
+    for signal in [Signal::KILL, Signal::TERM] {
         let mut server = serve("nic");
         let mut line = String::new();
         BufReader::new(server.stdout.as_mut().unwrap()).read_line(&mut line).unwrap();
         let rival = line.contains("\"lid\"").then(|| serve("nic").wait_with_output().unwrap());
-        server.kill().and_then(|()| server.wait()).unwrap();
+        kill_process(Pid::from_child(&server), signal).unwrap();
+        server.wait().unwrap();
+        assert_eq!(folder.path().join("nic").exists(), signal == Signal::KILL);
         assert_fails(&rival.expect("the server starts"), "already", "another path");
     }
     std::fs::write(folder.path().join("notes"), "precious").unwrap();

@@ -86,11 +86,15 @@ impl Nic {
             return;
         }
         // A host that only sends never polls, so its verdicts are collected here.
-        if self.send(heading.qpn(), BATCH).1 == Turn::Blocked
-            && let Some(link) = self.qps.get(heading.qpn()).and_then(|qp| qp.link)
-        {
-            self.judge(link, usize::MAX);
+        if self.send(heading.qpn(), BATCH).1 == Turn::Blocked {
+            self.collect_verdicts(heading.qpn());
             self.send(heading.qpn(), BATCH);
+        }
+    }
+
+    pub(crate) fn collect_verdicts(&mut self, qpn: u32) {
+        if let Some(link) = self.qps.get(qpn).and_then(|qp| qp.link) {
+            self.judge(link, usize::MAX);
         }
     }
 

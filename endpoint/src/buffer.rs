@@ -248,7 +248,9 @@ impl Loan {
     /// Gives the buffer back.
     #[inline]
     pub(crate) fn end(self) -> Buffer {
-        drop(self.pin);
+        if let Some(pin) = self.pin {
+            drop(pin);
+        }
         self.buffer
     }
 }

@@ -119,8 +119,10 @@ pub enum PeerFailure {
     /// Its NIC stopped acknowledging.
     #[error("has stopped acknowledging: its process has died or its link is down; check its host")]
     Lost,
-    /// It sent something that the protocol does not allow.
-    #[error("broke the protocol; check that both sides run the same release of tagwire")]
+    /// It sent something that the protocol does not allow, or either NIC refused a request.
+    #[error(
+        "broke the protocol; see both sides' logs, and check that they run one release of tagwire"
+    )]
     Protocol,
 }
 

@@ -56,7 +56,7 @@ impl Host {
         let mut functions: Vec<_> =
             Sysfs::default().bound_functions().into_iter().map(Choice::Pci).collect();
         if functions.is_empty() {
-            log::info!("no ConnectX function is bound to vfio-pci, so the emulator is used");
+            log::warn!("using the emulator, as no ConnectX function is bound to vfio-pci");
             return vec![Device::emulated().0];
         }
         let open = open_devices();

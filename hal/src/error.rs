@@ -73,8 +73,17 @@ pub enum Error {
     )]
     OutOfAddresses { needed: usize },
 
-    #[error("could not {action}: {cause}")]
+    #[error("could not {action}: {cause}{}", remedy(cause))]
     System { action: &'static str, cause: io::Error },
+}
+
+/// What to add to the message of a system call that ran into one of the host's limits.
+pub fn remedy(cause: &io::Error) -> &'static str {
+    match cause.raw_os_error() {
+        Some(libc::EMFILE) => "; raise `ulimit -n`",
+        Some(libc::ENOMEM) => "; free some memory, or raise `ulimit -v`",
+        _ => "",
+    }
 }
 
 impl Error {

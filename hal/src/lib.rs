@@ -17,7 +17,7 @@ use std::ptr::NonNull;
 use std::time::Duration;
 
 pub use dma::{DmaBuffer, Mapping};
-pub use error::Error;
+pub use error::{Error, remedy};
 pub use iova::IovaSpace;
 pub use lock::BiasedLock;
 pub use memory::{Pages, Span};

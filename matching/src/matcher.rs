@@ -276,9 +276,9 @@ impl<M> Matcher<M> {
         Ok(receive)
     }
 
-    /// Whether `slot` is between [`Matcher::consumed`] and [`Matcher::release`].
-    pub fn is_consumed(&mut self, slot: u16) -> bool {
-        self.slots.get_mut(slot).is_some_and(|state| state.matched && state.receive.is_some())
+    /// The receive of `slot`, between [`Matcher::consumed`] and [`Matcher::release`].
+    pub fn consumer(&mut self, slot: u16) -> Option<u32> {
+        self.slots.get_mut(slot).filter(|state| state.matched)?.receive
     }
 
     /// The NIC has finished with the consumed entry in `slot`. Gives its receive.

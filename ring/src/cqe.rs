@@ -215,6 +215,18 @@ impl RawCqe {
         Some((self.counter.get(), self.payload().filter(|_| self.is_plain())?, route))
     }
 
+    /// The syndrome and the vendor's own code, if this entry reports an error.
+    pub fn error(&self) -> Option<(u8, u8)> {
+        let [.., vendor_code, syndrome] = self.timestamp.to_bytes();
+        matches!(self.ownership.opcode(), completion::REQ_ERR | completion::RESP_ERR)
+            .then_some((syndrome, vendor_code))
+    }
+
+    fn is_about_a_match(&self) -> bool {
+        self.app == app::TAG_MATCHING
+            && !matches!(self.app_op, 0 | tag_op::UNEXPECTED | tag_op::NO_TAG)
+    }
+
     /// No queue is created with scatter-to-CQE or compression.
     #[inline(always)]
     fn is_plain(&self) -> bool {
@@ -243,6 +255,10 @@ impl Cqe {
             (_, Some((counter, payload, route))) => Outcome::Received { counter, payload, route },
             (completion::REQ, _) => Outcome::Sent { counter, opcode: raw.origin.opcode() },
             (completion::REQ_ERR, _) => Outcome::SendFailed { counter, syndrome },
+            // Such an entry is about a slot, and its counter names no buffer.
+            (completion::RESP_ERR, _) if raw.is_about_a_match() => {
+                Outcome::Matched { slot: raw.app_info.get(), stage: Stage::Abandoned }
+            }
             (completion::RESP_ERR, _) => Outcome::ReceiveFailed { counter, syndrome },
             (completion::RESP_SEND | completion::RESP_SEND_IMM | completion::NO_PACKET, _)
                 if raw.app == app::TAG_MATCHING =>

@@ -33,13 +33,8 @@ pub enum Event {
         /// The queue pair.
         qpn: u32,
     },
-    /// A shared receive queue has failed.
-    SharedQueueError {
-        /// The event type, which tells a plain queue from a tag-matching one.
-        kind: u8,
-        /// The queue.
-        number: u32,
-    },
+    /// A shared receive queue has failed. The event type tells a plain one from an XRQ.
+    SharedQueueError(u8),
 }
 
 impl Event {
@@ -67,9 +62,7 @@ impl Event {
             kind @ (event::WQ_CATAS_ERROR | event::WQ_INVAL_REQ_ERROR | event::WQ_ACCESS_ERROR) => {
                 Self::QpError { kind, qpn: number }
             }
-            kind @ (event::SRQ_CATAS_ERROR | event::XRQ_ERROR) => {
-                Self::SharedQueueError { kind, number }
-            }
+            kind @ (event::SRQ_CATAS_ERROR | event::XRQ_ERROR) => Self::SharedQueueError(kind),
             other => return Err(Malformed::value("an event's type", other)),
         })
     }
@@ -82,7 +75,7 @@ impl Event {
             Self::Pages(_) => event::PAGE_REQUEST,
             Self::Port(_) => event::PORT_CHANGE,
             Self::LastWqe(_) => event::SRQ_LAST_WQE,
-            Self::QpError { kind, .. } | Self::SharedQueueError { kind, .. } => kind,
+            Self::QpError { kind, .. } | Self::SharedQueueError(kind) => kind,
         }
     }
 
@@ -100,9 +93,10 @@ impl Event {
             }
             Self::Pages(count) => data(pages_req_event::NUM_PAGES, count.cast_unsigned()),
             Self::Port(subtype) => eqe::EVENT_SUB_TYPE.set(&mut bytes, subtype),
-            Self::LastWqe(number)
-            | Self::QpError { qpn: number, .. }
-            | Self::SharedQueueError { number, .. } => data(qp_events::QPN_RQN_SQN, number),
+            Self::LastWqe(number) | Self::QpError { qpn: number, .. } => {
+                data(qp_events::QPN_RQN_SQN, number)
+            }
+            Self::SharedQueueError(_) => {}
         }
         bytes
     }

@@ -84,6 +84,16 @@ fn each_kind_of_malformed_work_request_is_named() {
 }
 
 #[test]
+fn an_error_on_a_matched_message_names_its_slot_and_no_buffer() {
+    let mut raw = matched().encode();
+    raw.ownership.set_opcode(tagwire_ring::codes::completion::RESP_ERR);
+    assert_eq!(
+        Cqe::parse(&raw).unwrap().outcome,
+        Outcome::Matched { slot: 3, stage: Stage::Abandoned }
+    );
+}
+
+#[test]
 fn malformed_completions_events_and_headers_are_errors() {
     let mut raw = matched().encode();
     raw.app_op = 8;

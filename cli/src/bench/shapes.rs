@@ -3,7 +3,7 @@
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
-use tagwire::{Buffer, Completion, Error, Selector};
+use tagwire::{Buffer, Completion, Selector};
 
 use crate::buffers::Buffers;
 use crate::pair::Pair;
@@ -56,15 +56,9 @@ impl<'a> Bench<'a> {
         Self { pair, word: None }
     }
 
+    #[inline]
     fn next(&self) -> Result<Completion> {
-        loop {
-            for _ in 0..1 << 16 {
-                if let Some(completion) = self.pair.endpoint.poll() {
-                    return Ok(completion);
-                }
-            }
-            self.pair.check()?;
-        }
+        self.pair.until(|| Ok((0..1 << 16).find_map(|_| self.pair.endpoint.poll())))
     }
 
     fn selector(&self, tag: u64, any_source: bool) -> Selector {
@@ -73,12 +67,7 @@ impl<'a> Bench<'a> {
 
     /// MPI libraries inject a short blocking send too.
     fn send_word(&self, tag: u64, value: u64) -> Result<()> {
-        loop {
-            match self.pair.endpoint.inject(self.pair.peer, tag, &value.to_ne_bytes()) {
-                Err(Error::TryAgain(_)) => self.pair.check()?,
-                outcome => return Ok(outcome?),
-            }
-        }
+        Ok(self.pair.endpoint.inject(self.pair.peer, tag, &value.to_ne_bytes())?)
     }
 
     fn receive_word(&mut self, selector: Selector) -> Result<u64> {
@@ -108,9 +97,10 @@ impl<'a> Bench<'a> {
         self.pair.swap(&())?;
         let ours = timed(self)?;
         let theirs = self.pair.swap(&ours)?;
-        (0..depth)
-            .try_for_each(|n| self.send_word(DECOY + n, u64::from_ne_bytes(pattern(n, 0))))?;
-        for _ in 0..depth {
+        for n in 0..depth {
+            self.pair.endpoint.send(self.pair.peer, DECOY + n, pattern(n, 0).to_vec(), n)?;
+        }
+        for _ in 0..2 * depth {
             let decoy = self.next()?;
             ensure!(
                 decoy.bytes()? == pattern(decoy.token, 0),

@@ -3,16 +3,16 @@
 mod check;
 mod plan;
 
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
-use anyhow::{Result, ensure};
+use anyhow::Result;
 use indicatif::ProgressBar;
 use serde::{Deserialize, Serialize};
 use tagwire::{Kind, MAX_INJECT, Selector};
 
 use self::plan::{Flow, Message, Plan, Receive, Timing};
 use crate::buffers::{Buffers, Pool};
-use crate::pair::{self, PATIENCE, Pair, Second};
+use crate::pair::{self, Pair, Second};
 use crate::report::Report;
 
 /// After this many, wrong messages are only counted.
@@ -112,11 +112,11 @@ impl Exchange<'_> {
         let selector = Selector::tag(receive.tag).ignore(receive.ignore);
         let selector = if receive.names_source { selector.from(*peer) } else { selector };
         if receive.timing == Timing::Claimed {
-            self.until(|| Ok(endpoint.claim(selector)?))?.receive(buffer, token);
+            self.pair.until(|| politely(endpoint.claim(selector)))?.receive(buffer, token);
             return Ok(());
         }
         if receive.timing == Timing::Probed {
-            let seen = self.until(|| Ok(endpoint.probe(selector)?))?;
+            let seen = self.pair.until(|| politely(endpoint.probe(selector)))?;
             if (seen.tag, seen.len) != (receive.gets.tag, receive.gets.len) {
                 self.tally.record(&format!("a probe saw {seen:?} instead of {:?}", receive.gets));
             }
@@ -126,11 +126,12 @@ impl Exchange<'_> {
     }
 
     fn complete(&mut self, receives: &[Receive]) -> Result<()> {
-        let completion = self.until(|| Ok(self.pair.endpoint.wait(Duration::from_millis(100))))?;
+        let completion =
+            self.pair.until(|| Ok(self.pair.endpoint.wait(Duration::from_millis(100))))?;
         if let Err(error @ (tagwire::Error::Peer { .. } | tagwire::Error::Device(_))) =
             completion.result
         {
-            return self.pair.check().and(Err(error.into()));
+            return Err(error.into());
         }
         if completion.kind == Kind::Receive {
             let message = &receives[completion.token as usize].gets;
@@ -141,22 +142,6 @@ impl Exchange<'_> {
         }
         self.pool.give_back(completion.buffer);
         Ok(())
-    }
-
-    /// Repeats `attempt` until it gives something, as long as the other process is there.
-    fn until<T>(&self, mut attempt: impl FnMut() -> Result<Option<T>>) -> Result<T> {
-        let start = Instant::now();
-        loop {
-            if let Some(found) = attempt()? {
-                return Ok(found);
-            }
-            self.pair.check()?;
-            ensure!(
-                start.elapsed() < PATIENCE,
-                "nothing has come for {PATIENCE:?}; is the other process stopped?"
-            );
-            std::thread::yield_now();
-        }
     }
 
     fn report(self, seed: u64) -> Result<Report> {
@@ -191,4 +176,12 @@ impl Tally {
             eprintln!("tagwire: {fault}");
         }
     }
+}
+
+/// Gives the core away after a miss, since the other process may need it.
+fn politely<T>(outcome: Result<Option<T>, tagwire::Error>) -> Result<Option<T>> {
+    if let Ok(None) = outcome {
+        std::thread::yield_now();
+    }
+    Ok(outcome?)
 }

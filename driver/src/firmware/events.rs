@@ -21,7 +21,7 @@ use crate::object::Kind;
 const ENTRIES: u32 = 2048;
 /// The NIC must hear of our progress before we have used its 128 spare entries.
 const REPORT_EVERY: u32 = 64;
-const SUBSCRIBED: [u8; 9] = [
+const SUBSCRIBED: [u8; 8] = [
     event::CQ_ERROR,
     event::WQ_CATAS_ERROR,
     event::PORT_CHANGE,
@@ -30,7 +30,6 @@ const SUBSCRIBED: [u8; 9] = [
     event::WQ_ACCESS_ERROR,
     event::SRQ_CATAS_ERROR,
     event::SRQ_LAST_WQE,
-    event::XRQ_ERROR,
 ];
 
 pub(super) struct EventQueue<D: Device> {
@@ -51,12 +50,14 @@ pub(crate) struct Notices {
 
 impl<D: Device> Firmware<D> {
     /// Creates the queue on vector 0, and gives its number.
-    pub(super) fn create_event_queue(&mut self, uar: u32) -> Result<u32, Error> {
+    pub(super) fn create_event_queue(&mut self, uar: u32, has_xrqs: bool) -> Result<u32, Error> {
         let len = ENTRIES as usize * eqe::BYTES;
         let ring = DmaBuffer::new(&self.device, len)?;
         let empty = Event::Completion(0).encode(true);
         (0..len).step_by(eqe::BYTES).for_each(|offset| ring.span().store(offset, &empty));
-        let mask = SUBSCRIBED.iter().fold(0u64, |mask, kind| mask | 1 << kind);
+        let mask = SUBSCRIBED
+            .iter()
+            .fold(u64::from(has_xrqs) << event::XRQ_ERROR, |mask, kind| mask | 1 << kind);
         let command = Command::new(opcode::CREATE_EQ, create_eq_in::BYTES)
             .with(eqc::LOG_EQ_SIZE.within(create_eq_in::EQ_CONTEXT_ENTRY), ENTRIES.ilog2())
             .with(eqc::UAR_PAGE.within(create_eq_in::EQ_CONTEXT_ENTRY), uar)
@@ -104,8 +105,8 @@ impl<D: Device> Firmware<D> {
                 let why = cq_error::name(syndrome);
                 return Err(self.stop(format!("completion queue {cqn:#x} failed with {why}")));
             }
-            Event::SharedQueueError { number, .. } => {
-                return Err(self.stop(format!("shared receive queue {number:#x} failed")));
+            Event::SharedQueueError(_) => {
+                return Err(self.stop("a shared receive queue failed".into()));
             }
             // Whoever uses the port or the queue pair hears of it through a completion.
             other => log::debug!("event: {other:?}"),

@@ -83,7 +83,7 @@ impl<D: Device> Firmware<D> {
         if (uar as usize + 1) * PAGE > self.device.bar_len() {
             return Err(Error::impossible("a UAR's index", uar));
         }
-        let event_queue = self.create_event_queue(uar)?;
+        let event_queue = self.create_event_queue(uar, capabilities.tags > 0)?;
         let domain = self.create_for_life(&Kind::PD, Command::short(opcode::ALLOC_PD))?;
         let local_key = self.create_for_life(&Kind::KEY, key::all_memory(domain))? << 8;
         Ok(Resources { capabilities, uar, event_queue, domain, local_key })

@@ -58,7 +58,12 @@ impl<D: Device> DatagramQueue<D> {
         self.pair.number()
     }
 
-    /// Sends `bytes`, or loses them if the ring is full.
+    /// Whether a datagram would leave now.
+    pub fn has_room(&self) -> bool {
+        self.pair.has_room()
+    }
+
+    /// Sends `bytes`, or loses them if there is no room.
     pub fn send(&mut self, to: Destination, qpn: u32, bytes: &[u8]) {
         if self.pair.has_room() {
             let gid = self.pair.object.nic.port().routed.then_some(to.gid);

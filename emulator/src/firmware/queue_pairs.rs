@@ -121,13 +121,13 @@ impl Nic {
             start + blocks as usize * BLOCK,
         )?;
         let buffers = match kind {
-            rq_type::NON_ZERO_RQ => Buffers::Own(ReceiveQueue::new(
+            rq_type::NON_ZERO_RQ => Buffers::Own(Box::new(ReceiveQueue::new(
                 ring.clone(),
                 1 << log_entries,
                 stride,
                 domain,
                 false,
-            )),
+            ))),
             rq_type::ZERO_LEN_RQ => Buffers::None,
             rq_type::SRQ_RQ => {
                 let number = qpc::SRQN_RMPN_XRQN.get32(context);
@@ -221,6 +221,8 @@ impl Nic {
     }
 
     pub(super) fn fail_qp(&mut self, input: &[u8]) -> Reply {
+        // A card would have heard the acknowledgements that are waiting.
+        self.collect_verdicts(qp_2err_in::QPN.get32(input));
         let qp = known(self.qps.get_mut(qp_2err_in::QPN.get32(input)), MISSING)?;
         self.transport.fail(qp, syndrome::WR_FLUSH_ERR);
         done()

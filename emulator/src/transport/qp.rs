@@ -22,7 +22,7 @@ pub(crate) enum State {
 #[derive(Debug)]
 pub(crate) enum Buffers {
     None,
-    Own(ReceiveQueue),
+    Own(Box<ReceiveQueue>),
     Shared(u32),
 }
 

@@ -16,7 +16,7 @@ use crate::table::Table;
 use crate::wire::{Kind, Packet, Verdict};
 
 /// A queue pair's receive buffers, and the queue that reports on them.
-#[inline]
+#[inline(always)]
 pub(super) fn buffers_of<'a>(
     own: &'a mut Buffers,
     receive_cq: u32,
@@ -163,8 +163,11 @@ impl Transport {
         route: Route,
         skip: u32,
     ) -> Verdict {
-        let buffers = buffers_of(&mut qp.buffers, qp.receive_cq, &mut self.shared_queues);
-        let counter = match buffers.map_or(Ok(None), |(queue, _)| queue.take(&self.host.memory)) {
+        let Some((queue, _)) = buffers_of(&mut qp.buffers, qp.receive_cq, &mut self.shared_queues)
+        else {
+            return Verdict::NotReady(qp.settings.rnr_delay);
+        };
+        let counter = match queue.take(&self.host.memory) {
             Ok(Some(counter)) => counter,
             Ok(None) => return Verdict::NotReady(qp.settings.rnr_delay),
             Err(fault) => return self.refuse_for_own_fault(qp, fault),

@@ -15,7 +15,7 @@ pub(crate) use packet::{Header, Kind, Packet, Target, Verdict};
 pub(crate) use private::{PrivateSubnet, Switch};
 use slab::Slab;
 pub(crate) use sockets::SocketSubnet;
-use tagwire_hal::Pages;
+use tagwire_hal::{Pages, remedy};
 
 /// The top half of an emulated subnet's GID prefix, from the range for local use.
 const EMULATED: [u8; 4] = *b"\xfdemu";
@@ -83,7 +83,7 @@ impl<N> Port<N> {
         let channel = if lid == self.lid() { self.loop_back() } else { self.subnet.connect(lid) };
         let channel = channel.inspect_err(|error| match error.kind() {
             io::ErrorKind::ConnectionRefused => log::debug!("nobody has LID {lid}"),
-            _ => log::warn!("could not open a link to LID {lid}: {error}"),
+            _ => log::warn!("could not open a link to LID {lid}: {error}{}", remedy(error)),
         });
         let link = self.outgoing.insert(Producer::new(channel.ok()?));
         self.outgoing_bound = self.outgoing_bound.max(link + 1);

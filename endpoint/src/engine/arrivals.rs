@@ -29,7 +29,7 @@ pub(super) fn require(holds: bool, otherwise: &'static str) -> Result<(), Violat
 
 impl Engine {
     /// Handles the message in a shared buffer that has been taken from the NIC.
-    #[inline]
+    #[inline(always)]
     pub(super) fn accept_buffer(
         &mut self,
         index: usize,
@@ -227,10 +227,7 @@ impl Engine {
                 self.end_landing(index, slot, payload)
             }
             Stage::LeftToHost { header, last } => {
-                // On a card, it may follow a plain report of the match.
-                if !self.matcher.is_consumed(slot) {
-                    self.begin_landing(index, slot, header, Landing::LeftToHost)?;
-                }
+                self.continue_landing(index, slot, header, Landing::LeftToHost)?;
                 if !last {
                     return Ok(());
                 }
@@ -239,6 +236,7 @@ impl Engine {
                 Ok(())
             }
             Stage::Abandoned => {
+                self.continue_landing(index, slot, TagHeader::new(0, 0, 0), Landing::Eager)?;
                 let (id, ..) = self.release_slot(index, slot)?;
                 let (peer, cause) =
                     (self.connections[index].peer, self.doom(index, PeerFailure::Lost));
@@ -266,6 +264,23 @@ impl Engine {
             self.blame(index, Violation("a message bears another peer's number"));
         }
         self.bind(id, index, header.tag.get() & MAX_TAG);
+        Ok(())
+    }
+
+    /// For a report that a card may make with or without an earlier one of the match.
+    fn continue_landing(
+        &mut self,
+        index: usize,
+        slot: u16,
+        header: TagHeader,
+        now: Landing,
+    ) -> Result<(), OutOfStep> {
+        let Some(id) = self.matcher.consumer(slot) else {
+            return self.begin_landing(index, slot, header, now);
+        };
+        if let Step::Landing { how, .. } = &mut self.receives.table[id as usize].step {
+            *how = now;
+        }
         Ok(())
     }
 
@@ -319,4 +334,43 @@ fn announced_len(immediate: u32, payload: &[u8]) -> Result<u64, Violation> {
     U64::read_from_bytes(payload)
         .map(U64::get)
         .map_err(|_| Violation("an announcement has no length"))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::tests::World;
+    use crate::{Offload, Selector};
+
+    /// Reports that the emulator never makes, and that a card may.
+    #[test]
+    fn every_order_of_reports_on_a_rendezvous_that_a_card_gives_up_is_understood() {
+        let header = TagHeader::new(header_op::RNDV, 0, 1);
+        let [first, last] = [false, true].map(|last| Stage::LeftToHost { header, last });
+        let (consumed, landed) =
+            (Stage::Consumed(header), Stage::Landed(Payload { len: 32, immediate: None }));
+        let cases: [(&[Stage], bool); 5] = [
+            (&[first, landed], true),
+            (&[consumed, first, landed], true),
+            (&[consumed, last], true),
+            (&[Stage::Abandoned], false),
+            (&[consumed, first, Stage::Abandoned], false),
+        ];
+        for (stages, pulls) in cases {
+            let world = World::pair(Offload::Always);
+            world.endpoints[0]
+                .receive(Selector::tag(1).from(world.peer(0, 1)), vec![0; 64], 0)
+                .unwrap();
+            world.endpoints[0].domain.with(|engine| {
+                stages.iter().for_each(|&stage| engine.accept_match(0, 0, stage).unwrap());
+                let receive = &engine.receives.table[0];
+                assert_eq!(receive.step == Step::Pulling { received: 0 }, pulls, "{stages:?}");
+                assert_eq!(
+                    matches!(receive.error.as_deref(), Some(Error::Peer { .. })),
+                    !pulls,
+                    "{stages:?}"
+                );
+            });
+        }
+    }
 }

@@ -111,7 +111,7 @@ impl Engine {
         let waited = now - connection.opened;
         if self.options.connect_timeout.is_some_and(|timeout| waited >= timeout) {
             self.doom(index, PeerFailure::NoAnswer);
-        } else if now >= connection.next_reminder {
+        } else if now >= connection.next_reminder && self.datagrams.has_room() {
             connection.next_reminder = now + (waited / 4).clamp(FIRST_REPEAT, SLOWEST_REPEAT);
             self.say_hello(index);
         }

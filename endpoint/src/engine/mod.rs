@@ -86,6 +86,7 @@ pub(crate) struct Engine {
     /// Handshakes wait until failed connections are gone, whose numbers new ones may get.
     hellos: Vec<Vec<u8>>,
     next_tick: Duration,
+    first_to_remind: usize,
     closing: bool,
     /// Messages that failed with no completion that anybody will read.
     undelivered: u64,
@@ -145,6 +146,7 @@ impl Engine {
             doomed: Vec::new(),
             hellos: Vec::new(),
             next_tick: Duration::ZERO,
+            first_to_remind: 0,
             closing: false,
             undelivered: 0,
             warned_of_injects: false,

@@ -147,6 +147,9 @@ impl Engine {
     fn complete_rarer(&mut self, raw: &RawCqe, connection: Option<usize>) -> Result<(), Fault> {
         let cqe = Cqe::parse(raw).map_err(tagwire_driver::Error::from)?;
         let Some(index) = connection else { return self.complete_elsewhere(cqe) };
+        if let Some((why, vendor_code)) = raw.error() {
+            self.note_error(index, why, vendor_code);
+        }
         match cqe.outcome {
             Outcome::Matched { slot, stage } => {
                 self.confirm(index);
@@ -155,18 +158,28 @@ impl Engine {
             Outcome::ReceiveFailed { counter, .. } => {
                 self.shared.take(counter, 0)?;
                 self.shared.give_back(counter);
-                self.doom(index, PeerFailure::Lost);
             }
-            Outcome::SendFailed { counter, syndrome }
-                if cqe.qpn == self.connections[index].outbox.pair.number() =>
-            {
-                self.fail_request(index, counter, syndrome)?;
+            Outcome::SendFailed { counter, .. } => {
+                // The NIC's own requests, for rendezvous, are in no ring of ours.
+                if cqe.qpn == self.connections[index].outbox.pair.number() {
+                    self.fail_request(index, counter)?;
+                }
             }
-            // The NIC's own requests, for rendezvous, are in no ring of ours.
-            Outcome::SendFailed { .. } => _ = self.doom(index, PeerFailure::Lost),
             _ => self.complete_elsewhere(cqe)?,
         }
         Ok(())
+    }
+
+    /// Any error ends its connection. Those that are not mere silence are worth a log line.
+    fn note_error(&mut self, index: usize, why: u8, vendor_code: u8) {
+        let silent = matches!(why, syndrome::TRANSPORT_RETRY_EXC_ERR | syndrome::WR_FLUSH_ERR);
+        if !silent {
+            let (peer, why) = (self.connections[index].peer.index(), syndrome::name(why));
+            log::warn!(
+                "the NIC reports {why}, vendor code {vendor_code:#x}, on the connection to peer {peer}"
+            );
+        }
+        self.doom(index, if silent { PeerFailure::Lost } else { PeerFailure::Protocol });
     }
 
     /// Acts on the success of a connection's oldest `count` requests.
@@ -188,21 +201,11 @@ impl Engine {
 
     /// Every failed request gets a completion, so those before it that got none have succeeded.
     #[cold]
-    fn fail_request(&mut self, index: usize, counter: u16, why: u8) -> Result<(), Fault> {
+    fn fail_request(&mut self, index: usize, counter: u16) -> Result<(), Fault> {
         self.retire(index, self.connections[index].outbox.pair.ended_by(counter)? - 1);
-        let connection = &mut self.connections[index];
         // The operation that it was for fails with the connection.
-        self.undelivered +=
-            u64::from(connection.outbox.retire(&mut self.pools) == Some(Meaning::Injected));
-        let silent = matches!(why, syndrome::TRANSPORT_RETRY_EXC_ERR | syndrome::WR_FLUSH_ERR);
-        if !silent {
-            log::warn!(
-                "a request to peer {} failed with {}",
-                connection.peer.index(),
-                syndrome::name(why)
-            );
-        }
-        self.doom(index, if silent { PeerFailure::Lost } else { PeerFailure::Protocol });
+        let meaning = self.connections[index].outbox.retire(&mut self.pools);
+        self.undelivered += u64::from(meaning == Some(Meaning::Injected));
         Ok(())
     }
 
@@ -242,7 +245,12 @@ impl Engine {
         if !self.matcher.has_removals_pending() {
             self.free_numbers.append(&mut self.stale_numbers);
         }
-        for index in 0..self.connections.capacity() {
+        // The ring for handshakes may fill, so the next tick begins where this one ran out of room.
+        let first = self.first_to_remind.min(self.connections.capacity());
+        for index in (first..self.connections.capacity()).chain(0..first) {
+            if self.datagrams.has_room() {
+                self.first_to_remind = index + 1;
+            }
             match self.connections.get(index).map(|connection| connection.phase) {
                 Some(Phase::Calling | Phase::Wired) => self.remind(index, now),
                 Some(Phase::Ready | Phase::Parting) => self.knock(index, now),

@@ -157,6 +157,24 @@ fn the_handshake_survives_lost_datagrams_and_a_simultaneous_start() {
 }
 
 #[test]
+fn calls_to_many_silent_peers_do_not_starve_one_to_a_healthy_peer() {
+    let mut world = World::pair(Offload::Auto);
+    let (endpoint, port) = (&world.endpoints[0], world.endpoints[1].address().port());
+    for qpn in 0x10_0000..0x10_0100 {
+        let silent = endpoint.insert(&Address::new(port, qpn, [0; 6])).unwrap();
+        endpoint.probe(Selector::any().from(silent)).unwrap();
+    }
+    // Its first Hello finds the ring full, and all the repeats then fall due together.
+    endpoint.send(world.peer(0, 1), 0, vec![], 0).unwrap();
+    for _ in 0..20 {
+        world.simulation.pass(Duration::from_secs(2));
+        world.run(&[0, 1], 600, |_| false);
+    }
+    assert!(world.completions[0].pop().is_some_and(|sent| sent.result.is_ok()));
+    world.finish("silent peers");
+}
+
+#[test]
 fn a_peer_with_no_room_refuses_the_connection() {
     let mut world = World::pair_of(&Config::default(), &Endpoint::builder().connections(1));
     world.endpoints[0].inject(world.peer(0, 0), 0, &[]).unwrap();

@@ -40,9 +40,9 @@ fn buffer(endpoint: &Endpoint, contents: Vec<u8>, registered: bool) -> Buffer {
     buffer
 }
 
-struct World {
+pub(crate) struct World {
     simulation: Simulation,
-    endpoints: Vec<Endpoint>,
+    pub(crate) endpoints: Vec<Endpoint>,
     /// What each endpoint has completed, and the test has not taken.
     completions: Vec<Vec<Completion>>,
     inspectors: Vec<Inspector>,
@@ -55,7 +55,7 @@ impl World {
     }
 
     /// Two endpoints with the default NIC. To each, `peer(own, other)` is the other.
-    fn pair(offload: Offload) -> Self {
+    pub(crate) fn pair(offload: Offload) -> Self {
         Self::pair_of(&Config::default(), &Endpoint::builder().offload(offload))
     }
 
@@ -80,7 +80,7 @@ impl World {
         Ok(())
     }
 
-    fn peer(&self, of: usize, other: usize) -> Peer {
+    pub(crate) fn peer(&self, of: usize, other: usize) -> Peer {
         self.endpoints[of].insert(&self.endpoints[other].address()).unwrap()
     }
 

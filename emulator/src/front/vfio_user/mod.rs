@@ -6,6 +6,7 @@ mod config_space;
 use std::io;
 use std::os::unix::fs::FileTypeExt;
 use std::os::unix::net::UnixStream;
+use std::panic::AssertUnwindSafe;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -80,10 +81,13 @@ impl Server {
             }
         });
         loop {
-            match self.socket.run(&mut Client::new(&self.runner)) {
-                Ok(()) => log::info!("the client has left"),
-                Err(vfio_user::Error::SocketAccept(cause)) => return cause.into(),
-                Err(error) => log::warn!("dropped the client: {error}"),
+            // The library panics on some malformed messages.
+            let session = AssertUnwindSafe(|| self.socket.run(&mut Client::new(&self.runner)));
+            match std::panic::catch_unwind(session) {
+                Ok(Ok(())) => log::info!("the client has left"),
+                Ok(Err(vfio_user::Error::SocketAccept(cause))) => return cause.into(),
+                Ok(Err(error)) => log::warn!("dropped the client: {error}"),
+                Err(_) => log::warn!("dropped a client that sent a malformed message"),
             }
         }
     }

@@ -8,7 +8,7 @@ use std::process::{Command, ExitCode};
 
 use anyhow::{Context, Result, ensure};
 
-const PAIRS: usize = 21;
+const PAIRS: usize = 41;
 
 #[derive(Clone, Copy)]
 enum Program {

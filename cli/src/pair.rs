@@ -143,7 +143,6 @@ impl Pair {
     }
 
     /// Repeats `attempt` until it gives something, as long as the other process is there.
-    #[inline]
     pub fn until<T>(&self, mut attempt: impl FnMut() -> Result<Option<T>>) -> Result<T> {
         let mut patience = Patience::new(self.limit);
         loop {

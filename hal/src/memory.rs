@@ -143,7 +143,7 @@ impl Span<'_> {
     pub fn read(self, offset: usize, bytes: &mut [u8]) {
         let source = self.part(offset, bytes.len());
         // SAFETY: the source is mapped, the destination is ours, and any bytes are valid.
-        unsafe { ptr::copy(source.start.as_ptr(), bytes.as_mut_ptr(), bytes.len()) }
+        unsafe { copy(source.start.as_ptr(), bytes.as_mut_ptr(), bytes.len()) }
     }
 
     /// Copies in payload.
@@ -151,15 +151,36 @@ impl Span<'_> {
     pub fn write(self, offset: usize, bytes: &[u8]) {
         let target = self.part(offset, bytes.len());
         // SAFETY: the target is writable by `from_raw`'s contract.
-        unsafe { ptr::copy(bytes.as_ptr(), target.start.as_ptr(), bytes.len()) }
+        unsafe { copy(bytes.as_ptr(), target.start.as_ptr(), bytes.len()) }
     }
 
     /// Copies in the whole of `source`.
     #[inline(always)]
     pub fn copy_from(self, offset: usize, source: Span<'_>) {
         let target = self.part(offset, source.len);
-        // SAFETY: both are mapped, the target is writable, and `copy` allows overlap.
-        unsafe { ptr::copy(source.start.as_ptr(), target.start.as_ptr(), source.len) }
+        // SAFETY: both are mapped, the target is writable, and they may overlap.
+        unsafe { copy(source.start.as_ptr(), target.start.as_ptr(), source.len) }
+    }
+}
+
+/// [`ptr::copy`], but short runs go as words. The C library moves them with
+/// masked vector stores, which the loads that follow must wait for.
+///
+/// # Safety
+/// As for [`ptr::copy`].
+#[inline(always)]
+unsafe fn copy(from: *const u8, to: *mut u8, len: usize) {
+    // SAFETY: every word lies within the `len` bytes, and all are read before any is written.
+    unsafe {
+        if !(WORD..=4 * WORD).contains(&len) {
+            return ptr::copy(from, to, len);
+        }
+        let last = len - WORD;
+        let offsets = [0, last.min(WORD), last.min(2 * WORD), last];
+        let words = offsets.map(|offset| from.add(offset).cast::<u64>().read_unaligned());
+        for (offset, word) in offsets.into_iter().zip(words) {
+            to.add(offset).cast::<u64>().write_unaligned(word);
+        }
     }
 }
 
@@ -235,6 +256,18 @@ mod tests {
         assert_eq!(pages.span().acquire::<[u8; 64]>(64, ready), None);
         pages.span().publish(64, &[7u8; 64]);
         assert_eq!(pages.span().acquire(64, ready), Some([7u8; 64]));
+    }
+
+    #[test]
+    fn a_copy_of_any_short_length_moves_its_bytes_and_no_others() {
+        let source: [u8; 40] = std::array::from_fn(|at| at as u8 + 1);
+        for len in 0..=source.len() {
+            let (pages, mut seen, mut wanted) = (Pages::zeroed(1).unwrap(), [0; 48], [0; 48]);
+            pages.span().write(3, &source[..len]);
+            pages.span().read(0, &mut seen);
+            wanted[3..][..len].copy_from_slice(&source[..len]);
+            assert_eq!(seen, wanted);
+        }
     }
 
     #[test]

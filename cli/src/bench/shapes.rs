@@ -14,6 +14,8 @@ const DECOY: u64 = 100;
 const STOP: u64 = u64::MAX;
 const BATCHES: usize = 9;
 const BATCH_TIME: Duration = Duration::from_millis(20);
+/// After this many, the other process is no longer just busy, and may be gone.
+const POLLS_BEFORE_CHECKING: u32 = 1 << 22;
 const WORD: usize = 8;
 
 /// Seconds per call of `step`: the median of timed batches, after one to warm up.
@@ -56,9 +58,14 @@ impl<'a> Bench<'a> {
         Self { pair, word: None }
     }
 
-    #[inline]
+    #[inline(always)]
     fn next(&self) -> Result<Completion> {
-        self.pair.until(|| Ok((0..1 << 16).find_map(|_| self.pair.endpoint.poll())))
+        for _ in 0..POLLS_BEFORE_CHECKING {
+            if let Some(completion) = self.pair.endpoint.poll() {
+                return Ok(completion);
+            }
+        }
+        self.pair.until(|| Ok(self.pair.endpoint.wait(Duration::from_millis(100))))
     }
 
     fn selector(&self, tag: u64, any_source: bool) -> Selector {

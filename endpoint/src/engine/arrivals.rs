@@ -91,7 +91,7 @@ impl Engine {
         Label { tag: header.tag.get() & MAX_TAG, source: self.connections[index].peer.0 }
     }
 
-    #[inline]
+    #[inline(always)]
     fn accept_eager(
         &mut self,
         index: usize,

@@ -40,7 +40,7 @@ impl From<OutOfStep> for Fault {
 
 impl Engine {
     /// The application's turn, which is its `polls`th.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn poll(&mut self, polls: u64, eager: bool) -> Idle {
         let overdue = polls.is_multiple_of(POLLS_PER_PROGRESS);
         if !(self.completions.is_empty() || eager || overdue) {

@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Breaks each rule of offload in a copy of the tree, and checks that the
-# schedule tests then find a wrong pairing.
+# schedule tests then fail.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
@@ -17,7 +17,8 @@ expect_caught() { # RULE SED_SCRIPT
     fi
     cargo test --manifest-path "$copy/Cargo.toml" --target-dir target/mutants \
         --package tagwire --lib 5000_schedules >"$copy/log" 2>&1 || true
-    if ! grep -m 1 -E "^seed [0-9]+: the pairing is not the model's" "$copy/log"; then
+    # The NIC and software either pair wrongly, or both take one receive.
+    if ! grep -m 1 -oE "the pairing is not the model's|something that its tag list cannot have done" "$copy/log"; then
         cat "$copy/log"
         echo "FAILED: no schedule noticed that $1 is broken"
         exit 1
@@ -25,8 +26,8 @@ expect_caught() { # RULE SED_SCRIPT
     echo "ok: the schedules notice that $1 is broken"
 }
 
-# Tell the NIC of one more unexpected message than has been dealt with.
+# Report a count that includes a message before the removal of the receive that it took.
 expect_caught "the rule on the unexpected count" \
-    's/nic.submit(op, self.handled)/nic.submit(op, self.handled.wrapping_add(1))/'
+    's/^        if let Some(slot) = self.in_nic.find(label) {$/& self.submit(ListOp::Sync, nic);/'
 expect_caught "the rule on older software receives" \
     's/^        self.in_software.is_shadowed(receive)$/& \&\& false/'

@@ -264,7 +264,9 @@ fn run_all(seeds: std::ops::Range<u64>) {
     // By list size and race, as `Schedule::new` reads them from the seed.
     let mut totals = [[0; 3]; 8];
     for seed in seeds {
-        let (stats, total) = (Schedule::run(seed), &mut totals[seed as usize % 8]);
+        let stats = std::panic::catch_unwind(|| Schedule::run(seed))
+            .unwrap_or_else(|_| panic!("seed {seed} failed"));
+        let total = &mut totals[seed as usize % 8];
         *total = [
             total[0] + stats.matched_hardware,
             total[1] + stats.unexpected,

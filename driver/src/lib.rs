@@ -17,6 +17,7 @@ mod nic;
 mod object;
 mod port;
 mod queues;
+mod survey;
 
 pub use capabilities::Capabilities;
 pub use error::Error;
@@ -26,3 +27,4 @@ pub use port::{Destination, Port};
 pub use queues::{
     CompletionQueue, Data, DatagramQueue, QueuePair, Remote, SharedQueue, SharedQueueShape, TagList,
 };
+pub use survey::Survey;

@@ -2,6 +2,7 @@
 
 use std::sync::atomic::{AtomicU8, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::Duration;
 
 use tagwire_hal::Device;
 use tagwire_ring::PAGE;
@@ -10,7 +11,7 @@ use tagwire_ring::wqe::DataSegment;
 use crate::firmware::{Command, Firmware, Resources, Verdict};
 use crate::{Capabilities, Error, Port};
 
-/// A ConnectX function with running firmware and an active port.
+/// A ConnectX function with running firmware.
 ///
 /// Only the control path takes its lock: queues ring their own doorbells.
 pub struct Nic<D: Device> {
@@ -23,11 +24,17 @@ pub struct Nic<D: Device> {
 }
 
 impl<D: Device> Nic<D> {
-    /// Brings up a device that has just been reset.
+    /// Brings up a device that has just been reset, and waits for its port to be active.
     pub fn open(device: D) -> Result<Arc<Self>, Error> {
+        let nic = Self::open_in_any_state(device, Port::ACTIVE_LIMIT)?;
+        nic.port.check_active().map(|()| nic)
+    }
+
+    /// Like [`Nic::open`], but after `wait` it takes the port as it is, for diagnosis.
+    pub fn open_in_any_state(device: D, wait: Duration) -> Result<Arc<Self>, Error> {
         let device = Arc::new(device);
         let (mut firmware, resources) = Firmware::start(&device)?;
-        let port = Port::activate(&mut firmware, &*device, &resources.capabilities)?;
+        let port = Port::activate(&mut firmware, &*device, &resources.capabilities, wait)?;
         let verdict = firmware.verdict.clone();
         let (firmware, key_variant) = (Mutex::new(firmware), AtomicU8::new(0));
         Ok(Arc::new(Self { firmware, device, resources, port, verdict, key_variant }))

@@ -15,8 +15,6 @@ use crate::{Capabilities, Error};
 
 /// A function has one port.
 pub(crate) const NUMBER: u8 = 1;
-/// Link training and a subnet manager's sweep each take up to 10 s or so.
-const ACTIVE_LIMIT: Duration = Duration::from_secs(45);
 
 /// A port's address on its subnet.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -27,10 +25,12 @@ pub struct Destination {
     pub gid: [u8; 16],
 }
 
-/// An active port.
+/// A port, as it was when its NIC was opened.
 #[derive(Clone, Copy, Debug)]
 #[non_exhaustive]
 pub struct Port {
+    /// One of [`port_state`]. The rest means little unless it is active.
+    pub state: u8,
     /// Its address.
     pub address: Destination,
     /// Its MTU: 1 is 256 bytes, and 5 is 4 KiB.
@@ -40,10 +40,24 @@ pub struct Port {
 }
 
 impl Port {
+    /// How long a port gets to become active. Link training and a subnet
+    /// manager's sweep each take up to 10 s or so.
+    pub const ACTIVE_LIMIT: Duration = Duration::from_secs(45);
+
+    /// Fails unless it became active within [`Port::ACTIVE_LIMIT`].
+    pub fn check_active(&self) -> Result<(), Error> {
+        if self.state == port_state::ACTIVE {
+            return Ok(());
+        }
+        Err(Error::PortInactive { state: port_state::name(self.state), waited: Self::ACTIVE_LIMIT })
+    }
+
+    /// Turns the port on, and waits up to `limit` for it to become active.
     pub(crate) fn activate<D: Device>(
         firmware: &mut Firmware<D>,
         device: &D,
         capabilities: &Capabilities,
+        limit: Duration,
     ) -> Result<Self, Error> {
         let mut admin = [0; paos_reg::BYTES];
         paos_reg::LOCAL_PORT.set(&mut admin, NUMBER);
@@ -56,26 +70,20 @@ impl Port {
         }
 
         let query = if capabilities.virtual_ports { query_virtual_port } else { query_agent };
-        let mut patience = Patience::new(device, ACTIVE_LIMIT);
+        let mut patience = Patience::new(device, limit);
         loop {
-            let (state, port) = query(firmware)?;
-            if state == port_state::ACTIVE {
+            let port = query(firmware)?;
+            if port.state == port_state::ACTIVE || !patience.wait(device) {
                 return Ok(Self {
                     mtu: port.mtu.clamp(qp::MTU_256_BYTES, qp::MTU_4K_BYTES),
                     ..port
-                });
-            }
-            if !patience.wait(device) {
-                return Err(Error::PortInactive {
-                    state: port_state::name(state),
-                    waited: ACTIVE_LIMIT,
                 });
             }
         }
     }
 }
 
-fn query_virtual_port(firmware: &mut Firmware<impl Device>) -> Result<(u8, Port), Error> {
+fn query_virtual_port(firmware: &mut Firmware<impl Device>) -> Result<Port, Error> {
     let query = Command::short(opcode::QUERY_HCA_VPORT_CONTEXT);
     let reply = firmware.execute(query.reply(query_hca_vport_context_out::BYTES))?;
     let context = query_hca_vport_context_out::HCA_VPORT_CONTEXT.of(&reply);
@@ -90,16 +98,16 @@ fn query_virtual_port(firmware: &mut Firmware<impl Device>) -> Result<(u8, Port)
     let reply = firmware.execute(Command::register(register::PMTU, false, &mtus))?;
     let mtu_bytes = pmtu_reg::OPER_MTU.get32(access_register_out::REGISTER_DATA.of(&reply));
 
-    let port = Port {
+    Ok(Port {
+        state: vport::VPORT_STATE.get(context) as u8,
         address: Destination { lid: vport::LID.get(context) as u16, gid },
         mtu: (mtu_bytes / 128).checked_ilog2().unwrap_or(0) as u8,
         routed: vport::GRH_REQUIRED.is_set(context),
-    };
-    Ok((vport::VPORT_STATE.get(context) as u8, port))
+    })
 }
 
 /// Without virtual ports, only the port's management agent knows.
-fn query_agent(firmware: &mut Firmware<impl Device>) -> Result<(u8, Port), Error> {
+fn query_agent(firmware: &mut Firmware<impl Device>) -> Result<Port, Error> {
     let mut get = |attribute: u16, modifier: u8| {
         let query = Command::new(opcode::MAD_IFC, mad_ifc_in::BYTES)
             .modifier(mad::IGNORE_KEYS)
@@ -116,10 +124,10 @@ fn query_agent(firmware: &mut Firmware<impl Device>) -> Result<(u8, Port), Error
     };
     let (node, info) = (get(mad::NODE_INFO, 0)?, get(mad::PORT_INFO, NUMBER)?);
     let gid = u128::from(mad::GID_PREFIX.get(&info)) << 64 | u128::from(mad::PORT_GUID.get(&node));
-    let port = Port {
+    Ok(Port {
+        state: mad::PORT_STATE.get(&info) as u8,
         address: Destination { lid: mad::LID.get(&info) as u16, gid: gid.to_be_bytes() },
         mtu: mad::NEIGHBOUR_MTU.get(&info) as u8,
         routed: false,
-    };
-    Ok((mad::PORT_STATE.get(&info) as u8, port))
+    })
 }

@@ -36,6 +36,13 @@ pub(crate) struct Resources {
 impl<D: Device> Firmware<D> {
     /// Takes a device from reset to running firmware.
     pub(crate) fn start(device: &Arc<D>) -> Result<(Self, Resources), Error> {
+        let mut firmware = Self::boot(device)?;
+        let resources = firmware.bring_up()?;
+        Ok((firmware, resources))
+    }
+
+    /// Takes a device from reset to where firmware says what it can do.
+    pub(crate) fn boot(device: &Arc<D>) -> Result<Self, Error> {
         wait_until_ready(&**device)?;
         if read(&**device, initial_seg::CMD_INTERFACE_REV) != COMMAND_REVISION {
             return Err(Error::Unsupported("revision 5 of the command interface"));
@@ -53,15 +60,14 @@ impl<D: Device> Firmware<D> {
             verdict: Default::default(),
         };
         wait_until_ready(&**device)?;
-        let resources = firmware.bring_up()?;
-        Ok((firmware, resources))
+        firmware.execute(Command::short(opcode::ENABLE_HCA))?;
+        firmware.enabled = true;
+        firmware.agree_on_command_set()?;
+        firmware.give_startup_pages(query_pages::BOOT_PAGES)?;
+        Ok(firmware)
     }
 
     fn bring_up(&mut self) -> Result<Resources, Error> {
-        self.execute(Command::short(opcode::ENABLE_HCA))?;
-        self.enabled = true;
-        self.agree_on_command_set()?;
-        self.give_startup_pages(query_pages::BOOT_PAGES)?;
         let endianness = if cfg!(target_endian = "big") { 0x80 } else { 0 };
         let endianness =
             std::array::from_fn::<u8, 16, _>(|at| if at == 0 { endianness } else { 0 });
@@ -99,7 +105,7 @@ impl<D: Device> Firmware<D> {
             .map(drop)
     }
 
-    fn query_capabilities(&mut self) -> Result<Vec<u8>, Error> {
+    pub(crate) fn query_capabilities(&mut self) -> Result<Vec<u8>, Error> {
         let query = Command::short(opcode::QUERY_HCA_CAP).modifier(query_caps::GET_CUR);
         let reply = self.execute(query.reply(query_hca_cap_out::BYTES))?;
         Ok(query_hca_cap_out::CAPABILITY.of(&reply)[..cmd_hca_cap::BYTES].to_vec())

@@ -1,7 +1,7 @@
 # `run` and `test` need only Rust. The other targets say what else they need.
 
 RELEASE := $(or $(CARGO_TARGET_DIR),target)/release
-SCRIPTS := .ci/run tests/*.sh tests/guest/*.sh tests/guest/init
+SCRIPTS := .ci/run tests/*.sh tests/guest/*.sh tests/guest/suites/*.sh tests/guest/init
 
 .PHONY: run test lint bench guest-test
 
@@ -30,7 +30,7 @@ $(RELEASE)/mpi_probe: tests/mpi/mpi_probe.c
 	mkdir -p $(@D)
 	mpicc -std=c11 -O2 -Wall -Wextra $< -o $@
 
-# Needs Debian on x86-64, and root the first time, to build the guest.
+# Needs Debian on x86-64, and root the first time, to build the guest. SUITES picks some.
 guest-test:
 	cargo build --release --package tagwire-cli
-	tests/guest/run.sh $(RELEASE)/tagwire
+	tests/guest/run.sh $(RELEASE)/tagwire $(SUITES)

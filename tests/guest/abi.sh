@@ -14,7 +14,7 @@ ours answers >"$work/ours"
 
 # These sources compile only inside their own projects, so each definition is lifted out by name.
 sources=("$root"/usr/include/infiniband/{verbs,mlx5dv,tm_types}.h
-    "$root"/usr/src/linux/include/linux/mlx5/*.h "$root"/usr/src/rdma-core/*)
+    "$root"/usr/src/linux/include/linux/mlx5/*.h "$root"/usr/src/rdma-core/{*.h,cq.c})
 {
     for name in $(sed -n 's/^CODE(\(.*\))$/\1/p' "$work/questions.h") MLX5_NIC_IFC_OFFSET; do
         grep -hE "^\s*($name\s*=|#define\s+$name\s)" "${sources[@]}" |

@@ -1,0 +1,62 @@
+# shellcheck shell=bash
+# What every suite can use inside the guest. run.sh puts this in front of the suite.
+export PATH=/mnt:/usr/sbin:/usr/bin
+export first=0000:01:00.0
+export second=0000:02:00.0
+
+# A case passes if its command exits with STATUS and prints a line that matches PATTERN.
+run_case() { # STATUS NAME PATTERN COMMAND...
+    local output status began=$SECONDS
+    output=$("${@:4}" 2>&1)
+    status=$?
+    if [ $status = "$1" ] && grep -qE -- "$3" <<<"$output"; then
+        echo "ok: $SUITE: $2 ($((SECONDS - began)) s)"
+    else
+        echo "FAILED: $SUITE: $2 (status $status, wanted $1 and /$3/)"
+        tail -n 60 <<<"$output" | sed 's/^/    /'
+    fi
+}
+passes() { run_case 0 "$@"; }
+fails() { run_case 1 "$@"; }
+
+command_not_found_handle() {
+    echo "FAILED: $SUITE: no command $1" >&2
+    return 127
+}
+
+# Retries a command for five minutes, which is ample even on a loaded host.
+eventually() { # COMMAND...
+    local deadline=$((SECONDS + 300))
+    until "$@"; do
+        [ $SECONDS -lt $deadline ] || return 1
+        sleep 0.2
+    done
+}
+
+# Loading mlx5_core makes it probe every function that has no driver and no override.
+load_mlx5() { modprobe mlx5_core prof_sel=0 && modprobe -a mlx5_ib ib_uverbs; }
+load_vfio() { modprobe -a vfio-pci vfio_iommu_type1; }
+
+unbind() { # FUNCTION
+    local driver=/sys/bus/pci/devices/$1/driver
+    [ ! -e "$driver" ] || echo "$1" >"$driver/unbind"
+}
+
+bind_to() { # DRIVER FUNCTION...
+    local function
+    for function in "${@:2}"; do
+        unbind "$function"
+        echo "$1" >"/sys/bus/pci/devices/$function/driver_override"
+        echo "$function" >/sys/bus/pci/drivers_probe
+        [ -e "/sys/bus/pci/drivers/$1/$function" ] || return 1
+    done
+}
+
+# The name, such as mlx5_0, that verbs programs know a function by.
+verbs_device() { ls "/sys/bus/pci/devices/$1/infiniband"; }
+
+kernel_complaints() { dmesg | grep -E 'WARNING:|BUG:|Oops|DMAR:.*fault' || echo none; }
+
+ip link set lo up
+ulimit -l unlimited
+echo

@@ -143,8 +143,8 @@ fn a_peer_that_is_silent_or_a_stranger_is_an_error() {
 fn bad_settings_name_themselves_and_what_they_accept() {
     let run = |arguments: &str| tagwire(arguments).output().unwrap();
     assert_fails(&run("exchange --device mlx5_0"), "mlx5_0", "a PCI address");
-    assert_fails(&run("exchange --device ffff:FF:1f.7"), "no PCI device ffff:ff:1f.7", "lspci");
-    assert_fails(&run("exchange --peer-device ffff:ff:1f.7"), "no PCI device", "lspci");
+    assert_fails(&run("exchange --device ffff:FF:1f.7"), "no PCI device ffff:ff:1f.7", "list");
+    assert_fails(&run("exchange --peer-device ffff:ff:1f.7"), "no PCI device", "tagwire list");
     assert_fails(&run("bench rate --offload sometimes"), "sometimes", "auto, always or off");
     assert!(run("exchange --json --device foo").stdout.starts_with(br#"{"error":"#));
     for (name, accepts) in [

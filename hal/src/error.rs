@@ -9,28 +9,24 @@ use crate::PciAddress;
 #[non_exhaustive]
 #[allow(missing_docs, reason = "each message is the variant's documentation")]
 pub enum Error {
-    #[error("this host has no PCI device {0}; `lspci -D -d 15b3:` lists its ConnectX functions")]
+    #[error("this host has no PCI device {0}; `tagwire list` shows its ConnectX functions")]
     NoSuchDevice(PciAddress),
 
     #[error(
         "{address} is not a ConnectX network function (vendor {vendor:04x}, class {class:06x}); \
-         `lspci -D -d 15b3:` lists those of this host"
+         `tagwire list` shows those of this host"
     )]
     NotConnectX { address: PciAddress, vendor: u32, class: u32 },
 
+    #[error("{address} is a {model}, which is too old; tagwire needs a ConnectX-5 or later")]
+    TooOld { address: PciAddress, model: String },
+
     #[error(
-        "the vfio-pci driver is not loaded; run `modprobe vfio-pci`, then bind {0} to it with \
-         `echo vfio-pci > /sys/bus/pci/devices/{0}/driver_override; \
-         echo {0} > /sys/bus/pci/drivers_probe`"
+        "the vfio-pci driver is not loaded; `sudo tagwire bind {0}` loads it, and binds {0} to it"
     )]
     NoVfioPci(PciAddress),
 
-    #[error(
-        "{address} is bound to {driver}, not to vfio-pci; as root, unbind it from any driver \
-         (`echo {address} > /sys/bus/pci/devices/{address}/driver/unbind`) and run \
-         `echo vfio-pci > /sys/bus/pci/devices/{address}/driver_override; \
-         echo {address} > /sys/bus/pci/drivers_probe`"
-    )]
+    #[error("{address} is bound to {driver}, not to vfio-pci; run `sudo tagwire bind {address}`")]
     NotBound { address: PciAddress, driver: String },
 
     #[error(
@@ -41,18 +37,41 @@ pub enum Error {
 
     #[error(
         "{address} shares its IOMMU group with devices that other drivers hold ({blockers}); \
-         bind those to vfio-pci too, or unbind them"
+         if the host can spare them, run `{cure}`, or else move the card to another slot"
     )]
-    GroupNotViable { address: PciAddress, blockers: String },
+    GroupNotViable { address: PciAddress, blockers: String, cure: String },
 
     #[error(
-        "{address} is in use: another process holds its IOMMU group (`fuser {group}` names it); \
-         each process needs a function and a group of its own, which SR-IOV provides"
+        "{address} is in use: another process holds its IOMMU group (`fuser /dev/vfio/{group}` \
+         names it); each process needs a function and a group of its own, which SR-IOV provides"
     )]
-    InUse { address: PciAddress, group: String },
+    InUse { address: PciAddress, group: u32 },
 
-    #[error("this user may not open {0}; as root, run `chown USER {0}`")]
-    Forbidden(String),
+    #[error(
+        "this user may not open /dev/vfio/{group}; run `sudo tagwire bind {address} --user $USER`"
+    )]
+    Forbidden { address: PciAddress, group: u32 },
+
+    #[error("this user may not open /dev/vfio/vfio; run `sudo chmod 666 /dev/vfio/vfio`")]
+    ContainerForbidden,
+
+    #[error("the host is using {address}: {uses}; end that first, or add --force to cut it off")]
+    Busy { address: PciAddress, uses: String },
+
+    #[error(
+        "a process has {address} open (`fuser /dev/vfio/{group}` names it); end it first, or add \
+         --force to wait until it ends"
+    )]
+    StillOpen { address: PciAddress, group: u32 },
+
+    #[error("`{step}` failed: {cause}; everything is as it was before, and `dmesg` may say more")]
+    Undone { step: String, cause: io::Error },
+
+    #[error(
+        "`{step}` failed: {cause}, and so did going back; see `dmesg`, then restore the old \
+         state as root with `{left}`"
+    )]
+    HalfDone { step: String, cause: io::Error, left: String },
 
     #[error(
         "the limit on locked memory is too low: it is {} KiB, and {} KiB or more are needed; \

@@ -21,7 +21,7 @@ pub use error::{Error, remedy};
 pub use iova::IovaSpace;
 pub use lock::BiasedLock;
 pub use memory::{Pages, Span};
-pub use pci::{MELLANOX, PciAddress, Sysfs};
+pub use pci::{Function, KernelPort, MELLANOX, PciAddress, Plan, Sysfs};
 pub use signal::Signal;
 pub use vfio::Vfio;
 

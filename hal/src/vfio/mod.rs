@@ -53,10 +53,13 @@ impl Vfio {
     /// Takes the ConnectX function at `address`, which must be bound to vfio-pci.
     pub fn open(address: PciAddress) -> Result<Self, Error> {
         let sysfs = Sysfs::default();
-        let folder = sysfs.ready_function(address)?;
-        let explain = |error| explain(&sysfs, address, error);
+        let function = sysfs.function(address)?;
+        function.check_set_up()?;
+        let group = function.group()?;
+        let explain = |error| explain(address, group, error);
         let container = Arc::new(VfioContainer::new(None).map_err(explain)?);
-        let device = VfioDevice::new(&folder, container.clone(), true).map_err(explain)?;
+        let device =
+            VfioDevice::new(&function.folder(), container.clone(), true).map_err(explain)?;
         let file = File::from(duplicate(&device)?);
 
         let offset = device.get_region_offset(VFIO_PCI_BAR0_REGION_INDEX);
@@ -88,20 +91,10 @@ fn duplicate(owner: &impl AsRawFd) -> Result<OwnedFd, Error> {
     descriptor.try_clone_to_owned().map_err(Error::system("duplicate a descriptor"))
 }
 
-fn explain(sysfs: &Sysfs, address: PciAddress, error: VfioError) -> Error {
-    let denied = |cause: &io::Error| cause.kind() == io::ErrorKind::PermissionDenied;
+fn explain(address: PciAddress, group: u32, error: VfioError) -> Error {
     match error {
-        VfioError::OpenContainer(cause) if denied(&cause) => {
-            Error::Forbidden("/dev/vfio/vfio".into())
-        }
-        VfioError::OpenGroup(cause, group) if denied(&cause) => {
-            Error::Forbidden(format!("/dev/vfio/{group}"))
-        }
-        VfioError::OpenGroup(cause, group) if cause.kind() == io::ErrorKind::ResourceBusy => {
-            Error::InUse { address, group: format!("/dev/vfio/{group}") }
-        }
-        VfioError::GroupViable => {
-            Error::GroupNotViable { address, blockers: sysfs.blockers(address) }
+        VfioError::OpenGroup(cause, _) if cause.kind() == io::ErrorKind::ResourceBusy => {
+            Error::InUse { address, group }
         }
         VfioError::VfioExtension => Error::System {
             action: "get a type-1 IOMMU",

@@ -2,6 +2,7 @@
 
 mod bench;
 mod buffers;
+mod card;
 mod emulate;
 mod exchange;
 mod line;
@@ -38,6 +39,18 @@ enum Command {
     Bench(bench::Arguments),
     /// Serve one emulated NIC over vfio-user, for a virtual machine to attach
     Emulate(emulate::Arguments),
+    /// Show this host's ConnectX functions, and whether each can be used
+    List,
+    /// Hand functions to vfio-pci
+    Bind(card::binding::Bind),
+    /// Give functions back to the drivers that they had
+    Unbind(card::binding::Unbind),
+    /// Find what keeps this user from using a card, and the commands that cure it
+    Doctor(card::doctor::Arguments),
+    /// Show a NIC's firmware, port and limits, and whether it matches tags
+    Info(card::Choice),
+    /// Check traffic in loopback, then observe how the NIC's tag list behaves
+    Selftest(card::Choice),
 }
 
 fn main() -> ExitCode {
@@ -51,6 +64,12 @@ fn main() -> ExitCode {
         Command::Exchange(arguments) => exchange::run(&arguments, &second, json),
         Command::Bench(arguments) => bench::run(&arguments, &second),
         Command::Emulate(arguments) => emulate::run(&arguments, json),
+        Command::List => Ok(card::list::run()),
+        Command::Bind(arguments) => card::binding::bind(&arguments),
+        Command::Unbind(arguments) => card::binding::unbind(&arguments),
+        Command::Doctor(arguments) => card::doctor::run(&arguments, json),
+        Command::Info(choice) => card::info::run(&choice, json),
+        Command::Selftest(choice) => card::selftest::run(&choice, json),
     });
     outcome.unwrap_or_else(|error| Report::fatal(&error)).print(json)
 }

@@ -10,22 +10,36 @@ use serde_json::{Map, Value};
 pub struct Report {
     object: Map<String, Value>,
     table: Vec<(&'static str, String)>,
+    /// What follows the table, with an empty line before each.
+    paragraphs: Vec<String>,
     failure: Option<String>,
 }
 
 impl Report {
     /// The report of a command that could not finish.
     pub fn fatal(error: &anyhow::Error) -> Self {
+        Self::default().cut_short(error)
+    }
+
+    /// Keeps what a command had found before it could not go on.
+    pub fn cut_short(mut self, error: &anyhow::Error) -> Self {
         let message = format!("{error:#}");
-        let object = Map::from_iter([("error".into(), message.clone().into())]);
-        Self { object, table: Vec::new(), failure: Some(message) }
+        self.object.insert("error".into(), message.clone().into());
+        self.failing(Some(message))
     }
 
     /// Adds a value, with its JSON key and its label in the table.
     pub fn row(mut self, key: &str, label: &'static str, value: impl Into<Value>) -> Self {
         let value = value.into();
-        self.table.push((label, value.as_str().map_or_else(|| value.to_string(), str::to_owned)));
+        self.table.push((label, cell(&value)));
         self.object.insert(key.into(), value);
+        self
+    }
+
+    /// Adds a value that people get as a paragraph of `text`, unless that is empty.
+    pub fn paragraph(mut self, key: &str, value: impl Into<Value>, text: String) -> Self {
+        self.object.insert(key.into(), value.into());
+        self.paragraphs.push(text);
         self
     }
 
@@ -34,16 +48,22 @@ impl Report {
         Self { failure: message, ..self }
     }
 
+    #[cfg(test)]
+    pub fn failure(&self) -> Option<&str> {
+        self.failure.as_deref()
+    }
+
+    pub fn text(&self) -> String {
+        let table = columns(self.table.iter().map(|(label, value)| [*label, value]));
+        let parts = [&table].into_iter().chain(&self.paragraphs).filter(|part| !part.is_empty());
+        parts.map(String::as_str).collect::<Vec<_>>().join("\n")
+    }
+
     pub fn print(self, json: bool) -> ExitCode {
-        let width = self.table.iter().map(|(label, _)| label.len()).max().unwrap_or(0);
         let text = match json {
             true if self.object.is_empty() => String::new(),
             true => format!("{}\n", Value::Object(self.object)),
-            false => self
-                .table
-                .iter()
-                .map(|(label, value)| format!("{label:width$}  {value}\n"))
-                .collect(),
+            false => self.text(),
         };
         let unwritten = std::io::stdout().write_all(text.as_bytes()).err();
         let failure =
@@ -53,4 +73,27 @@ impl Report {
             ExitCode::FAILURE
         })
     }
+}
+
+/// A value as people read it.
+pub fn cell(value: &Value) -> String {
+    match value {
+        Value::Null => "-".into(),
+        Value::Bool(yes) => if *yes { "yes" } else { "no" }.into(),
+        Value::String(text) => text.clone(),
+        other => other.to_string(),
+    }
+}
+
+/// Lines whose cells are aligned.
+pub fn columns<const N: usize>(rows: impl IntoIterator<Item = [impl ToString; N]>) -> String {
+    let rows: Vec<_> = rows.into_iter().map(|row| row.map(|cell| cell.to_string())).collect();
+    let widths: [usize; N] = std::array::from_fn(|column| {
+        rows.iter().map(|row| row[column].chars().count()).max().unwrap_or(0)
+    });
+    let line = |row: &[String; N]| {
+        let cells = row.iter().zip(widths).map(|(cell, width)| format!("{cell:width$}  "));
+        format!("{}\n", cells.collect::<String>().trim_end())
+    };
+    rows.iter().map(line).collect()
 }

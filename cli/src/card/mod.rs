@@ -1,0 +1,85 @@
+//! The commands for someone with a card.
+
+pub mod binding;
+pub mod doctor;
+mod findings;
+pub mod info;
+pub mod list;
+pub mod selftest;
+#[cfg(test)]
+mod tests;
+
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use indicatif::ProgressBar;
+use tagwire::Device;
+use tagwire_emulator::{Config, EmulatedDevice};
+use tagwire_hal::{PciAddress, Sysfs};
+
+/// Which NIC a command is about.
+#[derive(clap::Args)]
+pub struct Choice {
+    /// auto, emu, emu:tags=N or a PCI address [default: TAGWIRE_DEVICE, or auto]
+    #[arg(value_name = "DEVICE")]
+    named: Option<Device>,
+    /// The same, as a flag
+    #[arg(long, value_name = "D", conflicts_with = "named")]
+    device: Option<Device>,
+}
+
+/// A NIC that a command can open for itself, as often as it likes.
+enum Target {
+    Card(PciAddress),
+    Emulator(Config),
+}
+
+impl Choice {
+    /// The device, which is never `auto`, and the way to open it below the library.
+    fn resolve(&self) -> Result<(Device, Target)> {
+        let variable = std::env::var_os("TAGWIRE_DEVICE").unwrap_or_default();
+        let mut device = match (self.named.as_ref().or(self.device.as_ref()), variable) {
+            (Some(device), _) => device.clone(),
+            (None, text) if text.to_string_lossy().trim().is_empty() => Device::auto(),
+            (None, text) => text.to_string_lossy().parse().context("TAGWIRE_DEVICE")?,
+        };
+        if device == Device::auto() {
+            device = automatic()?;
+        }
+        let name = device.to_string();
+        let mut config = Config::default();
+        if let Some(tags) = name.strip_prefix("emu:tags=") {
+            config.tags = tags.parse()?;
+        }
+        Ok((device, PciAddress::parse(&name).map_or(Target::Emulator(config), Target::Card)))
+    }
+}
+
+fn automatic() -> Result<Device> {
+    let sysfs = Sysfs::default();
+    let bound = sysfs.functions().into_iter().filter(|function| function.is_bound());
+    let best = bound.min_by_key(|one| (one.check_set_up().is_err(), one.check_free().is_err()));
+    let Some(function) = best else {
+        log::warn!("using the emulator, as no ConnectX function is bound to vfio-pci");
+        return Ok(Device::emulated());
+    };
+    Ok(function.address().to_string().parse()?)
+}
+
+fn open_emulator(config: &Config) -> Result<EmulatedDevice, tagwire_hal::Error> {
+    EmulatedDevice::new(config.clone()).map_err(tagwire_hal::Error::system("start the emulator"))
+}
+
+fn parse_address(text: &str) -> Result<PciAddress, &'static str> {
+    PciAddress::parse(text).ok_or("give a PCI address such as 0000:3b:00.0, from `tagwire list`")
+}
+
+/// Says what is going on, since a card may take most of a minute to bring its port up.
+fn spinner(json: bool) -> ProgressBar {
+    if json {
+        return ProgressBar::hidden();
+    }
+    let spinner = ProgressBar::new_spinner().with_finish(indicatif::ProgressFinish::AndClear);
+    spinner.enable_steady_tick(Duration::from_millis(200));
+    spinner
+}

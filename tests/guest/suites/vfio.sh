@@ -9,10 +9,10 @@ exchange_as_user() { # MEMLOCK_KIB ARGUMENT...
 
 matched_by_both='"matched_hardware":[1-9][0-9]*,"matched_software":[1-9].*"errors":0'
 
-fails "vfio-pci is not loaded" 'not loaded.*modprobe vfio-pci' exchange "${both[@]}"
+fails "vfio-pci is not loaded" 'not loaded.*tagwire bind' exchange "${both[@]}"
 load_vfio
-fails "the function is not bound" 'not to vfio-pci.*driver_override' exchange "${both[@]}"
-fails "the function is no ConnectX" 'not a ConnectX.*lspci' exchange --device 00:00.0
+fails "the function is not bound" 'not to vfio-pci.*tagwire bind' exchange "${both[@]}"
+fails "the function is no ConnectX" 'not a ConnectX.*tagwire list' exchange --device 00:00.0
 bind_to vfio-pci "$first" "$second"
 
 passes "exchange" "$matched_by_both" exchange "${both[@]}" --messages 1000
@@ -23,7 +23,7 @@ passes "bench" '"us":[0-9]' timeout 300 tagwire bench latency --json --device 1:
 
 fails "the function is in use" 'is in use.*of its own' exchange --device "$first" --peer-device "$first"
 fails "the peer is on another host's emulator" 'another host.*run both sides there' exchange --device emu --peer-device "$second"
-fails "the group is root's" 'may not open /dev/vfio/.*chown' exchange_as_user unlimited "${both[@]}"
+fails "the group is root's" 'may not open /dev/vfio/.*--user' exchange_as_user unlimited "${both[@]}"
 chown 1000 /dev/vfio/[0-9]*
 fails "the memlock limit is too low" 'locked memory is too low: it is 1024 KiB.*ulimit -l' exchange_as_user 1024 "${both[@]}"
 passes "exchange by an ordinary user, with little memory to lock" '"errors":0' exchange_as_user 6144 "${both[@]}" --messages 200 --buffers unregistered

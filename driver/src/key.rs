@@ -17,6 +17,7 @@ use crate::{Error, Nic};
 
 /// A mapping's IOVAs are contiguous, so its key can pretend to huge pages.
 const LOG_PAGE: u32 = 30;
+const LOG_SMALL_PAGE: u32 = 21;
 const ANY_QP: u32 = 0xff_ffff;
 
 /// What a peer may do with a region.
@@ -24,12 +25,13 @@ const ANY_QP: u32 = 0xff_ffff;
 pub enum Rights {
     /// READ it.
     Read,
+    /// WRITE it.
+    Write,
     /// READ and WRITE it.
     ReadWrite,
 }
 
-/// Lets peers reach one range of IOVAs, under those same addresses.
-/// Drop it before the mapping.
+/// Lets peers reach one range of IOVAs. Drop it before the mapping.
 pub struct RemoteKey<D: Device> {
     object: Object<D>,
     variant: u8,
@@ -53,23 +55,51 @@ pub(crate) fn all_memory(domain: u32) -> Command {
 }
 
 impl<D: Device> RemoteKey<D> {
-    /// A key for `len` mapped bytes at `iova`.
+    /// See [`RemoteKey::at`].
+    pub const ALIGNMENT: u64 = 1 << LOG_SMALL_PAGE;
+
+    /// A key for `len` mapped bytes at `iova`, under those same addresses.
     pub fn new(nic: &Arc<Nic<D>>, iova: u64, len: usize, rights: Rights) -> Result<Self, Error> {
-        let writable = rights == Rights::ReadWrite;
+        Self::create(nic, iova, len, rights, iova, LOG_PAGE)
+    }
+
+    /// Like [`RemoteKey::new`], but peers find the bytes at `base + iova % ALIGNMENT`.
+    /// `base` is a multiple of 1 GiB.
+    pub fn at(
+        nic: &Arc<Nic<D>>,
+        iova: u64,
+        len: usize,
+        rights: Rights,
+        base: u64,
+    ) -> Result<Self, Error> {
+        let offset = iova % Self::ALIGNMENT;
+        let log_page = if iova % (1 << LOG_PAGE) == offset { LOG_PAGE } else { LOG_SMALL_PAGE };
+        Self::create(nic, iova, len, rights, base + offset, log_page)
+    }
+
+    fn create(
+        nic: &Arc<Nic<D>>,
+        iova: u64,
+        len: usize,
+        rights: Rights,
+        address: u64,
+        log_page: u32,
+    ) -> Result<Self, Error> {
+        let writable = rights != Rights::Read;
         let present = page_right::READ | if writable { page_right::WRITE } else { 0 };
-        let pages = iova >> LOG_PAGE..=(iova + len.saturating_sub(1) as u64) >> LOG_PAGE;
-        let mut entries: Vec<u64> = pages.map(|page| page << LOG_PAGE | present).collect();
+        let pages = iova >> log_page..=(iova + len.saturating_sub(1) as u64) >> log_page;
+        let mut entries: Vec<u64> = pages.map(|page| page << log_page | present).collect();
         entries.resize(entries.len().next_multiple_of(2), 0);
         let octwords = entries.len() as u64 / 2;
         let variant = nic.next_key_variant();
         let command = create(nic.resources.domain, access_mode::MTT)
-            .with(context(mkc::RR), true)
+            .with(context(mkc::RR), rights != Rights::Write)
             .with(context(mkc::RW), writable)
             .with(context(mkc::LW), writable)
             .with(context(mkc::MKEY_7_0), variant)
-            .with(context(mkc::START_ADDR), iova)
+            .with(context(mkc::START_ADDR), address)
             .with(context(mkc::LEN), len as u64)
-            .with(context(mkc::LOG_PAGE_SIZE), LOG_PAGE)
+            .with(context(mkc::LOG_PAGE_SIZE), log_page)
             .with(context(mkc::TRANSLATIONS_OCTWORD_SIZE), octwords)
             .with(create_mkey_in::TRANSLATIONS_OCTWORD_ACTUAL_SIZE, octwords)
             .with(create_mkey_in::PG_ACCESS, true)

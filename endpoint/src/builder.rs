@@ -6,7 +6,7 @@ use std::time::Duration;
 use crate::engine::Options;
 use crate::host::Host;
 use crate::settings::{or_variable, parse_seconds, parse_switch};
-use crate::{Device, Endpoint, Error, Offload, SettingError};
+use crate::{Device, Endpoint, Error, MAX_NAMED_CONTEXTS, MAX_TAG, Offload, SettingError};
 
 const DEFAULT_CONNECT_TIMEOUT: Duration = Duration::from_secs(60);
 
@@ -25,6 +25,8 @@ pub struct Builder {
     receive_limit: usize,
     connections: usize,
     unexpected_budget: usize,
+    named_contexts: usize,
+    wide_tags: bool,
 }
 
 impl Builder {
@@ -38,6 +40,8 @@ impl Builder {
             receive_limit: 1 << 20,
             connections: 1024,
             unexpected_budget: 64 << 20,
+            named_contexts: 1,
+            wide_tags: false,
         }
     }
 
@@ -61,12 +65,12 @@ impl Builder {
         Self { close_timeout: timeout, ..self }
     }
 
-    /// How many sends to one peer may have unread completions. The default is 2^20.
+    /// How many sends, reads and writes to one peer may have unread completions. The default is 2^20.
     pub fn send_limit(self, limit: usize) -> Self {
         Self { send_limit: limit, ..self }
     }
 
-    /// How many receives and claims may have unread completions. The default is 2^20.
+    /// How many receives and claims on one context may have unread completions. The default is 2^20.
     pub fn receive_limit(self, limit: usize) -> Self {
         Self { receive_limit: limit, ..self }
     }
@@ -81,6 +85,21 @@ impl Builder {
     /// When it is spent, senders keep their messages until a receive asks for them.
     pub fn unexpected_budget(self, bytes: usize) -> Self {
         Self { unexpected_budget: bytes, ..self }
+    }
+
+    /// How many contexts senders can name, by [`crate::Peer::at`]: 1 by default, and at most 64.
+    ///
+    /// Each has queues, connections, limits and an equal part of the budget to itself, so
+    /// threads that keep to one each share no lock. To a peer, each is a sender of its own.
+    pub fn named_contexts(self, count: usize) -> Self {
+        Self { named_contexts: count, ..self }
+    }
+
+    /// Whether tags have all 64 bits instead of 56. All peers must agree.
+    ///
+    /// The NIC then cannot tell senders apart, so software matches the receives that name one.
+    pub fn wide_tags(self, wide: bool) -> Self {
+        Self { wide_tags: wide, ..self }
     }
 
     /// Opens the endpoint, and the device unless this process has it open already.
@@ -103,9 +122,19 @@ impl Builder {
             receive_limit: within("the receive limit", self.receive_limit, 1 << 30, "1 to 2^30")?,
             connections: within("the connection limit", self.connections, 1 << 15, "1 to 32768")?,
             unexpected_budget: self.unexpected_budget,
+            max_tag: if self.wide_tags { u64::MAX } else { MAX_TAG },
+            named_contexts: within(
+                "the named contexts",
+                self.named_contexts,
+                MAX_NAMED_CONTEXTS,
+                "1 to 64",
+            )?,
+            helped: false,
         };
         let prints_stats = or_variable(None, "TAGWIRE_STATS", parse_switch)?.unwrap_or(false);
-        Endpoint::start(host()?, options, self.close_timeout, prints_stats)
+        let host = host()?;
+        let options = Options { helped: host.helper.is_some(), ..options };
+        Endpoint::on_host(&host, options, self.close_timeout, prints_stats)
     }
 }
 

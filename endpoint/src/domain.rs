@@ -1,46 +1,42 @@
 //! One engine behind its lock, shared by application threads and the helper.
 
-use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering};
-use std::sync::{Condvar, Mutex, MutexGuard, PoisonError};
-use std::time::Duration;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+use std::task::{Poll, Waker};
 
-use tagwire_hal::{BiasedLock, Device, Idle};
+use tagwire_hal::{BiasedLock, Idle};
 
-use crate::engine::Engine;
+use crate::engine::{Engine, Turn};
 use crate::host::Host;
-
-/// How long a wait polls before it leaves the work to the helper and sleeps.
-const SPIN: Duration = Duration::from_micros(500);
+use crate::{Context, Error, Limits};
 
 pub(crate) struct Domain {
+    // Fields drop in order: the queues go before their device.
     engine: BiasedLock<Engine>,
+    pub(crate) host: Arc<Host>,
+    pub(crate) limits: Limits,
     /// Written under the lock, and read by the helper without it.
     polls: AtomicU64,
-    sleepers: AtomicUsize,
-    /// How often sleepers have been told to look again.
-    alarms: Mutex<u64>,
-    alarm: Condvar,
-}
-
-/// A call's use of the engine. Any call may leave something that a sleeper waits for.
-struct Visit<'a> {
-    domain: &'a Domain,
-    engine: &'a mut Engine,
-}
-
-impl Drop for Visit<'_> {
-    #[inline(always)]
-    fn drop(&mut self) {
-        if self.domain.has_sleepers() {
-            self.domain.wake_sleepers(self.engine);
-        }
-    }
+    /// What `polls` was when the application last said that it stops polling.
+    handed_over_at: AtomicU64,
+    /// Whether the helper takes over without being told.
+    pub(crate) background: AtomicBool,
+    /// One thread at a time runs tasks, so a callback that polls does not recurse.
+    running_tasks: AtomicBool,
 }
 
 impl Domain {
-    pub(crate) fn new(engine: Engine) -> Self {
-        let (polls, sleepers, alarms, alarm) = Default::default();
-        Self { engine: BiasedLock::new(engine), polls, sleepers, alarms, alarm }
+    pub(crate) fn new(engine: Engine, host: &Arc<Host>, limits: Limits) -> Self {
+        Self {
+            engine: BiasedLock::new(engine),
+            host: Arc::clone(host),
+            limits,
+            polls: 0.into(),
+            handed_over_at: u64::MAX.into(),
+            background: true.into(),
+            running_tasks: false.into(),
+        }
     }
 
     #[inline]
@@ -48,109 +44,105 @@ impl Domain {
         self.polls.load(Ordering::Relaxed)
     }
 
-    #[inline]
-    pub(crate) fn has_sleepers(&self) -> bool {
-        self.sleepers.load(Ordering::Relaxed) > 0
+    /// Has the helper do the work from now until the next poll.
+    pub(crate) fn hand_over(&self) {
+        let polls = self.polls();
+        if self.handed_over_at.swap(polls, Ordering::Release) != polls {
+            self.host.helper.iter().for_each(|helper| helper.wake());
+        }
+    }
+
+    pub(crate) fn is_handed_over(&self) -> bool {
+        self.handed_over_at.load(Ordering::Acquire) == self.polls()
     }
 
     pub(crate) fn is_poisoned(&self) -> bool {
         self.engine.is_poisoned()
     }
 
+    /// Any call may finish something that another thread waits for, and then wakes that thread.
     #[inline(always)]
     pub(crate) fn with<R>(&self, action: impl FnOnce(&mut Engine) -> R) -> R {
-        self.engine.with(
+        let mut has_wakers = false;
+        let result = self.engine.with(
             #[inline(always)]
             |engine| {
                 assert!(!self.is_poisoned(), "an earlier call panicked inside this endpoint");
-                let visit = Visit { domain: self, engine };
-                action(visit.engine)
+                let result = action(engine);
+                has_wakers = engine.has_wakers();
+                result
             },
-        )
+        );
+        if has_wakers {
+            self.wake();
+        }
+        result
     }
 
-    fn alarms(&self) -> MutexGuard<'_, u64> {
-        self.alarms.lock().unwrap_or_else(PoisonError::into_inner)
+    /// For a destructor, which must not panic again.
+    pub(crate) fn unless_poisoned<R>(&self, action: impl FnOnce(&mut Engine) -> R) -> Option<R> {
+        (!self.is_poisoned()).then(|| self.with(action))
     }
 
     #[cold]
-    fn wake_sleepers(&self, engine: &Engine) {
-        if engine.has_news() {
-            *self.alarms() += 1;
-            self.alarm.notify_all();
-        }
+    fn wake(&self) {
+        self.engine.with(Engine::take_wakers).into_iter().for_each(Waker::wake);
     }
 
-    /// Makes progress, and then looks for something. `eager` has it make
-    /// progress even while completions are waiting to be read.
+    /// Makes progress, and then looks for something, perhaps in `queue`.
     #[inline(always)]
-    pub(crate) fn poll<R>(&self, eager: bool, look: impl FnOnce(&mut Engine) -> R) -> R {
-        let mut idle = Idle::Poll;
+    pub(crate) fn poll<R>(
+        self: &Arc<Self>,
+        queue: Option<u32>,
+        look: impl FnOnce(&mut Engine) -> R,
+    ) -> R {
+        let (mut idle, mut tasks_due) = (Idle::Poll, 0);
         let found = self.with(
             #[inline(always)]
             |engine| {
                 let polls = self.polls() + 1;
                 self.polls.store(polls, Ordering::Relaxed);
-                idle = engine.poll(polls, eager);
+                idle = engine.poll(polls, queue);
+                tasks_due = engine.tasks_due();
                 look(engine)
             },
         );
+        if tasks_due > 0 {
+            self.run_tasks();
+        }
         if idle == Idle::Yield {
             std::thread::yield_now();
         }
         found
     }
 
-    /// Makes progress until `look` finds something, or `timeout` passes.
-    pub(crate) fn block_on<R>(
-        &self,
-        host: &Host,
-        timeout: Duration,
-        mut look: impl FnMut(&mut Engine) -> Option<R>,
-    ) -> Option<R> {
-        let device = host.nic.device();
-        let spin = if host.helper.is_some() { timeout.min(SPIN) } else { timeout };
-        let mut start = None;
-        loop {
-            // The clock costs more than a poll.
-            if let Some(found) = (0..16).find_map(|_| self.poll(false, &mut look)) {
-                return Some(found);
-            }
-            let now = device.now();
-            let waited = now - *start.get_or_insert(now);
-            if waited >= timeout {
-                return None;
-            }
-            if waited >= spin {
-                return self.sleep_on(host, now.saturating_add(timeout - waited), look);
+    /// Gives each task that is due one turn, unless another thread is doing so.
+    #[inline(never)]
+    pub(crate) fn run_tasks(self: &Arc<Self>) {
+        if self.running_tasks.swap(true, Ordering::Acquire) {
+            return;
+        }
+        for _ in 0..self.with(|engine| engine.tasks_due()) {
+            if let Some(turn) = self.with(Engine::begin_turn) {
+                self.take_turn(turn);
             }
         }
+        self.running_tasks.store(false, Ordering::Release);
     }
 
-    /// Leaves the work to the helper until `look` finds something, or `deadline` passes.
-    fn sleep_on<R>(
-        &self,
-        host: &Host,
-        deadline: Duration,
-        mut look: impl FnMut(&mut Engine) -> Option<R>,
-    ) -> Option<R> {
-        let device = host.nic.device();
-        self.sleepers.fetch_add(1, Ordering::Relaxed);
-        device.wake();
-        let found = loop {
-            // Alarms are raised under the engine's lock, so none falls between these two.
-            let (found, seen) = self.engine.with(|engine| (look(engine), *self.alarms()));
-            match deadline.checked_sub(device.now()) {
-                Some(left) if found.is_none() => {
-                    drop(
-                        self.alarm
-                            .wait_timeout_while(self.alarms(), left, |alarms| *alarms == seen),
-                    );
-                }
-                _ => break found,
-            }
-        };
-        self.sleepers.fetch_sub(1, Ordering::Relaxed);
-        found
+    fn take_turn(self: &Arc<Self>, Turn { task, queue, mut callback, refusal }: Turn) {
+        let context = Context::of_task(self, queue);
+        // A callback that has ended is dropped in here, as that may panic too.
+        let turn = AssertUnwindSafe(move || match refusal {
+            Some(error) => Err(Err(error)),
+            None => match callback(&context) {
+                Poll::Pending => Ok(callback),
+                Poll::Ready(outcome) => Err(outcome),
+            },
+        });
+        match catch_unwind(turn).unwrap_or(Err(Err(Error::TaskPanicked))) {
+            Ok(callback) => self.with(|engine| engine.end_turn(task, callback)),
+            Err(outcome) => self.with(|engine| engine.end_task(task, outcome)),
+        }
     }
 }

@@ -1,28 +1,35 @@
-//! The calls that a runtime makes.
+//! Opening and closing an endpoint, and what its contexts have in common.
 
 use std::fmt;
 use std::io::Write;
+use std::ops::Deref;
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 use std::time::Duration;
 
-use crate::domain::Domain;
-use crate::engine::{Claimed, Engine, Options};
-use crate::host::Host;
-use crate::{
-    Address, Buffer, Builder, Completion, Device, Envelope, Error, Peer, Rejected, Request,
-    Selector, Stats,
-};
+use tagwire_hal::Device as _;
 
-/// One party to tagged messaging. Any thread may make any call.
+use crate::book::Book;
+use crate::domain::Domain;
+use crate::engine::{Engine, Options};
+use crate::host::Host;
+use crate::{Address, Builder, Context, Device, Error, Peer, Stats};
+
+/// How long closing polls before it begins to pause, and the longest pause.
+const CLOSE_PATIENCE: Duration = Duration::from_millis(1);
+
+/// One party to tagged messaging. It dereferences to its first [`Context`], which has the
+/// calls that send and receive. Any thread may make any call.
 ///
 /// A message takes the oldest posted receive that fits, a receive takes the
 /// oldest waiting message that fits, and one sender's messages never overtake
 /// each other. Dropping an endpoint closes it.
 pub struct Endpoint {
-    // Fields drop in order: the queues go before their device.
-    pub(crate) domain: Arc<Domain>,
-    pub(crate) host: Arc<Host>,
-    address: Address,
+    first: Context,
+    /// The other named contexts.
+    others: Vec<Context>,
+    book: Arc<Book>,
+    connect_timeout: Option<Duration>,
     /// Taken when the endpoint closes.
     close_timeout: Option<Duration>,
     prints_stats: bool,
@@ -39,132 +46,79 @@ impl Endpoint {
         Builder::new()
     }
 
-    pub(crate) fn start(
-        host: Arc<Host>,
+    pub(crate) fn on_host(
+        host: &Arc<Host>,
         options: Options,
         close_timeout: Duration,
         prints_stats: bool,
     ) -> Result<Self, Error> {
-        let engine = Engine::new(&host.nic, host.tags(), options).map_err(Error::device)?;
-        let address = engine.address();
-        let domain = Arc::new(Domain::new(engine));
-        host.helper.iter().for_each(|helper| helper.attend(&domain));
-        Ok(Self { domain, host, address, close_timeout: Some(close_timeout), prints_stats })
+        let (engines, book) =
+            Engine::family(&host.nic, host.tags(), options).map_err(Error::device)?;
+        let attended = |engine| {
+            let domain = Arc::new(Domain::new(engine, host, options.limits()));
+            host.helper.iter().for_each(|helper| helper.attend(&domain));
+            Context::new(domain)
+        };
+        let mut others: Vec<_> = engines.into_iter().map(attended).collect();
+        let (first, close_timeout) = (others.remove(0), Some(close_timeout));
+        let connect_timeout = options.connect_timeout;
+        Ok(Self { first, others, book, connect_timeout, close_timeout, prints_stats })
     }
 
-    /// What peers need to reach this endpoint.
+    pub(crate) fn domains(&self) -> impl Iterator<Item = &Arc<Domain>> {
+        std::iter::once(&self.first).chain(&self.others).map(|context| &context.domain)
+    }
+
+    /// What peers need to reach this endpoint, and all its contexts.
     pub fn address(&self) -> Address {
-        self.address
+        self.book.own
     }
 
     /// The NIC that it is on, which is never `auto`.
     pub fn device(&self) -> Device {
-        self.host.device.clone()
+        self.domain.host.device.clone()
     }
 
     /// How long it gives a peer to answer, unless that is for ever. A runtime
     /// can hold its own exchange of addresses to the same setting.
     pub fn connect_timeout(&self) -> Option<Duration> {
-        self.domain.with(|engine| engine.connect_timeout())
+        self.connect_timeout
+    }
+
+    /// The context that senders reach by [`Peer::at`] with this `number`, if
+    /// [`Builder::named_contexts`] asked for that many. Number 0 is the endpoint's first.
+    pub fn named(&self, number: usize) -> Option<&Context> {
+        number.checked_sub(1).map_or(Some(&self.first), |other| self.others.get(other))
     }
 
     /// Its counters.
     pub fn stats(&self) -> Stats {
-        self.domain.with(|engine| engine.stats())
+        let each = self.domains().map(|domain| domain.with(|engine| engine.stats()));
+        each.fold(Stats::default(), Stats::plus)
     }
 
-    /// The peer with this address, the same one each time. Nothing is sent until it is used.
+    /// The peer with this address, the same one each time and on every context.
+    /// Nothing is sent until it is used.
     pub fn insert(&self, address: &Address) -> Result<Peer, Error> {
-        self.address.check_reach(address)?;
-        Ok(self.domain.with(|engine| engine.insert(address)))
+        self.book.own.check_reach(address)?;
+        self.book.insert(address)
     }
 
     /// The address of a peer, such as one that sent a message without having been inserted.
     pub fn address_of(&self, peer: Peer) -> Result<Address, Error> {
-        self.domain.with(|engine| engine.address_of(peer))
+        self.book.address(peer)
     }
 
-    /// A registered buffer of `len` zeros. That takes a system call and a
-    /// firmware command, so keep it for many messages.
+    /// Whether the helper thread takes over by itself when polling stops. It does by default.
     ///
-    /// A peer that was once sent a large message from it can read it for as long as it exists.
-    pub fn allocate(&self, len: usize) -> Result<Buffer, Error> {
-        Buffer::registered(&self.host, len)
+    /// If not, nothing moves between polls, except after [`Context::hand_over`].
+    pub fn set_background_progress(&self, on: bool) {
+        self.domains().for_each(|domain| domain.background.store(on, Ordering::Release));
+        self.domain.host.helper.iter().for_each(|helper| helper.wake());
     }
 
-    /// Starts to send `buffer`. Its completion carries `token`.
-    ///
-    /// A send of up to 8 KiB usually completes when the peer's NIC has it. A
-    /// longer one, or one to a peer with no room, completes once it is received.
-    #[inline]
-    pub fn send(
-        &self,
-        peer: Peer,
-        tag: u64,
-        buffer: impl Into<Buffer>,
-        token: u64,
-    ) -> Result<(), Rejected> {
-        let buffer = buffer.into();
-        self.domain.with(|engine| engine.send(peer, tag, buffer, token))
-    }
-
-    /// Sends a copy of up to [`crate::MAX_INJECT`] bytes, with no completion.
-    ///
-    /// If the peer fails first, later calls for that peer and [`Endpoint::close`] say so.
-    #[inline]
-    pub fn inject(&self, peer: Peer, tag: u64, bytes: &[u8]) -> Result<(), Error> {
-        self.domain.with(|engine| engine.inject(peer, tag, bytes))
-    }
-
-    /// Posts `buffer` for the first message that fits `selector`. Its completion carries `token`.
-    #[inline]
-    pub fn receive(
-        &self,
-        selector: Selector,
-        buffer: impl Into<Buffer>,
-        token: u64,
-    ) -> Result<Request, Rejected> {
-        let buffer = buffer.into();
-        self.domain.with(|engine| engine.receive(selector, buffer, token))
-    }
-
-    /// Asks that a receive be withdrawn. It still completes exactly once: with
-    /// [`Error::Cancelled`], or with its message if that came first.
-    pub fn cancel(&self, request: Request) {
-        self.domain.with(|engine| engine.cancel(request));
-    }
-
-    /// The message that a receive for `selector` would take now, if one is waiting.
-    pub fn probe(&self, selector: Selector) -> Result<Option<Envelope>, Error> {
-        self.domain.poll(true, |engine| engine.probe(selector))
-    }
-
-    /// Like [`Endpoint::probe`], but takes the message, so that no other receive can.
-    pub fn claim(&self, selector: Selector) -> Result<Option<Claim<'_>>, Error> {
-        let claimed = self.domain.poll(true, |engine| engine.claim(selector))?;
-        Ok(claimed.map(|claimed| Claim {
-            endpoint: self,
-            envelope: claimed.envelope(),
-            claimed: Some(claimed),
-        }))
-    }
-
-    /// Makes progress, and gives the oldest unread completion. It does not block.
-    #[inline]
-    pub fn poll(&self) -> Option<Completion> {
-        self.domain.poll(
-            false,
-            #[inline(always)]
-            |engine| engine.next_completion(),
-        )
-    }
-
-    /// Like [`Endpoint::poll`], but waits up to `timeout`, asleep after the first half millisecond.
-    pub fn wait(&self, timeout: Duration) -> Option<Completion> {
-        self.domain.block_on(&self.host, timeout, Engine::next_completion)
-    }
-
-    /// Withdraws the posted receives, waits for outstanding sends, and tells the peers.
+    /// Withdraws the posted receives, ends the tasks, waits for outstanding sends, and tells
+    /// the peers. Contexts and futures that outlast it get their completions, and accept no more.
     ///
     /// It fails if a message may not have been delivered and no completion that was read said so.
     pub fn close(mut self) -> Result<(), Error> {
@@ -174,17 +128,36 @@ impl Endpoint {
     fn shut_down(&mut self) -> Result<(), Error> {
         let Some(timeout) = self.close_timeout.take() else { return Ok(()) };
         let mut undelivered = 0;
-        if !self.domain.is_poisoned() {
-            self.domain.with(Engine::begin_close);
-            self.domain
-                .block_on(&self.host, timeout, |engine| engine.advance_close().then_some(()));
-            undelivered = self.domain.with(Engine::finish_close);
+        if !self.domains().any(|domain| domain.is_poisoned()) {
+            self.domains().for_each(|domain| domain.with(Engine::begin_close));
+            self.drain(timeout);
+            undelivered = self.domains().map(|domain| domain.with(Engine::finish_close)).sum();
             if self.prints_stats {
                 self.print_stats();
             }
         }
-        self.host.helper.iter().for_each(|helper| helper.dismiss(&self.domain));
+        if let Some(helper) = &self.domain.host.helper {
+            self.domains().for_each(|domain| helper.dismiss(domain));
+        }
         if undelivered == 0 { Ok(()) } else { Err(Error::Undelivered(undelivered)) }
+    }
+
+    /// Makes progress until every domain has closed, or `timeout` passes.
+    fn drain(&self, timeout: Duration) {
+        let device = self.domain.host.nic.device();
+        let start = device.now();
+        // Domains may be each other's peers, so each gets its turn.
+        while self.domains().filter(|domain| !domain.poll(None, Engine::advance_close)).count() > 0
+        {
+            let waited = device.now() - start;
+            if waited >= timeout {
+                return;
+            }
+            if waited >= CLOSE_PATIENCE && self.domain.host.helper.is_some() {
+                self.domains().for_each(|domain| domain.hand_over());
+                device.pause((waited / 8).min(CLOSE_PATIENCE));
+            }
+        }
     }
 
     fn print_stats(&self) {
@@ -192,6 +165,15 @@ impl Endpoint {
         line["device"] = self.device().to_string().into();
         // One write, so that the lines of several ranks do not mix.
         let _ = std::io::stderr().write_all(format!("{line}\n").as_bytes());
+    }
+}
+
+impl Deref for Endpoint {
+    type Target = Context;
+
+    #[inline]
+    fn deref(&self) -> &Context {
+        &self.first
     }
 }
 
@@ -205,46 +187,6 @@ impl Drop for Endpoint {
 
 impl fmt::Debug for Endpoint {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "Endpoint({} on {})", self.address, self.host.device)
-    }
-}
-
-/// A message that only this can receive. Dropping it discards the message, and the sender completes.
-#[must_use = "dropping a claim discards its message"]
-pub struct Claim<'a> {
-    endpoint: &'a Endpoint,
-    envelope: Envelope,
-    claimed: Option<Claimed>,
-}
-
-impl Claim<'_> {
-    /// The message's sender, tag and length.
-    pub fn envelope(&self) -> Envelope {
-        self.envelope
-    }
-
-    /// Receives the message into `buffer`. Its completion carries `token`.
-    pub fn receive(mut self, buffer: impl Into<Buffer>, token: u64) {
-        self.settle(buffer.into(), Some(token));
-    }
-
-    fn settle(&mut self, buffer: Buffer, token: Option<u64>) {
-        if let Some(claimed) = self.claimed.take() {
-            self.endpoint.domain.with(|engine| engine.receive_claimed(claimed, buffer, token));
-        }
-    }
-}
-
-impl Drop for Claim<'_> {
-    fn drop(&mut self) {
-        if !self.endpoint.domain.is_poisoned() {
-            self.settle(Buffer::default(), None);
-        }
-    }
-}
-
-impl fmt::Debug for Claim<'_> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_tuple("Claim").field(&self.envelope).finish()
+        write!(f, "Endpoint({} on {})", self.address(), self.device())
     }
 }

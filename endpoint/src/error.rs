@@ -47,8 +47,11 @@ pub enum Error {
     #[error("this endpoint has no such peer; use one that its own `insert` or a message gave")]
     UnknownPeer,
 
-    /// A tag is above [`MAX_TAG`].
-    #[error("the tag {0:#x} is too wide; tags go up to {MAX_TAG:#x}")]
+    /// A tag is above [`MAX_TAG`], and the endpoint was not opened for wide ones.
+    #[error(
+        "the tag {0:#x} is too wide; tags go up to {MAX_TAG:#x}, unless all endpoints are opened \
+         with `Builder::wide_tags`"
+    )]
     TagTooWide(u64),
 
     /// An inject is longer than [`MAX_INJECT`].
@@ -58,6 +61,34 @@ pub enum Error {
     /// The endpoint has as many connections as it was opened for.
     #[error("the endpoint has its limit of {0} connections; raise it with `Builder::connections`")]
     TooManyConnections(usize),
+
+    /// The endpoint knows as many peers as it can number.
+    #[error("the endpoint knows its limit of 16,777,216 peers; open another for the rest")]
+    TooManyPeers,
+
+    /// The call cannot be made with these arguments. The text says why.
+    #[error("{0}")]
+    Invalid(&'static str),
+
+    /// The peer's NIC refused a read or a write. Nothing else is affected.
+    #[error(
+        "peer {} refused the access: the key is revoked or is not its own, or its region lacks \
+         those bytes or that right; ask the peer for the key and the length again",
+        .0.index()
+    )]
+    AccessDenied(Peer),
+
+    /// A task's callback panicked.
+    #[error("the task panicked; see the message that the panic printed")]
+    TaskPanicked,
+
+    /// A task failed with an error of its own.
+    #[error("{0}")]
+    Task(Arc<dyn std::error::Error + Send + Sync>),
+
+    /// The endpoint has closed.
+    #[error("the endpoint has closed; finish with its contexts and futures before closing it")]
+    Closed,
 
     /// When the endpoint closed, this many messages were not known to have arrived.
     #[error(
@@ -87,7 +118,7 @@ pub enum Limit {
     #[error("this peer has its limit of sends; read a completion first")]
     Sends,
     /// See [`crate::Builder::receive_limit`].
-    #[error("the endpoint has its limit of receives; read a completion first")]
+    #[error("this context has its limit of receives; read a completion first")]
     Receives,
     /// 65,536 injected messages are waiting at the sender for this peer to take them.
     #[error("65,536 injected messages wait for this peer; poll until it has received some")]
@@ -113,6 +144,15 @@ pub enum PeerFailure {
          this endpoint; see its log"
     )]
     Refused,
+    /// Its endpoint has fewer named contexts.
+    #[error(
+        "has no such named context; open it with more by `Builder::named_contexts`, or name a \
+         lower one"
+    )]
+    NoSuchContext,
+    /// One side has 64-bit tags, and the other 56-bit ones.
+    #[error("has tags of another width; give all endpoints the same `Builder::wide_tags`")]
+    TagWidth,
     /// It closed its endpoint.
     #[error("has closed its endpoint; finish all exchanges with a peer before it closes")]
     Closed,

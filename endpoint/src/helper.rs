@@ -58,10 +58,16 @@ impl Helper {
             polls: 0,
             polled_at: Duration::ZERO,
         });
-        self.shared.nic.device().wake();
+        self.wake();
     }
 
-    /// On return, the helper no longer touches `domain`.
+    /// Has it look at its charges now.
+    pub(crate) fn wake(&self) {
+        self.shared.nic.device().wake();
+        self.thread.iter().for_each(|thread| thread.thread().unpark());
+    }
+
+    /// On return, the helper no longer serves `domain`.
     pub(crate) fn dismiss(&self, domain: &Arc<Domain>) {
         self.shared.charges().retain(|charge| !Arc::ptr_eq(&charge.domain, domain));
     }
@@ -70,8 +76,10 @@ impl Helper {
 impl Drop for Helper {
     fn drop(&mut self) {
         self.shared.stop.store(true, Ordering::Release);
-        self.shared.nic.device().wake();
-        if self.thread.take().is_some_and(|thread| thread.join().is_err()) {
+        self.wake();
+        // A task that it ran may have held the last use of the device.
+        let other = self.thread.take_if(|other| other.thread().id() != std::thread::current().id());
+        if other.is_some_and(|thread| thread.join().is_err()) {
             log::error!("the helper thread had panicked");
         }
     }
@@ -84,27 +92,55 @@ impl Shared {
 
     fn run(&self) {
         let device = self.nic.device();
+        let mut with_tasks = Vec::new();
         while !self.stop.load(Ordering::Acquire) {
             // Each endpoint learns of a failure from its own timer.
             let _ = self.nic.serve();
             let now = device.now();
-            let sleep = self.charges().iter_mut().map(|charge| charge.look(now)).min();
-            device.wait_interrupt(sleep.unwrap_or(LONGEST_SLEEP));
+            let look = |charge: &mut Charge| charge.look(now, &mut with_tasks);
+            let soonest = match &mut self.charges()[..] {
+                [] => Some(LONGEST_SLEEP),
+                charges => charges.iter_mut().filter_map(look).min(),
+            };
+            // Callbacks may open and close endpoints, so they run without the list's lock.
+            match with_tasks.drain(..).map(|domain| run_tasks(&domain)).chain(soonest).min() {
+                Some(sleep) => device.wait_interrupt(sleep),
+                None => std::thread::park_timeout(LONGEST_SLEEP),
+            }
         }
     }
 }
 
 impl Charge {
-    /// Serves the domain if nobody else does, and says how soon to look again.
-    fn look(&mut self, now: Duration) -> Duration {
+    /// Serves the domain if nobody else does, and says how soon to look again, unless it is not to.
+    fn look(&mut self, now: Duration, with_tasks: &mut Vec<Arc<Domain>>) -> Option<Duration> {
         let polls = self.domain.polls();
         if std::mem::replace(&mut self.polls, polls) != polls {
             self.polled_at = now;
         }
-        if now < self.polled_at + TICK && !self.domain.has_sleepers() {
-            return TICK;
+        if !self.domain.is_handed_over() {
+            if !self.domain.background.load(Ordering::Acquire) {
+                return None;
+            }
+            if now < self.polled_at + TICK {
+                return Some(TICK);
+            }
         }
-        let more = !self.domain.is_poisoned() && self.domain.with(Engine::serve_unattended);
-        if more { Duration::ZERO } else { LONGEST_SLEEP }
+        let serve = |engine: &mut Engine| (engine.serve_unattended(), engine.tasks_due());
+        let (more, tasks_due) = self.domain.unless_poisoned(serve).unwrap_or_default();
+        if tasks_due > 0 {
+            with_tasks.push(Arc::clone(&self.domain));
+        }
+        Some(if more { Duration::ZERO } else { LONGEST_SLEEP })
     }
+}
+
+/// Runs the tasks that are due, and says how soon to look again.
+fn run_tasks(domain: &Arc<Domain>) -> Duration {
+    let before = domain.with(|engine| engine.receives_posted());
+    domain.run_tasks();
+    // A new receive may have found its message at once. Other tasks that are due only try again.
+    let only_trying =
+        domain.with(|engine| engine.tasks_due() > 0 && engine.receives_posted() == before);
+    if only_trying { TICK } else { Duration::ZERO }
 }

@@ -22,11 +22,16 @@
 //! software does it. An operation takes its [`Buffer`] and gives it back in its
 //! [`Completion`]. A helper thread finishes transfers while the application is
 //! not polling.
+//!
+//! [`Endpoint`] opens and closes, and knows the peers. [`Context`], which it
+//! dereferences to, has the calls that start operations and wait for them.
 
 mod address;
 mod backend;
+mod book;
 mod buffer;
 mod builder;
+mod context;
 mod domain;
 mod endpoint;
 mod engine;
@@ -34,6 +39,7 @@ mod error;
 mod helper;
 mod host;
 mod message;
+mod region;
 mod settings;
 mod stats;
 #[cfg(test)]
@@ -42,13 +48,18 @@ mod tests;
 pub use address::Address;
 pub use buffer::Buffer;
 pub use builder::Builder;
-pub use endpoint::{Claim, Endpoint};
+pub use context::{Claim, Context, Operation};
+pub use endpoint::Endpoint;
 pub use error::{AddressError, DeviceError, Error, Limit, PeerFailure, Rejected, SettingError};
-pub use message::{Completion, Envelope, Kind, Peer, Request, Selector};
+pub use message::{Completion, Envelope, Header, Kind, Limits, Peer, Request, Selector};
+pub use region::{Key, Region, Rights};
 pub use settings::{Device, Offload};
 pub use stats::Stats;
 
-/// The largest tag. The wire's top 8 bits carry the sender, so that the NIC can match on it.
+/// The largest tag, without [`Builder::wide_tags`]. The wire's top 8 bits carry
+/// the sender, so that the NIC can match on it.
 pub const MAX_TAG: u64 = (1 << 56) - 1;
-/// The longest message that [`Endpoint::inject`] takes.
+/// The longest message that [`Context::inject`] takes.
 pub const MAX_INJECT: usize = 220;
+/// The most contexts that [`Builder::named_contexts`] gives.
+pub const MAX_NAMED_CONTEXTS: usize = 64;

@@ -1,17 +1,88 @@
 //! The values that describe messages and operations.
 
-use tagwire_matching::Pattern;
+use tagwire_matching::{Label, Pattern};
 
-use crate::{Buffer, Error, MAX_TAG};
+use crate::{Buffer, Error, MAX_NAMED_CONTEXTS};
 
-/// Another endpoint, as one endpoint knows it.
+/// Another endpoint, or one of its named contexts, as one endpoint knows it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Peer(pub(crate) u32);
 
 impl Peer {
-    /// Peers are numbered from 0 as they become known, by being inserted or by sending.
+    const INDEX_BITS: u32 = 24;
+    pub(crate) const MAX_INDEXES: usize = 1 << Self::INDEX_BITS;
+    /// Stands where there is no message.
+    pub(crate) const NOBODY: Self = Self(!Label::UNTAGGED);
+
+    /// Endpoints are numbered from 0 as they become known, by being inserted or by sending.
     pub fn index(self) -> usize {
-        self.0 as usize
+        self.0 as usize % Self::MAX_INDEXES
+    }
+
+    /// Which of its endpoint's named contexts this is. It is 0 unless [`Peer::at`] chose another.
+    pub fn context(self) -> usize {
+        self.0 as usize >> Self::INDEX_BITS
+    }
+
+    /// The named context number `context` of the same endpoint.
+    ///
+    /// # Panics
+    /// Unless `context` is below [`MAX_NAMED_CONTEXTS`].
+    #[must_use]
+    pub fn at(self, context: usize) -> Self {
+        assert!(context < MAX_NAMED_CONTEXTS, "no endpoint has a named context {context}");
+        Self((context << Self::INDEX_BITS | self.index()) as u32)
+    }
+}
+
+/// What a message is sent under. A `u64` is a plain tag.
+///
+/// ```
+/// let header = tagwire::Header::tag(7).data(42).synchronous();
+/// ```
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[must_use]
+pub struct Header {
+    pub(crate) tag: u64,
+    /// Zero unless `has_data`.
+    pub(crate) data: u32,
+    pub(crate) has_data: bool,
+    pub(crate) tagged: bool,
+    pub(crate) synchronous: bool,
+}
+
+impl Header {
+    /// A message with this tag.
+    pub const fn tag(tag: u64) -> Self {
+        Self { tag, data: 0, has_data: false, tagged: true, synchronous: false }
+    }
+
+    /// A message for the oldest receive of [`Selector::untagged`].
+    pub const fn untagged() -> Self {
+        Self { tagged: false, ..Self::tag(0) }
+    }
+
+    /// Adds 32 bits that the receiver finds in [`Envelope::data`], also when it probes.
+    pub const fn data(self, data: u32) -> Self {
+        Self { data, has_data: true, ..self }
+    }
+
+    /// Has the send complete only once a receive has taken its message.
+    pub const fn synchronous(self) -> Self {
+        Self { synchronous: true, ..self }
+    }
+
+    #[inline]
+    pub(crate) fn envelope(self, peer: Peer, len: usize) -> Envelope {
+        let data = self.has_data.then_some(self.data);
+        Envelope { peer, tag: self.tag, len, data, tagged: self.tagged }
+    }
+}
+
+impl From<u64> for Header {
+    #[inline]
+    fn from(tag: u64) -> Self {
+        Self::tag(tag)
     }
 }
 
@@ -21,17 +92,23 @@ pub struct Selector {
     tag: u64,
     ignore: u64,
     pub(crate) source: Option<Peer>,
+    pub(crate) tagged: bool,
 }
 
 impl Selector {
     /// Messages with this tag, from anyone.
     pub const fn tag(tag: u64) -> Self {
-        Self { tag, ignore: 0, source: None }
+        Self { tag, ignore: 0, source: None, tagged: true }
     }
 
-    /// All messages.
+    /// All tagged messages.
     pub const fn any() -> Self {
         Self::tag(0).ignore(u64::MAX)
+    }
+
+    /// All untagged messages.
+    pub const fn untagged() -> Self {
+        Self { tagged: false, ..Self::any() }
     }
 
     /// Lets the tag differ in the bits that are set in `mask`.
@@ -47,31 +124,55 @@ impl Selector {
     }
 
     #[inline]
-    pub(crate) fn pattern(&self) -> Result<Pattern, Error> {
-        if self.tag & !self.ignore > MAX_TAG {
+    pub(crate) fn pattern(&self, max_tag: u64) -> Result<Pattern, Error> {
+        if self.tag & !self.ignore > max_tag {
             return Err(Error::TagTooWide(self.tag));
         }
-        Ok(Pattern::new(self.tag, self.ignore | !MAX_TAG, self.source.map(|peer| peer.0)))
+        let source = self.source.map(|peer| peer.0);
+        Ok(match self.tagged {
+            true => Pattern::new(self.tag, self.ignore | !max_tag, source),
+            false => Pattern::untagged(source),
+        })
     }
 }
 
 /// A message, apart from its bytes.
+///
+/// For a one-sided transfer only `peer` and `len` have a meaning, and for a task or a
+/// [`Kind::Release`] only `len`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Envelope {
     /// Who sent it, or for a send whom it went to.
     pub peer: Peer,
-    /// The sender's tag.
+    /// The sender's tag, or 0 if it is untagged.
     pub tag: u64,
     /// Its length in bytes.
     pub len: usize,
+    /// What the sender gave to [`Header::data`].
+    pub data: Option<u32>,
+    /// Whether it has a tag.
+    pub tagged: bool,
 }
 
-/// A posted receive, for [`crate::Endpoint::cancel`].
+impl Envelope {
+    /// Stands for no message.
+    pub(crate) const BLANK: Self =
+        Self { peer: Peer::NOBODY, tag: 0, len: 0, data: None, tagged: false };
+
+    #[inline]
+    pub(crate) fn new(label: Label, len: usize, data: Option<u32>) -> Self {
+        let (peer, tagged) =
+            (Peer(label.source & !Label::UNTAGGED), label.source & Label::UNTAGGED == 0);
+        Self { peer, tag: label.tag, len, data, tagged }
+    }
+}
+
+/// A posted receive, for [`crate::Context::cancel`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Request {
     pub(crate) index: u32,
-    /// Tells it from a later receive with the same index.
+    /// Tells it from a later receive with the same index, and from those of other domains.
     pub(crate) serial: u64,
 }
 
@@ -81,8 +182,16 @@ pub struct Request {
 pub enum Kind {
     /// A send.
     Send,
-    /// A receive.
+    /// A receive, or one message in a buffer of [`crate::Context::receive_many`].
     Receive,
+    /// A buffer of [`crate::Context::receive_many`] has had its last message.
+    Release,
+    /// A one-sided read.
+    Read,
+    /// A one-sided write.
+    Write,
+    /// A task of [`crate::Context::start`].
+    Task,
 }
 
 /// The end of an operation. Each one that was accepted has exactly one.
@@ -91,7 +200,7 @@ pub enum Kind {
 pub struct Completion {
     /// What sort of operation it was.
     pub kind: Kind,
-    /// The caller's own number for it.
+    /// The caller's own number for it. That of a future is 0.
     pub token: u64,
     /// The message, or why there is none.
     pub result: Result<Envelope, Error>,
@@ -100,9 +209,30 @@ pub struct Completion {
 }
 
 impl Completion {
-    /// The bytes that were sent or received.
+    /// The token of a receive whose future was dropped after it had taken a message.
+    pub const ABANDONED: u64 = u64::MAX;
+
+    /// The bytes that were sent or received. For a vectored buffer, see [`Buffer::parts`].
     #[inline]
     pub fn bytes(&self) -> Result<&[u8], Error> {
-        self.result.as_ref().map(|message| &self.buffer[..message.len]).map_err(Error::clone)
+        let message = self.result.as_ref().map_err(Error::clone)?;
+        let misuse = Error::Invalid("a vectored buffer's bytes are not in one slice; use `parts`");
+        self.buffer.get(..message.len).ok_or(misuse)
     }
+}
+
+/// What a context accepts. Each figure is exact.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Limits {
+    /// Sends, reads and writes to one peer whose completions have not been read.
+    pub sends: usize,
+    /// Receives and claims on one context whose completions have not been read.
+    pub receives: usize,
+    /// Injects that wait at the sender for one peer.
+    pub injects: usize,
+    /// Peers that are connected at once.
+    pub connections: usize,
+    /// The largest tag.
+    pub tag: u64,
 }

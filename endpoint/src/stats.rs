@@ -1,33 +1,79 @@
 //! Counters.
 
-/// What an endpoint has done since it was opened.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, serde::Serialize)]
-#[non_exhaustive]
-pub struct Stats {
+macro_rules! counters {
+    ($($(#[$doc:meta])* $name:ident,)*) => {
+        /// What an endpoint has done since it was opened, and what it holds now.
+        ///
+        /// With named contexts, each figure is the sum over all of them.
+        #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, serde::Serialize)]
+        #[non_exhaustive]
+        pub struct Stats {
+            $($(#[$doc])* pub $name: u64,)*
+        }
+
+        impl Stats {
+            pub(crate) fn plus(self, other: Self) -> Self {
+                Self { $($name: self.$name + other.$name,)* }
+            }
+        }
+    };
+}
+
+counters! {
     /// Messages that the NIC paired with a receive.
-    pub matched_hardware: u64,
+    matched_hardware,
     /// Messages that software paired with a receive or a claim.
-    pub matched_software: u64,
+    matched_software,
     /// Messages that had to wait for their receive.
-    pub unexpected: u64,
+    unexpected,
     /// Messages sent whole, at once.
-    pub sent_eager: u64,
+    sent_eager,
     /// Messages left for the receiver's NIC to read.
-    pub sent_rendezvous: u64,
+    sent_rendezvous,
     /// Messages announced first, and copied across once matched.
-    pub sent_announced: u64,
+    sent_announced,
+    /// One-sided reads that were accepted.
+    reads,
+    /// One-sided writes that were accepted.
+    writes,
     /// Receives kept in software because there is no tag list, or offload is off.
-    pub declined_no_list: u64,
+    declined_no_list,
     /// Receives kept in software as too small to gain.
-    pub declined_small: u64,
-    /// Receives kept in software as unregistered, and too small to be worth mapping.
-    pub declined_unregistered: u64,
+    declined_small,
+    /// Receives kept in software as vectored, or as unregistered and too small to be worth mapping.
+    declined_unregistered,
     /// Receives kept in software because their buffer could not be mapped.
-    pub declined_mapping: u64,
+    declined_mapping,
     /// Receives kept in software because the NIC cannot tell their source from others.
-    pub declined_source: u64,
+    declined_source,
     /// Receives that had to wait for a place in the NIC's list.
-    pub declined_list_full: u64,
+    declined_list_full,
     /// Receives that had to wait behind an older one in software.
-    pub declined_order: u64,
+    declined_order,
+    /// Calls that were told to try again by [`crate::Limit::Sends`].
+    again_sends,
+    /// Calls that were told to try again by [`crate::Limit::Receives`].
+    again_receives,
+    /// Calls that were told to try again by [`crate::Limit::Injects`].
+    again_injects,
+    /// Receives that have no message yet.
+    posted_receives,
+    /// The most that `posted_receives` has been.
+    posted_receives_peak,
+    /// Messages that have no receive yet.
+    waiting_messages,
+    /// The most that `waiting_messages` has been.
+    waiting_messages_peak,
+    /// The part of the budget for unexpected messages that they take.
+    held_bytes,
+    /// The most that `held_bytes` has been.
+    held_bytes_peak,
+    /// Sends, reads and writes that have not finished, and injects that wait at the sender.
+    unfinished_sends,
+    /// Completions that wait to be read.
+    unread_completions,
+    /// Unregistered memory that is mapped for operations in flight.
+    pinned_bytes,
+    /// Peers that are connected.
+    connections,
 }

@@ -7,6 +7,8 @@ use crate::Error;
 
 /// Low addresses stay unmapped, so that a zeroed pointer faults.
 const LOWEST: u64 = 1 << 20;
+/// A mapping of this size begins at a multiple of it, so that a key over it needs few entries.
+const HUGE: u64 = 1 << 30;
 
 /// Hands out IOVAs from the ranges that an IOMMU can translate.
 #[derive(Debug)]
@@ -32,9 +34,17 @@ impl IovaSpace {
     /// Takes `len` bytes, and a guard page after them so that an overrun faults.
     pub fn allocate(&mut self, len: usize) -> Result<u64, Error> {
         let needed = (len as u64).saturating_add(self.page);
-        let run = self.free.iter().find(|(start, end)| *end - *start >= needed);
-        let (&start, &end) = run.ok_or(Error::OutOfAddresses { needed: len })?;
-        self.free.remove(&start);
+        let alignment = if len as u64 >= HUGE { HUGE } else { 1 };
+        let fit = |(&run, &end): (&u64, &u64)| {
+            let start = run.checked_next_multiple_of(alignment)?;
+            (end.checked_sub(start)? >= needed).then_some((run, start, end))
+        };
+        let (run, start, end) =
+            self.free.iter().find_map(fit).ok_or(Error::OutOfAddresses { needed: len })?;
+        self.free.remove(&run);
+        if run < start {
+            self.free.insert(run, start);
+        }
         if start + needed < end {
             self.free.insert(start + needed, end);
         }

@@ -22,6 +22,12 @@ impl Signal {
         let _ = rustix::io::write(&self.0, &1u64.to_ne_bytes());
     }
 
+    /// Lowers the flag.
+    pub fn lower(&self) {
+        // The only failure is an empty counter, and then the flag is down already.
+        let _ = rustix::io::read(&self.0, &mut [0; 8]);
+    }
+
     /// Sleeps until the flag is up, `other` is readable, or `timeout` passes,
     /// and lowers the flag. Says whether `other` is readable.
     pub fn wait(&self, other: Option<BorrowedFd<'_>>, timeout: Duration) -> bool {
@@ -30,7 +36,7 @@ impl Signal {
         // An interrupted wait is an early return, which every caller allows for.
         let _ = poll(&mut watched, Timespec::try_from(timeout).ok().as_ref());
         if !watched[0].revents().is_empty() {
-            let _ = rustix::io::read(&self.0, &mut [0; 8]);
+            self.lower();
         }
         other.is_some() && !watched[1].revents().is_empty()
     }

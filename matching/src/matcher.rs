@@ -134,6 +134,22 @@ impl<M> Matcher<M> {
         self.declines
     }
 
+    /// How many receives are posted.
+    pub fn posted(&self) -> usize {
+        self.in_software.len() + self.in_nic.len()
+    }
+
+    /// How many messages are waiting.
+    #[inline]
+    pub fn waiting(&self) -> usize {
+        self.unexpected.len()
+    }
+
+    /// The oldest receive in software that fits, which stays posted.
+    pub fn oldest_in_software(&self, label: Label) -> Option<u32> {
+        self.in_software.find(label)
+    }
+
     /// The oldest waiting message that fits.
     #[inline]
     pub fn peek(&mut self, pattern: &Pattern) -> Option<(Label, &M)> {

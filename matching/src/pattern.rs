@@ -5,11 +5,14 @@
 pub struct Label {
     /// The sender's tag.
     pub tag: u64,
-    /// The sender.
+    /// The sender, and in the top bit [`Label::UNTAGGED`].
     pub source: u32,
 }
 
 impl Label {
+    /// Marks a message that only a [`Pattern::untagged`] fits.
+    pub const UNTAGGED: u32 = 1 << 31;
+
     #[inline]
     pub(crate) fn and(self, other: Self) -> Self {
         Self { tag: self.tag & other.tag, source: self.source & other.source }
@@ -34,8 +37,16 @@ impl Pattern {
     /// Messages with `tag` in all but the `ignore` bits, from `source` or anyone.
     #[inline]
     pub fn new(tag: u64, ignore: u64, source: Option<u32>) -> Self {
-        let mask = Label { tag: !ignore, source: if source.is_some() { u32::MAX } else { 0 } };
+        let mask = Label { tag: !ignore, source: source.map_or(Label::UNTAGGED, |_| u32::MAX) };
         Self { value: Label { tag, source: source.unwrap_or(0) }.and(mask), mask }
+    }
+
+    /// Untagged messages, from `source` or anyone.
+    #[inline]
+    pub fn untagged(source: Option<u32>) -> Self {
+        let mut pattern = Self::new(0, u64::MAX, source);
+        pattern.value.source |= Label::UNTAGGED;
+        pattern
     }
 
     /// The tag, with its ignored bits clear.
@@ -51,7 +62,7 @@ impl Pattern {
     /// The one sender that will do, if there is one.
     #[inline]
     pub fn source(&self) -> Option<u32> {
-        (self.mask.source != 0).then_some(self.value.source)
+        (self.mask.source == u32::MAX).then_some(self.value.source & !Label::UNTAGGED)
     }
 
     /// Whether a message with `label` fits.

@@ -14,6 +14,8 @@ const SHORT: usize = 8;
 const MAX_INDEXES: usize = 16;
 /// Building an index costs about this many scans of the queue.
 const SCANS_PER_BUILD: usize = 8;
+/// An emptied queue with room for more than this gives its memory back.
+const KEPT_ROOM: usize = 1 << 16;
 
 #[derive(Debug)]
 struct Index {
@@ -68,7 +70,16 @@ impl<M> Unexpected<M> {
         for index in &mut self.indexes {
             index.buckets.remove(&mut index.links, id, key_of(&self.messages, index.mask));
         }
-        Some(self.messages.remove(id as usize))
+        let taken = self.messages.remove(id as usize);
+        if self.messages.is_empty() && self.messages.capacity() > KEPT_ROOM {
+            self.shrink();
+        }
+        Some(taken)
+    }
+
+    #[cold]
+    fn shrink(&mut self) {
+        *self = Self::new();
     }
 
     #[inline]

@@ -94,6 +94,17 @@ impl<D: Device, T> QueuePair<D, T> {
         Ok(pair)
     }
 
+    /// A reliable queue pair that receives nothing: it issues READs and WRITEs,
+    /// or with no `blocks` of send ring it serves its peer's.
+    pub fn one_sided(cq: &CompletionQueue<D>, blocks: u32) -> Result<Self, Error> {
+        let mut context = Context::new(qp::ST_RC);
+        context.set(qpc::RQ_TYPE, rq_type::ZERO_LEN_RQ);
+        let mut pair = Self::create(cq, context, 0, blocks)?;
+        pair.context.set(qpc::RRE, blocks == 0).set(qpc::RWE, blocks == 0);
+        pair.initialise()?;
+        Ok(pair)
+    }
+
     pub(super) fn create(
         cq: &CompletionQueue<D>,
         mut context: Context,

@@ -122,6 +122,11 @@ impl<D: Device, T> QueuePair<D, T> {
         }
     }
 
+    /// The note of the oldest request that has not been retired.
+    pub fn oldest(&self) -> Option<&T> {
+        self.send.posted.front().map(|(_, note)| note)
+    }
+
     /// Frees the oldest request's place, which the NIC must have finished with.
     #[inline]
     pub fn retire(&mut self) -> Option<T> {

@@ -1,8 +1,8 @@
 //! How connections end, by farewell or by failure, with every operation completed once.
 
 use super::connection::{Errand, Phase};
+use super::links::Link;
 use super::outbox::Meaning;
-use super::peers::Link;
 use super::progress::Fault;
 use super::protocol::Control;
 use super::receiving::Step;
@@ -30,7 +30,8 @@ impl Engine {
             let doomed = std::mem::take(&mut self.doomed);
             for &index in &doomed {
                 let connection = &mut self.connections[index.into()];
-                connection.outbox.pair.destroy();
+                connection.outboxes().for_each(|outbox| outbox.pair.destroy());
+                connection.gate = None;
                 connection.receiving.destroy();
             }
             // What the NIC accepted for them is still delivered, and what it finished still succeeds.
@@ -43,7 +44,7 @@ impl Engine {
     fn remove_connections(&mut self, indexes: &[u16]) {
         let mut is_gone = vec![false; self.connections.capacity()];
         indexes.iter().for_each(|&index| is_gone[usize::from(index)] = true);
-        let gone = |peer| self.peers.connection(peer).filter(|&index| is_gone[index]);
+        let gone = |peer| self.links.connection(peer).filter(|&index| is_gone[index]);
         let sends: Vec<_> = self
             .sends
             .iter()
@@ -65,14 +66,17 @@ impl Engine {
         for &index in indexes {
             let cause = self.doom(index.into(), PeerFailure::Lost);
             let mut connection = self.connections.remove(index.into());
-            while let Some(meaning) = connection.outbox.retire(&mut self.pools) {
-                self.undelivered += u64::from(meaning == Meaning::Injected);
+            for outbox in connection.outboxes() {
+                while let Some(meaning) = outbox.retire(&mut self.pools) {
+                    self.undelivered += u64::from(meaning == Meaning::Injected);
+                }
+                self.connection_of_qp.remove(outbox.pair.number());
             }
+            self.connection_of_qp.remove(connection.receiving.number());
             connection.account.close(&mut self.budget);
-            self.connection_of_qp.remove(&connection);
             self.stale_numbers
                 .extend(Some(connection.our_terms.number).filter(|&number| number != 0));
-            self.peers.set_link(connection.peer, Link::Failed(cause));
+            self.links.set(connection.peer, Link::Failed(cause));
         }
     }
 
@@ -89,8 +93,8 @@ impl Engine {
             }
             // A card need not report on a transfer whose queue pair was destroyed.
             Step::Landing { slot, .. } => drop(self.matcher.release(slot)),
-            Step::Pulling { .. } | Step::Reading { .. } => {}
-            Step::Done { .. } => return,
+            Step::Pulling { .. } | Step::Reading { .. } | Step::Unremarked => {}
+            Step::Done => return,
         }
         let error = self.error_of(index);
         self.fail_receive(id, error);
@@ -100,9 +104,10 @@ impl Engine {
     #[cold]
     pub(super) fn fail_device(&mut self, Fault(reason): Fault) {
         let error = Error::device(self.nic.stop(reason));
-        self.failure = Some(error.clone());
+        (self.failure, self.refusal) = (Some(error.clone()), Some(error.clone()));
         self.hellos.clear();
-        for id in self.receive_ids() {
+        self.schedule_all();
+        for id in self.unfinished_receives(|_| true) {
             self.fail_receive(id, error.clone());
         }
         for index in self.connection_indexes() {
@@ -111,23 +116,14 @@ impl Engine {
         self.reap();
     }
 
-    /// The receives that have not ended.
-    fn receive_ids(&self) -> Vec<u32> {
-        self.receives
-            .table
-            .iter()
-            .filter(|(_, receive)| !matches!(receive.step, Step::Done { .. }))
-            .map(|(id, _)| id as u32)
-            .collect()
-    }
-
     fn connection_indexes(&self) -> Vec<usize> {
         self.connections.iter().map(|(index, _)| index).collect()
     }
 
     pub(crate) fn begin_close(&mut self) {
-        self.closing = true;
-        for id in self.receive_ids() {
+        self.refusal.get_or_insert(Error::Closed);
+        self.schedule_all();
+        for id in self.unfinished_receives(|_| true) {
             self.withdraw(id, None);
         }
         self.settle_list();
@@ -135,11 +131,6 @@ impl Engine {
 
     /// Says Bye to each peer that has all our messages, and whether all have gone.
     pub(crate) fn advance_close(&mut self) -> bool {
-        // Nobody will read these, and only a failed send still matters.
-        while let Some(completion) = self.next_completion() {
-            self.undelivered +=
-                u64::from(completion.kind == Kind::Send && completion.result.is_err());
-        }
         // A receive that the NIC still has may yet match, and need its sender.
         let withdrawing = self.matcher.has_removals_pending();
         for index in self.connection_indexes() {
@@ -151,7 +142,7 @@ impl Engine {
             }
         }
         self.tidy_up();
-        self.connections.is_empty()
+        self.connections.is_empty() && self.tasks.alive == 0
     }
 
     /// Gives up on the peers that are left, and counts the messages that may not have arrived.
@@ -160,8 +151,8 @@ impl Engine {
             self.doom(index, PeerFailure::Closed);
         }
         self.reap();
-        self.advance_close();
-        self.undelivered
+        let failed = |send: &sending::Send| send.kind != Kind::Read && send.error.is_some();
+        self.undelivered + self.sends.iter().filter(|(_, send)| failed(send)).count() as u64
     }
 
     fn say_bye(&mut self, index: usize) {

@@ -4,14 +4,15 @@ use std::collections::VecDeque;
 use std::time::Duration;
 
 use hashbrown::HashMap;
-use tagwire_driver::QueuePair;
+use tagwire_driver::{QueuePair, Remote};
 use tagwire_ring::wqe::{DataSegment, RemoteSegment};
 
 use super::credit::{Account, Purse};
 use super::outbox::Outbox;
 use super::protocol::{Control, Terms};
+use super::transfers::Channel;
 use crate::backend::Backend;
-use crate::{Peer, PeerFailure};
+use crate::{Address, Peer, PeerFailure};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Phase {
@@ -55,11 +56,17 @@ pub(super) struct Farewell {
 
 pub(super) struct Connection {
     pub(super) peer: Peer,
+    pub(super) address: Address,
     pub(super) phase: Phase,
     /// It sends to the peer's receiving queue pair.
     pub(super) outbox: Outbox,
     /// It takes the peer's messages. Its send side is the NIC's, for rendezvous.
     pub(super) receiving: QueuePair<Backend, ()>,
+    /// For our one-sided transfers, and for the peer's.
+    pub(super) channel: Option<Box<Channel>>,
+    pub(super) gate: Option<QueuePair<Backend, ()>>,
+    /// The way to the peer, once it has answered.
+    pub(super) route: Option<Remote>,
     pub(super) our_terms: Terms,
     /// The number that the peer gave us.
     pub(super) our_number: u8,
@@ -76,6 +83,10 @@ pub(super) struct Connection {
     pub(super) flagged: bool,
     pub(super) purse: Purse,
     pub(super) account: Account,
+    /// The peer's sends and their remote data, until we have seen their offers.
+    pub(super) remarks: VecDeque<(u32, u32)>,
+    /// The peer's sends and our receives, where the NIC told of the offer before the remark.
+    pub(super) unremarked: VecDeque<(u32, u32)>,
 
     /// Sends with no completion yet, and with one that is yet to be read.
     pub(super) sends_unread: usize,
@@ -93,6 +104,12 @@ impl Connection {
     #[inline]
     pub(super) fn is_up(&self) -> bool {
         matches!(self.phase, Phase::Ready | Phase::Parting)
+    }
+
+    /// The queue pairs that have send rings.
+    pub(super) fn outboxes(&mut self) -> impl Iterator<Item = &mut Outbox> {
+        let channel = self.channel.as_deref_mut().and_then(|channel| channel.outbox.as_mut());
+        std::iter::once(&mut self.outbox).chain(channel)
     }
 }
 
@@ -113,13 +130,12 @@ impl Directory {
         self.last.map(|last| last.1.into())
     }
 
-    pub(super) fn add(&mut self, qpns: [u32; 2], index: usize) {
-        self.all.extend(qpns.map(|qpn| (qpn, index as u16)));
+    pub(super) fn add(&mut self, qpn: u32, index: usize) {
+        self.all.insert(qpn, index as u16);
     }
 
-    pub(super) fn remove(&mut self, connection: &Connection) {
-        self.all.remove(&connection.outbox.pair.number());
-        self.all.remove(&connection.receiving.number());
+    pub(super) fn remove(&mut self, qpn: u32) {
+        self.all.remove(&qpn);
         self.last = None;
     }
 }

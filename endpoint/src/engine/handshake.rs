@@ -3,6 +3,9 @@
 //! Each side repeats its [`Hello`] until it knows that both are wired, and
 //! answers any Hello from a peer that does not know that yet. So it makes no
 //! difference who starts, whether both do, or which datagrams are lost.
+//!
+//! An address names the first of its endpoint's contexts, which passes the
+//! others their Hellos.
 
 use std::time::Duration;
 
@@ -14,10 +17,10 @@ use zerocopy::{FromBytes, FromZeros, IntoBytes};
 use super::Engine;
 use super::connection::{Connection, Phase};
 use super::credit::Account;
+use super::links::Link;
 use super::outbox::{Outbox, SEND_BLOCKS};
-use super::peers::Link;
 use super::protocol::{Hello, Terms, stage};
-use crate::{Address, Error, Peer, PeerFailure};
+use crate::{Address, Error, MAX_NAMED_CONTEXTS, Peer, PeerFailure};
 
 const FIRST_REPEAT: Duration = Duration::from_millis(50);
 const SLOWEST_REPEAT: Duration = Duration::from_secs(1);
@@ -26,11 +29,7 @@ impl Engine {
     /// The connection to `peer`, which is begun if there is none.
     #[inline]
     pub(super) fn connection_to(&mut self, peer: Peer) -> Result<usize, Error> {
-        match self.peers.link(peer) {
-            Some(Link::Open(index)) => Ok(index.into()),
-            Some(Link::Idle) => self.call(peer),
-            Some(Link::Failed(_)) | None => Err(self.failure_of(peer)),
-        }
+        self.links.connection(peer).map_or_else(|| self.call(peer), Ok)
     }
 
     #[cold]
@@ -41,7 +40,10 @@ impl Engine {
     }
 
     fn open_connection(&mut self, peer: Peer) -> Result<usize, Error> {
-        self.check()?;
+        if self.refusal.is_some() || self.links.get(peer).is_some() {
+            return Err(self.failure_of(peer));
+        }
+        let address = self.book.address(peer)?;
         if self.connections.len() == self.options.connections {
             return Err(Error::TooManyConnections(self.options.connections));
         }
@@ -63,9 +65,13 @@ impl Engine {
         let now = self.nic.device().now();
         let index = self.connections.insert(Connection {
             peer,
+            address,
             phase: Phase::Calling,
             outbox,
             receiving,
+            channel: None,
+            gate: None,
+            route: None,
             our_terms,
             our_number: 0,
             opened: now,
@@ -76,14 +82,16 @@ impl Engine {
             flagged: false,
             purse: Default::default(),
             account,
+            remarks: Default::default(),
+            unremarked: Default::default(),
             sends_unread: 0,
             injects_kept: 0,
             awaited: 0,
             probed: false,
             farewell: Default::default(),
         });
-        self.connection_of_qp.add(qpns, index);
-        self.peers.set_link(peer, Link::Open(index as u16));
+        qpns.into_iter().for_each(|qpn| self.connection_of_qp.add(qpn, index));
+        self.links.set(peer, Link::Open(index as u16));
         Ok(index)
     }
 
@@ -95,14 +103,29 @@ impl Engine {
             Phase::Ready | Phase::Parting => stage::READY,
             Phase::Failed(_) => return,
         };
-        if let Ok(to) = self.peers.address(connection.peer) {
-            self.send_hello(self.address, &to, stage, connection.our_terms);
-        }
+        let hello = Hello {
+            from: self.book.own.to_bytes(),
+            to: connection.address.nonce(),
+            from_context: self.context,
+            to_context: connection.peer.context() as u8,
+            tag_bits: self.options.max_tag.count_ones() as u8,
+            stage,
+            terms: connection.our_terms,
+        };
+        self.datagrams.send(connection.address.port(), connection.address.qpn(), hello.as_bytes());
     }
 
-    fn send_hello(&mut self, from: Address, to: &Address, stage: u8, terms: Terms) {
-        let hello = Hello { from: from.to_bytes(), to: to.nonce(), stage, terms };
-        self.datagrams.send(to.port(), to.qpn(), hello.as_bytes());
+    /// The answer bears the address and the context that were called, which is how the caller knows it.
+    fn refuse(&mut self, caller: &Address, call: &Hello, stage: u8) {
+        let hello = Hello {
+            from: Address::new(self.book.own.port(), self.book.own.qpn(), call.to).to_bytes(),
+            to: caller.nonce(),
+            from_context: call.to_context,
+            to_context: call.from_context,
+            stage,
+            ..Hello::new_zeroed()
+        };
+        self.datagrams.send(caller.port(), caller.qpn(), hello.as_bytes());
     }
 
     /// Repeats an unanswered Hello, ever more slowly, until the deadline.
@@ -120,61 +143,64 @@ impl Engine {
     /// Handles a datagram. Anybody on the subnet can send one, so what makes no sense is ignored.
     pub(super) fn accept_hello(&mut self, datagram: &[u8]) {
         let Ok(hello) = Hello::read_from_bytes(datagram) else { return };
-        let Some(from) = Address::from_bytes(&hello.from)
-            .ok()
-            .filter(|from| self.address.check_reach(from).is_ok())
-        else {
-            return;
-        };
+        let (own, context) = (self.book.own, usize::from(hello.from_context));
+        let is_sound =
+            |from: &Address| own.check_reach(from).is_ok() && context < MAX_NAMED_CONTEXTS;
+        let Some(from) = Address::from_bytes(&hello.from).ok().filter(is_sound) else { return };
         let refusal = match hello.stage {
             stage::STALE => Some(PeerFailure::Stale),
             stage::REFUSED => Some(PeerFailure::Refused),
             stage::CLOSED => Some(PeerFailure::Closed),
+            stage::NO_SUCH_CONTEXT => Some(PeerFailure::NoSuchContext),
+            stage::TAG_WIDTH => Some(PeerFailure::TagWidth),
             stage::CALLING | stage::WIRED | stage::READY => None,
             _ => return,
         };
-        let known = self.peers.find(&from).and_then(|peer| self.peers.connection(peer));
-        match (refusal, hello.to == self.address.nonce()) {
-            (Some(cause), true) => {
-                if let Some(index) = known.filter(|&index| !self.connections[index].is_up()) {
-                    self.doom(index, cause);
-                }
+        let known = self.book.find(&from).and_then(|peer| self.links.connection(peer.at(context)));
+        let answer = if hello.to != own.nonce() {
+            Err(stage::STALE)
+        } else if hello.to_context != self.context {
+            let sibling = usize::from(hello.to_context).checked_sub(1);
+            match sibling.and_then(|sibling| self.siblings.get(sibling)) {
+                Some(&qpn) => return self.datagrams.send(own.port(), qpn, datagram),
+                None => Err(stage::NO_SUCH_CONTEXT),
             }
-            (Some(_), false) => {}
-            // The answer bears the address that the caller used, which is how it knows the peer.
-            (None, false) => {
-                let called = Address::new(self.address.port(), self.address.qpn(), hello.to);
-                self.send_hello(called, &from, stage::STALE, Terms::new_zeroed());
-            }
-            (None, true) => match known.map_or_else(|| self.answer_call(&from), Ok) {
-                Ok(index) => self.advance_handshake(index, &from, &hello),
-                Err(stage) => self.send_hello(self.address, &from, stage, Terms::new_zeroed()),
-            },
+        } else if let Some(cause) = refusal {
+            let unanswered = known.filter(|&index| !self.connections[index].is_up());
+            return unanswered.into_iter().for_each(|index| _ = self.doom(index, cause));
+        } else if u32::from(hello.tag_bits) != self.options.max_tag.count_ones() {
+            let unanswered = known.filter(|&index| !self.connections[index].is_up());
+            unanswered.into_iter().for_each(|index| _ = self.doom(index, PeerFailure::TagWidth));
+            Err(stage::TAG_WIDTH)
+        } else {
+            known.map_or_else(|| self.answer_call(&from, context), Ok)
+        };
+        match answer {
+            Ok(index) => self.advance_handshake(index, &from, &hello),
+            Err(stage) if refusal.is_none() => self.refuse(&from, &hello, stage),
+            Err(_) => {}
         }
     }
 
     /// Opens a connection for a caller, or gives the stage that refuses it.
-    fn answer_call(&mut self, from: &Address) -> Result<usize, u8> {
-        if self.closing {
+    fn answer_call(&mut self, from: &Address, context: usize) -> Result<usize, u8> {
+        if self.refusal.is_some() {
             return Err(stage::CLOSED);
         }
-        let peer = self.peers.insert(from);
-        let opened = match self.peers.link(peer) {
-            Some(Link::Idle) => self.open_connection(peer),
-            _ => Err(self.failure_of(peer)),
-        };
-        opened
+        self.book
+            .insert(from)
+            .and_then(|peer| self.open_connection(peer.at(context)))
             .inspect_err(|error| log::warn!("refusing a connection: {error}"))
             .map_err(|_| stage::REFUSED)
     }
 
     fn advance_handshake(&mut self, index: usize, from: &Address, hello: &Hello) {
         if self.connections[index].phase == Phase::Calling
-            && let Err(error) = self.connections[index].wire(from, &hello.terms)
+            && let Err(error) = self.connections[index].wire(&hello.terms)
         {
             log::warn!("refusing a connection: {error}");
             self.doom(index, PeerFailure::Protocol);
-            return self.send_hello(self.address, from, stage::REFUSED, Terms::new_zeroed());
+            return self.refuse(from, hello, stage::REFUSED);
         }
         if hello.stage != stage::CALLING {
             self.confirm(index);
@@ -195,9 +221,9 @@ impl Engine {
 }
 
 impl Connection {
-    fn wire(&mut self, to: &Address, terms: &Terms) -> Result<(), tagwire_driver::Error> {
+    fn wire(&mut self, terms: &Terms) -> Result<(), tagwire_driver::Error> {
         let remote = |qpn| Remote {
-            address: to.port(),
+            address: self.address.port(),
             qpn,
             mtu: terms.mtu,
             log_reads_served: terms.log_reads_served,
@@ -206,7 +232,7 @@ impl Connection {
         };
         self.outbox.pair.connect(&remote(terms.receiving_qpn.get()))?;
         self.receiving.connect(&remote(terms.sending_qpn.get()))?;
-        self.our_number = terms.number;
+        (self.route, self.our_number) = (Some(remote(0)), terms.number);
         self.purse.add(terms.credit.get(), terms.credit.get() == 0);
         self.phase = Phase::Wired;
         Ok(())

@@ -8,37 +8,51 @@ mod completions;
 mod connection;
 mod credit;
 mod handshake;
+mod landings;
+mod links;
 mod offload;
 mod outbox;
-mod peers;
+mod pieces;
 mod pins;
 mod progress;
+mod promises;
 mod protocol;
+mod queues;
 mod receiving;
 mod sending;
+mod tasks;
+mod transfers;
 mod transmit;
 mod waiting;
 
-use std::collections::VecDeque;
 use std::sync::Arc;
+use std::task::Waker;
 use std::time::Duration;
 
+use hashbrown::HashMap;
 use slab::Slab;
 use tagwire_driver::{CompletionQueue, DatagramQueue, SharedQueue, SharedQueueShape, TagList};
 use tagwire_matching::Matcher;
 
-use self::completions::Finished;
 use self::connection::{Connection, Directory};
 use self::credit::Budget;
+use self::links::Links;
 use self::offload::Receives;
 use self::outbox::{Pools, RESERVED_PLACES, SHARED_PLACES};
-use self::peers::Peers;
+use self::pieces::Pieces;
+use self::promises::Promise;
 use self::protocol::{BUFFER_LEN, HANDSHAKE_QKEY};
+use self::queues::Queue;
+pub(crate) use self::queues::Ticket;
 pub(crate) use self::receiving::Claimed;
-use self::sending::Send;
+use self::sending::{MAX_KEPT_INJECTS, Send};
+use self::tasks::Tasks;
+pub(crate) use self::tasks::{Callback, Turn};
+pub(crate) use self::transfers::Transfer;
 use self::waiting::{Storage, Waiting};
 use crate::backend::{Backend, Nic};
-use crate::{Address, Error, Offload, Peer, Stats};
+use crate::book::Book;
+use crate::{Address, Error, Limit, Limits, MAX_TAG, Offload, Stats};
 
 /// Buffers for messages that the NIC does not match.
 const BUFFERS: usize = 256;
@@ -51,6 +65,22 @@ pub(crate) struct Options {
     pub(crate) receive_limit: usize,
     pub(crate) connections: usize,
     pub(crate) unexpected_budget: usize,
+    pub(crate) max_tag: u64,
+    pub(crate) named_contexts: usize,
+    /// Whether the device has a helper thread.
+    pub(crate) helped: bool,
+}
+
+impl Options {
+    pub(crate) fn limits(&self) -> Limits {
+        Limits {
+            sends: self.send_limit,
+            receives: self.receive_limit,
+            injects: MAX_KEPT_INJECTS,
+            connections: self.connections,
+            tag: self.max_tag,
+        }
+    }
 }
 
 pub(crate) struct Engine {
@@ -65,8 +95,12 @@ pub(crate) struct Engine {
     nic: Arc<Nic>,
 
     options: Options,
-    address: Address,
-    peers: Peers,
+    book: Arc<Book>,
+    /// Which of its endpoint's named contexts this is.
+    context: u8,
+    /// If it is the first, the queue pairs that take the others' handshakes.
+    siblings: Vec<u32>,
+    links: Links,
     connection_of_qp: Directory,
     /// Numbers that the NIC can tell a new peer by.
     free_numbers: Vec<u8>,
@@ -76,8 +110,19 @@ pub(crate) struct Engine {
     matcher: Matcher<Waiting>,
     storage: Storage,
     budget: Budget,
-    completions: VecDeque<Finished>,
-    receives_unread: usize,
+    /// By the number of their receive.
+    pieces: HashMap<u32, Pieces>,
+    /// Where a vectored payload is gathered.
+    scratch: Vec<u8>,
+
+    queues: Slab<Queue>,
+    promises: Slab<Promise>,
+    /// To be woken once the lock is released.
+    wakers: Vec<Waker>,
+    tasks: Tasks,
+    /// Calls that came to nothing, and that only trying again will help.
+    misses: u64,
+    helper_awaits_interrupt: bool,
 
     /// Connections that may have something to post.
     flagged: Vec<u16>,
@@ -87,23 +132,42 @@ pub(crate) struct Engine {
     hellos: Vec<Vec<u8>>,
     next_tick: Duration,
     first_to_remind: usize,
-    closing: bool,
     /// Messages that failed with no completion that anybody will read.
     undelivered: u64,
-    warned_of_injects: bool,
+    /// What became of the device.
     failure: Option<Error>,
+    /// That, or that the endpoint is closing.
+    refusal: Option<Error>,
     stats: Stats,
 }
 
 impl Engine {
-    pub(crate) fn new(
+    /// The domains of one endpoint, and their address book.
+    pub(crate) fn family(
         nic: &Arc<Nic>,
         tags: u16,
         options: Options,
+    ) -> Result<(Vec<Self>, Arc<Book>), tagwire_driver::Error> {
+        let mut engines = vec![Self::new(nic, tags, options, None)?];
+        let book = Arc::clone(&engines[0].book);
+        for context in 1..options.named_contexts {
+            let engine =
+                Self { context: context as u8, ..Self::new(nic, tags, options, Some(&book))? };
+            engines[0].siblings.push(engine.datagrams.qpn());
+            engines.push(engine);
+        }
+        Ok((engines, book))
+    }
+
+    fn new(
+        nic: &Arc<Nic>,
+        tags: u16,
+        options: Options,
+        book: Option<&Arc<Book>>,
     ) -> Result<Self, tagwire_driver::Error> {
         let tags = if options.offload == Offload::Off { 0 } else { tags };
         // Room for a completion for everything at once, as when every queue pair is flushed.
-        let requests = SHARED_PLACES + RESERVED_PLACES * options.connections;
+        let requests = SHARED_PLACES + 2 * RESERVED_PLACES * options.connections;
         let fixed = BUFFERS
             + DatagramQueue::<Backend>::MAX_COMPLETIONS
             + TagList::<Backend>::max_completions(tags);
@@ -117,11 +181,11 @@ impl Engine {
         };
         let receives = Receives::new(nic, list, shared.tags(), options.offload)?;
         let datagrams = DatagramQueue::new(&cq, HANDSHAKE_QKEY)?;
-        let address = Address::new(
-            nic.port().address,
-            datagrams.qpn(),
-            std::array::from_fn(|_| fastrand::u8(..)),
-        );
+        let book = book.cloned().unwrap_or_else(|| {
+            let nonce = std::array::from_fn(|_| fastrand::u8(..));
+            Arc::new(Book::new(Address::new(nic.port().address, datagrams.qpn(), nonce)))
+        });
+        let numbers = if options.max_tag == MAX_TAG { u8::MAX } else { 0 };
         Ok(Self {
             connections: Slab::new(),
             pools: Pools::new(nic)?,
@@ -133,42 +197,33 @@ impl Engine {
             cq,
             nic: Arc::clone(nic),
             options,
-            address,
-            peers: Peers::new(&address),
+            book,
+            context: 0,
+            siblings: Vec::new(),
+            links: Links::new(),
             connection_of_qp: Directory::default(),
-            free_numbers: (1..=u8::MAX).rev().collect(),
+            free_numbers: (1..=numbers).rev().collect(),
             stale_numbers: Vec::new(),
             storage: Storage::new(),
-            budget: Budget::new(options.unexpected_budget),
-            completions: VecDeque::new(),
-            receives_unread: 0,
+            budget: Budget::new(options.unexpected_budget / options.named_contexts),
+            pieces: HashMap::new(),
+            scratch: Vec::new(),
+            queues: Slab::new(),
+            promises: Slab::new(),
+            wakers: Vec::new(),
+            tasks: Tasks::default(),
+            misses: 0,
+            helper_awaits_interrupt: false,
             flagged: Vec::new(),
             doomed: Vec::new(),
             hellos: Vec::new(),
             next_tick: Duration::ZERO,
             first_to_remind: 0,
-            closing: false,
             undelivered: 0,
-            warned_of_injects: false,
             failure: None,
+            refusal: None,
             stats: Stats::default(),
         })
-    }
-
-    pub(crate) fn address(&self) -> Address {
-        self.address
-    }
-
-    pub(crate) fn connect_timeout(&self) -> Option<Duration> {
-        self.options.connect_timeout
-    }
-
-    pub(crate) fn insert(&mut self, address: &Address) -> Peer {
-        self.peers.insert(address)
-    }
-
-    pub(crate) fn address_of(&self, peer: Peer) -> Result<Address, Error> {
-        self.peers.address(peer)
     }
 
     pub(crate) fn stats(&self) -> Stats {
@@ -177,14 +232,39 @@ impl Engine {
             declined_mapping: self.receives.unmappable,
             declined_list_full: declines.list_full,
             declined_order: declines.order,
+            posted_receives: self.matcher.posted() as u64,
+            waiting_messages: self.matcher.waiting() as u64,
+            unread_completions: self
+                .queues
+                .iter()
+                .map(|(_, own)| own.completions.len() as u64)
+                .sum(),
+            pinned_bytes: self.receives.pins.pinned as u64,
+            connections: self.connections.len() as u64,
             ..self.stats
         }
     }
 
-    /// Fails if the device has.
+    /// Changes whenever a receive is posted.
+    pub(crate) fn receives_posted(&self) -> u64 {
+        self.receives.posted
+    }
+
+    #[cold]
+    fn try_again(&mut self, limit: Limit) -> Error {
+        *match limit {
+            Limit::Sends => &mut self.stats.again_sends,
+            Limit::Receives => &mut self.stats.again_receives,
+            Limit::Injects => &mut self.stats.again_injects,
+        } += 1;
+        self.misses += 1;
+        Error::TryAgain(limit)
+    }
+
+    /// Fails if the device has, or the endpoint is closing.
     #[inline]
     fn check(&self) -> Result<(), Error> {
-        self.failure.as_ref().map_or(Ok(()), |failure| Err(failure.clone()))
+        self.refusal.as_ref().map_or(Ok(()), |refusal| Err(refusal.clone()))
     }
 }
 

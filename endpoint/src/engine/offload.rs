@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use slab::Slab;
 use tagwire_driver::TagList;
-use tagwire_hal::{Access, DmaBuffer, Span};
+use tagwire_hal::{DmaBuffer, Span};
 use tagwire_matching::{ListOp, Offloader, Pattern};
 use tagwire_ring::wqe::{DataSegment, ListAction};
 
@@ -12,6 +12,7 @@ use super::pins::{Pins, WORTH_PINNING};
 use super::protocol::{EAGER_MAX, wire_tag};
 use super::receiving::Receive;
 use crate::backend::{Backend, Nic};
+use crate::buffer::Purpose;
 use crate::{Offload, Stats};
 
 pub(super) struct Receives {
@@ -23,6 +24,7 @@ pub(super) struct Receives {
     pub(super) pins: Pins,
     nic: Arc<Nic>,
     policy: Offload,
+    /// The serial number of the newest receive.
     pub(super) posted: u64,
     pub(super) unmappable: u64,
 }
@@ -39,7 +41,9 @@ impl Receives {
             .then(|| DmaBuffer::new(nic.device(), (usize::from(tags) + 1) * EAGER_MAX))
             .transpose()?;
         let (pins, nic) = (Pins::new(nic), Arc::clone(nic));
-        Ok(Self { list, table: Slab::new(), bounce, pins, nic, policy, posted: 0, unmappable: 0 })
+        // A request of another domain is then not taken for one of ours.
+        let posted = fastrand::u64(..1 << 62);
+        Ok(Self { list, table: Slab::new(), bounce, pins, nic, policy, posted, unmappable: 0 })
     }
 
     /// Whether a receive should go to the NIC. If not, the reason is counted.
@@ -50,7 +54,9 @@ impl Receives {
             &mut stats.declined_no_list
         } else if choosy && len < EAGER_MAX {
             &mut stats.declined_small
-        } else if choosy && len < WORTH_PINNING && receive.loan.registration(&self.nic).is_none() {
+        } else if (len >= EAGER_MAX && receive.loan.buffer.is_vectored())
+            || (choosy && len < WORTH_PINNING && receive.loan.registration(&self.nic).is_none())
+        {
             &mut stats.declined_unregistered
         } else if receive.peer.is_some() && receive.number == 0 {
             &mut stats.declined_source
@@ -104,7 +110,7 @@ impl Offloader for Receives {
         let buffer = if len < EAGER_MAX {
             self.nic.segment(part_for(self.bounce.as_ref()?, slot).1, EAGER_MAX)
         } else {
-            let place = self.pins.reach(&mut receive.loan, Access::ReadWrite, 0);
+            let place = self.pins.reach(&mut receive.loan, Purpose::Landing, 0);
             self.unmappable += u64::from(place.is_none());
             self.nic.segment(place?.iova, len.min(self.nic.capabilities().max_message as usize))
         };

@@ -7,14 +7,14 @@
 use std::sync::Arc;
 
 use tagwire_driver::{Data, Error, QueuePair};
-use tagwire_hal::DmaBuffer;
+use tagwire_hal::{DmaBuffer, Span};
 use tagwire_ring::wqe::{DataSegment, Operation, Request};
 
 use super::protocol::EAGER_MAX;
 use crate::backend::{Backend, Nic};
 
 pub(super) const SEND_BLOCKS: u32 = 256;
-pub(super) const SHARED_PLACES: usize = 4096;
+pub(super) const SHARED_PLACES: usize = 3072;
 pub(super) const RESERVED_PLACES: usize = 2;
 /// When places are scarce, only peers with fewer than this get more.
 const MODEST_PLACES: usize = 16;
@@ -34,6 +34,8 @@ pub(super) enum Meaning {
     Read(u32),
     /// The peer has our Bye.
     Parted,
+    /// This much of a channel's oldest transfer is done.
+    Moved(u32),
 }
 
 /// Registered memory that an unregistered payload is copied through.
@@ -55,6 +57,8 @@ pub(super) enum Body<'a> {
     Inline(&'a [u8]),
     /// To be copied into a chunk.
     Copied(&'a [u8]),
+    /// This many, which the NIC will read into a chunk.
+    Landing(usize),
     Registered(DataSegment),
 }
 
@@ -116,7 +120,7 @@ impl Outbox {
     /// Whether `body` can be posted, given room. If not, a completion is on its way.
     #[inline]
     pub(super) fn can_carry(&self, pools: &Pools, body: Body<'_>) -> bool {
-        !matches!(body, Body::Copied(_))
+        !matches!(body, Body::Copied(_) | Body::Landing(_))
             || self.own_chunk_is_free
             || (self.shared_chunks < CHUNKS_PER_PEER && !pools.free_chunks.is_empty())
     }
@@ -140,8 +144,12 @@ impl Outbox {
             Body::Inline(inline) => (Data { header, inline, pointer: None }, None),
             Body::Registered(pointer) => (Data { header, ..Data::at(pointer) }, None),
             Body::Copied(bytes) => {
-                let (chunk, pointer) = self.stage(pools, bytes);
+                let (chunk, pointer) = self.stage(pools, bytes, bytes.len());
                 (Data { header, ..Data::at(pointer) }, Some(chunk))
+            }
+            Body::Landing(len) => {
+                let (chunk, pointer) = self.stage(pools, &[], len);
+                (Data::at(pointer), Some(chunk))
             }
         };
         let borrowed = self.may_borrow_place(pools);
@@ -161,16 +169,31 @@ impl Outbox {
         );
     }
 
-    fn stage(&mut self, pools: &mut Pools, bytes: &[u8]) -> (Chunk, DataSegment) {
-        let (chunk, memory, offset) = if std::mem::take(&mut self.own_chunk_is_free) {
-            (Chunk::Own, &self.own_chunk, 0)
+    /// Takes a chunk that begins with `bytes`, and names `len` of it.
+    fn stage(&mut self, pools: &mut Pools, bytes: &[u8], len: usize) -> (Chunk, DataSegment) {
+        let chunk = if std::mem::take(&mut self.own_chunk_is_free) {
+            Chunk::Own
         } else {
-            let index = pools.free_chunks.pop().expect("the caller has checked for a chunk");
             self.shared_chunks += 1;
-            (Chunk::Shared(index), &pools.chunks, usize::from(index) * EAGER_MAX)
+            Chunk::Shared(pools.free_chunks.pop().expect("the caller has checked for a chunk"))
         };
-        memory.span().write(offset, bytes);
-        (chunk, pools.nic.segment(memory.iova() + offset as u64, bytes.len()))
+        let (span, iova) = self.locate(pools, chunk);
+        span.write(0, bytes);
+        (chunk, pools.nic.segment(iova, len))
+    }
+
+    fn locate<'a>(&'a self, pools: &'a Pools, chunk: Chunk) -> (Span<'a>, u64) {
+        let (memory, offset) = match chunk {
+            Chunk::Own => (&self.own_chunk, 0),
+            Chunk::Shared(index) => (&pools.chunks, usize::from(index) * EAGER_MAX),
+        };
+        (memory.span().part(offset, EAGER_MAX), memory.iova() + offset as u64)
+    }
+
+    /// What the oldest request is for, and its chunk if it has one.
+    pub(super) fn oldest<'a>(&'a self, pools: &'a Pools) -> Option<(Meaning, Option<Span<'a>>)> {
+        let note = self.pair.oldest()?;
+        Some((note.meaning, note.chunk.map(|chunk| self.locate(pools, chunk).0)))
     }
 
     /// Frees all that the oldest request held, and says what it was for.

@@ -4,10 +4,8 @@
 
 use std::sync::Arc;
 
-use tagwire_hal::Access;
-
 use crate::backend::Nic;
-use crate::buffer::{Loan, Registration};
+use crate::buffer::{Loan, Purpose, Registration};
 
 /// Below this, a system call and a firmware command cost more than copying.
 pub(super) const WORTH_PINNING: usize = 256 << 10;
@@ -15,7 +13,7 @@ const BUDGET: usize = 256 << 20;
 
 pub(super) struct Pins {
     nic: Arc<Nic>,
-    pinned: usize,
+    pub(super) pinned: usize,
     budget: usize,
 }
 
@@ -29,14 +27,18 @@ impl Pins {
     pub(super) fn reach(
         &mut self,
         loan: &mut Loan,
-        access: Access,
+        purpose: Purpose,
         least: usize,
     ) -> Option<Registration> {
         let (known, len) = (loan.registration(&self.nic), loan.buffer.size());
-        if known.is_some() || len < least || self.pinned + len > self.budget {
+        if known.is_some()
+            || len < least
+            || loan.buffer.is_vectored()
+            || self.pinned + len > self.budget
+        {
             return known;
         }
-        match loan.pin(&self.nic, access) {
+        match loan.pin(&self.nic, purpose) {
             Ok(()) => self.pinned += len,
             Err(error) => {
                 log::debug!("copying a buffer instead of mapping it: {error}");

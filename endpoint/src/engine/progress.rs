@@ -39,11 +39,12 @@ impl From<OutOfStep> for Fault {
 }
 
 impl Engine {
-    /// The application's turn, which is its `polls`th.
+    /// The application's turn, which is its `polls`th. One that comes to read
+    /// a `queue` with completions in it is mostly spared the work.
     #[inline(always)]
-    pub(crate) fn poll(&mut self, polls: u64, eager: bool) -> Idle {
+    pub(crate) fn poll(&mut self, polls: u64, queue: Option<u32>) -> Idle {
         let overdue = polls.is_multiple_of(POLLS_PER_PROGRESS);
-        if !(self.completions.is_empty() || eager || overdue) {
+        if !overdue && queue.is_some_and(|id| !self.queues[id as usize].completions.is_empty()) {
             return Idle::Poll;
         }
         let idle =
@@ -59,13 +60,15 @@ impl Engine {
 
     /// Makes progress on behalf of a call that has run out of room.
     pub(super) fn catch_up(&mut self) {
-        self.poll(1, true);
+        self.poll(1, None);
     }
 
     /// The helper's turn. Says whether there is more to do; if not, an interrupt will announce it.
     pub(crate) fn serve_unattended(&mut self) -> bool {
+        self.helper_awaits_interrupt = false;
         self.progress();
         self.run_timers();
+        self.helper_awaits_interrupt = self.tasks_due() == 0;
         if self.failure.is_none() && !self.cq.is_ready() {
             self.cq.arm();
         }
@@ -147,6 +150,11 @@ impl Engine {
     fn complete_rarer(&mut self, raw: &RawCqe, connection: Option<usize>) -> Result<(), Fault> {
         let cqe = Cqe::parse(raw).map_err(tagwire_driver::Error::from)?;
         let Some(index) = connection else { return self.complete_elsewhere(cqe) };
+        if let Outcome::Sent { counter, .. } | Outcome::SendFailed { counter, .. } = cqe.outcome
+            && self.connections[index].outboxes().skip(1).any(|own| own.pair.number() == cqe.qpn)
+        {
+            return self.complete_transfer(index, counter, raw.error());
+        }
         if let Some((why, vendor_code)) = raw.error() {
             self.note_error(index, why, vendor_code);
         }
@@ -171,7 +179,7 @@ impl Engine {
     }
 
     /// Any error ends its connection. Those that are not mere silence are worth a log line.
-    fn note_error(&mut self, index: usize, why: u8, vendor_code: u8) {
+    pub(super) fn note_error(&mut self, index: usize, why: u8, vendor_code: u8) {
         let silent = matches!(why, syndrome::TRANSPORT_RETRY_EXC_ERR | syndrome::WR_FLUSH_ERR);
         if !silent {
             let (peer, why) = (self.connections[index].peer.index(), syndrome::name(why));
@@ -193,7 +201,7 @@ impl Engine {
                     self.connections[index].farewell.acknowledged = true;
                     self.advance_farewell(index);
                 }
-                Some(Meaning::Nothing | Meaning::Injected) | None => {}
+                Some(Meaning::Nothing | Meaning::Injected | Meaning::Moved(_)) | None => {}
             }
         }
         self.flag(index);
@@ -239,9 +247,11 @@ impl Engine {
             return;
         }
         self.next_tick = now + TICK;
-        if let Err(error) = self.nic.serve() {
+        // With a helper to serve it, named contexts need not meet at the firmware's lock.
+        if let Err(error) = if self.options.helped { self.nic.check() } else { self.nic.serve() } {
             return self.fail_device(error.into());
         }
+        self.schedule_all();
         if !self.matcher.has_removals_pending() {
             self.free_numbers.append(&mut self.stale_numbers);
         }

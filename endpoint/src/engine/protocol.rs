@@ -7,14 +7,21 @@
 //! - **Announced**: an EAGER header with an immediate, which is the length. The
 //!   receiver answers a match with [`Control::Pull`], and gets [`Control::Data`].
 //!
-//! The last two carry the sender's number for the send as the header's context.
+//! The last two are *offers*, and carry the sender's number for the send as the
+//! header's context. An eager message carries its remote data there, and an
+//! offer's goes ahead of it in a [`Control::Remark`].
+//!
+//! An untagged message is one of the same three, with its header disguised as a
+//! control message so that the NIC does not match it.
 
 use tagwire_ring::codes::header_op;
+use tagwire_ring::tag_header::TagHeader;
+use tagwire_ring::wqe::Operation;
 use zerocopy::big_endian::{U32, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use crate::address::Nonce;
-use crate::{Address, MAX_TAG};
+use crate::{Address, Header, MAX_TAG};
 
 /// The longest eager payload, and the longest piece of an announced message.
 pub(super) const EAGER_MAX: usize = 8192;
@@ -22,6 +29,13 @@ pub(super) const EAGER_MAX: usize = 8192;
 pub(super) const BUFFER_LEN: usize = EAGER_MAX + 64;
 /// An announcement with this immediate has its length as its payload.
 pub(super) const LONG_LENGTH: u32 = u32::MAX;
+/// An eager message with this immediate has remote data. Any lower one is an announcement's length.
+pub(super) const WITH_DATA: u32 = u32::MAX - 1;
+/// Set in an offer's context if it has a remark.
+pub(super) const REMARKED: u32 = 1 << 31;
+/// In place of a control message's kind, and followed by the header's true opcode.
+const UNTAGGED: u8 = 0x80;
+const MAX_QPN: u32 = 0xff_ffff;
 /// The Q_Key of handshakes. With the top bit set it would need privilege.
 pub(super) const HANDSHAKE_QKEY: u32 = 0x7461_6777;
 
@@ -29,6 +43,29 @@ pub(super) const HANDSHAKE_QKEY: u32 = 0x7461_6777;
 #[inline]
 pub(super) fn wire_tag(tag: u64, number: u8) -> u64 {
     u64::from(number) << MAX_TAG.count_ones() | tag
+}
+
+/// What begins a message under `header`, from the sender with this `number`.
+#[inline]
+pub(super) fn wire_header(opcode: u8, context: u32, header: Header, number: u8) -> TagHeader {
+    if header.tagged {
+        return TagHeader::new(opcode, context, wire_tag(header.tag, number));
+    }
+    TagHeader { reserved: [UNTAGGED, opcode, 0], ..TagHeader::new(header_op::NO_TAG, context, 0) }
+}
+
+/// The request and the header of an eager message.
+#[inline]
+pub(super) fn eager(header: Header, number: u8) -> (Operation, TagHeader) {
+    let operation = Operation::Send(header.has_data.then_some(WITH_DATA));
+    (operation, wire_header(header_op::EAGER, header.data, header, number))
+}
+
+/// Gives an untagged message its true opcode back, and says whether it is one.
+pub(super) fn unmask(head: &mut [u8]) -> bool {
+    let [opcode, UNTAGGED, true_opcode, ..] = head else { return false };
+    *opcode = *true_opcode;
+    true
 }
 
 /// A message that is not matched.
@@ -42,6 +79,12 @@ pub(super) enum Control {
     Credit { amount: u32, dry: bool },
     /// I am closing. This many FINs are on their way to you, some by the NIC's own route.
     Bye { fins: u64 },
+    /// The remote data of my next offer.
+    Remark { send: u32, data: u32 },
+    /// Give this queue pair a gate for its READs and WRITEs.
+    Channel { qpn: u32, psn: u32 },
+    /// Here it is, unless I could not make one.
+    Gate { qpn: Option<u32> },
 }
 
 #[derive(Clone, Copy, Debug, FromBytes, IntoBytes, Immutable)]
@@ -62,6 +105,9 @@ impl Control {
             Self::Data { receive, offset, total } => (2, receive, offset, total),
             Self::Credit { amount, dry } => (3, amount, dry.into(), 0),
             Self::Bye { fins } => (4, 0, fins, 0),
+            Self::Remark { send, data } => (5, send, data.into(), 0),
+            Self::Channel { qpn, psn } => (6, qpn, psn.into(), 0),
+            Self::Gate { qpn } => (7, qpn.unwrap_or(0), qpn.is_some().into(), 0),
         };
         let (small, first, second) = (small.into(), first.into(), second.into());
         RawControl { opcode: header_op::NO_TAG, kind, reserved: [0; 2], small, first, second }
@@ -75,6 +121,9 @@ impl Control {
             2 => Self::Data { receive: small, offset: first, total: second },
             3 => Self::Credit { amount: small, dry: first != 0 },
             4 => Self::Bye { fins: first },
+            5 => Self::Remark { send: small, data: first.try_into().ok()? },
+            6 if small <= MAX_QPN => Self::Channel { qpn: small, psn: first.try_into().ok()? },
+            7 if small <= MAX_QPN => Self::Gate { qpn: (first != 0).then_some(small) },
             _ => return None,
         })
     }
@@ -94,6 +143,10 @@ pub(super) mod stage {
     pub const REFUSED: u8 = 4;
     /// It is closing.
     pub const CLOSED: u8 = 5;
+    /// Its endpoint has no context of that number.
+    pub const NO_SUCH_CONTEXT: u8 = 6;
+    /// Its tags have another width.
+    pub const TAG_WIDTH: u8 = 7;
 }
 
 /// The one datagram of the handshake. Each says all that the sender has to say, so any may be lost.
@@ -102,6 +155,9 @@ pub(super) mod stage {
 pub(super) struct Hello {
     pub(super) from: [u8; Address::LEN],
     pub(super) to: Nonce,
+    pub(super) from_context: u8,
+    pub(super) to_context: u8,
+    pub(super) tag_bits: u8,
     /// One of [`stage`].
     pub(super) stage: u8,
     pub(super) terms: Terms,

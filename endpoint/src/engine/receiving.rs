@@ -1,17 +1,17 @@
 //! A receive, from its posting to its completion.
 
-use tagwire_hal::Access;
 use tagwire_matching::{Cancel, Label};
 use tagwire_ring::wqe::RemoteSegment;
 
 use super::Engine;
 use super::connection::Errand;
 use super::credit::cost;
-use super::peers::Link;
+use super::links::Link;
 use super::pins::WORTH_PINNING;
 use super::protocol::Control;
-use super::waiting::Waiting;
-use crate::buffer::Loan;
+use super::queues::Ticket;
+use super::waiting::{Content, Waiting};
+use crate::buffer::{Loan, Purpose};
 use crate::{Buffer, Envelope, Error, Limit, Peer, PeerFailure, Rejected, Request, Selector};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -22,10 +22,12 @@ pub(super) enum Step {
     Landing { slot: u16, send: u32, how: Landing },
     /// The sender has been asked for the payload.
     Pulling { received: u64 },
-    /// We are reading the payload of a message of `len`.
-    Reading { send: u32, len: u32 },
+    /// We are reading the payload.
+    Reading { send: u32 },
+    /// It has all but its remote data.
+    Unremarked,
     /// Its completion is waiting to be read.
-    Done { from: Peer, len: usize },
+    Done,
 }
 
 /// What the NIC is doing with a matched message.
@@ -38,8 +40,7 @@ pub(super) enum Landing {
 
 pub(super) struct Receive {
     pub(super) loan: Loan,
-    /// A discarded claim has none, and no completion.
-    pub(super) token: Option<u64>,
+    pub(super) ticket: Ticket,
     pub(super) error: Option<Box<Error>>,
     serial: u64,
     pub(super) step: Step,
@@ -47,22 +48,17 @@ pub(super) struct Receive {
     pub(super) peer: Option<Peer>,
     /// The number that the NIC knows the named source by.
     pub(super) number: u8,
-    /// The message's tag, once it has one.
-    pub(super) tag: u64,
+    /// As much as is known of its message.
+    pub(super) message: Envelope,
 }
 
 /// A message that has left the queue of waiting ones.
-pub(crate) struct Claimed(Label, Waiting);
+pub(crate) struct Claimed(pub(super) Label, pub(super) Waiting);
 
 impl Claimed {
     pub(crate) fn envelope(&self) -> Envelope {
-        envelope(self.0, self.1.len())
+        Envelope::new(self.0, self.1.len(), self.1.data)
     }
-}
-
-#[inline]
-pub(super) fn envelope(label: Label, len: usize) -> Envelope {
-    Envelope { peer: Peer(label.source), tag: label.tag, len }
 }
 
 impl Engine {
@@ -71,51 +67,56 @@ impl Engine {
         &mut self,
         selector: Selector,
         buffer: Buffer,
-        token: u64,
+        ticket: Ticket,
     ) -> Result<Request, Rejected> {
-        let pattern = match self.check_receive_limit().and_then(|()| selector.pattern()) {
+        let allowed = self.check_receive_limit(ticket.queue);
+        let pattern = match allowed.and_then(|()| selector.pattern(self.options.max_tag)) {
             Ok(pattern) => pattern,
             Err(error) => return Err(Rejected { error, buffer }),
         };
         if let Some((label, message)) = self.matcher.take(&pattern) {
             self.stats.matched_software += 1;
-            self.receives_unread += 1;
-            return Ok(self.receive_claimed(Claimed(label, message), buffer, Some(token)));
+            self.queues[ticket.queue as usize].receives += 1;
+            return Ok(self.receive_claimed(Claimed(label, message), buffer, ticket));
         }
         // Naming a source connects to it, so that its silence or death ends the receive.
         let source = match selector.source.map(|peer| self.connection_to(peer)).transpose() {
             Ok(source) => source,
             Err(error) => return Err(Rejected { error, buffer }),
         };
-        self.receives_unread += 1;
+        self.queues[ticket.queue as usize].receives += 1;
         let number = source.map_or(0, |index| {
             self.connections[index].awaited += 1;
             self.connections[index].our_terms.number
         });
-        let request = self.add_receive(buffer, Some(token), selector.source, number);
-        let offload = self
-            .receives
-            .wants_offload(&self.receives.table[request.index as usize], &mut self.stats);
+        let request = self.add_receive(buffer, ticket, selector.source, number);
+        let receive = &self.receives.table[request.index as usize];
+        let offload = selector.tagged && self.receives.wants_offload(receive, &mut self.stats);
         self.matcher.post(request.index, pattern, offload, &mut self.receives);
         self.receives.ring();
+        let peak = &mut self.stats.posted_receives_peak;
+        if self.receives.table.len() as u64 > *peak {
+            *peak = (self.matcher.posted() as u64).max(*peak);
+        }
         Ok(request)
     }
 
     #[inline]
-    fn check_receive_limit(&self) -> Result<(), Error> {
+    pub(crate) fn receive_room(&self, queue: u32) -> usize {
+        self.options.receive_limit - self.queues[queue as usize].receives
+    }
+
+    #[inline]
+    pub(super) fn check_receive_limit(&mut self, queue: u32) -> Result<(), Error> {
         self.check()?;
-        if self.receives_unread < self.options.receive_limit {
-            Ok(())
-        } else {
-            Err(Error::TryAgain(Limit::Receives))
-        }
+        if self.receive_room(queue) == 0 { Err(self.try_again(Limit::Receives)) } else { Ok(()) }
     }
 
     #[inline(always)]
-    fn add_receive(
+    pub(super) fn add_receive(
         &mut self,
         buffer: Buffer,
-        token: Option<u64>,
+        ticket: Ticket,
         peer: Option<Peer>,
         number: u8,
     ) -> Request {
@@ -123,38 +124,43 @@ impl Engine {
         let serial = self.receives.posted;
         let receive = Receive {
             loan: Loan::new(buffer),
-            token,
+            ticket,
             error: None,
             serial,
             step: Step::Posted(None),
             peer,
             number,
-            tag: 0,
+            message: Envelope::BLANK,
         };
         Request { index: self.receives.table.insert(receive) as u32, serial }
     }
 
     pub(crate) fn probe(&mut self, selector: Selector) -> Result<Option<Envelope>, Error> {
-        let found = self
-            .matcher
-            .peek(&selector.pattern()?)
-            .map(|(label, message)| envelope(label, message.len()));
-        found.map_or_else(|| self.check_source(selector).map(|()| None), |found| Ok(Some(found)))
+        match self.matcher.peek(&selector.pattern(self.options.max_tag)?) {
+            Some((label, message)) => Ok(Some(Envelope::new(label, message.len(), message.data))),
+            None => self.check_source(selector).map(|()| None),
+        }
     }
 
-    pub(crate) fn claim(&mut self, selector: Selector) -> Result<Option<Claimed>, Error> {
-        self.check_receive_limit()?;
-        let Some((label, message)) = self.matcher.take(&selector.pattern()?) else {
+    pub(crate) fn claim(
+        &mut self,
+        selector: Selector,
+        queue: u32,
+    ) -> Result<Option<Claimed>, Error> {
+        self.check_receive_limit(queue)?;
+        let Some((label, message)) = self.matcher.take(&selector.pattern(self.options.max_tag)?)
+        else {
             return self.check_source(selector).map(|()| None);
         };
         self.stats.matched_software += 1;
-        self.receives_unread += 1;
+        self.queues[queue as usize].receives += 1;
         Ok(Some(Claimed(label, message)))
     }
 
     /// Fails if no message for `selector` can come any more, so that a loop of probes ends.
     fn check_source(&mut self, selector: Selector) -> Result<(), Error> {
         self.check()?;
+        self.misses += 1;
         if let Some(peer) = selector.source {
             let index = self.connection_to(peer)?;
             self.connections[index].probed = true;
@@ -165,67 +171,72 @@ impl Engine {
     /// Gives a message that has waited to a receive, which has its place under the limit already.
     pub(crate) fn receive_claimed(
         &mut self,
-        Claimed(label, message): Claimed,
+        claimed: Claimed,
         buffer: Buffer,
-        token: Option<u64>,
+        ticket: Ticket,
     ) -> Request {
-        let request = self.add_receive(buffer, token, None, 0);
-        if let Some(payload) = message.payload() {
-            let buffer = &mut self.receives.table[request.index as usize].loan.buffer;
-            let fitting = payload.len().min(buffer.size());
-            buffer[..fitting].copy_from_slice(&payload[..fitting]);
-            self.finish_receive(request.index, envelope(label, payload.len()));
-            self.budget.refund(cost(payload.len()));
-            if let Some(index) = self.peers.connection(Peer(label.source)) {
-                self.connections[index].account.held -= cost(payload.len());
-                self.top_up(index);
-            }
-            self.storage.recycle(message);
-        } else {
-            self.fetch_payload(request.index, label, &message);
-        }
+        let request = self.add_receive(buffer, ticket, None, 0);
+        self.give(request.index, claimed);
         self.pump_flagged();
         request
     }
 
-    /// Starts to get the payload of a message that its sender still holds.
-    pub(super) fn fetch_payload(&mut self, id: u32, label: Label, message: &Waiting) {
-        let peer = Peer(label.source);
-        let Some(index) = self.peers.connection(peer) else {
-            return self.fail_receive(id, self.failure_of(peer));
-        };
-        self.bind(id, index, label.tag);
+    #[inline]
+    pub(super) fn give(&mut self, id: u32, claimed: Claimed) {
+        let Some(payload) = claimed.1.payload() else { return self.fetch_payload(id, &claimed) };
+        let (message, cost) = (claimed.envelope(), cost(payload.len()));
         let receive = &mut self.receives.table[id as usize];
-        let wanted = message.len().min(receive.loan.buffer.size());
-        match *message {
-            Waiting::Rendezvous { send, len, key, address }
+        receive.loan.buffer.fill_from(payload);
+        receive.message = message;
+        self.finish_receive(id);
+        self.budget.refund(cost);
+        self.stats.held_bytes -= cost as u64;
+        if let Some(index) = self.links.connection(message.peer) {
+            self.connections[index].account.held -= cost;
+            self.top_up(index);
+        }
+        self.storage.recycle(claimed.1);
+    }
+
+    /// Starts to get the payload of a message that its sender still holds.
+    pub(super) fn fetch_payload(&mut self, id: u32, claimed: &Claimed) {
+        let message = claimed.envelope();
+        let Some(index) = self.links.connection(message.peer) else {
+            return self.fail_receive(id, self.failure_of(message.peer));
+        };
+        self.bind(id, index, message);
+        let receive = &mut self.receives.table[id as usize];
+        let wanted = message.len.min(receive.loan.buffer.size());
+        match claimed.1.content {
+            Content::Rendezvous { send, len, key, address }
                 if wanted > 0 && len <= self.nic.capabilities().max_message =>
             {
-                let least = if wanted < WORTH_PINNING { usize::MAX } else { 0 };
-                let Some(place) =
-                    self.receives.pins.reach(&mut receive.loan, Access::ReadWrite, least)
-                else {
+                let Some(place) = self.receives.pins.reach(
+                    &mut receive.loan,
+                    Purpose::Landing,
+                    if wanted < WORTH_PINNING { usize::MAX } else { 0 },
+                ) else {
                     return self.pull(id, index, send);
                 };
-                receive.step = Step::Reading { send, len };
+                receive.step = Step::Reading { send };
                 let (from, into) =
                     (RemoteSegment::new(address, key), self.nic.segment(place.iova, wanted));
                 self.run_errand(index, Errand::Read { receive: id, from, into });
             }
-            Waiting::Rendezvous { send, .. } | Waiting::Announced { send, .. } => {
+            Content::Rendezvous { send, .. } | Content::Announced { send, .. } => {
                 self.pull(id, index, send)
             }
-            Waiting::Tiny { .. } | Waiting::Stored { .. } => {
+            Content::Tiny { .. } | Content::Stored { .. } => {
                 unreachable!("an eager payload is here already")
             }
         }
     }
 
     /// Records that a receive has its message, and now waits for that message's sender.
-    pub(super) fn bind(&mut self, id: u32, index: usize, tag: u64) {
+    pub(super) fn bind(&mut self, id: u32, index: usize, message: Envelope) {
         let (receive, connection) =
             (&mut self.receives.table[id as usize], &mut self.connections[index]);
-        receive.tag = tag;
+        receive.message = message;
         if receive.peer.replace(connection.peer).is_none() {
             connection.awaited += 1;
         }
@@ -240,17 +251,19 @@ impl Engine {
 
     /// Completes a receive whose READ is done.
     pub(super) fn finish_read(&mut self, id: u32, index: usize) {
-        let receive = &self.receives.table[id as usize];
-        if let Step::Reading { send, len } = receive.step {
-            let message = Envelope {
-                peer: self.connections[index].peer,
-                tag: receive.tag,
-                len: len as usize,
-            };
+        if let Step::Reading { send } = self.receives.table[id as usize].step {
             self.connections[index].farewell.fins_sent += 1;
             self.run_errand(index, Errand::Fin { send });
-            self.finish_receive(id, message);
+            self.finish_receive(id);
         }
+    }
+
+    /// The receives that have not ended, among those whose tickets are `wanted`.
+    pub(super) fn unfinished_receives(&self, wanted: impl Fn(Ticket) -> bool) -> Vec<u32> {
+        let receives = self.receives.table.iter();
+        let found =
+            receives.filter(|(_, receive)| receive.step != Step::Done && wanted(receive.ticket));
+        found.map(|(id, _)| id as u32).collect()
     }
 
     pub(crate) fn cancel(&mut self, request: Request) {
@@ -267,6 +280,10 @@ impl Engine {
 
     /// Takes back a receive unless it has a message. It fails with its source's `cause`, or as cancelled.
     pub(super) fn withdraw(&mut self, id: u32, cause: Option<PeerFailure>) {
+        // After the device has failed, the matcher still lists receives that have ended.
+        if !matches!(self.receives.table[id as usize].step, Step::Posted(_)) {
+            return;
+        }
         let outcome = self.matcher.cancel(id, &mut self.receives);
         if outcome != Cancel::TooLate {
             self.receives.table[id as usize].step = Step::Posted(cause);
@@ -281,15 +298,15 @@ impl Engine {
             Receive { step: Step::Posted(Some(cause)), peer: Some(peer), .. } => {
                 Error::Peer { peer, cause }
             }
-            _ => Error::Cancelled,
+            _ => self.refusal.clone().unwrap_or(Error::Cancelled),
         };
         self.fail_receive(id, error);
     }
 
     /// Why there is no connection to a peer that once had one.
     pub(super) fn failure_of(&self, peer: Peer) -> Error {
-        match (&self.failure, self.peers.link(peer)) {
-            (Some(failure), _) => failure.clone(),
+        match (&self.refusal, self.links.get(peer)) {
+            (Some(refusal), _) => refusal.clone(),
             (None, Some(Link::Failed(cause))) => Error::Peer { peer, cause },
             (None, _) => Error::UnknownPeer,
         }

@@ -1,40 +1,42 @@
 //! A send, from its posting to its completion.
 
-use tagwire_ring::codes::header_op;
-use tagwire_ring::tag_header::TagHeader;
-use tagwire_ring::wqe::Operation;
 use zerocopy::IntoBytes;
 
 use super::Engine;
 use super::arrivals::Violation;
 use super::connection::Phase;
 use super::outbox::{Body, Meaning};
-use super::protocol::wire_tag;
+use super::protocol::{REMARKED, eager};
+use super::queues::{Reader, Ticket};
 use crate::buffer::Loan;
-use crate::{Buffer, Error, Limit, MAX_INJECT, MAX_TAG, Peer, PeerFailure, Rejected};
+use crate::{Buffer, Error, Header, Key, Kind, Limit, MAX_INJECT, Peer, PeerFailure, Rejected};
 
 /// Injects that may wait at the sender for one peer.
-const MAX_KEPT_INJECTS: usize = 65_536;
+pub(super) const MAX_KEPT_INJECTS: usize = 65_536;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Step {
     /// It is in the backlog, or its last work request will complete it.
     Ours,
+    /// It is first in the backlog, and its remark has gone ahead of its offer.
+    Remarked,
     /// The receiver will pull the payload, or if it is `readable` may read it and send a FIN.
     Offered { readable: bool },
     /// The payload is going to the peer's `receive`.
     Pushing { receive: u32, sent: usize, wanted: usize },
+    /// It is a one-sided transfer.
+    Moving { key: Key, offset: u64, posted: usize, done: usize },
     /// Its completion is waiting to be read.
     Done,
 }
 
 pub(super) struct Send {
     pub(super) loan: Loan,
-    /// An inject has none, and no completion.
-    pub(super) token: Option<u64>,
+    pub(super) ticket: Ticket,
     pub(super) error: Option<Box<Error>>,
+    pub(super) kind: Kind,
     pub(super) peer: Peer,
-    pub(super) tag: u64,
+    pub(super) header: Header,
     pub(super) step: Step,
 }
 
@@ -43,47 +45,72 @@ impl Engine {
     pub(crate) fn send(
         &mut self,
         peer: Peer,
-        tag: u64,
+        header: Header,
         buffer: Buffer,
-        token: u64,
+        ticket: Ticket,
     ) -> Result<(), Rejected> {
-        let index = match self.connection_for_sending(peer, tag) {
-            Ok(index) if self.connections[index].sends_unread < self.options.send_limit => index,
-            Ok(_) => return Err(Rejected { error: Error::TryAgain(Limit::Sends), buffer }),
-            Err(error) => return Err(Rejected { error, buffer }),
-        };
+        match self.admit_send(peer, header.tag, ticket) {
+            Ok(index) => {
+                self.enqueue(index, header, buffer, ticket);
+                Ok(())
+            }
+            Err(error) => Err(Rejected { error, buffer }),
+        }
+    }
+
+    /// Gives an operation its place under the limit, and the index of its connection.
+    #[inline]
+    pub(super) fn admit_send(
+        &mut self,
+        peer: Peer,
+        tag: u64,
+        ticket: Ticket,
+    ) -> Result<usize, Error> {
+        let index = self.connection_for_sending(peer, tag)?;
+        if self.connections[index].sends_unread == self.options.send_limit {
+            return Err(self.try_again(Limit::Sends));
+        }
         self.connections[index].sends_unread += 1;
-        self.enqueue(index, tag, buffer, Some(token));
-        Ok(())
+        self.queues[ticket.queue as usize].others += 1;
+        Ok(index)
+    }
+
+    pub(crate) fn send_room(&self, peer: Peer) -> usize {
+        let taken = self.links.connection(peer).map(|index| self.connections[index].sends_unread);
+        self.options.send_limit - taken.unwrap_or(0)
     }
 
     #[inline]
-    pub(crate) fn inject(&mut self, peer: Peer, tag: u64, bytes: &[u8]) -> Result<(), Error> {
+    pub(crate) fn inject(&mut self, peer: Peer, header: Header, bytes: &[u8]) -> Result<(), Error> {
         if bytes.len() > MAX_INJECT {
             return Err(Error::TooLongToInject(bytes.len()));
         }
-        let index = self.connection_for_sending(peer, tag)?;
-        if !self.inject_at_once(index, tag, bytes) {
-            return self.inject_later(index, tag, bytes);
+        if header.synchronous {
+            return Err(Error::Invalid(
+                "an inject has no completion to be synchronous; use `send`",
+            ));
+        }
+        let index = self.connection_for_sending(peer, header.tag)?;
+        if !self.inject_at_once(index, header, bytes) {
+            return self.inject_later(index, header, bytes);
         }
         Ok(())
     }
 
     #[inline(always)]
-    fn inject_at_once(&mut self, index: usize, tag: u64, bytes: &[u8]) -> bool {
+    fn inject_at_once(&mut self, index: usize, header: Header, bytes: &[u8]) -> bool {
         let connection = &mut self.connections[index];
         let clear = connection.phase == Phase::Ready
             && connection.backlog.is_empty()
             && connection.purse.covers(bytes.len())
             && connection.outbox.has_room(&self.pools);
         if clear {
-            let header = TagHeader::new(header_op::EAGER, 0, wire_tag(tag, connection.our_number));
-            let (operation, body) = (Operation::Send(None), Body::Inline(bytes));
+            let (operation, header) = eager(header, connection.our_number);
             connection.outbox.post(
                 &mut self.pools,
                 operation,
                 header.as_bytes(),
-                body,
+                Body::Inline(bytes),
                 Meaning::Injected,
             );
             connection.outbox.pair.ring();
@@ -94,31 +121,33 @@ impl Engine {
     }
 
     #[cold]
-    fn inject_later(&mut self, index: usize, tag: u64, bytes: &[u8]) -> Result<(), Error> {
+    fn inject_later(&mut self, index: usize, header: Header, bytes: &[u8]) -> Result<(), Error> {
         // An application that only injects never polls, and room or credit may be waiting to be seen.
         let peer = self.connections[index].peer;
         self.catch_up();
-        let index = self.connection_for_sending(peer, tag)?;
-        if self.inject_at_once(index, tag, bytes) {
+        let index = self.connection_for_sending(peer, header.tag)?;
+        if self.inject_at_once(index, header, bytes) {
             return Ok(());
         }
         let kept = &mut self.connections[index].injects_kept;
         if *kept == MAX_KEPT_INJECTS {
-            if !std::mem::replace(&mut self.warned_of_injects, true) {
+            if self.stats.again_injects == 0 {
                 log::warn!("peer {}: {}", peer.index(), Limit::Injects);
             }
-            return Err(Error::TryAgain(Limit::Injects));
+            return Err(self.try_again(Limit::Injects));
         }
         *kept += 1;
-        self.enqueue(index, tag, bytes.to_vec().into(), None);
+        let ticket = Ticket { token: 0, queue: 0, reader: Reader::Inject };
+        self.enqueue(index, header, bytes.to_vec().into(), ticket);
         Ok(())
     }
 
     #[inline]
     fn connection_for_sending(&mut self, peer: Peer, tag: u64) -> Result<usize, Error> {
-        if tag > MAX_TAG {
+        if tag > self.options.max_tag {
             return Err(Error::TagTooWide(tag));
         }
+        self.check()?;
         let index = self.connection_to(peer)?;
         match self.connections[index].phase {
             Phase::Parting => Err(Error::Peer { peer, cause: PeerFailure::Closed }),
@@ -127,25 +156,33 @@ impl Engine {
     }
 
     #[inline]
-    fn enqueue(&mut self, index: usize, tag: u64, buffer: Buffer, token: Option<u64>) {
-        let connection = &mut self.connections[index];
-        let send = Send {
-            loan: Loan::new(buffer),
-            token,
-            error: None,
-            peer: connection.peer,
-            tag,
-            step: Step::Ours,
-        };
-        connection.backlog.push_back(self.sends.insert(send) as u32);
-        connection.awaited += 1;
+    fn enqueue(&mut self, index: usize, header: Header, buffer: Buffer, ticket: Ticket) {
+        let id = self.add_send(index, Kind::Send, header, buffer, ticket);
+        self.connections[index].backlog.push_back(id);
         self.pump(index);
+    }
+
+    #[inline(always)]
+    pub(super) fn add_send(
+        &mut self,
+        index: usize,
+        kind: Kind,
+        header: Header,
+        buffer: Buffer,
+        ticket: Ticket,
+    ) -> u32 {
+        let connection = &mut self.connections[index];
+        connection.awaited += 1;
+        self.stats.unfinished_sends += 1;
+        let (loan, peer) = (Loan::new(buffer), connection.peer);
+        self.sends.insert(Send { loan, ticket, error: None, kind, peer, header, step: Step::Ours })
+            as u32
     }
 
     /// The send that a peer names, if it is one that was offered to that peer.
     fn offered(&mut self, index: usize, id: u32) -> Result<&mut Send, Violation> {
         let peer = self.connections[index].peer;
-        let send = self.sends.get_mut(id as usize);
+        let send = self.sends.get_mut((id & !REMARKED) as usize);
         send.filter(|send| send.peer == peer && matches!(send.step, Step::Offered { .. }))
             .ok_or(Violation("it names a message that it was not offered"))
     }
@@ -163,7 +200,7 @@ impl Engine {
             sent: 0,
             wanted: send.loan.buffer.size().min(capacity as usize),
         };
-        self.connections[index].pushes.push_back(id);
+        self.connections[index].pushes.push_back(id & !REMARKED);
         self.flag(index);
         Ok(())
     }
@@ -173,9 +210,12 @@ impl Engine {
         if self.offered(index, id)?.step != (Step::Offered { readable: true }) {
             return Err(Violation("it claims to have read a message that it could not"));
         }
-        self.finish_send(id, index);
+        self.finish_send(id & !REMARKED, index);
         self.connections[index].farewell.fins_received += 1;
         self.advance_farewell(index);
         Ok(())
     }
 }
+
+// With the table's slack and a short payload, 65,536 kept injects stay within 16 MiB.
+const _: () = assert!(size_of::<Send>() <= 160);

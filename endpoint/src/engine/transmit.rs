@@ -3,7 +3,6 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use tagwire_hal::Access;
 use tagwire_ring::codes::header_op;
 use tagwire_ring::tag_header::{RendezvousHeader, TagHeader};
 use tagwire_ring::wqe::{Operation, RemoteSegment};
@@ -13,22 +12,29 @@ use super::Engine;
 use super::connection::{Errand, Phase};
 use super::outbox::{Body, Meaning};
 use super::pins::WORTH_PINNING;
-use super::protocol::{Control, EAGER_MAX, LONG_LENGTH, RawControl, wire_tag};
+use super::protocol::{
+    Control, EAGER_MAX, LONG_LENGTH, REMARKED, RawControl, WITH_DATA, eager, wire_header,
+};
 use super::sending::Step;
 use crate::backend::Nic;
-use crate::buffer::Loan;
+use crate::buffer::{Loan, Purpose};
 
 const SEND: Operation = Operation::Send(None);
 
 /// The cheapest way to send part of a buffer after a header of type `H`.
 #[inline]
-fn body<'a, H>(nic: &Arc<Nic>, loan: &'a Loan, part: Range<usize>) -> Body<'a> {
+pub(super) fn body<'a, H>(
+    nic: &Arc<Nic>,
+    loan: &'a Loan,
+    part: Range<usize>,
+    scratch: &'a mut Vec<u8>,
+) -> Body<'a> {
     if size_of::<H>() + part.len() <= tagwire_driver::Data::MAX_INLINE {
-        return Body::Inline(&loan.buffer[part]);
+        return Body::Inline(loan.buffer.stretch(part, scratch));
     }
     match loan.registration(nic) {
         Some(place) => Body::Registered(nic.segment(place.iova + part.start as u64, part.len())),
-        None => Body::Copied(&loan.buffer[part]),
+        None => Body::Copied(loan.buffer.stretch(part, scratch)),
     }
 }
 
@@ -59,6 +65,9 @@ impl Engine {
     pub(super) fn pump(&mut self, index: usize) {
         if !self.connections[index].is_up() {
             return;
+        }
+        if self.connections[index].channel.is_some() {
+            self.pump_channel(index);
         }
         while self.connections[index].outbox.has_room(&self.pools)
             && (self.post_errand(index) || self.post_message(index) || self.post_piece(index))
@@ -109,47 +118,55 @@ impl Engine {
             return false;
         };
         let send = &self.sends[id as usize];
-        let (len, tag) = (send.loan.buffer.size(), wire_tag(send.tag, connection.our_number));
-        if connection.purse.covers(len) {
-            let body = body::<TagHeader>(&self.nic, &send.loan, 0..len);
+        let len = send.loan.buffer.size();
+        let must_offer = len > EAGER_MAX || send.header.synchronous || send.step == Step::Remarked;
+        if !must_offer && connection.purse.covers(len) {
+            let body = body::<TagHeader>(&self.nic, &send.loan, 0..len, &mut self.scratch);
             if !connection.outbox.can_carry(&self.pools, body) {
                 return false;
             }
-            let header = TagHeader::new(header_op::EAGER, 0, tag);
+            let (operation, header) = eager(send.header, connection.our_number);
             connection.outbox.post(
                 &mut self.pools,
-                SEND,
+                operation,
                 header.as_bytes(),
                 body,
                 Meaning::Sent(id),
             );
             connection.purse.spend(len);
+            connection.backlog.pop_front();
             self.stats.sent_eager += 1;
-        } else if len > EAGER_MAX || connection.purse.dry {
-            self.offer(index, id, tag);
+        } else if must_offer || connection.purse.dry {
+            self.offer(index, id);
         } else {
             // Word of more credit, or of none, is on its way.
             return false;
         }
-        self.connections[index].backlog.pop_front();
         true
     }
 
     /// Tells the peer of a message whose payload stays here until it is matched.
-    fn offer(&mut self, index: usize, id: u32, tag: u64) {
+    fn offer(&mut self, index: usize, id: u32) {
         let (connection, send) = (&mut self.connections[index], &mut self.sends[id as usize]);
+        if send.header.has_data && send.step != Step::Remarked {
+            send.step = Step::Remarked;
+            let remark = Control::Remark { send: id | REMARKED, data: send.header.data };
+            return connection.errands.push_back(Errand::Control(remark));
+        }
+        connection.backlog.pop_front();
         let len = send.loan.buffer.size();
         let one_read =
             (EAGER_MAX + 1..=self.nic.capabilities().max_message as usize).contains(&len);
         // A peer with no room is far behind, and may leave the pages pinned for long.
         let least = if connection.purse.dry { usize::MAX } else { WORTH_PINNING };
         let place = one_read
-            .then(|| self.receives.pins.reach(&mut send.loan, Access::Read, least))
+            .then(|| self.receives.pins.reach(&mut send.loan, Purpose::Offer, least))
             .flatten();
         send.step = Step::Offered { readable: place.is_some() };
 
         let mut post = |operation, opcode, rest: &[u8]| {
-            let header = TagHeader::new(opcode, id, tag);
+            let context = if send.header.has_data { id | REMARKED } else { id };
+            let header = wire_header(opcode, context, send.header, connection.our_number);
             connection.outbox.post(
                 &mut self.pools,
                 operation,
@@ -168,8 +185,8 @@ impl Engine {
             self.stats.sent_rendezvous += 1;
         } else {
             // If the NIC matches it, a long length lands where the payload will overwrite it.
-            let (short, long) =
-                (u32::try_from(len).unwrap_or(LONG_LENGTH), (len as u64).to_be_bytes());
+            let short = if len < WITH_DATA as usize { len as u32 } else { LONG_LENGTH };
+            let long = (len as u64).to_be_bytes();
             post(
                 Operation::Send(Some(short)),
                 header_op::EAGER,
@@ -187,7 +204,7 @@ impl Engine {
         let send = &mut self.sends[id as usize];
         let Step::Pushing { receive, sent, wanted } = send.step else { return false };
         let end = wanted.min(sent + EAGER_MAX);
-        let body = body::<RawControl>(&self.nic, &send.loan, sent..end);
+        let body = body::<RawControl>(&self.nic, &send.loan, sent..end, &mut self.scratch);
         if !connection.outbox.can_carry(&self.pools, body) {
             return false;
         }

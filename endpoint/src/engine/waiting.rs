@@ -18,7 +18,14 @@ pub(super) const fn stored_len(len: usize) -> usize {
 }
 
 #[derive(Debug)]
-pub(super) enum Waiting {
+pub(super) struct Waiting {
+    pub(super) data: Option<u32>,
+    pub(super) content: Content,
+}
+
+/// The payload, or the way to it.
+#[derive(Debug)]
+pub(super) enum Content {
     Tiny { len: u8, bytes: [u8; TINY] },
     Stored { len: u16, bytes: Box<[u8]> },
     Announced { send: u32, len: u64 },
@@ -27,20 +34,20 @@ pub(super) enum Waiting {
 
 impl Waiting {
     pub(super) fn len(&self) -> usize {
-        match *self {
-            Self::Tiny { len, .. } => len.into(),
-            Self::Stored { len, .. } => len.into(),
-            Self::Announced { len, .. } => len as usize,
-            Self::Rendezvous { len, .. } => len as usize,
+        match self.content {
+            Content::Tiny { len, .. } => len.into(),
+            Content::Stored { len, .. } => len.into(),
+            Content::Announced { len, .. } => len as usize,
+            Content::Rendezvous { len, .. } => len as usize,
         }
     }
 
     /// The payload, if it came with the message.
     pub(super) fn payload(&self) -> Option<&[u8]> {
-        match self {
-            Self::Tiny { bytes, .. } => Some(&bytes[..self.len()]),
-            Self::Stored { bytes, .. } => Some(&bytes[..self.len()]),
-            Self::Announced { .. } | Self::Rendezvous { .. } => None,
+        match &self.content {
+            Content::Tiny { bytes, .. } => Some(&bytes[..self.len()]),
+            Content::Stored { bytes, .. } => Some(&bytes[..self.len()]),
+            Content::Announced { .. } | Content::Rendezvous { .. } => None,
         }
     }
 }
@@ -58,21 +65,21 @@ impl Storage {
     }
 
     /// Copies a payload of at most [`EAGER_MAX`] bytes.
-    pub(super) fn keep(&mut self, payload: Span<'_>) -> Waiting {
+    pub(super) fn keep(&mut self, payload: Span<'_>) -> Content {
         let (len, stored) = (payload.size(), stored_len(payload.size()));
         if stored == 0 {
             let mut bytes = [0; TINY];
             payload.read(0, &mut bytes[..len]);
-            return Waiting::Tiny { len: len as u8, bytes };
+            return Content::Tiny { len: len as u8, bytes };
         }
         let reused = self.spare[stored / GRAIN].pop().inspect(|_| self.spare_bytes -= stored);
         let mut bytes = reused.unwrap_or_else(|| vec![0; stored].into());
         payload.read(0, &mut bytes[..len]);
-        Waiting::Stored { len: len as u16, bytes }
+        Content::Stored { len: len as u16, bytes }
     }
 
     pub(super) fn recycle(&mut self, message: Waiting) {
-        if let Waiting::Stored { bytes, .. } = message
+        if let Content::Stored { bytes, .. } = message.content
             && self.spare_bytes + bytes.len() <= SPARE_BYTES
         {
             self.spare_bytes += bytes.len();
@@ -81,4 +88,4 @@ impl Storage {
     }
 }
 
-const _: () = assert!(size_of::<Waiting>() <= 24);
+const _: () = assert!(size_of::<Waiting>() <= 32);

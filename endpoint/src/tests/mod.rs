@@ -116,9 +116,10 @@ impl World {
     /// Closes all endpoints together, and checks that the drivers left nothing and broke no rule.
     fn finish(mut self, context: &str) {
         self.completions.clear();
-        self.endpoints.iter().for_each(|endpoint| endpoint.domain.with(Engine::begin_close));
-        let closed = |endpoint: &&Endpoint| endpoint.domain.poll(false, Engine::advance_close);
-        let all_closed = |_| self.endpoints.iter().filter(closed).count() == self.endpoints.len();
+        let domains = || self.endpoints.iter().flat_map(Endpoint::domains);
+        domains().for_each(|domain| domain.with(Engine::begin_close));
+        let all_closed =
+            |_| domains().filter(|domain| !domain.poll(None, Engine::advance_close)).count() == 0;
         assert!((0..PATIENCE).any(all_closed), "{context}: closing never ended");
         for endpoint in self.endpoints {
             endpoint.close().unwrap_or_else(|error| panic!("{context}: {error}"));

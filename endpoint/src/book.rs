@@ -1,0 +1,85 @@
+//! Every endpoint that one knows of, in a few dozen bytes each.
+//!
+//! Its named contexts share this, and use it only to make a connection.
+
+use std::hash::BuildHasher;
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+use hashbrown::{DefaultHashBuilder, HashTable};
+use tagwire_driver::Destination;
+
+use crate::address::Nonce;
+use crate::{Address, Error, Peer};
+
+/// An address, without what all on one subnet share.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+struct Name {
+    guid: [u8; 8],
+    nonce: Nonce,
+    lid: u16,
+    qpn: u32,
+}
+
+#[derive(Default)]
+struct Pages {
+    names: Vec<Name>,
+    by_name: HashTable<u32>,
+}
+
+pub(crate) struct Book {
+    pub(crate) own: Address,
+    pages: Mutex<Pages>,
+    hasher: DefaultHashBuilder,
+}
+
+fn halves(port: Destination) -> [[u8; 8]; 2] {
+    zerocopy::transmute!(port.gid)
+}
+
+impl Book {
+    pub(crate) fn new(own: Address) -> Self {
+        Self { own, pages: Mutex::default(), hasher: DefaultHashBuilder::default() }
+    }
+
+    fn pages(&self) -> MutexGuard<'_, Pages> {
+        self.pages.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    fn look_up(&self, pages: &Pages, name: Name) -> Option<Peer> {
+        let same = |&index: &u32| pages.names[index as usize] == name;
+        pages.by_name.find(self.hasher.hash_one(name), same).copied().map(Peer)
+    }
+
+    pub(crate) fn find(&self, address: &Address) -> Option<Peer> {
+        self.look_up(&self.pages(), name(address))
+    }
+
+    pub(crate) fn insert(&self, address: &Address) -> Result<Peer, Error> {
+        let (pages, name) = (&mut *self.pages(), name(address));
+        match self.look_up(pages, name) {
+            Some(peer) => Ok(peer),
+            None if pages.names.len() == Peer::MAX_INDEXES => Err(Error::TooManyPeers),
+            None => {
+                let index = pages.names.len() as u32;
+                pages.names.push(name);
+                let hash = |&index: &u32| self.hasher.hash_one(pages.names[index as usize]);
+                Ok(Peer(*pages.by_name.insert_unique(hash(&index), index, hash).get()))
+            }
+        }
+    }
+
+    pub(crate) fn address(&self, peer: Peer) -> Result<Address, Error> {
+        let name = self.pages().names.get(peer.index()).copied();
+        let name = name.filter(|_| peer != Peer::NOBODY).ok_or(Error::UnknownPeer)?;
+        let gid = zerocopy::transmute!([halves(self.own.port())[0], name.guid]);
+        Ok(Address::new(Destination { lid: name.lid, gid }, name.qpn, name.nonce))
+    }
+}
+
+fn name(address: &Address) -> Name {
+    let port = address.port();
+    Name { guid: halves(port)[1], nonce: address.nonce(), lid: port.lid, qpn: address.qpn() }
+}
+
+// With the slack of a vector that doubles, and the index, that keeps an idle peer within 64 bytes.
+const _: () = assert!(size_of::<Name>() <= 24);

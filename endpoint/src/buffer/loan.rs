@@ -1,0 +1,84 @@
+//! A buffer while an operation has it.
+
+#![allow(unsafe_code)]
+
+use std::sync::Arc;
+
+use tagwire_driver::{RemoteKey, Rights};
+use tagwire_hal::{Access, Mapping};
+
+use super::{Buffer, Registration};
+use crate::backend::{Backend, Nic};
+
+/// Why a buffer is mapped.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Purpose {
+    /// Our NIC will write it.
+    Landing,
+    /// Our NIC will read it.
+    Source,
+    /// A peer will read it, under a key of its own.
+    Offer,
+}
+
+/// An unregistered buffer's pages, mapped for one operation.
+struct Pin {
+    key: Option<RemoteKey<Backend>>,
+    mapping: Mapping<Backend>,
+}
+
+/// A buffer for as long as an operation has it.
+pub(crate) struct Loan {
+    // Fields drop in order: the NIC loses the pages before they can be freed.
+    pin: Option<Box<Pin>>,
+    pub(crate) buffer: Buffer,
+}
+
+impl Loan {
+    #[inline]
+    pub(crate) fn new(buffer: Buffer) -> Self {
+        Self { pin: None, buffer }
+    }
+
+    /// Maps the buffer, which is not vectored.
+    pub(crate) fn pin(
+        &mut self,
+        nic: &Arc<Nic>,
+        purpose: Purpose,
+    ) -> Result<(), tagwire_driver::Error> {
+        let Buffer { start, len, .. } = self.buffer;
+        let access = if purpose == Purpose::Landing { Access::ReadWrite } else { Access::Read };
+        // SAFETY: the loan owns the bytes and drops the mapping first. Only
+        // writable buffers are landed in, and the NIC is given exact lengths.
+        let mapping = unsafe { Mapping::new(nic.device(), start, len, access) }?;
+        let key = (purpose == Purpose::Offer)
+            .then(|| RemoteKey::new(nic, mapping.iova(), len, Rights::Read));
+        self.pin = Some(Box::new(Pin { key: key.transpose()?, mapping }));
+        Ok(())
+    }
+
+    /// Where `nic` finds the buffer, if it is registered or pinned.
+    #[inline]
+    pub(crate) fn registration(&self, nic: &Arc<Nic>) -> Option<Registration> {
+        let Some(pin) = &self.pin else { return self.buffer.registration(nic) };
+        Some(Registration {
+            iova: pin.mapping.iova(),
+            key: pin.key.as_ref().map_or(0, RemoteKey::value),
+        })
+    }
+
+    /// Unmaps the buffer, and says whether it was pinned.
+    #[inline]
+    pub(crate) fn unpin(&mut self) -> bool {
+        self.pin.is_some() && self.pin.take().is_some()
+    }
+
+    /// Gives the buffer back.
+    #[inline]
+    pub(crate) fn end(self) -> Buffer {
+        if let Some(pin) = self.pin {
+            drop(pin);
+        }
+        self.buffer
+    }
+}

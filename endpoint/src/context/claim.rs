@@ -1,0 +1,54 @@
+//! A message that has been set aside.
+
+use std::fmt;
+use std::sync::Arc;
+
+use super::Context;
+use crate::domain::Domain;
+use crate::engine::{Claimed, Ticket};
+use crate::{Buffer, Envelope};
+
+/// A message that only this can receive. Dropping it discards the message, and the sender completes.
+#[must_use = "dropping a claim discards its message"]
+pub struct Claim {
+    domain: Arc<Domain>,
+    queue: u32,
+    envelope: Envelope,
+    claimed: Option<Claimed>,
+}
+
+impl Claim {
+    pub(super) fn new(context: &Context, claimed: Claimed) -> Self {
+        let (domain, envelope) = (Arc::clone(&context.domain), claimed.envelope());
+        Self { domain, queue: context.queue, envelope, claimed: Some(claimed) }
+    }
+
+    /// The message's sender, tag and length.
+    pub fn envelope(&self) -> Envelope {
+        self.envelope
+    }
+
+    /// Receives the message into `buffer`. Its completion carries `token`, and
+    /// comes on the context that claimed it.
+    pub fn receive(mut self, buffer: impl Into<Buffer>, token: u64) {
+        self.settle(buffer.into(), Ticket::new(self.queue, token));
+    }
+
+    fn settle(&mut self, buffer: Buffer, ticket: Ticket) {
+        if let Some(claimed) = self.claimed.take() {
+            self.domain.unless_poisoned(|engine| engine.receive_claimed(claimed, buffer, ticket));
+        }
+    }
+}
+
+impl Drop for Claim {
+    fn drop(&mut self) {
+        self.settle(Buffer::default(), Ticket::for_nobody(self.queue));
+    }
+}
+
+impl fmt::Debug for Claim {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Claim").field(&self.envelope).finish()
+    }
+}

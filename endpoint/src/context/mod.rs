@@ -1,0 +1,231 @@
+//! The calls that start operations.
+
+mod claim;
+mod future;
+mod waiting;
+
+use std::fmt;
+use std::sync::{Arc, OnceLock};
+use std::task::Poll;
+
+use tagwire_hal::Signal;
+
+pub use self::claim::Claim;
+pub use self::future::Operation;
+use crate::domain::Domain;
+use crate::engine::{Callback, Engine, Ticket, Transfer};
+use crate::{
+    Buffer, Envelope, Error, Header, Key, Kind, Limits, Peer, Region, Rejected, Request, Rights,
+    Selector,
+};
+
+/// Where operations are posted, and where their completions come. Any thread may make any call.
+///
+/// An [`crate::Endpoint`] is its own first context. [`Context::share`] gives more that take
+/// the same messages, and [`crate::Builder::named_contexts`] some that senders choose between.
+///
+/// Dropping one withdraws its receives and throws its completions away. Its sends go on.
+pub struct Context {
+    pub(crate) domain: Arc<Domain>,
+    queue: u32,
+    /// It is lent to a task's callback, which progress is running already.
+    in_task: bool,
+    signal: OnceLock<Arc<Signal>>,
+}
+
+impl Context {
+    pub(crate) fn new(domain: Arc<Domain>) -> Self {
+        let queue = domain.with(Engine::add_queue);
+        Self { domain, queue, in_task: false, signal: OnceLock::new() }
+    }
+
+    pub(crate) fn of_task(domain: &Arc<Domain>, queue: u32) -> Self {
+        Self { domain: Arc::clone(domain), queue, in_task: true, signal: OnceLock::new() }
+    }
+
+    #[inline]
+    fn ticket(&self, token: u64) -> Ticket {
+        Ticket::new(self.queue, token)
+    }
+
+    /// Another context over the same messages and peers, with completions and a receive limit
+    /// of its own. A message takes the oldest receive that fits, whichever context posted it.
+    pub fn share(&self) -> Self {
+        Self::new(Arc::clone(&self.domain))
+    }
+
+    /// What it accepts.
+    pub fn limits(&self) -> Limits {
+        self.domain.limits
+    }
+
+    /// How many more sends, reads and writes to `peer` would be accepted now, from this
+    /// context and those that it shares with.
+    pub fn send_room(&self, peer: Peer) -> usize {
+        self.domain.with(|engine| engine.send_room(peer))
+    }
+
+    /// How many more receives and claims it would accept now.
+    pub fn receive_room(&self) -> usize {
+        self.domain.with(|engine| engine.receive_room(self.queue))
+    }
+
+    /// A registered buffer of `len` zeros. That takes a system call and a
+    /// firmware command, so keep it for many messages.
+    ///
+    /// A peer that was once sent a large message from it can read it for as long as it exists.
+    pub fn allocate(&self, len: usize) -> Result<Buffer, Error> {
+        Buffer::registered(&self.domain.host, len)
+    }
+
+    /// Starts to send `buffer` under a tag or a [`Header`]. Its completion carries `token`.
+    ///
+    /// A send of up to 8 KiB usually completes when the peer's NIC has it. A
+    /// longer one, or one to a peer with no room, completes once it is received.
+    #[inline]
+    pub fn send(
+        &self,
+        peer: Peer,
+        header: impl Into<Header>,
+        buffer: impl Into<Buffer>,
+        token: u64,
+    ) -> Result<(), Rejected> {
+        let (header, buffer) = (header.into(), buffer.into());
+        self.domain.with(|engine| engine.send(peer, header, buffer, self.ticket(token)))
+    }
+
+    /// Sends a copy of up to [`crate::MAX_INJECT`] bytes, with no completion.
+    ///
+    /// If the peer fails first, later calls for that peer and [`crate::Endpoint::close`] say so.
+    #[inline]
+    pub fn inject(&self, peer: Peer, header: impl Into<Header>, bytes: &[u8]) -> Result<(), Error> {
+        let header = header.into();
+        self.domain.with(|engine| engine.inject(peer, header, bytes))
+    }
+
+    /// Posts `buffer` for the first message that fits `selector`. Its completion carries `token`.
+    #[inline]
+    pub fn receive(
+        &self,
+        selector: Selector,
+        buffer: impl Into<Buffer>,
+        token: u64,
+    ) -> Result<Request, Rejected> {
+        let buffer = buffer.into();
+        self.domain.with(|engine| engine.receive(selector, buffer, self.ticket(token)))
+    }
+
+    /// Posts `buffer` for untagged messages from anyone, until less than `least` bytes are left
+    /// or the next does not fit. It counts as one receive.
+    ///
+    /// Each message has a completion with `token`, whose buffer is its piece of this one. Pieces
+    /// begin a multiple of 8 bytes apart. After them comes a [`Kind::Release`] with an empty
+    /// piece, and [`Buffer::reclaim`] turns the last piece that is left into the whole again.
+    pub fn receive_many(
+        &self,
+        buffer: impl Into<Buffer>,
+        least: usize,
+        token: u64,
+    ) -> Result<Request, Rejected> {
+        let buffer = buffer.into();
+        self.domain.with(|engine| engine.receive_many(buffer, least, self.ticket(token)))
+    }
+
+    /// Asks that a receive be withdrawn. It still completes exactly once: with
+    /// [`Error::Cancelled`], or with its message if that came first.
+    pub fn cancel(&self, request: Request) {
+        self.domain.with(|engine| engine.cancel(request));
+    }
+
+    /// The message that a receive for `selector` would take now, if one is waiting.
+    pub fn probe(&self, selector: Selector) -> Result<Option<Envelope>, Error> {
+        self.after_progress(None, |engine| engine.probe(selector))
+    }
+
+    /// Like [`Context::probe`], but takes the message, so that no other receive can.
+    pub fn claim(&self, selector: Selector) -> Result<Option<Claim>, Error> {
+        let claimed = self.after_progress(None, |engine| engine.claim(selector, self.queue))?;
+        Ok(claimed.map(|claimed| Claim::new(self, claimed)))
+    }
+
+    /// Lets peers that are given the region's key reach `buffer`, with these `rights`.
+    /// That takes a firmware command, and for an unregistered buffer a system call.
+    pub fn expose(&self, buffer: impl Into<Buffer>, rights: Rights) -> Result<Region, Rejected> {
+        Region::new(&self.domain.host, buffer.into(), rights)
+    }
+
+    /// Starts to fill `buffer` from `offset` in a region of `peer`. Its completion carries `token`.
+    ///
+    /// Reads, writes and messages that are in flight together take effect in any order.
+    pub fn read(
+        &self,
+        peer: Peer,
+        key: Key,
+        offset: u64,
+        buffer: impl Into<Buffer>,
+        token: u64,
+    ) -> Result<(), Rejected> {
+        let (read, buffer) = (Transfer { kind: Kind::Read, peer, key, offset }, buffer.into());
+        self.domain.with(|engine| engine.transfer(read, buffer, self.ticket(token)))
+    }
+
+    /// Starts to copy `buffer` to `offset` in a region of `peer`. Its completion carries
+    /// `token`, and a message that is sent after that finds the bytes in place.
+    pub fn write(
+        &self,
+        peer: Peer,
+        key: Key,
+        offset: u64,
+        buffer: impl Into<Buffer>,
+        token: u64,
+    ) -> Result<(), Rejected> {
+        let (write, buffer) = (Transfer { kind: Kind::Write, peer, key, offset }, buffer.into());
+        self.domain.with(|engine| engine.transfer(write, buffer, self.ticket(token)))
+    }
+
+    /// Starts a task: an operation of the application's own, such as a collective. Its
+    /// completion carries `token`, and the buffer or the error that `callback` ends with.
+    ///
+    /// Whichever thread makes progress calls `callback`, the helper thread too, so it must
+    /// not block. It gets a context of its own to post on and to poll, and is called again
+    /// when that has completions. With nothing in flight, or after a probe or a "try again"
+    /// that came to nothing, it is called on every poll, or once a millisecond.
+    ///
+    /// When it is ready, the task's receives are withdrawn. The task completes once its
+    /// sends have, and fails if one of those does.
+    pub fn start(
+        &self,
+        callback: impl FnMut(&Self) -> Poll<Result<Buffer, Error>> + Send + 'static,
+        token: u64,
+    ) -> Result<(), Error> {
+        let mut callback: Option<Callback> = Some(Box::new(callback));
+        self.domain.with(|engine| engine.start_task(&mut callback, self.ticket(token)))?;
+        self.domain.run_tasks();
+        Ok(())
+    }
+
+    #[inline(always)]
+    fn after_progress<R>(&self, queue: Option<u32>, look: impl FnOnce(&mut Engine) -> R) -> R {
+        if self.in_task { self.without_progress(look) } else { self.domain.poll(queue, look) }
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn without_progress<R>(&self, look: impl FnOnce(&mut Engine) -> R) -> R {
+        self.domain.with(look)
+    }
+}
+
+impl Drop for Context {
+    fn drop(&mut self) {
+        if !self.in_task {
+            self.domain.unless_poisoned(|engine| engine.retire_queue(self.queue));
+        }
+    }
+}
+
+impl fmt::Debug for Context {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Context({} on {})", self.queue, self.domain.host.device)
+    }
+}

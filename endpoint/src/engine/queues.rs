@@ -1,0 +1,207 @@
+//! Each context's queue of completions, and those who wait on it.
+//!
+//! Wakers run foreign code, even when they are dropped. So they are only moved
+//! here, and whoever holds the lock deals with them after leaving it.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+use std::task::Waker;
+
+use tagwire_hal::Signal;
+
+use super::Engine;
+use super::completions::Finished;
+use crate::{Completion, Kind};
+
+/// Who reads an operation's completion.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Reader {
+    Queue,
+    /// The token is the number of its promise.
+    Future,
+    /// It is an inject, and holds no place in any queue.
+    Inject,
+    /// It is a claim that was discarded.
+    Nobody,
+    /// It is a buffer for many messages.
+    Pieces,
+    /// It is one of those messages, and until it ends the token is the number of that receive.
+    Piece,
+}
+
+/// Where an operation's completion goes.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Ticket {
+    pub(super) token: u64,
+    pub(super) queue: u32,
+    pub(super) reader: Reader,
+}
+
+impl Ticket {
+    #[inline]
+    pub(crate) fn new(queue: u32, token: u64) -> Self {
+        Self { token, queue, reader: Reader::Queue }
+    }
+
+    pub(crate) fn for_nobody(queue: u32) -> Self {
+        Self { token: 0, queue, reader: Reader::Nobody }
+    }
+}
+
+#[derive(Default)]
+pub(super) struct Queue {
+    pub(super) completions: VecDeque<Finished>,
+    /// Receives and claims whose completions have not been read.
+    pub(super) receives: usize,
+    /// All its other such operations.
+    pub(super) others: usize,
+    /// Whether a completion may need more than to be queued.
+    pub(super) watched: bool,
+    /// Its context is gone. It stays until its operations have ended.
+    retired: bool,
+    /// The task whose own context this is.
+    pub(super) task: Option<u32>,
+    wakers: Vec<Waker>,
+    signal: Option<Arc<Signal>>,
+    raised: bool,
+}
+
+impl Queue {
+    pub(super) fn is_idle(&self) -> bool {
+        self.receives == 0 && self.others == 0
+    }
+
+    fn raise(&mut self) {
+        if let Some(signal) = &self.signal
+            && !std::mem::replace(&mut self.raised, true)
+        {
+            signal.raise();
+        }
+    }
+
+    #[cold]
+    fn lower(&mut self) {
+        self.raised = false;
+        self.signal.iter().for_each(|signal| signal.lower());
+    }
+}
+
+impl Engine {
+    pub(crate) fn add_queue(&mut self) -> u32 {
+        self.queues.insert(Queue::default()) as u32
+    }
+
+    /// Withdraws a queue's receives, and throws its completions away from now on.
+    pub(crate) fn retire_queue(&mut self, id: u32) {
+        let queue = &mut self.queues[id as usize];
+        (queue.retired, queue.watched, queue.signal) = (true, true, None);
+        self.wakers.append(&mut queue.wakers);
+        // This keeps it until the end of the function.
+        queue.others += 1;
+        while let Some(finished) = self.queues[id as usize].completions.pop_front() {
+            self.discard(finished, id);
+        }
+        if self.queues[id as usize].receives > 0 {
+            let its_own = |ticket: Ticket| ticket.queue == id && ticket.reader != Reader::Future;
+            for receive in self.unfinished_receives(its_own) {
+                self.withdraw(receive, None);
+            }
+            self.settle_list();
+        }
+        self.queues[id as usize].others -= 1;
+        self.release_if_unused(id);
+    }
+
+    pub(super) fn release_if_unused(&mut self, id: u32) {
+        let queue = &self.queues[id as usize];
+        if queue.retired
+            && queue.is_idle()
+            && let Some(task) = self.queues.remove(id as usize).task
+        {
+            self.finish_task(task);
+        }
+    }
+
+    /// Hands out a queue's oldest completion.
+    #[inline(always)]
+    pub(crate) fn next_completion(&mut self, queue: u32) -> Option<Completion> {
+        let queue = &mut self.queues[queue as usize];
+        let Some(finished) = queue.completions.pop_front() else {
+            if queue.raised {
+                queue.lower();
+            }
+            return None;
+        };
+        Some(self.take(finished))
+    }
+
+    /// Queues a completion, and tells whoever waits for one.
+    pub(super) fn announce(&mut self, finished: Finished, id: u32) {
+        let queue = &mut self.queues[id as usize];
+        if queue.retired {
+            return self.discard(finished, id);
+        }
+        queue.completions.push_back(finished);
+        queue.raise();
+        self.wakers.append(&mut queue.wakers);
+        queue.watched = queue.task.is_some() || queue.signal.is_some();
+        if let Some(task) = queue.task {
+            self.schedule(task);
+        }
+    }
+
+    /// Ends an operation whose completion nobody will read. A failure to deliver is still told.
+    pub(super) fn discard(&mut self, finished: Finished, queue: u32) {
+        if let Completion { kind: Kind::Send | Kind::Write, result: Err(error), .. } =
+            self.take(finished)
+        {
+            match self.queues[queue as usize].task {
+                Some(task) => self.spoil_task(task, error),
+                None => self.undelivered += 1,
+            }
+        }
+        self.release_if_unused(queue);
+    }
+
+    /// Has `signal` raised whenever the queue has completions.
+    pub(crate) fn watch_with_signal(&mut self, id: u32, signal: Arc<Signal>) {
+        let queue = &mut self.queues[id as usize];
+        (queue.signal, queue.watched) = (Some(signal), true);
+        if !queue.completions.is_empty() {
+            queue.raise();
+        }
+    }
+
+    /// Gives the oldest completion. If there is none, it may take `waker`, to be woken by the next.
+    pub(crate) fn next_or_watch(
+        &mut self,
+        id: u32,
+        waker: &mut Option<Waker>,
+    ) -> Option<Completion> {
+        let found = self.next_completion(id);
+        let queue = &mut self.queues[id as usize];
+        let is_new = |new: &mut Waker| !queue.wakers.iter().any(|old| old.will_wake(new));
+        if found.is_none() {
+            let waker = waker.take_if(is_new);
+            queue.wakers.extend(waker);
+            queue.watched = true;
+        }
+        found
+    }
+
+    /// Gives a waker back if it has not been woken.
+    pub(crate) fn unwatch(&mut self, id: u32, waker: &Waker) -> Option<Waker> {
+        let wakers = &mut self.queues[id as usize].wakers;
+        wakers.iter().position(|old| old.will_wake(waker)).map(|at| wakers.swap_remove(at))
+    }
+
+    #[inline]
+    pub(crate) fn has_wakers(&self) -> bool {
+        !self.wakers.is_empty()
+    }
+
+    /// Those that are due to be woken.
+    pub(crate) fn take_wakers(&mut self) -> Vec<Waker> {
+        std::mem::take(&mut self.wakers)
+    }
+}

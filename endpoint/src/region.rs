@@ -1,0 +1,156 @@
+//! Memory that peers read and write by themselves.
+
+#![allow(unsafe_code)]
+
+use std::fmt;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use tagwire_driver::RemoteKey;
+use tagwire_hal::{Access, Mapping, Span};
+use tagwire_ring::wqe::RemoteSegment;
+
+use crate::backend::Backend;
+use crate::host::Host;
+use crate::{Buffer, Error, Rejected};
+
+const ALIGNMENT: u64 = RemoteKey::<Backend>::ALIGNMENT;
+/// A NIC's key has only 8 bits that tell it from an earlier one. So each region
+/// also gets one of this many ranges of addresses, where a stale key finds nothing.
+const GENERATIONS: u64 = (1 << 32) / ALIGNMENT;
+const GENERATION_SPAN: u64 = 1 << 48;
+
+/// What peers may do with a [`Region`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Rights {
+    /// Read it.
+    Read,
+    /// Write it.
+    Write,
+    /// Read and write it.
+    ReadWrite,
+}
+
+/// What a peer needs to reach a [`Region`]. It travels as a `u64`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Key(u64);
+
+impl Key {
+    /// Whether any region could have `len` bytes at `offset`.
+    pub(crate) fn can_reach(offset: u64, len: usize) -> bool {
+        offset.saturating_add(len as u64) <= GENERATION_SPAN - ALIGNMENT
+    }
+
+    pub(crate) fn at(self, offset: u64) -> RemoteSegment {
+        let (generation, start) = ((self.0 >> 32) / ALIGNMENT, (self.0 >> 32) % ALIGNMENT);
+        RemoteSegment::new(generation * GENERATION_SPAN + start + offset, self.0 as u32)
+    }
+}
+
+impl From<u64> for Key {
+    fn from(bits: u64) -> Self {
+        Self(bits)
+    }
+}
+
+impl From<Key> for u64 {
+    fn from(key: Key) -> Self {
+        key.0
+    }
+}
+
+/// A buffer that peers with its [`Key`] can reach, through any endpoint on its device.
+///
+/// They may write it at any time, so its owner copies bytes in and out. Dropping it revokes the key.
+pub struct Region {
+    // Fields drop in order: the key goes before the mapping, and both before the memory and the device.
+    _grant: RemoteKey<Backend>,
+    _mapping: Option<Mapping<Backend>>,
+    buffer: Buffer,
+    key: Key,
+    _host: Arc<Host>,
+}
+
+impl Region {
+    pub(crate) fn new(host: &Arc<Host>, buffer: Buffer, rights: Rights) -> Result<Self, Rejected> {
+        static REGIONS: AtomicU64 = AtomicU64::new(0);
+        if buffer.is_vectored() || buffer.size() == 0 {
+            let error = Error::Invalid("a region cannot be empty or vectored; expose one buffer");
+            return Err(Rejected { error, buffer });
+        }
+        let (rights, access) = match rights {
+            Rights::Read => (tagwire_driver::Rights::Read, Access::Read),
+            Rights::Write => (tagwire_driver::Rights::Write, Access::ReadWrite),
+            Rights::ReadWrite => (tagwire_driver::Rights::ReadWrite, Access::ReadWrite),
+        };
+        let grant = || -> Result<_, tagwire_driver::Error> {
+            let (mapping, iova) = match buffer.registration(&host.nic) {
+                Some(place) => (None, place.iova),
+                None => {
+                    // SAFETY: the region owns the bytes, drops the mapping first and reaches
+                    // them only through spans. The key covers exactly them.
+                    let mapping = unsafe {
+                        Mapping::new(host.nic.device(), buffer.start(), buffer.size(), access)
+                    }?;
+                    let iova = mapping.iova();
+                    (Some(mapping), iova)
+                }
+            };
+            let generation = REGIONS.fetch_add(1, Ordering::Relaxed) % GENERATIONS;
+            let base = generation * GENERATION_SPAN;
+            let grant = RemoteKey::at(&host.nic, iova, buffer.size(), rights, base)?;
+            let place = generation * ALIGNMENT + iova % ALIGNMENT;
+            Ok((Key(place << 32 | u64::from(grant.value())), grant, mapping))
+        };
+        match grant() {
+            Ok((key, _grant, _mapping)) => {
+                Ok(Self { _grant, _mapping, buffer, key, _host: Arc::clone(host) })
+            }
+            Err(error) => Err(Rejected { error: Error::device(error), buffer }),
+        }
+    }
+
+    /// What peers give to [`crate::Context::read`] and [`crate::Context::write`].
+    pub fn key(&self) -> Key {
+        self.key
+    }
+
+    /// Its length in bytes.
+    pub fn size(&self) -> usize {
+        self.buffer.size()
+    }
+
+    fn span(&self) -> Span<'_> {
+        // SAFETY: the region owns the bytes, and makes no reference to them.
+        unsafe { Span::from_raw(self.buffer.start(), self.size()) }
+    }
+
+    /// Copies out the bytes at `offset`. Those that a peer is writing may be old or new.
+    ///
+    /// # Panics
+    /// If they are not all in the region.
+    pub fn read(&self, offset: usize, bytes: &mut [u8]) {
+        self.span().read(offset, bytes);
+    }
+
+    /// Copies `bytes` in at `offset`.
+    ///
+    /// # Panics
+    /// If they are not all in the region.
+    pub fn write(&mut self, offset: usize, bytes: &[u8]) {
+        self.span().write(offset, bytes);
+    }
+
+    /// Ends all access by peers, and gives the buffer back. Their transfers
+    /// then fail with [`Error::AccessDenied`].
+    pub fn revoke(self) -> Buffer {
+        self.buffer
+    }
+}
+
+impl fmt::Debug for Region {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Region").field("key", &self.key).field("size", &self.size()).finish()
+    }
+}

@@ -12,7 +12,7 @@ root=$cache/guest-$(sha256sum <"$0" | cut -c1-12)
 
 packages=(busybox-static kmod pciutils iproute2 procps strace jq
     rdma-core ibverbs-providers ibverbs-utils libibverbs-dev infiniband-diags perftest ucx-utils
-    python3-pyverbs python3-scapy)
+    python3-pyverbs python3-scapy openmpi-bin libfabric1 libfabric-bin)
 
 if [ ! -d "$root" ]; then
     if [ "$(id -u)" != 0 ]; then
@@ -29,7 +29,7 @@ if [ ! -d "$root" ]; then
     rm -rf "$root.partial"
     {
         apt-get update
-        apt-get install -y --no-install-recommends mmdebstrap gcc libc6-dev xz-utils
+        apt-get -o DPkg::Lock::Timeout=600 install -y --no-install-recommends mmdebstrap gcc libc6-dev xz-utils
         # The kernel is unpacked, not installed, which spares initramfs-tools.
         # shellcheck disable=SC2016 # the hooks are expanded by mmdebstrap's shell
         mmdebstrap --variant=apt --skip=chroot/mount \

@@ -11,6 +11,7 @@ run:
 
 test:
 	cargo test --workspace
+	tests/outside.sh
 
 # Needs shellcheck.
 lint:

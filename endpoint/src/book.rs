@@ -81,5 +81,21 @@ fn name(address: &Address) -> Name {
     Name { guid: halves(port)[1], nonce: address.nonce(), lid: port.lid, qpn: address.qpn() }
 }
 
-// With the slack of a vector that doubles, and the index, that keeps an idle peer within 64 bytes.
-const _: () = assert!(size_of::<Name>() <= 24);
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_idle_peer_costs_at_most_64_bytes_however_many_there_are() {
+        let address = |qpn| Address::new(Destination { lid: 1, gid: [7; 16] }, qpn, [0; 6]);
+        let book = Book::new(address(0));
+        for count in 1..=100_000 {
+            let peer = book.insert(&address(count as u32)).unwrap();
+            assert_eq!(book.address(peer).unwrap(), address(count as u32));
+            let pages = book.pages();
+            let bytes =
+                pages.names.capacity() * size_of::<Name>() + pages.by_name.allocation_size();
+            assert!(count < 8 || bytes <= 64 * count, "{count} peers take {bytes} bytes");
+        }
+    }
+}

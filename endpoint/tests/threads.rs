@@ -2,26 +2,11 @@
 
 use std::time::Duration;
 
-use tagwire::{Buffer, Endpoint, Kind, Offload, Peer, Selector};
+use tagwire::{Buffer, Builder, Context, Endpoint, Error, Kind, Limit, Offload, Selector};
 
-const LONG: Duration = Duration::from_secs(120);
+use crate::common::{LONG, bytes, pair};
 
-/// Two endpoints, each with the other as its peer. Each number of `tags` is a NIC of its own.
-fn pair(tags: [u16; 2], offload: Offload) -> [(Endpoint, Peer); 2] {
-    let open = |tags| {
-        Endpoint::builder()
-            .device(format!("emu:tags={tags}").parse().unwrap())
-            .offload(offload)
-            .open()
-    };
-    let [a, b] = tags.map(|tags| open(tags).unwrap());
-    let (to_b, to_a) = (a.insert(&b.address()).unwrap(), b.insert(&a.address()).unwrap());
-    [(a, to_b), (b, to_a)]
-}
-
-fn bytes(len: usize) -> Vec<u8> {
-    (0..len).map(|at| (at % 251) as u8).collect()
-}
+mod common;
 
 #[test]
 fn either_side_finishes_while_the_other_makes_no_call() {
@@ -116,4 +101,109 @@ fn a_registered_buffer_outlives_its_endpoint_and_works_on_another_nic() {
     second.receive(Selector::any(), vec![0; 50_000], 0).unwrap();
     (0..2).for_each(|_| assert!(second.wait(LONG).unwrap().bytes().unwrap() == bytes(50_000)));
     assert!(second.wait(Duration::from_millis(5)).is_none());
+}
+
+fn on_nic(tags: u16) -> Builder {
+    Endpoint::builder().device(format!("emu:tags={tags}").parse().unwrap())
+}
+
+#[test]
+fn four_threads_with_a_context_each_get_exactly_their_own_messages() {
+    const THREADS: usize = 4;
+    const TAGS: u64 = 1200;
+    for (named, offload) in [false, true]
+        .into_iter()
+        .flat_map(|named| [Offload::Always, Offload::Off].map(|offload| (named, offload)))
+    {
+        let count = if named { THREADS } else { 1 };
+        let receiver = on_nic(70).offload(offload).named_contexts(count).open().unwrap();
+        let sender = on_nic(71).open().unwrap();
+        let peer = sender.insert(&receiver.address()).unwrap();
+        let shared: Vec<_> = (0..THREADS).map(|_| receiver.share()).collect();
+        let collect = |context: &Context, thread: usize| {
+            let own = || (thread as u64..TAGS).step_by(THREADS);
+            own().for_each(|tag| drop(context.receive(Selector::tag(tag), vec![0; 8], tag)));
+            for tag in own() {
+                let completion = context.wait(LONG).expect("no message is missed");
+                assert_eq!(completion.token, tag);
+                assert_eq!(completion.bytes().unwrap(), tag.to_le_bytes());
+            }
+            assert!(context.poll().is_none());
+        };
+        std::thread::scope(|scope| {
+            for (thread, shared) in shared.iter().enumerate() {
+                let context = if named { receiver.named(thread).unwrap() } else { shared };
+                scope.spawn(move || collect(context, thread));
+            }
+            for tag in 0..TAGS {
+                sender.inject(peer.at(tag as usize % count), tag, &tag.to_le_bytes()).unwrap();
+            }
+        });
+    }
+}
+
+#[test]
+fn sixteen_threads_that_each_want_128_sends_in_flight_share_any_limit() {
+    const THREADS: u64 = 16;
+    const WINDOW: u64 = 128;
+    for (limit, each) in [(500, 1000), (8, 300), (1, 130)] {
+        let sender = on_nic(80).send_limit(limit).open().unwrap();
+        let receiver = on_nic(81).receive_limit(limit).open().unwrap();
+        let peer = sender.insert(&receiver.address()).unwrap();
+        let send_all = |context: Context, thread: u64| {
+            let (mut posted, mut done) = (0, 0);
+            while done < each {
+                while posted < each && posted - done < WINDOW {
+                    match context.send(peer, thread, u64::to_le_bytes(posted).to_vec(), posted) {
+                        Ok(()) => posted += 1,
+                        Err(rejected) => {
+                            assert!(matches!(rejected.error, Error::TryAgain(Limit::Sends)));
+                            break;
+                        }
+                    }
+                }
+                assert!((posted - done) as usize <= limit);
+                if posted == done {
+                    // Other threads hold all the places.
+                    std::thread::sleep(Duration::from_micros(200));
+                    continue;
+                }
+                let completion = context.wait(LONG).expect("no completion is lost");
+                assert_eq!((completion.token, completion.result.unwrap().tag), (done, thread));
+                done += 1;
+            }
+        };
+        std::thread::scope(|scope| {
+            for thread in 0..THREADS {
+                let context = sender.share();
+                scope.spawn(move || send_all(context, thread));
+            }
+            let mut next = [0_u64; THREADS as usize];
+            for _ in 0..THREADS * each {
+                while receiver.receive(Selector::any(), vec![0; 8], 0).is_ok() {}
+                assert_eq!(receiver.receive_room(), 0);
+                let completion = receiver.wait(LONG).expect("no message is lost");
+                let next = &mut next[completion.result.as_ref().unwrap().tag as usize];
+                assert_eq!(completion.bytes().unwrap(), next.to_le_bytes());
+                *next += 1;
+            }
+        });
+        assert_eq!((sender.send_room(peer), sender.stats().sent_eager), (limit, THREADS * each));
+    }
+}
+
+#[test]
+fn the_endpoints_of_a_process_share_one_port() {
+    let endpoints = [(); 3].map(|()| on_nic(90).open().unwrap());
+    let other = on_nic(91).open().unwrap();
+    // The port's GID follows the queue pair, the LID and the nonce.
+    let port = |endpoint: &Endpoint| endpoint.address().to_bytes()[12..28].to_vec();
+    assert!(endpoints.iter().all(|endpoint| port(endpoint) == port(&endpoints[0])));
+    assert_ne!(port(&other), port(&endpoints[0]));
+
+    let [first, second, third] = endpoints;
+    drop(first);
+    second.inject(second.insert(&third.address()).unwrap(), 5, b"still up").unwrap();
+    third.receive(Selector::any(), vec![0; 8], 0).unwrap();
+    assert_eq!(third.wait(LONG).unwrap().bytes().unwrap(), b"still up");
 }

@@ -216,4 +216,24 @@ mod tests {
             });
         }
     }
+
+    #[test]
+    fn a_matched_rendezvous_and_its_remote_data_may_be_reported_in_either_order() {
+        let header = TagHeader::new(header_op::RNDV, 3 | REMARKED, 1);
+        let stages = [Stage::Consumed(header), Stage::Landed(Payload { len: 32, immediate: None })];
+        for reports_before_remark in 0..=2 {
+            let world = World::pair(Offload::Always);
+            let receiver = &world.endpoints[0];
+            receiver.receive(Selector::tag(1).from(world.peer(0, 1)), vec![0; 64], 0).unwrap();
+            let done = receiver.domain.with(|engine| {
+                let (before, after) = stages.split_at(reports_before_remark);
+                before.iter().for_each(|&stage| engine.accept_match(0, 0, stage).unwrap());
+                assert!(engine.next_completion(0).is_none());
+                assert!(engine.accept_remark(0, 3 | REMARKED, 77).is_ok());
+                after.iter().for_each(|&stage| engine.accept_match(0, 0, stage).unwrap());
+                engine.next_completion(0)
+            });
+            assert_eq!(done.unwrap().result.unwrap().data, Some(77));
+        }
+    }
 }

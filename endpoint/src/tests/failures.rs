@@ -210,14 +210,17 @@ fn what_waits_for_a_peer_that_dies_fails_within_five_seconds() {
 #[test]
 fn a_failed_device_completes_everything_and_refuses_more() {
     let mut world = World::with_work_for_endpoint_0();
-    world.endpoints[1].receive(Selector::tag(4), vec![0; 8], 0).unwrap();
+    let request = world.endpoints[1].receive(Selector::tag(4), vec![0; 8], 0).unwrap();
     world.endpoints[1].domain.host.nic.stop("the test says so".into());
+    world.idle();
+    world.endpoints[1].cancel(request);
     assert!(world.run(&[1], 10_000, |world| world.completions[1].len() == 4));
     assert!(
         world.completions[1]
             .iter()
             .all(|completion| matches!(completion.result, Err(Error::Device(_))))
     );
+    assert!(world.endpoints[1].poll().is_none());
     let refused = world.endpoints[1].receive(Selector::any(), vec![], 0).unwrap_err();
     assert_says(&refused, "the test says so", "open the device again");
 }

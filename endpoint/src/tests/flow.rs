@@ -2,7 +2,7 @@
 
 use tagwire_emulator::Config;
 
-use super::{World, bytes};
+use super::{World, bytes, config};
 use crate::{Endpoint, Error, Limit, Offload, Selector};
 
 #[test]
@@ -51,6 +51,25 @@ fn past_the_budget_senders_keep_their_messages_and_the_last_can_be_asked_for_fir
     world.endpoints[1].inject(peer, 0, b"the credit is back").unwrap();
     assert_eq!(world.endpoints[1].stats().sent_eager, eager + 1);
     world.finish("budget");
+}
+
+#[test]
+fn with_the_budget_full_a_send_or_inject_to_a_posted_receive_still_completes() {
+    for offload in [Offload::Always, Offload::Off] {
+        let builder = Endpoint::builder().offload(offload).unexpected_budget(256 << 10);
+        let mut world = World::pair_of(&Config::default(), &builder);
+        let (sender, peer) = (world.endpoints[1].share(), world.peer(1, 0));
+        (0..5000).for_each(|_| sender.inject(peer, 0, &[0; 8]).unwrap());
+        world.until(|| (world.endpoints[0].stats().waiting_messages == 5000).then_some(()));
+        assert!(world.endpoints[0].stats().held_bytes_peak <= 256 << 10);
+        assert!(world.endpoints[1].stats().unfinished_sends > 3000);
+
+        (1..=2).for_each(|n| _ = world.endpoints[0].receive(Selector::tag(n), vec![0; 4], n));
+        sender.inject(peer, 1, b"fast").unwrap();
+        sender.send(peer, 2, b"lane".to_vec(), 0).unwrap();
+        assert_eq!([(); 2].map(|()| world.next(0).buffer.into_vec()), [b"fast", b"lane"]);
+        world.until(|| sender.poll()).result.unwrap();
+    }
 }
 
 #[test]
@@ -115,26 +134,31 @@ fn a_peer_that_does_not_poll_delays_no_other_and_later_gets_everything_in_order(
 }
 
 #[test]
-fn peers_past_the_255th_are_matched_in_software() {
-    const PEERS: usize = 258;
+fn directed_receives_tell_300_peers_apart_though_the_nic_knows_only_255() {
+    const PEERS: usize = 300;
     let mut world = World::new(1);
+    let config = config(|config| config.tags = 511);
     for _ in 0..=PEERS {
-        world
-            .add(Config::default(), Endpoint::builder().offload(Offload::Always).connections(PEERS))
-            .unwrap();
+        let builder = Endpoint::builder().offload(Offload::Always).connections(PEERS);
+        world.add(config.clone(), builder).unwrap();
     }
     for sender in 1..=PEERS {
-        let peer = world.peer(0, sender);
-        world.endpoints[0].receive(Selector::tag(1).from(peer), vec![0; 8], 0).unwrap();
-        while world.simulation.step() {}
+        let selector = Selector::tag(1).from(world.peer(0, sender));
+        world.endpoints[0].receive(selector, vec![0; 8], sender as u64).unwrap();
+        world.run(&[0, sender], 20, |_| false);
+    }
+    for sender in (1..=PEERS).rev() {
         world.endpoints[sender].inject(world.peer(sender, 0), 1, &sender.to_le_bytes()).unwrap();
         assert!(world.run(&[0, sender], 5000, |world| !world.completions[0].is_empty()));
-        assert_eq!(world.completions[0].remove(0).result.unwrap().peer, peer);
+        let done = world.completions[0].remove(0);
+        assert_eq!((done.token, done.bytes().unwrap()), (sender as u64, &sender.to_le_bytes()[..]));
+        assert_eq!(done.result.unwrap().peer, world.peer(0, sender));
+        world.run(&[0], 10, |_| false);
     }
     let stats = world.endpoints[0].stats();
     assert_eq!(
         (stats.matched_hardware, stats.matched_software, stats.declined_source),
-        (255, 3, 3)
+        (255, 45, 45)
     );
     world.finish("many peers");
 }

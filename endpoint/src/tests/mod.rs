@@ -1,9 +1,14 @@
 //! Endpoints on stepped NICs, where one thread and one seed decide everything.
 
+mod contexts;
 mod failures;
 mod flow;
+mod futures;
+mod kinds;
 mod messages;
 mod schedules;
+mod tasks;
+mod transfers;
 
 use std::sync::Arc;
 
@@ -38,6 +43,20 @@ fn buffer(endpoint: &Endpoint, contents: Vec<u8>, registered: bool) -> Buffer {
     let mut buffer = endpoint.allocate(contents.len()).unwrap();
     buffer.copy_from_slice(&contents);
     buffer
+}
+
+/// `contents` in parts of many lengths, some of them empty.
+fn vectored(contents: &[u8]) -> Buffer {
+    let (mut rng, mut rest) = (fastrand::Rng::with_seed(contents.len() as u64), contents);
+    Buffer::vectored(std::iter::from_fn(|| {
+        let len = [0, 1, 7, 300, 9000][rng.usize(..5)].min(rest.len());
+        (!rest.is_empty()).then(|| rest.split_off(..len).unwrap().to_vec())
+    }))
+}
+
+/// All that a buffer holds, vectored or not.
+fn contents(buffer: &Buffer) -> Vec<u8> {
+    buffer.parts().iter().flat_map(|part| part.iter().copied()).collect()
 }
 
 pub(crate) struct World {
@@ -105,6 +124,23 @@ impl World {
     fn next(&mut self, who: usize) -> Completion {
         self.run_until(|world| !world.completions[who].is_empty());
         self.completions[who].remove(0)
+    }
+
+    /// Makes progress in every domain, and reads no completion.
+    fn turn(&self) {
+        let domains = self.endpoints.iter().flat_map(Endpoint::domains);
+        domains.for_each(|domain| domain.poll(None, |_| ()));
+    }
+
+    /// Takes turns until `look` finds something.
+    fn until<T>(&self, mut look: impl FnMut() -> Option<T>) -> T {
+        let found = (0..PATIENCE).find_map(|_| (self.turn(), look()).1);
+        found.expect("what was waited for never happened")
+    }
+
+    /// Like [`World::settle`], but it reads no completion.
+    fn idle(&self) {
+        (0..2000).for_each(|_| self.turn());
     }
 
     /// Lets everything happen that will happen soon.

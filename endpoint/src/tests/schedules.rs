@@ -11,8 +11,10 @@ use tagwire_emulator::Race;
 use tagwire_matching::model::Linear;
 use tagwire_matching::{Label, Pattern};
 
-use super::{PATIENCE, World, buffer, bytes, config};
-use crate::{Completion, Endpoint, Error, Kind, MAX_INJECT, Offload, Request, Selector, Stats};
+use super::{PATIENCE, World, buffer, bytes, config, contents, vectored};
+use crate::{
+    Completion, Endpoint, Error, Header, Kind, MAX_INJECT, Offload, Request, Selector, Stats,
+};
 
 const RECEIVER: usize = 0;
 /// A tag's bits above these hold the message's number, and every receive ignores them.
@@ -26,6 +28,7 @@ struct Message {
     sender: usize,
     tag: u64,
     len: usize,
+    data: Option<u32>,
 }
 
 struct Schedule {
@@ -81,7 +84,14 @@ impl Schedule {
 
     fn receive_buffer(&mut self) -> crate::Buffer {
         let capacity = [4, 1000, 8192, 20_000, 20_000][self.rng.usize(..5)];
-        buffer(&self.world.endpoints[RECEIVER], vec![0; capacity], self.rng.u8(..3) > 0)
+        self.buffer(RECEIVER, vec![0; capacity])
+    }
+
+    fn buffer(&mut self, who: usize, contents: Vec<u8>) -> crate::Buffer {
+        match self.rng.u8(..8) {
+            0 => vectored(&contents),
+            kind => buffer(&self.world.endpoints[who], contents, kind > 2),
+        }
     }
 
     fn post(&mut self, (selector, pattern): (Selector, Pattern), buffer: crate::Buffer) {
@@ -122,16 +132,18 @@ impl Schedule {
         let (id, sender) = (self.messages.len() as u64, self.sender());
         let (tag, len) =
             (id << MATCHED_BITS | self.rng.u64(..4), SIZES[self.rng.usize(..SIZES.len())]);
-        let (endpoint, peer) = (&self.world.endpoints[sender], self.world.peer(sender, RECEIVER));
+        let (peer, data) =
+            (self.world.peer(sender, RECEIVER), self.rng.bool().then_some(!id as u32));
+        let header = data.map_or(Header::tag(tag), |data| Header::tag(tag).data(data));
         if len <= MAX_INJECT && self.rng.bool() {
-            endpoint.inject(peer, tag, &bytes(id, len)).unwrap();
+            self.world.endpoints[sender].inject(peer, header, &bytes(id, len)).unwrap();
         } else {
-            endpoint
-                .send(peer, tag, buffer(endpoint, bytes(id, len), self.rng.bool()), id)
-                .unwrap();
+            let header = if self.rng.u8(..8) == 0 { header.synchronous() } else { header };
+            let buffer = self.buffer(sender, bytes(id, len));
+            self.world.endpoints[sender].send(peer, header, buffer, id).unwrap();
             self.sends += 1;
         }
-        self.messages.push(Message { sender, tag, len });
+        self.messages.push(Message { sender, tag, len, data });
     }
 
     /// Each seed has its own mix, so that any party can be far ahead of the others.
@@ -186,13 +198,13 @@ impl Schedule {
             Err(ref error) => panic!("seed {}: {error}", self.seed),
         };
         let id = envelope.tag >> MATCHED_BITS;
-        let Message { sender, tag, len } = self.messages[id as usize];
-        let mut expected = bytes(id, len);
-        expected.resize(completion.buffer.len(), 0);
-        let intact = (envelope.peer, envelope.tag, envelope.len)
-            == (self.world.peer(RECEIVER, sender), tag, len)
+        let Message { sender, tag, len, data } = self.messages[id as usize];
+        let (mut expected, received) = (bytes(id, len), contents(&completion.buffer));
+        expected.resize(received.len(), 0);
+        let intact = (envelope.peer, envelope.tag, envelope.len, envelope.data)
+            == (self.world.peer(RECEIVER, sender), tag, len, data)
             && completion.result.is_ok() == (len <= expected.len())
-            && *completion.buffer == *expected;
+            && received == expected;
         assert!(intact, "seed {}: message {id} is damaged", self.seed);
         Some(id as u32)
     }

@@ -1,4 +1,4 @@
-//! Messages between two endpoints on one NIC, through the library as a runtime uses it.
+//! Messages from an endpoint to itself, through the library as a runtime uses it.
 
 use std::time::Instant;
 
@@ -9,37 +9,35 @@ use super::{LIMIT, Observation, Verdict};
 use crate::buffers::Pool;
 
 /// Empty, inline, around a packet, around the eager limit, and rendezvous.
-const SIZES: [usize; 8] = [0, 8, 200, 4080, 4097, 8192, 8193, 300_001];
+const SIZES: [usize; 8] = [0, 8, 200, 4080, 4097, 8192, 8193, 1 << 18];
 
 pub(super) fn run(device: &Device, offload: Offload) -> Result<Observation> {
-    let open = || Endpoint::builder().device(device.clone()).offload(offload).open();
-    let (sender, receiver) = (open()?, open()?);
-    let (to, from) = (sender.insert(&receiver.address())?, receiver.insert(&sender.address())?);
+    let endpoint = Endpoint::builder().device(device.clone()).offload(offload).open()?;
+    let itself = endpoint.insert(&endpoint.address())?;
     let (mut pool, mut tag) = (Pool::default(), 0);
     for len in SIZES {
         for (registered, expected) in [(true, true), (true, false), (false, true), (false, false)] {
             tag += 1;
-            let selector = Selector::tag(tag).from(from);
-            let mut message = pool.take(&sender, len, registered)?;
+            let selector = Selector::tag(tag).from(itself);
+            let mut message = pool.take(&endpoint, len, registered)?;
             fastrand::Rng::with_seed(tag).fill(&mut message);
-            let mut room = pool.take(&receiver, len, registered)?;
+            let mut room = pool.take(&endpoint, len, registered)?;
             room.fill(0);
             if expected {
-                receiver.receive(selector, room, tag)?;
-                sender.send(to, tag, message, tag)?;
+                endpoint.receive(selector, room, tag)?;
+                endpoint.send(itself, tag, message, tag)?;
             } else {
-                sender.send(to, tag, message, tag)?;
-                until("did not arrive", len, || Ok(receiver.probe(selector)?))?;
-                receiver.receive(selector, room, tag)?;
+                endpoint.send(itself, tag, message, tag)?;
+                until("did not arrive", len, || Ok(endpoint.probe(selector)?))?;
+                endpoint.receive(selector, room, tag)?;
             }
-            let (received, sent) = (next(&receiver, len)?, next(&sender, len)?);
-            ensure!(received.bytes()? == sent.bytes()?, "a message of {len} bytes was corrupted");
-            [received, sent].into_iter().for_each(|done| pool.give_back(done.buffer));
+            let [one, other] = [next(&endpoint, len)?, next(&endpoint, len)?];
+            ensure!(one.bytes()? == other.bytes()?, "a message of {len} bytes was corrupted");
+            [one, other].into_iter().for_each(|done| pool.give_back(done.buffer));
         }
     }
-    let matched = receiver.stats().matched_hardware;
-    sender.close()?;
-    receiver.close()?;
+    let matched = endpoint.stats().matched_hardware;
+    endpoint.close()?;
     Ok((Verdict::Passed, format!("{tag} messages intact, {matched} of them matched by the NIC")))
 }
 

@@ -10,8 +10,8 @@ use crate::Config;
 use crate::clock::Clock;
 use crate::firmware::Firmware;
 use crate::table::Table;
-use crate::transport::{Note, Qp, Scratch, Transport, Turn};
-use crate::wire::{Garbled, Kind, Port, Subnet, Verdict};
+use crate::transport::{Note, Qp, Scratch, State, Transport, Turn};
+use crate::wire::{Garbled, Port, Subnet, Verdict};
 
 /// Packets that one link or queue pair handles before the others, and the host, get a turn.
 const BATCH: usize = 32;
@@ -59,6 +59,7 @@ impl Nic {
             self.remove_qp(number);
         }
         self.transport.shared_queues = Table::default();
+        self.transport.limits.clear();
         self.transport.host.reset();
     }
 
@@ -171,6 +172,9 @@ impl Nic {
             }
         }
         consumer.report();
+        if !self.transport.limits.is_empty() {
+            self.transport.check_limits();
+        }
         true
     }
 
@@ -232,6 +236,10 @@ impl Nic {
         while let Some(position) = self.transport.timers.iter().position(|timer| timer.due <= now) {
             let timer = self.transport.timers.swap_remove(position);
             if let Some(qp) = self.qps.get_mut(timer.qpn).filter(|qp| qp.epoch == timer.epoch) {
+                if qp.state == State::Failed {
+                    self.transport.flush_receives(qp);
+                    continue;
+                }
                 qp.backing_off = false;
                 self.transport.schedule(qp);
             }
@@ -246,9 +254,7 @@ impl Nic {
         self.transport.aborts.retain(|(lid, header)| {
             let Some(link) = self.port.route(*lid) else { return false };
             let link = &mut self.port.outgoing[link];
-            link.reserve(Kind::ReadAborted, 0)
-                .map(|room| link.commit(room, header, None, false))
-                .is_none()
+            link.reserve(0, None).map(|room| link.commit(room, header, None, false)).is_none()
         });
         self.transport.aborts.len() < waiting
     }

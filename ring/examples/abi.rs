@@ -10,8 +10,8 @@ use tagwire_ring::cqe::{Cqe, Outcome, Payload, Route, Stage};
 use tagwire_ring::registers::INTERFACE_STATE;
 use tagwire_ring::tag_header::{RendezvousHeader, TagHeader};
 use tagwire_ring::wqe::{
-    AddressVector, DataSegment, LinkSegment, ListAction, MAX_BYTES, Operation, RemoteSegment,
-    Request, SEGMENT, Writer,
+    AddressVector, AtomicSegment, DataSegment, KeyChange, LinkSegment, ListAction, MAX_BYTES,
+    Operation, QueueSegment, RemoteSegment, Request, SEGMENT, Writer,
 };
 use tagwire_ring::{Field, ifc};
 use zerocopy::IntoBytes;
@@ -34,7 +34,7 @@ fn main() {
     for ifc::Layout { name, bytes, fields } in ifc::ALL {
         line(format!("SIZE({name})"), format!("{name} {bytes}"));
         for (field, Field { offset, width }) in *fields {
-            let field = field.to_lowercase();
+            let field = field.to_lowercase().replace("_8b_", "_8B_");
             let kind = if *width == 0 { "ARRAY" } else { "FIELD" };
             line(format!("{kind}({name}, {field})"), format!("{name}.{field} {offset} {width}"));
         }
@@ -55,12 +55,19 @@ fn show(name: &str, bytes: &[u8]) {
 
 fn work_requests() {
     let (pointer, remote) = (DataSegment::new(ADDRESS, LEN, KEY), RemoteSegment::new(TAG, WORD));
-    let vector = AddressVector::new(SLOT, Some(std::array::from_fn(|at| at as u8 + 1)), QPN, KEY);
+    let gid = std::array::from_fn(|at| at as u8 + 1);
+    let vector =
+        AddressVector { traffic_class: 0x81, ..AddressVector::new(SLOT, Some(gid), QPN, KEY) };
     let append = ListAction::Append { next: SLOT, tag: TAG, mask: ADDRESS };
+    let operands = AtomicSegment { value: ADDRESS.into(), expected: TAG.into() };
+    let change = KeyChange { key: KEY, mask: TAG, rights: 0x7c, domain: QPN };
     let samples = [
         ("send", Operation::Send(Some(WORD)), &b"inline"[..], Some(pointer)),
         ("datagram", Operation::SendTo(vector, None), b"", Some(pointer)),
         ("read", Operation::Read(remote), b"", Some(pointer)),
+        ("write", Operation::WriteAndTell(remote, KEY), b"", Some(pointer)),
+        ("swap", Operation::CompareSwap(remote, operands), b"", Some(pointer)),
+        ("change", Operation::ChangeKey(change), b"", None),
         ("append", Operation::List(append, Some(COUNTER)), b"", Some(DataSegment::END)),
         ("remove", Operation::List(ListAction::Remove(SLOT), None), b"", None),
     ];
@@ -92,6 +99,7 @@ fn completions() {
     for (name, outcome) in samples {
         let mut raw = Cqe { qpn: QPN, outcome }.encode();
         raw.ownership.set_owner(true);
+        raw.ownership.set_solicited(name == "unexpected");
         raw.user_index.set(QPN);
         raw.source_lid.set(SLOT);
         raw.source_qpn.set(QPN);
@@ -100,6 +108,7 @@ fn completions() {
 }
 
 fn other_structures() {
+    show("queue", QueueSegment { queue: QPN.into(), reserved: [0; 12] }.as_bytes());
     show("link", LinkSegment::to(SLOT).as_bytes());
     show(
         "rendezvous",

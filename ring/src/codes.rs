@@ -45,18 +45,73 @@ macro_rules! codes {
 codes! {
     /// Firmware commands.
     opcode: u16, "MLX5_CMD_OP_" {
-        QUERY_HCA_CAP = 0x100, INIT_HCA = 0x102, TEARDOWN_HCA = 0x103, ENABLE_HCA = 0x104,
-        DISABLE_HCA = 0x105, QUERY_PAGES = 0x107, MANAGE_PAGES = 0x108, SET_HCA_CAP = 0x109,
-        QUERY_ISSI = 0x10a, SET_ISSI = 0x10b, CREATE_MKEY = 0x200, DESTROY_MKEY = 0x202,
-        CREATE_EQ = 0x301, DESTROY_EQ = 0x302, CREATE_CQ = 0x400, DESTROY_CQ = 0x401,
-        CREATE_QP = 0x500, DESTROY_QP = 0x501, RST2INIT_QP = 0x502, INIT2RTR_QP = 0x503,
-        RTR2RTS_QP = 0x504, MAD_IFC = 0x50d, CREATE_XRQ = 0x717, DESTROY_XRQ = 0x718,
-        QUERY_HCA_VPORT_CONTEXT = 0x762, QUERY_HCA_VPORT_GID = 0x764, ALLOC_PD = 0x800,
-        DEALLOC_PD = 0x801, ALLOC_UAR = 0x802, DEALLOC_UAR = 0x803, ACCESS_REG = 0x805,
-        NOP = 0x80d, CREATE_RMP = 0x90c, DESTROY_RMP = 0x90e,
+        QUERY_HCA_CAP = 0x100, QUERY_ADAPTER = 0x101, INIT_HCA = 0x102, TEARDOWN_HCA = 0x103,
+        ENABLE_HCA = 0x104, DISABLE_HCA = 0x105, QUERY_PAGES = 0x107, MANAGE_PAGES = 0x108,
+        SET_HCA_CAP = 0x109, QUERY_ISSI = 0x10a, SET_ISSI = 0x10b, CREATE_MKEY = 0x200,
+        DESTROY_MKEY = 0x202, CREATE_EQ = 0x301, DESTROY_EQ = 0x302, CREATE_CQ = 0x400,
+        DESTROY_CQ = 0x401, MODIFY_CQ = 0x403, CREATE_QP = 0x500, DESTROY_QP = 0x501,
+        RST2INIT_QP = 0x502, INIT2RTR_QP = 0x503, RTR2RTS_QP = 0x504, RTS2RTS_QP = 0x505,
+        QUERY_QP = 0x50b, MAD_IFC = 0x50d, INIT2INIT_QP = 0x50e, ARM_RQ = 0x703,
+        CREATE_XRC_SRQ = 0x705, DESTROY_XRC_SRQ = 0x706, QUERY_XRC_SRQ = 0x707, ARM_XRC_SRQ = 0x708,
+        CREATE_XRQ = 0x717, DESTROY_XRQ = 0x718, QUERY_XRQ = 0x719, QUERY_HCA_VPORT_CONTEXT = 0x762,
+        QUERY_HCA_VPORT_GID = 0x764, QUERY_HCA_VPORT_PKEY = 0x765, ALLOC_PD = 0x800,
+        DEALLOC_PD = 0x801, ALLOC_UAR = 0x802, DEALLOC_UAR = 0x803, ACCESS_REG = 0x805, NOP = 0x80d,
+        ALLOC_XRCD = 0x80e, DEALLOC_XRCD = 0x80f, CREATE_RMP = 0x90c, MODIFY_RMP = 0x90d,
+        DESTROY_RMP = 0x90e, QUERY_RMP = 0x90f, CREATE_UMEM = 0xa08, DESTROY_UMEM = 0xa0a,
     }
-    /// The command that moves a queue pair from any state to the error state.
-    any_state_to: u16, "MLX5_CMD_OP_2" { ERR_QP = 0x507 }
+    /// Commands that are neither issued nor emulated here, so that a log can name them.
+    other_opcode: u16, "MLX5_CMD_OP_" {
+        MOD_UPDATE_HEADER_MODIFY_ARGUMENT = 0x1, SET_DRIVER_VERSION = 0x10d,
+        QUERY_SF_PARTITION = 0x111, ALLOC_SF = 0x113, DEALLOC_SF = 0x114, SUSPEND_VHCA = 0x115,
+        RESUME_VHCA = 0x116, QUERY_VHCA_MIGRATION_STATE = 0x117, SAVE_VHCA_STATE = 0x118,
+        LOAD_VHCA_STATE = 0x119, QUERY_MKEY = 0x201, QUERY_SPECIAL_CONTEXTS = 0x203,
+        PAGE_FAULT_RESUME = 0x204, ALLOC_MEMIC = 0x205, DEALLOC_MEMIC = 0x206, MODIFY_MEMIC = 0x207,
+        QUERY_EQ = 0x303, GEN_EQE = 0x304, QUERY_CQ = 0x402, SQERR2RTS_QP = 0x506,
+        SQD_RTS_QP = 0x50c, CREATE_PSV = 0x600, DESTROY_PSV = 0x601, CREATE_SRQ = 0x700,
+        DESTROY_SRQ = 0x701, QUERY_SRQ = 0x702, CREATE_DCT = 0x710, DESTROY_DCT = 0x711,
+        DRAIN_DCT = 0x712, QUERY_DCT = 0x713, ARM_DCT_FOR_KEY_VIOLATION = 0x714, ARM_XRQ = 0x71a,
+        QUERY_XRQ_DC_PARAMS_ENTRY = 0x725, SET_XRQ_DC_PARAMS_ENTRY = 0x726,
+        QUERY_XRQ_ERROR_PARAMS = 0x727, RELEASE_XRQ_ERROR = 0x729, MODIFY_XRQ = 0x72a,
+        QUERY_ESW_FUNCTIONS = 0x740, QUERY_VPORT_STATE = 0x750, MODIFY_VPORT_STATE = 0x751,
+        QUERY_ESW_VPORT_CONTEXT = 0x752, MODIFY_ESW_VPORT_CONTEXT = 0x753,
+        QUERY_NIC_VPORT_CONTEXT = 0x754, MODIFY_NIC_VPORT_CONTEXT = 0x755,
+        QUERY_ROCE_ADDRESS = 0x760, SET_ROCE_ADDRESS = 0x761, MODIFY_HCA_VPORT_CONTEXT = 0x763,
+        QUERY_VNIC_ENV = 0x76f, QUERY_VPORT_COUNTER = 0x770, ALLOC_Q_COUNTER = 0x771,
+        DEALLOC_Q_COUNTER = 0x772, QUERY_Q_COUNTER = 0x773, SET_MONITOR_COUNTER = 0x774,
+        ARM_MONITOR_COUNTER = 0x775, SET_PP_RATE_LIMIT = 0x780, QUERY_RATE_LIMIT = 0x781,
+        CREATE_SCHEDULING_ELEMENT = 0x782, DESTROY_SCHEDULING_ELEMENT = 0x783,
+        QUERY_SCHEDULING_ELEMENT = 0x784, MODIFY_SCHEDULING_ELEMENT = 0x785,
+        CREATE_QOS_PARA_VPORT = 0x786, DESTROY_QOS_PARA_VPORT = 0x787,
+        CONFIG_INT_MODERATION = 0x804, ATTACH_TO_MCG = 0x806, DETACH_FROM_MCG = 0x807,
+        GET_DROPPED_PACKET_LOG = 0x80a, QUERY_MAD_DEMUX = 0x80b, SET_MAD_DEMUX = 0x80c,
+        ALLOC_TRANSPORT_DOMAIN = 0x816, DEALLOC_TRANSPORT_DOMAIN = 0x817, QUERY_CONG_STATUS = 0x822,
+        MODIFY_CONG_STATUS = 0x823, QUERY_CONG_PARAMS = 0x824, MODIFY_CONG_PARAMS = 0x825,
+        QUERY_CONG_STATISTICS = 0x826, ADD_VXLAN_UDP_DPORT = 0x827, DELETE_VXLAN_UDP_DPORT = 0x828,
+        SET_L2_TABLE_ENTRY = 0x829, QUERY_L2_TABLE_ENTRY = 0x82a, DELETE_L2_TABLE_ENTRY = 0x82b,
+        SET_WOL_ROL = 0x830, QUERY_WOL_ROL = 0x831, CREATE_LAG = 0x840, MODIFY_LAG = 0x841,
+        QUERY_LAG = 0x842, DESTROY_LAG = 0x843, CREATE_VPORT_LAG = 0x844, DESTROY_VPORT_LAG = 0x845,
+        CREATE_TIR = 0x900, MODIFY_TIR = 0x901, DESTROY_TIR = 0x902, QUERY_TIR = 0x903,
+        CREATE_SQ = 0x904, MODIFY_SQ = 0x905, DESTROY_SQ = 0x906, QUERY_SQ = 0x907,
+        CREATE_RQ = 0x908, MODIFY_RQ = 0x909, DESTROY_RQ = 0x90a, QUERY_RQ = 0x90b,
+        SET_DELAY_DROP_PARAMS = 0x910, CREATE_TIS = 0x912, MODIFY_TIS = 0x913, DESTROY_TIS = 0x914,
+        QUERY_TIS = 0x915, CREATE_RQT = 0x916, MODIFY_RQT = 0x917, DESTROY_RQT = 0x918,
+        QUERY_RQT = 0x919, SET_FLOW_TABLE_ROOT = 0x92f, CREATE_FLOW_TABLE = 0x930,
+        DESTROY_FLOW_TABLE = 0x931, QUERY_FLOW_TABLE = 0x932, CREATE_FLOW_GROUP = 0x933,
+        DESTROY_FLOW_GROUP = 0x934, QUERY_FLOW_GROUP = 0x935, SET_FLOW_TABLE_ENTRY = 0x936,
+        QUERY_FLOW_TABLE_ENTRY = 0x937, DELETE_FLOW_TABLE_ENTRY = 0x938, ALLOC_FLOW_COUNTER = 0x939,
+        DEALLOC_FLOW_COUNTER = 0x93a, QUERY_FLOW_COUNTER = 0x93b, MODIFY_FLOW_TABLE = 0x93c,
+        ALLOC_PACKET_REFORMAT_CONTEXT = 0x93d, DEALLOC_PACKET_REFORMAT_CONTEXT = 0x93e,
+        QUERY_PACKET_REFORMAT_CONTEXT = 0x93f, ALLOC_MODIFY_HEADER_CONTEXT = 0x940,
+        DEALLOC_MODIFY_HEADER_CONTEXT = 0x941, QUERY_MODIFY_HEADER_CONTEXT = 0x942,
+        FPGA_CREATE_QP = 0x960, FPGA_MODIFY_QP = 0x961, FPGA_QUERY_QP = 0x962,
+        FPGA_DESTROY_QP = 0x963, FPGA_QUERY_QP_COUNTERS = 0x964, CREATE_GENERAL_OBJECT = 0xa00,
+        MODIFY_GENERAL_OBJECT = 0xa01, QUERY_GENERAL_OBJECT = 0xa02, DESTROY_GENERAL_OBJECT = 0xa03,
+        CREATE_UCTX = 0xa04, DESTROY_UCTX = 0xa06, SYNC_STEERING = 0xb00, QUERY_VHCA_STATE = 0xb0d,
+        MODIFY_VHCA_STATE = 0xb0e, SYNC_CRYPTO = 0xb12, ALLOW_OTHER_VHCA_ACCESS = 0xb16,
+        GENERATE_WQE = 0xb17,
+    }
+    /// The commands that take a queue pair out of any state.
+    any_state_to: u16, "MLX5_CMD_OP_2" { ERR_QP = 0x507, RST_QP = 0x50a }
     /// What firmware answers a command.
     status: u8, "MLX5_CMD_STAT_" {
         OK = 0, INT_ERR = 1, BAD_OP_ERR = 2, BAD_PARAM_ERR = 3, BAD_SYS_STATE_ERR = 4,
@@ -73,21 +128,32 @@ codes! {
     }
     /// Modifiers of `QUERY_HCA_CAP` for the general capabilities.
     query_caps: u16, "HCA_CAP_OPMOD_" { GET_MAX = 0, GET_CUR = 1 }
+    /// Groups of capabilities. The modifier of a command on one has it above the lowest bit.
+    caps: u16, "MLX5_SET_HCA_CAP_OP_MOD_" { GENERAL_DEVICE = 0, ATOMIC = 3 }
+    /// Atomic operations, as capabilities.
+    atomic_op: u32, "MLX5_ATOMIC_OPS_" { CMP_SWAP = 1, FETCH_ADD = 2 }
+    /// Modifiers of `MODIFY_CQ`.
+    modify_cq: u16, "MLX5_MODIFY_CQ_IN_OP_MOD_" { RESIZE_CQ = 1 }
     /// Modifiers of `ACCESS_REG`.
     access_register: u16, "MLX5_ACCESS_REGISTER_IN_OP_MOD_" { WRITE = 0, READ = 1 }
     /// Registers behind `ACCESS_REG`.
-    register: u16, "MLX5_REG_" { PMTU = 0x5003, PAOS = 0x5006, HOST_ENDIANNESS = 0x7004 }
+    register: u16, "MLX5_REG_" {
+        PMTU = 0x5003, PTYS = 0x5004, PAOS = 0x5006, PVLC = 0x500f, NODE_DESC = 0x6001,
+        HOST_ENDIANNESS = 0x7004,
+    }
     /// Link layers.
     port_type: u8, "MLX5_CAP_PORT_TYPE_" { IB = 0, ETH = 1 }
     /// Logical port states.
     port_state: u8, "IBV_PORT_" { DOWN = 1, INIT = 2, ARMED = 3, ACTIVE = 4 }
     /// Administrative port states.
     port_admin: u8, "MLX5_PORT_" { UP = 1, DOWN = 2 }
+    /// How a port has changed.
+    port_change: u8, "MLX5_PORT_CHANGE_SUBTYPE_" { DOWN = 1, ACTIVE = 4, INITIALIZED = 5 }
     /// Event types.
     event: u8, "MLX5_EVENT_TYPE_" {
-        COMP = 0, CQ_ERROR = 4, WQ_CATAS_ERROR = 5, PORT_CHANGE = 9, PAGE_REQUEST = 0xb,
+        COMP = 0, CQ_ERROR = 4, WQ_CATAS_ERROR = 5, PORT_CHANGE = 9, CMD = 0xa, PAGE_REQUEST = 0xb,
         WQ_INVAL_REQ_ERROR = 0x10, WQ_ACCESS_ERROR = 0x11, SRQ_CATAS_ERROR = 0x12,
-        SRQ_LAST_WQE = 0x13, XRQ_ERROR = 0x18,
+        SRQ_LAST_WQE = 0x13, SRQ_RQ_LIMIT = 0x14, XRQ_ERROR = 0x18,
     }
     /// Why a completion queue failed.
     cq_error: u8, "MLX5_CQ_ERROR_SYNDROME_" { CQ_OVERRUN = 1, CQ_ACCESS_VIOLATION_ERROR = 2 }
@@ -95,15 +161,27 @@ codes! {
     interface: u8, "MLX5_INITIAL_SEG_NIC_INTERFACE_" { DISABLED = 1, SW_RESET = 7 }
     /// How a key translates addresses.
     access_mode: u8, "MLX5_MKC_ACCESS_MODE_" { PA = 0, MTT = 1 }
+    /// What a key allows.
+    key_right: u8, "MLX5_PERM_" {
+        LOCAL_READ = 4, LOCAL_WRITE = 8, REMOTE_READ = 0x10, REMOTE_WRITE = 0x20, ATOMIC = 0x40,
+    }
+    /// The parts of a key that a work request changes.
+    key_mask: u64, "MLX5_MKEY_MASK_" {
+        PD = 0x80, LR = 0x2_0000, LW = 0x4_0000, RR = 0x8_0000, RW = 0x10_0000, A = 0x20_0000,
+    }
     /// Rights in the low bits of a key's page entry.
     page_right: u64, "MLX5_MTT_PERM_" { READ = 1, WRITE = 2 }
     /// Values in a queue pair's context.
     qp: u8, "MLX5_QPC_" {
         ST_RC = 0, ST_UD = 2, PM_STATE_MIGRATED = 3, OFFLOAD_TYPE_RNDV = 1, MTU_256_BYTES = 1,
-        MTU_4K_BYTES = 5,
+        MTU_4K_BYTES = 5, ST_XRC = 3, ST_QP0 = 7, ST_QP1 = 8, ST_REG_UMR = 0xc, STATE_RST = 0,
+        STATE_INIT = 1, STATE_RTR = 2, STATE_RTS = 3, STATE_ERR = 6,
     }
     /// Optional parameters of a queue pair's transition.
-    optional: u32, "MLX5_QP_OPTPAR_" { RRE = 2, RWE = 8 }
+    optional: u32, "MLX5_QP_OPTPAR_" {
+        RRE = 2, RAE = 4, RWE = 8, PKEY_INDEX = 0x10, Q_KEY = 0x20, RNR_TIMEOUT = 0x40,
+        PM_STATE = 0x400, PRI_PORT = 0x1_0000,
+    }
     /// Where a queue pair's receive buffers come from.
     rq_type: u8, "MLX5_" { NON_ZERO_RQ = 0, SRQ_RQ = 1, ZERO_LEN_RQ = 3 }
     /// Clock formats.
@@ -115,10 +193,11 @@ codes! {
     }
     /// Work requests.
     work: u8, "MLX5_OPCODE_" {
-        NOP = 0, RDMA_WRITE = 8, SEND = 0xa, SEND_IMM = 0xb, RDMA_READ = 0x10, TAG_MATCHING = 0x28,
+        NOP = 0, RDMA_WRITE = 8, RDMA_WRITE_IMM = 9, SEND = 0xa, SEND_IMM = 0xb, RDMA_READ = 0x10,
+        ATOMIC_CS = 0x11, ATOMIC_FA = 0x12, UMR = 0x25, TAG_MATCHING = 0x28,
     }
     /// Flags of a control segment.
-    control: u8, "MLX5_WQE_CTRL_" { CQ_UPDATE = 8, FENCE = 0x80 }
+    control: u8, "MLX5_WQE_CTRL_" { SOLICITED = 2, CQ_UPDATE = 8, FENCE = 0x80 }
     /// Marks inside segments.
     segment: u32, "MLX5_" {
         INLINE_SEG = 0x8000_0000, INVALID_LKEY = 0x100, EXTENDED_UD_AV = 0x8000_0000,
@@ -130,8 +209,8 @@ codes! {
     list_flag: u8, "MLX5_SRQ_FLAG_TM_" { SW_CNT = 0x40, CQE_REQ = 0x80 }
     /// Completion opcodes.
     completion: u8, "MLX5_CQE_" {
-        REQ = 0, RESP_SEND = 2, RESP_SEND_IMM = 3, NO_PACKET = 6, REQ_ERR = 13, RESP_ERR = 14,
-        INVALID = 15,
+        REQ = 0, RESP_WR_IMM = 1, RESP_SEND = 2, RESP_SEND_IMM = 3, RESIZE_CQ = 5, NO_PACKET = 6,
+        REQ_ERR = 13, RESP_ERR = 14, INVALID = 15,
     }
     /// The offload that a completion reports on.
     app: u8, "MLX5_CQE_APP_" { TAG_MATCHING = 1 }

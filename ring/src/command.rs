@@ -1,7 +1,7 @@
 //! The command queue's entries, its mailboxes, and the management datagrams
 //! that commands can carry.
 
-use crate::codes::{status, transport};
+use crate::codes::{any_state_to, opcode, other_opcode, status, transport};
 use crate::ifc::{cmd_if_box as mailbox, cmd_queue_entry as entry, nop_out};
 use crate::{Field, Malformed};
 
@@ -13,6 +13,16 @@ pub const MAILBOX_DATA: usize = mailbox::MAILBOX_DATA.width / 8;
 pub const MAILBOX_ALIGN: usize = 1024;
 /// The shortest command or reply: its header.
 const HEADER: u32 = 8;
+
+/// The name of the command with this opcode, for messages.
+pub fn name(code: u16) -> &'static str {
+    match (code, opcode::name(code)) {
+        (any_state_to::ERR_QP, _) => "2ERR_QP",
+        (any_state_to::RST_QP, _) => "2RST_QP",
+        (_, "unknown") => other_opcode::name(code),
+        (_, name) => name,
+    }
+}
 
 /// Why a command never reached firmware.
 pub mod delivery {
@@ -203,6 +213,12 @@ pub mod mad {
     pub const GET: u32 = 0x0101_0101;
     /// The [`KIND`] of its response.
     pub const RESPONSE: u32 = 0x0101_0181;
+    /// The [`KIND`] of a Get to the performance agent.
+    pub const PERFORMANCE_GET: u32 = 0x0104_0101;
+    /// The attribute that says which options a class has.
+    pub const CLASS_PORT_INFO: u16 = 1;
+    /// Its base version and class version.
+    pub const CLASS_VERSIONS: Field = bytes(64, 2);
     /// Zero in a good response.
     pub const STATUS: Field = bytes(4, 2);
     /// What is asked for.

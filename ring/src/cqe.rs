@@ -1,4 +1,4 @@
-//! Completion queue entries, of 64 bytes.
+//! Completion queue entries, of 64 bytes. One of 128 has these as its second half.
 
 use bitfield_struct::bitfield;
 use zerocopy::big_endian::{U16, U32, U64};
@@ -197,6 +197,9 @@ pub struct Cqe {
 }
 
 impl RawCqe {
+    /// In [`RawCqe::source_qpn`], says that the buffer begins with a routing header.
+    pub const ROUTED: u32 = 1 << 28;
+
     /// The counter of [`Outcome::Sent`], if that is what [`Cqe::parse`] would give.
     #[inline(always)]
     pub fn as_sent(&self) -> Option<u16> {

@@ -1,7 +1,10 @@
 //! Event queue entries.
 
 use crate::codes::event;
-use crate::ifc::{comp_event, cq_error, eqe, pages_req_event, qp_events};
+use crate::ifc::{
+    cmd_inter_comp_event, comp_event, cq_error, eqe, pages_req_event, port_state_change_event,
+    qp_events,
+};
 use crate::{Field, Malformed};
 
 /// The size of an entry.
@@ -20,6 +23,8 @@ pub enum Event {
         /// One of [`crate::codes::cq_error`].
         syndrome: u8,
     },
+    /// The commands in these slots have ended, a bit for each.
+    Commands(u32),
     /// Firmware wants this many pages; or has that many to spare, if negative.
     Pages(i32),
     /// The port changed, in the way that the subtype says.
@@ -33,6 +38,8 @@ pub enum Event {
         /// The queue pair.
         qpn: u32,
     },
+    /// The shared receive queue of this number has fewer buffers than its limit.
+    BelowLimit(u32),
     /// A shared receive queue has failed. The event type tells a plain one from an XRQ.
     SharedQueueError(u8),
 }
@@ -57,6 +64,10 @@ impl Event {
                 0 => Self::Pages(pages_req_event::NUM_PAGES.get32(data).cast_signed()),
                 other => return Err(Malformed::value("the function that wants pages", other)),
             },
+            event::CMD => {
+                Self::Commands(cmd_inter_comp_event::COMMAND_COMPLETION_VECTOR.get32(data))
+            }
+            event::SRQ_RQ_LIMIT => Self::BelowLimit(number),
             event::PORT_CHANGE => Self::Port(eqe::EVENT_SUB_TYPE.get(bytes) as u8),
             event::SRQ_LAST_WQE => Self::LastWqe(number),
             kind @ (event::WQ_CATAS_ERROR | event::WQ_INVAL_REQ_ERROR | event::WQ_ACCESS_ERROR) => {
@@ -73,6 +84,8 @@ impl Event {
             Self::Completion(_) => event::COMP,
             Self::CqError { .. } => event::CQ_ERROR,
             Self::Pages(_) => event::PAGE_REQUEST,
+            Self::Commands(_) => event::CMD,
+            Self::BelowLimit(_) => event::SRQ_RQ_LIMIT,
             Self::Port(_) => event::PORT_CHANGE,
             Self::LastWqe(_) => event::SRQ_LAST_WQE,
             Self::QpError { kind, .. } | Self::SharedQueueError(kind) => kind,
@@ -92,10 +105,14 @@ impl Event {
                 data(cq_error::SYNDROME, syndrome.into());
             }
             Self::Pages(count) => data(pages_req_event::NUM_PAGES, count.cast_unsigned()),
-            Self::Port(subtype) => eqe::EVENT_SUB_TYPE.set(&mut bytes, subtype),
-            Self::LastWqe(number) | Self::QpError { qpn: number, .. } => {
-                data(qp_events::QPN_RQN_SQN, number)
+            Self::Commands(slots) => data(cmd_inter_comp_event::COMMAND_COMPLETION_VECTOR, slots),
+            Self::Port(subtype) => {
+                data(port_state_change_event::PORT_NUM, 1);
+                eqe::EVENT_SUB_TYPE.set(&mut bytes, subtype);
             }
+            Self::LastWqe(number)
+            | Self::BelowLimit(number)
+            | Self::QpError { qpn: number, .. } => data(qp_events::QPN_RQN_SQN, number),
             Self::SharedQueueError(_) => {}
         }
         bytes

@@ -6,7 +6,7 @@ use crate::command::{Entry, MailboxLink, Refusal};
 use crate::cqe::{Cqe, Outcome, RawCqe};
 use crate::eqe::Event;
 use crate::tag_header::Headers;
-use crate::wqe::{MAX_BYTES, Operation, Piece, Request, ShortSend, Wqe, Writer};
+use crate::wqe::{MAX_BYTES, Operation, Piece, Request, Service, ShortSend, Wqe, Writer};
 
 /// Gives `bytes` to every parser, and says how many took them for a descriptor.
 ///
@@ -16,8 +16,10 @@ pub fn check(bytes: &[u8]) -> usize {
     let parsed = [
         completion(bytes),
         event(bytes),
-        work_request(bytes, false),
-        work_request(bytes, true),
+        work_request(bytes, Service::Connected),
+        work_request(bytes, Service::Extended),
+        work_request(bytes, Service::Datagram),
+        work_request(bytes, Service::Keys),
         short_send(bytes),
         command_entry(bytes),
         mailbox(bytes),
@@ -44,8 +46,8 @@ fn event(bytes: &[u8]) -> Option<()> {
     Some(())
 }
 
-fn work_request(bytes: &[u8], datagram: bool) -> Option<()> {
-    let wqe = Wqe::parse(bytes, datagram).ok()?;
+fn work_request(bytes: &[u8], service: Service) -> Option<()> {
+    let wqe = Wqe::parse(bytes, service).ok()?;
     let mut scratch = [0; MAX_BYTES];
     let mut writer = Writer::new(&mut scratch, &wqe.request);
     for piece in wqe.pieces {
@@ -55,7 +57,9 @@ fn work_request(bytes: &[u8], datagram: bool) -> Option<()> {
         }
     }
     let (_, blocks) = writer.finish(wqe.heading.qpn(), wqe.heading.counter());
-    let again = Wqe::parse(blocks.as_flattened(), datagram).expect("an encoded request parses");
+    // Nothing here writes XRC requests, which are RC's with one more segment.
+    let service = if service == Service::Extended { Service::Connected } else { service };
+    let again = Wqe::parse(blocks.as_flattened(), service).expect("an encoded request parses");
     assert_eq!((again.request, again.len), (wqe.request, wqe.len));
     assert_eq!(again.heading.qpn(), wqe.heading.qpn());
     assert_eq!(again.heading.counter(), wqe.heading.counter());
@@ -65,7 +69,7 @@ fn work_request(bytes: &[u8], datagram: bool) -> Option<()> {
 
 fn short_send(bytes: &[u8]) -> Option<()> {
     let ShortSend { heading, signalled, bytes: data } = ShortSend::parse(bytes.first_chunk()?)?;
-    let wqe = Wqe::parse(bytes, false).expect("a short send is a work request");
+    let wqe = Wqe::parse(bytes, Service::Connected).expect("a short send is a work request");
     assert_eq!(
         (wqe.heading, wqe.request),
         (heading, Request { operation: Operation::Send(None), signalled, fenced: false })

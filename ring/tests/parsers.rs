@@ -5,7 +5,8 @@ use tagwire_ring::cqe::{Cqe, Outcome, Payload, Stage};
 use tagwire_ring::eqe::Event;
 use tagwire_ring::tag_header::{Headers, TagHeader};
 use tagwire_ring::wqe::{
-    DataSegment, ListAction, MAX_BYTES, Operation, RemoteSegment, Request, ShortSend, Wqe, Writer,
+    AtomicSegment, DataSegment, KeyChange, ListAction, MAX_BYTES, Operation, RemoteSegment,
+    Request, Service, ShortSend, Wqe, Writer,
 };
 use tagwire_ring::{Malformed, round_trip};
 use zerocopy::IntoBytes;
@@ -37,7 +38,14 @@ fn matched() -> Cqe {
 #[test]
 fn whatever_parses_survives_a_round_trip_and_nothing_panics() {
     let message = Message { len: 16, ..Message::default() };
+    let operands = AtomicSegment { value: 3.into(), expected: 4.into() };
     let samples = [
+        work_request(Operation::CompareSwap(RemoteSegment::new(1, 2), operands), &[]),
+        work_request(Operation::WriteAndTell(RemoteSegment::new(1, 2), 3), &[5; 9]),
+        work_request(
+            Operation::ChangeKey(KeyChange { key: 1, mask: 2, rights: 3, domain: 4 }),
+            &[],
+        ),
         work_request(Operation::Send(Some(1)), &[5; 70]),
         work_request(Operation::Read(RemoteSegment::new(1, 2)), &[]),
         work_request(
@@ -70,7 +78,7 @@ fn each_kind_of_malformed_work_request_is_named() {
     let damaged = |at: usize, value: u8| {
         let mut bytes = work_request(Operation::Send(None), b"four");
         bytes[at] = value;
-        Wqe::parse(&bytes, false).unwrap_err().to_string()
+        Wqe::parse(&bytes, Service::Connected).unwrap_err().to_string()
     };
     assert_eq!(damaged(3, 0x25), "a work request's opcode cannot be 0x25");
     assert_eq!(damaged(7, 0), "a work request is cut short");
@@ -78,7 +86,7 @@ fn each_kind_of_malformed_work_request_is_named() {
     assert_eq!(damaged(19, 29), "inline data is cut short");
     let inline_read = work_request(Operation::Read(RemoteSegment::new(1, 2)), b"no");
     assert_eq!(
-        Wqe::parse(&inline_read, false).unwrap_err(),
+        Wqe::parse(&inline_read, Service::Connected).unwrap_err(),
         Malformed::Value("an opcode with inline data", 0x10)
     );
 }

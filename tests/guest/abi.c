@@ -67,7 +67,7 @@ static void work_requests(void)
         struct mlx5_wqe_data_seg data;
     } datagram = {.data = send.data};
     u8 gid[16] = {1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15, 16}, mac[6] = {0};
-    mlx5dv_set_dgram_seg(&datagram.to, 0, QPN, 1, 0, 0, SLOT, mac, 0, 1, 1 << 30, gid);
+    mlx5dv_set_dgram_seg(&datagram.to, 0, QPN, 1, 0, 0, SLOT, mac, 0x81, 1, 1 << 30, gid);
     datagram.to.av.key.qkey.qkey = htobe32(KEY);
     show_request("datagram", &datagram, sizeof datagram, MLX5_OPCODE_SEND, MLX5_WQE_CTRL_CQ_UPDATE, 0);
 
@@ -78,6 +78,24 @@ static void work_requests(void)
     } read = {.remote = {.raddr = htobe64(TAG), .rkey = htobe32(WORD)}, .data = send.data};
     show_request("read", &read, sizeof read, MLX5_OPCODE_RDMA_READ,
                  MLX5_WQE_CTRL_CQ_UPDATE | MLX5_WQE_CTRL_FENCE, 0);
+    show_request("write", &read, sizeof read, MLX5_OPCODE_RDMA_WRITE_IMM, MLX5_WQE_CTRL_CQ_UPDATE, KEY);
+
+    struct {
+        struct mlx5_wqe_ctrl_seg control;
+        struct mlx5_wqe_raddr_seg remote;
+        struct mlx5_wqe_atomic_seg operands;
+        struct mlx5_wqe_data_seg data;
+    } swap = {.remote = read.remote,
+              .operands = {.swap_add = htobe64(ADDRESS), .compare = htobe64(TAG)},
+              .data = send.data};
+    show_request("swap", &swap, sizeof swap, MLX5_OPCODE_ATOMIC_CS, MLX5_WQE_CTRL_CQ_UPDATE, 0);
+
+    struct {
+        struct mlx5_wqe_ctrl_seg control;
+        struct mlx5_wqe_umr_ctrl_seg what;
+        struct mlx5_wqe_mkey_context_seg key;
+    } change = {.what.mkey_mask = htobe64(TAG), .key = {.access_flags = 0x7c, .flags_pd = htobe32(QPN)}};
+    show_request("change", &change, sizeof change, MLX5_OPCODE_UMR, MLX5_WQE_CTRL_CQ_UPDATE, KEY);
 
     struct {
         struct mlx5_wqe_ctrl_seg control;
@@ -100,7 +118,9 @@ static void work_requests(void)
 static void show_completion(const char *name, struct mlx5_cqe64 cqe, int opcode, int tag_op)
 {
     /* The header has getters for the last byte, so search for the byte that they agree with. */
-    while (mlx5dv_get_cqe_opcode(&cqe) != opcode || !mlx5dv_get_cqe_owner(&cqe))
+    int solicited = !strcmp(name, "unexpected");
+    while (mlx5dv_get_cqe_opcode(&cqe) != opcode || !mlx5dv_get_cqe_owner(&cqe) ||
+           mlx5dv_get_cqe_se(&cqe) != solicited)
         cqe.op_own++;
     cqe.app = tag_op ? THEIR_MLX5_CQE_APP_TAG_MATCHING : 0;
     cqe.app_op = tag_op;
@@ -138,6 +158,8 @@ static void completions(void)
 
 static void other_structures(void)
 {
+    struct mlx5_wqe_xrc_seg queue = {.xrc_srqn = htobe32(QPN)};
+    show("queue", &queue, sizeof queue);
     struct mlx5_wqe_srq_next_seg link = {.next_wqe_index = htobe16(SLOT)};
     show("link", &link, sizeof link);
     struct ibv_rvh source = {.va = htobe64(ADDRESS), .rkey = htobe32(KEY), .len = htobe32(LEN)};

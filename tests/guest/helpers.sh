@@ -34,7 +34,7 @@ eventually() { # COMMAND...
 }
 
 # Loading mlx5_core makes it probe every function that has no driver and no override.
-load_mlx5() { modprobe mlx5_core prof_sel=0 && modprobe -a mlx5_ib ib_uverbs; }
+load_mlx5() { modprobe -a mlx5_core mlx5_ib ib_uverbs; }
 load_vfio() { modprobe -a vfio-pci vfio_iommu_type1; }
 
 unbind() { # FUNCTION
@@ -54,6 +54,23 @@ bind_to() { # DRIVER FUNCTION...
 
 # The name, such as mlx5_0, that verbs programs know a function by.
 verbs_device() { ls "/sys/bus/pci/devices/$1/infiniband"; }
+
+is_listening() { [ -n "$(ss --listening --tcp --no-header "sport = $1")" ]; }
+is_listening_or_gone() { is_listening "$1" || ! kill -0 "$2"; }
+
+# Runs a server, and its client once TCP port PORT is open. Succeeds if both do.
+serve_and_call() { # PORT SERVER... -- CLIENT...
+    local port=$1 server=() process status
+    shift
+    while [ "$1" != -- ]; do server+=("$1") && shift; done
+    timeout 300 "${server[@]}" &
+    process=$!
+    eventually is_listening_or_gone "$port" $process
+    timeout 300 "${@:2}"
+    status=$?
+    [ $status = 0 ] || kill $process
+    wait $process && return $status
+}
 
 kernel_complaints() { dmesg | grep -E 'WARNING:|BUG:|Oops|DMAR:.*fault' || echo none; }
 

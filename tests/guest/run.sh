@@ -70,7 +70,7 @@ start_nics() {
 }
 
 no_rule_was_broken() {
-    ! grep -h -e 'broke a rule' -e panicked "$results"/nic?.log | grep -vE -- "$expected_breaches"
+    ! grep -h -e 'broke a rule' -e 'not emulated' -e panicked "$results"/nic?.log | grep -vE -- "$expected_breaches"
 }
 
 # Call this in a subshell, so that one suite's settings do not reach the next.

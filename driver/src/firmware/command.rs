@@ -1,9 +1,9 @@
 //! A firmware command, before it is sent.
 
 use tagwire_hal::{Device, DmaBuffer};
-use tagwire_ring::codes::{access_register, any_state_to, opcode};
+use tagwire_ring::codes::{access_register, opcode};
 use tagwire_ring::ifc::{access_register_in, access_register_out, nop_in, nop_out};
-use tagwire_ring::{Field, PAGE};
+use tagwire_ring::{Field, PAGE, command};
 
 #[derive(Debug)]
 pub(crate) struct Command {
@@ -71,9 +71,6 @@ impl Command {
     }
 
     pub(crate) fn name(&self) -> &'static str {
-        match nop_in::OPCODE.get(&self.bytes) as u16 {
-            any_state_to::ERR_QP => "2ERR_QP",
-            other => opcode::name(other),
-        }
+        command::name(nop_in::OPCODE.get(&self.bytes) as u16)
     }
 }

@@ -1,10 +1,17 @@
 //! What the NIC says that it can do, which is no more than it does.
 
-use tagwire_ring::codes::{port_type, query_caps, status};
-use tagwire_ring::ifc::{cmd_hca_cap as cap, query_hca_cap_out, set_hca_cap_in};
+use tagwire_hal::MELLANOX;
+use tagwire_ring::codes::{atomic_op, caps, port_type, query_caps, status};
+use tagwire_ring::ifc::{
+    atomic_caps, cmd_hca_cap as cap, query_adapter_out, query_adapter_param_block as adapter,
+    query_hca_cap_out, set_hca_cap_in,
+};
 use tagwire_ring::{Field, PAGE_SHIFT};
 
-use super::{Reply, Stage, at_least, done, modifier, parameter, reply, require};
+use super::{
+    Reply, Stage, at_least, clear, done, emulated, modifier, nested, not_emulated, parameter,
+    require,
+};
 use crate::nic::Nic;
 
 pub(super) const LOG_MAX_OBJECTS: u32 = 18;
@@ -16,9 +23,35 @@ pub(super) const LOG_MAX_REPORTS: u32 = 22;
 pub(super) const LOG_MAX_READS: u32 = 4;
 pub(super) const LOG_MAX_MESSAGE: u32 = 30;
 pub(super) const MAX_RECEIVE_STRIDE: u32 = 512;
+/// A card's two send doorbells in a pair lie 256 bytes apart.
+const LOG_DOORBELL_PAIR: u32 = 9;
+const MELLANOX_OUI: u64 = 0x02c9;
+const BOARD: &[u8] = b"TAGWIRE_EMULATOR";
+
+/// Atomic operations are on eight bytes, and their results are in the host's byte order.
+const ATOMIC: [(Field, u64); 4] = [
+    (atomic_caps::ATOMIC_OPERATIONS, (atomic_op::CMP_SWAP | atomic_op::FETCH_ADD) as u64),
+    (atomic_caps::ATOMIC_SIZE_QP, 8),
+    (atomic_caps::ATOMIC_REQ_8B_ENDIANNESS_MODE, 1),
+    (atomic_caps::SUPPORTED_ATOMIC_REQ_8B_ENDIANNESS_MODE_1, 1),
+];
+
+/// The capabilities that a driver can set.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Choices {
+    pub(super) log_max_qps: u32,
+    /// Whether the port waits for the driver to bring it up.
+    pub(super) link_down: bool,
+}
+
+impl Default for Choices {
+    fn default() -> Self {
+        Self { log_max_qps: LOG_MAX_OBJECTS, link_down: false }
+    }
+}
 
 impl Nic {
-    fn capabilities(&self) -> Vec<(Field, u64)> {
+    fn capabilities(&self, choices: Choices) -> Vec<(Field, u64)> {
         let config = &self.config;
         let matches_tags = u32::from(config.tags > 0);
         let fields: [(Field, u32); _] = [
@@ -27,13 +60,26 @@ impl Nic {
             (cap::IB_VIRT, config.virtual_ports.into()),
             (cap::RC, 1),
             (cap::UD, 1),
+            (cap::XRC, 1),
+            (cap::ATOMIC, 1),
+            (cap::CQE_VERSION, 1),
+            (cap::CQ_OI, 1),
+            (cap::CQ_RESIZE, 1),
+            (cap::UMEM_UID_0, 1),
+            // So Linux gives each key its pages in a command, and not in a work request.
+            (cap::UMR_MODIFY_ENTITY_SIZE_DISABLED, 1),
+            (cap::DISABLE_LINK_UP, choices.link_down.into()),
+            (cap::LOG_BF_REG_SIZE, LOG_DOORBELL_PAIR),
             (cap::LOG_PG_SZ, PAGE_SHIFT),
             (cap::UAR_SZ, (crate::registers::BAR_LEN >> 20).ilog2()),
-            (cap::LOG_MAX_QP, LOG_MAX_OBJECTS),
+            (cap::LOG_MAX_QP, choices.log_max_qps),
             (cap::LOG_MAX_CQ, LOG_MAX_OBJECTS),
             (cap::LOG_MAX_MKEY, LOG_MAX_OBJECTS),
             (cap::LOG_MAX_PD, LOG_MAX_OBJECTS),
             (cap::LOG_MAX_RMP, LOG_MAX_OBJECTS),
+            (cap::LOG_MAX_SRQ, LOG_MAX_OBJECTS),
+            (cap::LOG_MAX_XRCD, LOG_MAX_OBJECTS),
+            (cap::LOG_MAX_UMEM, LOG_MAX_OBJECTS),
             (cap::LOG_MAX_EQ, LOG_MAX_EQS),
             (cap::LOG_MAX_QP_SZ, LOG_MAX_WORK),
             (cap::LOG_MAX_SRQ_SZ, LOG_MAX_WORK),
@@ -50,31 +96,54 @@ impl Nic {
             (cap::LOG_TAG_MATCHING_LIST_SZ, config.log_list_slots()),
             (cap::LOG_MAX_XRQ, matches_tags * LOG_MAX_OBJECTS),
         ];
-        fields
-            .map(|(field, value)| (field.within(query_hca_cap_out::CAPABILITY), value.into()))
-            .to_vec()
+        fields.map(|(field, value)| (field, value.into())).to_vec()
     }
 
     pub(super) fn query_capabilities(&mut self, input: &[u8]) -> Reply {
-        let general = matches!(modifier(input), query_caps::GET_MAX | query_caps::GET_CUR);
-        parameter(general, "only the general capabilities are emulated")?;
-        reply(query_hca_cap_out::BYTES, &self.capabilities())
+        let fields = match (modifier(input) >> 1, modifier(input) & 1) {
+            (caps::GENERAL_DEVICE, query_caps::GET_CUR) => self.capabilities(self.firmware.choices),
+            (caps::GENERAL_DEVICE, _) => self.capabilities(Choices::default()),
+            (caps::ATOMIC, _) => ATOMIC.to_vec(),
+            _ => return Err(not_emulated("this group of capabilities")),
+        };
+        // rdma-core's tests leave room for one group only, and not for the whole union.
+        let groups = query_hca_cap_out::CAPABILITY;
+        nested(groups.byte() + cap::BYTES, groups, &fields)
     }
 
-    /// Nothing that can be set is emulated, so the driver may only ask for what it has, or less.
+    /// Apart from its [`Choices`], the driver may only ask for what it has, or less.
     pub(super) fn set_capabilities(&mut self, input: &[u8]) -> Reply {
         at_least(input, set_hca_cap_in::BYTES)?;
-        parameter(modifier(input) == 0, "only the general capabilities are emulated")?;
-        require(
-            self.firmware.stage == Stage::Enabled,
-            status::BAD_SYS_STATE_ERR,
-            "it comes after INIT_HCA",
-        )?;
-        let within = self.capabilities().iter().all(|(field, most)| field.get(input) <= *most);
-        parameter(within, "it asks for more than the NIC has")?;
-        let caps = set_hca_cap_in::CAPABILITY.of(input);
-        let plain = !cap::CMDIF_CHECKSUM.is_set(caps) && !cap::LOG_UAR_PAGE_SZ.is_set(caps);
-        parameter(plain, "mailbox checksums and larger UAR pages are not emulated")?;
+        let in_time = self.firmware.stage == Stage::Enabled;
+        require(in_time, status::BAD_SYS_STATE_ERR, "it comes after INIT_HCA")?;
+        let asked = set_hca_cap_in::CAPABILITY.of(input);
+        match modifier(input) >> 1 {
+            caps::GENERAL_DEVICE => {
+                let most = self.capabilities(Choices { link_down: true, ..Choices::default() });
+                let within = most.iter().all(|(field, most)| field.get(asked) <= *most);
+                parameter(within, "it asks for more than the NIC has")?;
+                let plain = clear(asked, &[cap::CMDIF_CHECKSUM, cap::LOG_UAR_PAGE_SZ]);
+                emulated(plain, "mailbox checksums and larger UAR pages")?;
+                self.firmware.choices = Choices {
+                    log_max_qps: cap::LOG_MAX_QP.get32(asked),
+                    link_down: cap::DISABLE_LINK_UP.is_set(asked),
+                };
+            }
+            caps::ATOMIC => {
+                let host_order = atomic_caps::ATOMIC_REQ_8B_ENDIANNESS_MODE.get(asked) == 1;
+                emulated(host_order, "big-endian results of atomic operations")?;
+            }
+            _ => return Err(not_emulated("this group of capabilities")),
+        }
         done()
+    }
+
+    pub(super) fn query_adapter(&mut self, _: &[u8]) -> Reply {
+        let block = query_adapter_out::QUERY_ADAPTER_STRUCT;
+        let vendor =
+            [(adapter::IEEE_VENDOR_ID, MELLANOX_OUI), (adapter::VSD_VENDOR_ID, MELLANOX.into())];
+        let mut bytes = nested(query_adapter_out::BYTES, block, &vendor)?;
+        adapter::VSD_CONTD_PSID.within(block).of_mut(&mut bytes).copy_from_slice(BOARD);
+        Ok(bytes)
     }
 }

@@ -1,18 +1,22 @@
 //! Fetching commands from the command queue, and writing their replies.
 
 use tagwire_hal::{Access, Span};
-use tagwire_ring::codes::{opcode, status};
+use tagwire_ring::codes::{event, status};
 use tagwire_ring::command::{
-    Entry, INLINE, MAILBOX_ALIGN, MAILBOX_DATA, MailboxLink, Message, delivery,
+    self, Entry, INLINE, MAILBOX_ALIGN, MAILBOX_DATA, MailboxLink, Message, delivery,
 };
+use tagwire_ring::eqe::Event;
 use tagwire_ring::ifc::{cmd_if_box, cmd_queue_entry, nop_in, nop_out};
 
-use super::{Failure, LOG_COMMAND_STRIDE};
+use super::{Failure, LOG_COMMAND_STRIDE, require};
 use crate::host::{Memory, Tlb};
 use crate::nic::Nic;
 
 /// Room for the page list of a key over 8 GiB.
 const MAX_LEN: u32 = 16 << 20;
+
+/// How much of each command the trace shows: all of any context, but little of a page list.
+const TRACED: usize = 512;
 
 /// The data areas of a message's mailboxes, or the delivery status that says what is wrong.
 fn chain<'a>(
@@ -58,6 +62,8 @@ impl Nic {
                 .breach(format_args!("the command queue at {iova:#x} is not mapped"));
             return true;
         };
+        // The command that creates the queue for these events is polled for, and gets none.
+        let announced = self.transport.host.subscriber(event::CMD).is_some();
         match self.deliver(&bytes) {
             Ok(Some(inline)) => cmd_queue_entry::COMMAND_OUTPUT_INLINE_DATA
                 .of_mut(&mut bytes)
@@ -75,6 +81,9 @@ impl Nic {
         }
         cmd_queue_entry::OWNERSHIP.set(&mut bytes, false);
         self.entry(iova).inspect(|span| span.publish(0, &bytes));
+        if announced {
+            self.transport.host.raise(Event::Commands(1 << slot));
+        }
         true
     }
 
@@ -107,13 +116,27 @@ impl Nic {
         chain(memory, &entry.output, entry.token, Access::ReadWrite)?;
 
         let room = entry.output.len as usize;
-        let mut reply = match self.execute(&input, room) {
-            Ok(reply) if reply.len() <= room => reply,
-            Ok(_) => self.refuse(&input, status::BAD_OUTP_LEN_ERR, "its reply does not fit"),
-            Err(Failure::Wrong(status, why)) => self.refuse(&input, status, why),
+        let code = nop_in::OPCODE.get(&input) as u16;
+        let outcome = self.execute(&input, room).and_then(|reply| {
+            require(reply.len() <= room, status::BAD_OUTP_LEN_ERR, "its reply does not fit")
+                .map(|()| reply)
+        });
+        let (host, name) =
+            (&mut self.transport.host, || format!("{} ({code:#x})", command::name(code)));
+        let mut reply = match outcome {
+            Ok(reply) => reply,
+            Err(Failure::Wrong(status, why)) => {
+                host.breach(format_args!("command {} is refused: {why}", name()));
+                refusal(status, why)
+            }
+            Err(Failure::NotEmulated(status, missing)) => {
+                host.lack(format_args!("{missing}, so {} is refused", name()));
+                refusal(status, missing)
+            }
             Err(Failure::Denied(status)) => vec![status],
             Err(Failure::NeedsPages) => return Ok(None),
         };
+        log::trace!("command {} {}", command::name(code), hex(&input[..input.len().min(TRACED)]));
         reply.resize(room.max(INLINE), 0);
         let (inline, rest) = reply.split_first_chunk().ok_or(delivery::DESCRIPTOR)?;
         let mailboxes =
@@ -124,16 +147,16 @@ impl Nic {
             .for_each(|(mailbox, data)| mailbox.write(0, data));
         Ok(Some(*inline))
     }
+}
 
-    fn refuse(&mut self, input: &[u8], status: u8, why: &str) -> Vec<u8> {
-        let code = nop_in::OPCODE.get(input) as u16;
-        self.transport
-            .host
-            .breach(format_args!("command {} ({code:#x}) is refused: {why}", opcode::name(code)));
-        let mut reply = vec![0; nop_out::BYTES];
-        nop_out::STATUS.set(&mut reply, status);
-        // Like firmware's, the syndrome tells one check from another and means nothing else.
-        nop_out::SYNDROME.set(&mut reply, crc32fast::hash(why.as_bytes()) >> 8);
-        reply
-    }
+fn refusal(status: u8, why: &str) -> Vec<u8> {
+    let mut reply = vec![0; nop_out::BYTES];
+    nop_out::STATUS.set(&mut reply, status);
+    // Like firmware's, the syndrome tells one check from another and means nothing else.
+    nop_out::SYNDROME.set(&mut reply, crc32fast::hash(why.as_bytes()) >> 8);
+    reply
+}
+
+fn hex(bytes: &[u8]) -> String {
+    bytes.iter().map(|byte| format!("{byte:02x}")).collect()
 }

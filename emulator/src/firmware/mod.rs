@@ -1,17 +1,27 @@
 //! Firmware: the state that commands change, and which command does what.
 
+mod agent;
 mod capabilities;
+mod keys;
 mod mailboxes;
 mod objects;
 mod pages;
+mod placement;
 mod port;
 mod queue_pairs;
+mod reports;
+mod shared_queues;
+mod transitions;
+
+use std::sync::Arc;
 
 use tagwire_ring::Field;
 use tagwire_ring::codes::{any_state_to, opcode, status};
 use tagwire_ring::ifc::{nop_in, nop_out, query_issi_out, set_issi_in};
 
+use self::capabilities::Choices;
 use self::pages::Pages;
+use self::placement::Region;
 use crate::nic::Nic;
 use crate::table::Table;
 
@@ -39,10 +49,16 @@ pub(crate) struct Firmware {
     pub(crate) heartbeats: u32,
     stage: Stage,
     issi: u32,
+    choices: Choices,
     port_is_up: bool,
+    /// What the driver has written of the node, if it has.
+    description: Option<Vec<u8>>,
     pages: Pages,
     uars: Table<(), FIRST_UAR>,
     domains: Table<(), 0x20>,
+    xrc_domains: Table<(), 0x30>,
+    /// Each ring that lies in a region has a reference to it.
+    regions: Table<Arc<Region>, 0x50>,
 }
 
 /// Why a command did not succeed.
@@ -50,6 +66,8 @@ pub(crate) struct Firmware {
 enum Failure {
     /// The driver is at fault: the status to answer, and what it did.
     Wrong(u8, &'static str),
+    /// A card might grant it. The status to answer, and what is missing here.
+    NotEmulated(u8, &'static str),
     /// A correct command that this NIC cannot grant, with its status.
     Denied(u8),
     /// It is to be tried again when the driver has answered for pages.
@@ -64,6 +82,31 @@ fn require(holds: bool, status: u8, otherwise: &'static str) -> Result<(), Failu
 
 fn parameter(holds: bool, otherwise: &'static str) -> Result<(), Failure> {
     require(holds, status::BAD_PARAM_ERR, otherwise)
+}
+
+fn emulated(holds: bool, missing: &'static str) -> Result<(), Failure> {
+    if holds { Ok(()) } else { Err(not_emulated(missing)) }
+}
+
+fn not_emulated(missing: &'static str) -> Failure {
+    Failure::NotEmulated(status::BAD_PARAM_ERR, missing)
+}
+
+fn known<T>(object: Option<T>, otherwise: &'static str) -> Result<T, Failure> {
+    object.ok_or(Failure::Wrong(status::BAD_RES_ERR, otherwise))
+}
+
+fn unused(in_use: bool) -> Result<(), Failure> {
+    require(!in_use, status::BAD_RES_STATE_ERR, "another object still uses it")
+}
+
+fn below_limit(count: usize, log_limit: u32) -> Result<(), Failure> {
+    if count < 1 << log_limit { Ok(()) } else { Err(Failure::Denied(status::LIM_ERR)) }
+}
+
+/// Whether none of these `fields` is set in `layout`.
+fn clear(layout: &[u8], fields: &[Field]) -> bool {
+    !fields.iter().any(|field| field.is_set(layout))
 }
 
 fn at_least(input: &[u8], len: usize) -> Result<(), Failure> {
@@ -85,6 +128,13 @@ fn reply(len: usize, fields: &[(Field, u64)]) -> Reply {
     Ok(bytes)
 }
 
+/// A reply of `len` bytes whose fields all lie within `outer`.
+fn nested(len: usize, outer: Field, fields: &[(Field, u64)]) -> Reply {
+    let fields: Vec<_> =
+        fields.iter().map(|&(field, value)| (field.within(outer), value)).collect();
+    reply(len, &fields)
+}
+
 fn created(field: Field, number: u32) -> Reply {
     reply(nop_out::BYTES, &[(field, number.into())])
 }
@@ -102,8 +152,9 @@ impl Firmware {
 impl Nic {
     /// How many objects the driver has created and not destroyed.
     pub(crate) fn objects(&self) -> usize {
-        let (host, firmware) = (&self.transport.host, &self.firmware);
-        self.objects_in_pages() + host.eqs.len() + firmware.uars.len() + firmware.domains.len()
+        let Firmware { uars, domains, xrc_domains, regions, .. } = &self.firmware;
+        let simple = uars.len() + domains.len() + xrc_domains.len() + regions.len();
+        self.objects_in_pages() + self.transport.host.eqs.len() + simple
     }
 
     fn execute(&mut self, input: &[u8], reply_room: usize) -> Reply {
@@ -123,30 +174,49 @@ impl Nic {
             opcode::SET_HCA_CAP => (Stage::Enabled, Self::set_capabilities),
             opcode::INIT_HCA => (Stage::Enabled, Self::initialise),
             opcode::TEARDOWN_HCA => (Stage::Running, Self::tear_down),
+            opcode::QUERY_ADAPTER => (Stage::Running, Self::query_adapter),
             opcode::QUERY_HCA_VPORT_CONTEXT => (Stage::Running, Self::query_virtual_port),
             opcode::QUERY_HCA_VPORT_GID => (Stage::Running, Self::query_gid),
+            opcode::QUERY_HCA_VPORT_PKEY => (Stage::Running, Self::query_partition),
             opcode::MAD_IFC => (Stage::Running, Self::query_agent),
             opcode::ALLOC_UAR => (Stage::Running, Self::allocate_uar),
             opcode::DEALLOC_UAR => (Stage::Running, Self::free_uar),
             opcode::ALLOC_PD => (Stage::Running, Self::allocate_domain),
             opcode::DEALLOC_PD => (Stage::Running, Self::free_domain),
+            opcode::ALLOC_XRCD => (Stage::Running, Self::allocate_xrc_domain),
+            opcode::DEALLOC_XRCD => (Stage::Running, Self::free_xrc_domain),
+            opcode::CREATE_UMEM => (Stage::Running, Self::create_region),
+            opcode::DESTROY_UMEM => (Stage::Running, Self::destroy_region),
             opcode::CREATE_EQ => (Stage::Running, Self::create_eq),
             opcode::DESTROY_EQ => (Stage::Running, Self::destroy_eq),
             opcode::CREATE_CQ => (Stage::Running, Self::create_cq),
+            opcode::MODIFY_CQ => (Stage::Running, Self::resize_cq),
             opcode::DESTROY_CQ => (Stage::Running, Self::destroy_cq),
             opcode::CREATE_MKEY => (Stage::Running, Self::create_key),
             opcode::DESTROY_MKEY => (Stage::Running, Self::destroy_key),
             opcode::CREATE_RMP => (Stage::Running, Self::create_rmp),
+            opcode::MODIFY_RMP => (Stage::Running, Self::arm_rmp),
+            opcode::QUERY_RMP => (Stage::Running, Self::query_rmp),
             opcode::DESTROY_RMP => (Stage::Running, Self::destroy_rmp),
             opcode::CREATE_XRQ => (Stage::Running, Self::create_xrq),
+            opcode::ARM_RQ => (Stage::Running, Self::arm_xrq),
+            opcode::QUERY_XRQ => (Stage::Running, Self::query_xrq),
             opcode::DESTROY_XRQ => (Stage::Running, Self::destroy_xrq),
+            opcode::CREATE_XRC_SRQ => (Stage::Running, Self::create_xrc_queue),
+            opcode::ARM_XRC_SRQ => (Stage::Running, Self::arm_xrc_queue),
+            opcode::QUERY_XRC_SRQ => (Stage::Running, Self::query_xrc_queue),
+            opcode::DESTROY_XRC_SRQ => (Stage::Running, Self::destroy_xrc_queue),
             opcode::CREATE_QP => (Stage::Running, Self::create_qp),
+            opcode::QUERY_QP => (Stage::Running, Self::query_qp),
             opcode::DESTROY_QP => (Stage::Running, Self::destroy_qp),
-            opcode::RST2INIT_QP => (Stage::Running, Self::initialise_qp),
-            opcode::INIT2RTR_QP => (Stage::Running, Self::make_qp_receive),
-            opcode::RTR2RTS_QP => (Stage::Running, Self::make_qp_send),
+            opcode::RST2INIT_QP
+            | opcode::INIT2INIT_QP
+            | opcode::INIT2RTR_QP
+            | opcode::RTR2RTS_QP
+            | opcode::RTS2RTS_QP => (Stage::Running, Self::advance_qp),
             any_state_to::ERR_QP => (Stage::Running, Self::fail_qp),
-            _ => return Err(Failure::Wrong(status::BAD_OP_ERR, "it is not emulated")),
+            any_state_to::RST_QP => (Stage::Running, Self::reset_qp),
+            _ => return Err(Failure::NotEmulated(status::BAD_OP_ERR, "this command")),
         };
         require(self.firmware.stage >= stage, status::BAD_SYS_STATE_ERR, "it comes too early")?;
         handler(self, input)
@@ -160,7 +230,7 @@ impl Nic {
     fn disable(&mut self, _: &[u8]) -> Reply {
         let idle = self.firmware.stage == Stage::Enabled && self.firmware.pages.held() == 0;
         require(idle, status::BAD_SYS_STATE_ERR, "firmware still runs, or still has pages")?;
-        (self.firmware.stage, self.firmware.issi) = (Stage::Disabled, 0);
+        (self.firmware.stage, self.firmware.issi, self.firmware.choices) = Default::default();
         done()
     }
 
@@ -184,7 +254,7 @@ impl Nic {
             "start-up pages are missing",
         )?;
         self.firmware.stage = Stage::Running;
-        self.firmware.port_is_up = self.config.virtual_function;
+        self.firmware.port_is_up = self.config.virtual_function || !self.firmware.choices.link_down;
         done()
     }
 
@@ -193,7 +263,9 @@ impl Nic {
             self.transport.host.breach(format_args!("TEARDOWN_HCA left {left} objects behind"));
         }
         self.forget_objects();
-        (self.firmware.uars, self.firmware.domains) = Default::default();
+        let firmware = &mut self.firmware;
+        (firmware.uars, firmware.domains, firmware.xrc_domains, firmware.regions) =
+            Default::default();
         self.firmware.stage = Stage::Enabled;
         done()
     }

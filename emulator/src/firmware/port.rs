@@ -1,34 +1,38 @@
 //! What firmware says of the port.
 
 use tagwire_ring::Field;
-use tagwire_ring::codes::{access_register, port_admin, port_state, qp, register, status};
-use tagwire_ring::command::mad;
+use tagwire_ring::codes::{access_register, port_admin, port_change, port_state, register, status};
+use tagwire_ring::eqe::Event;
 use tagwire_ring::ifc::{
-    access_register_in, access_register_out, hca_vport_context as vport, mad_ifc_in, mad_ifc_out,
-    paos_reg, pmtu_reg, query_hca_vport_context_out, query_hca_vport_gid_in,
-    query_hca_vport_gid_out,
+    access_register_in, access_register_out, hca_vport_context as vport, paos_reg, pkey, pmtu_reg,
+    ptys_reg, pvlc_reg, query_hca_vport_context_out, query_hca_vport_gid_in,
+    query_hca_vport_gid_out, query_hca_vport_pkey_in, query_hca_vport_pkey_out, set_node_in,
 };
 
-use super::{Failure, Reply, at_least, modifier, parameter, reply, require};
+use super::{
+    Failure, Reply, Stage, at_least, emulated, modifier, nested, not_emulated, parameter, reply,
+    require,
+};
 use crate::nic::Nic;
 
 pub(super) const PORT: u64 = 1;
 const MTU: u64 = 4096;
 const PHYSICAL_LINK_UP: u64 = 5;
 const PHYSICAL_DISABLED: u64 = 3;
-const REGISTER_LEN: usize = 16;
-
-/// A reply of `len` bytes whose fields all lie within `outer`.
-fn nested(len: usize, outer: Field, fields: &[(Field, u64)]) -> Reply {
-    reply(
-        len,
-        &fields.iter().map(|&(field, value)| (field.within(outer), value)).collect::<Vec<_>>(),
-    )
-}
+const SHORTEST_REGISTER: usize = 16;
+/// The codes for four lanes of EDR, and for one virtual lane.
+const WIDTH: u64 = 1 << 2;
+const SPEED: u64 = 1 << 5;
+const LANES: u64 = 1;
+const DESCRIPTION: &[u8] = b"tagwire emulated ConnectX-5";
+/// The smallest tables that the capabilities can describe. Each has one entry in use.
+const GIDS: u64 = 8;
+const PARTITIONS: u64 = 128;
+const DEFAULT_PARTITION: u64 = 0xffff;
 
 impl Nic {
     /// The port's logical state, its LID once it has one, and the halves of its GID.
-    fn port_facts(&self) -> [u64; 4] {
+    pub(super) fn port_facts(&self) -> [u64; 4] {
         let state = match (self.firmware.port_is_up, self.config.managed) {
             (false, _) => port_state::DOWN,
             (true, false) => port_state::INIT,
@@ -40,29 +44,37 @@ impl Nic {
     }
 
     pub(super) fn access_register(&mut self, input: &[u8]) -> Reply {
-        at_least(input, access_register_in::BYTES + REGISTER_LEN)?;
+        at_least(input, access_register_in::BYTES + SHORTEST_REGISTER)?;
         let data = access_register_in::REGISTER_DATA.of(input);
         let write = modifier(input) == access_register::WRITE;
-        let fields = match access_register_in::REGISTER_ID.get(input) as u16 {
-            // It concerns only atomics, which are not advertised.
-            register::HOST_ENDIANNESS => Vec::new(),
-            register::PAOS => self.access_admin_state(data, write)?,
-            register::PMTU => {
-                parameter(
-                    pmtu_reg::LOCAL_PORT.get(data) == PORT && !write,
-                    "only port 1's MTU can be read",
-                )?;
-                [pmtu_reg::MAX_MTU, pmtu_reg::ADMIN_MTU, pmtu_reg::OPER_MTU]
-                    .map(|field| (field, MTU))
-                    .to_vec()
-            }
-            _ => return Err(Failure::Wrong(status::BAD_PARAM_ERR, "the register is not emulated")),
+        let fixed = |port: Field, fields: &[(Field, u64)]| {
+            parameter(port.get(data) == PORT, "there is only port 1")?;
+            emulated(!write, "a change to the link").map(|()| [fields, &[(port, PORT)]].concat())
         };
-        nested(
-            access_register_out::BYTES + REGISTER_LEN,
-            access_register_out::REGISTER_DATA,
-            &fields,
-        )
+        let (len, fields) = match access_register_in::REGISTER_ID.get(input) as u16 {
+            register::HOST_ENDIANNESS => {
+                let ours = u8::from(cfg!(target_endian = "big")) << 7;
+                emulated(!write || data[0] == ours, "a host of the other byte order")?;
+                (SHORTEST_REGISTER, vec![(Field { offset: 0, width: 8 }, ours.into())])
+            }
+            register::NODE_DESC => return self.access_description(data, write),
+            register::PAOS => (paos_reg::BYTES, self.access_admin_state(data, write)?),
+            register::PMTU => {
+                let mtus = [pmtu_reg::MAX_MTU, pmtu_reg::ADMIN_MTU, pmtu_reg::OPER_MTU];
+                (pmtu_reg::BYTES, fixed(pmtu_reg::LOCAL_PORT, &mtus.map(|field| (field, MTU)))?)
+            }
+            register::PTYS => {
+                let link =
+                    [(ptys_reg::IB_LINK_WIDTH_OPER, WIDTH), (ptys_reg::IB_PROTO_OPER, SPEED)];
+                (ptys_reg::BYTES, fixed(ptys_reg::LOCAL_PORT, &link)?)
+            }
+            register::PVLC => {
+                let lanes = [(pvlc_reg::VL_HW_CAP, LANES), (pvlc_reg::VL_OPERATIONAL, LANES)];
+                (pvlc_reg::BYTES, fixed(pvlc_reg::LOCAL_PORT, &lanes)?)
+            }
+            _ => return Err(not_emulated("this register")),
+        };
+        nested(access_register_out::BYTES + len, access_register_out::REGISTER_DATA, &fields)
     }
 
     fn access_admin_state(
@@ -75,8 +87,7 @@ impl Nic {
             return Err(Failure::Denied(status::BAD_OP_ERR));
         }
         if write && paos_reg::ASE.is_set(data) {
-            self.firmware.port_is_up =
-                paos_reg::ADMIN_STATUS.get(data) == u64::from(port_admin::UP);
+            self.set_port(paos_reg::ADMIN_STATUS.get(data) == u64::from(port_admin::UP));
         }
         let state = if self.firmware.port_is_up { port_admin::UP } else { port_admin::DOWN }.into();
         Ok(vec![
@@ -84,6 +95,26 @@ impl Nic {
             (paos_reg::ADMIN_STATUS, state),
             (paos_reg::OPER_STATUS, state),
         ])
+    }
+
+    fn set_port(&mut self, up: bool) {
+        let changed = std::mem::replace(&mut self.firmware.port_is_up, up) != up;
+        if changed && self.firmware.stage == Stage::Running {
+            self.transport.host.raise(Event::Port(match (up, self.config.managed) {
+                (false, _) => port_change::DOWN,
+                (true, false) => port_change::INITIALIZED,
+                (true, true) => port_change::ACTIVE,
+            }));
+        }
+    }
+
+    fn access_description(&mut self, data: &[u8], write: bool) -> Reply {
+        if write {
+            self.firmware.description = Some(set_node_in::NODE_DESCRIPTION.of(data).to_vec());
+        }
+        let mut bytes = vec![0; access_register_out::BYTES];
+        bytes.extend(self.firmware.description.as_deref().unwrap_or(DESCRIPTION));
+        Ok(bytes)
     }
 
     fn require_virtual_ports(&self) -> Result<(), Failure> {
@@ -101,6 +132,7 @@ impl Nic {
             (vport::VPORT_STATE, state),
             (vport::PORT_GUID, guid),
             (vport::NODE_GUID, guid),
+            (vport::SYSTEM_IMAGE_GUID, guid),
             (vport::LID, lid),
         ];
         nested(
@@ -112,33 +144,23 @@ impl Nic {
 
     pub(super) fn query_gid(&mut self, input: &[u8]) -> Reply {
         self.require_virtual_ports()?;
-        parameter(!query_hca_vport_gid_in::GID_INDEX.is_set(input), "there is only GID 0")?;
+        let index = query_hca_vport_gid_in::GID_INDEX.get(input);
+        parameter(index < GIDS, "it is past the end of the table")?;
         let mut bytes =
             reply(query_hca_vport_gid_out::BYTES, &[(query_hca_vport_gid_out::GIDS_NUM, 1)])?;
-        bytes.extend(self.port.gid());
+        bytes.extend(if index == 0 { self.port.gid() } else { [0; 16] });
         Ok(bytes)
     }
 
-    pub(super) fn query_agent(&mut self, input: &[u8]) -> Reply {
-        at_least(input, mad_ifc_in::BYTES)?;
-        let request = mad_ifc_in::MAD.of(input);
-        let is_get = mad_ifc_in::PORT.get(input) == PORT && mad::KIND.get32(request) == mad::GET;
-        parameter(is_get, "only a Get on port 1 is emulated")?;
-        let [state, lid, prefix, guid] = self.port_facts();
-        let attribute = mad::ATTRIBUTE.get(request);
-        let mut fields = vec![(mad::KIND, mad::RESPONSE.into()), (mad::ATTRIBUTE, attribute)];
-        match attribute as u16 {
-            mad::NODE_INFO => fields.push((mad::PORT_GUID, guid)),
-            mad::PORT_INFO => fields.extend([
-                (mad::GID_PREFIX, prefix),
-                (mad::LID, lid),
-                (mad::PORT_STATE, state),
-                (mad::NEIGHBOUR_MTU, qp::MTU_4K_BYTES.into()),
-            ]),
-            _ => {
-                return Err(Failure::Wrong(status::BAD_PARAM_ERR, "the attribute is not emulated"));
-            }
-        }
-        nested(mad_ifc_out::BYTES, mad_ifc_out::RESPONSE_MAD_PACKET, &fields)
+    pub(super) fn query_partition(&mut self, input: &[u8]) -> Reply {
+        self.require_virtual_ports()?;
+        let index = query_hca_vport_pkey_in::PKEY_INDEX.get(input);
+        parameter(index < PARTITIONS, "it is past the end of the table")?;
+        let key = (pkey::PKEY, if index == 0 { DEFAULT_PARTITION } else { 0 });
+        nested(
+            query_hca_vport_pkey_out::BYTES + pkey::BYTES,
+            query_hca_vport_pkey_out::PKEY,
+            &[key],
+        )
     }
 }

@@ -1,18 +1,20 @@
 //! Memory keys, and payload moved through them.
 
 use tagwire_hal::{Access, Span};
-use tagwire_ring::codes::page_right;
-use tagwire_ring::wqe::{DataSegment, Piece, Pieces};
+use tagwire_ring::codes::{key_mask, key_right, page_right};
+use tagwire_ring::wqe::{DataSegment, KeyChange, Piece, Pieces};
 
 use super::{Fault, Host, Tlb};
 
 /// What an access needs a key to allow.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[repr(u8)]
 pub(crate) enum Right {
-    LocalRead,
-    LocalWrite,
-    RemoteRead,
-    RemoteWrite,
+    LocalRead = key_right::LOCAL_READ,
+    LocalWrite = key_right::LOCAL_WRITE,
+    RemoteRead = key_right::REMOTE_READ,
+    RemoteWrite = key_right::REMOTE_WRITE,
+    Atomic = key_right::ATOMIC,
 }
 
 impl Right {
@@ -20,7 +22,7 @@ impl Right {
     fn access(self) -> Access {
         match self {
             Self::LocalRead | Self::RemoteRead => Access::Read,
-            Self::LocalWrite | Self::RemoteWrite => Access::ReadWrite,
+            Self::LocalWrite | Self::RemoteWrite | Self::Atomic => Access::ReadWrite,
         }
     }
 
@@ -38,8 +40,10 @@ impl Right {
 pub(crate) struct Key {
     pub(crate) variant: u8,
     pub(crate) domain: u32,
-    /// Indexed by [`Right`].
-    pub(crate) rights: [bool; 4],
+    /// A bit for each [`Right`].
+    pub(crate) rights: u8,
+    /// Whether a work request may change it.
+    pub(crate) changeable: bool,
     pub(crate) start: u64,
     pub(crate) len: u64,
     /// Without a table, addresses are IOVAs.
@@ -65,6 +69,32 @@ impl Key {
         let needed = if access == Access::Read { page_right::READ } else { page_right::WRITE };
         let offset = address % page;
         (entry & needed != 0).then_some(((entry & !(page - 1)) + offset, (page - offset) as usize))
+    }
+}
+
+impl Host {
+    /// Gives a key other rights or another domain, or says why not.
+    pub(crate) fn change_key(&mut self, change: KeyChange) -> Result<(), &'static str> {
+        const RIGHTS: [(u64, Right); 5] = [
+            (key_mask::LR, Right::LocalRead),
+            (key_mask::LW, Right::LocalWrite),
+            (key_mask::RR, Right::RemoteRead),
+            (key_mask::RW, Right::RemoteWrite),
+            (key_mask::A, Right::Atomic),
+        ];
+        if RIGHTS.iter().fold(change.mask & !key_mask::PD, |left, (bit, _)| left & !bit) != 0 {
+            return Err("only a key's rights and domain can be changed");
+        }
+        let key = self.keys.get_mut(change.key >> 8);
+        let key = key.filter(|key| key.variant == change.key as u8 && key.changeable);
+        let key = key.ok_or("the key does not exist, or may not be changed")?;
+        let chosen = RIGHTS.iter().filter(|(bit, _)| change.mask & bit != 0);
+        let bits = chosen.fold(0, |bits, (_, right)| bits | *right as u8);
+        key.rights = key.rights & !bits | change.rights & bits;
+        if change.mask & key_mask::PD != 0 {
+            key.domain = change.domain;
+        }
+        Ok(())
     }
 }
 
@@ -95,7 +125,7 @@ impl Accessor {
         let end = address.checked_sub(found.start).and_then(|offset| offset.checked_add(len));
         if found.domain != self.domain {
             Err(Fault::Key(key, "belongs to another protection domain"))
-        } else if !found.rights[right as usize] {
+        } else if found.rights & right as u8 == 0 {
             Err(Fault::Key(key, "lacks the right"))
         } else if end.is_none_or(|end| end > found.len) {
             Err(Fault::Key(key, "does not cover the bytes"))
@@ -144,6 +174,23 @@ impl Accessor {
             done += memory.size();
         }
         Ok(())
+    }
+
+    /// Replaces the aligned word at `address` with `change` of it, and gives the old one.
+    pub(crate) fn update(
+        &self,
+        host: &Host,
+        key: u32,
+        address: u64,
+        change: impl FnOnce(u64) -> u64,
+    ) -> Result<u64, Fault> {
+        let found = self.check(host, key, Right::Atomic, address, 8)?;
+        let run = found.translate(address, Access::ReadWrite);
+        let (iova, _) = run.ok_or(Fault::Key(key, "has a page without the right"))?;
+        let word = host.memory.exact(&self.tlb, iova, 8, Access::ReadWrite)?;
+        let old = word.load(0);
+        word.store(0, &change(old));
+        Ok(old)
     }
 
     /// Fills `wire` from a work request's pieces, `skip` bytes in.

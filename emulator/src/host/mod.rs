@@ -9,7 +9,7 @@ use std::fmt;
 
 pub(crate) use keys::{Accessor, Key, PageTable, Right};
 pub(crate) use memory::{Fault, Memory, Tlb};
-pub(crate) use reports::{Cq, Eq, ReportRing};
+pub(crate) use reports::{Cq, Eq, LOG_REPORT, ReportRing};
 pub(crate) use ring::{Placement, Ring};
 
 use crate::table::Table;
@@ -36,6 +36,13 @@ impl Host {
     pub(crate) fn breach(&mut self, what: fmt::Arguments<'_>) {
         self.breaches += 1;
         log::warn!("the driver broke a rule: {what}");
+    }
+
+    /// Records a request that a card might grant, but that this model cannot.
+    #[cold]
+    pub(crate) fn lack(&mut self, what: fmt::Arguments<'_>) {
+        self.breaches += 1;
+        log::warn!("not emulated: {what}");
     }
 
     /// Forgets all that a function-level reset does, which leaves the IOMMU alone.

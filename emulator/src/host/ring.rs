@@ -1,18 +1,24 @@
 //! A ring in host memory, behind a page list, with its doorbell record.
 
+use std::fmt::Debug;
+use std::sync::Arc;
+
 use tagwire_hal::{Access, Span, barrier};
-use tagwire_ring::PAGE_SHIFT;
 
 use super::{Fault, Memory, Tlb};
 
-/// A ring's place in host memory, as a create command gives it.
-pub(crate) struct Placement<Pages> {
-    pub(crate) pages: Pages,
-    /// Relative to 4 KiB.
-    pub(crate) log_page_size: u32,
-    /// In sixty-fourths of a page.
-    pub(crate) page_offset: u32,
+/// Keeps firmware from destroying a registered region.
+type Hold = Arc<dyn Debug + Send + Sync>;
+
+/// A ring's place in host memory.
+pub(crate) struct Placement {
+    pub(crate) pages: Vec<u64>,
+    /// The base-2 logarithm of a page's size.
+    pub(crate) shift: u32,
+    /// Bytes of the first page that come before the ring.
+    pub(crate) skip: usize,
     pub(crate) record: u64,
+    pub(crate) regions: Vec<Hold>,
 }
 
 #[derive(Clone, Debug)]
@@ -25,32 +31,35 @@ pub(crate) struct Ring {
     record: u64,
     tlb: Tlb,
     record_tlb: Tlb,
+    regions: Vec<Hold>,
 }
 
 impl Ring {
     /// A ring of `len` bytes, or what is wrong with its placement.
-    pub(crate) fn new(
-        placement: Placement<impl Iterator<Item = u64>>,
-        len: usize,
-    ) -> Result<Self, &'static str> {
-        let shift = PAGE_SHIFT + placement.log_page_size;
-        let skip = (placement.page_offset as usize) << (shift - 6);
+    pub(crate) fn new(placement: Placement, len: usize) -> Result<Self, &'static str> {
+        let Placement { mut pages, shift, skip, record, regions } = placement;
         let count = if len == 0 { 0 } else { (skip + len).div_ceil(1 << shift) };
-        let pages: Vec<u64> = placement.pages.take(count).collect();
+        pages.truncate(count);
         if pages.len() < count {
             return Err("its page list is shorter than its ring");
         }
-        if pages.iter().any(|page| !page.is_multiple_of(1 << shift)) {
-            return Err("a page of its ring is misaligned");
+        if pages.iter().any(|page| !page.is_multiple_of(1 << shift)) || !skip.is_multiple_of(64) {
+            return Err("its ring is misaligned");
         }
-        if !placement.record.is_multiple_of(8) {
+        if !record.is_multiple_of(8) {
             return Err("its doorbell record is misaligned");
         }
         let (tlb, record_tlb) = Default::default();
         let in_a_row =
             pages.windows(2).all(|pair| pair[0].checked_add(1 << shift) == Some(pair[1]));
         let contiguous = pages.first().filter(|_| in_a_row).map(|first| first + skip as u64);
-        Ok(Self { contiguous, pages, shift, skip, record: placement.record, tlb, record_tlb })
+        Ok(Self { contiguous, pages, shift, skip, record, tlb, record_tlb, regions })
+    }
+
+    /// Moves to the pages of `other`, but keeps its own doorbell record.
+    pub(crate) fn move_to(&mut self, mut other: Self) {
+        other.regions.append(&mut self.regions);
+        *self = Self { record: self.record, ..other };
     }
 
     /// An aligned entry of at most 64 bytes, inside the ring.

@@ -1,13 +1,16 @@
 //! Taking a queue pair to the error state, with nothing left unanswered.
 
+use std::time::Duration;
+
 use tagwire_ring::codes::syndrome;
 use tagwire_ring::cqe::{Outcome, Route, Stage};
 use tagwire_ring::eqe::Event;
 
 use super::qp::Landing;
-use super::responder::buffers_of;
-use super::{Buffers, Qp, Source, State, Transport};
+use super::{Buffers, Qp, Source, State, Timer, Transport};
 use crate::wire::{Header, Kind};
+
+const FLUSH_EVERY: Duration = Duration::from_millis(10);
 
 impl Transport {
     /// Fails a queue pair. Its oldest unfinished request gets `why`, and all else is flushed.
@@ -20,18 +23,34 @@ impl Transport {
         self.flush_requests(qp, why);
         self.abandon_landing(qp, syndrome::WR_FLUSH_ERR);
         self.abort_responses(qp, syndrome::TRANSPORT_RETRY_EXC_ERR);
-        match &mut qp.buffers {
-            Buffers::None => {}
-            Buffers::Shared(_) => drop(self.host.raise(Event::LastWqe(qp.number))),
-            Buffers::Own(queue) => {
-                let posted = std::iter::from_fn(|| queue.take(&self.host.memory).ok().flatten());
-                for counter in posted.take(1 << 16).collect::<Vec<_>>() {
-                    let outcome =
-                        Outcome::ReceiveFailed { counter, syndrome: syndrome::WR_FLUSH_ERR };
-                    self.host.complete(qp.receive_cq, qp.cqe(outcome));
-                }
-            }
+        if qp.shared_queue().is_some() {
+            self.host.raise(Event::LastWqe(qp.number));
         }
+        self.flush_receives(qp);
+    }
+
+    /// Returns the buffers in a failed queue pair's own ring. No doorbell
+    /// announces more of them, so it looks again after a while.
+    pub(crate) fn flush_receives(&mut self, qp: &mut Qp) {
+        let Buffers::Own(queue) = &mut qp.buffers else { return };
+        let posted = std::iter::from_fn(|| queue.take(&self.host.memory).ok().flatten());
+        for counter in posted.take(1 << 16).collect::<Vec<_>>() {
+            let outcome = Outcome::ReceiveFailed { counter, syndrome: syndrome::WR_FLUSH_ERR };
+            self.host.complete(qp.inbox.cqn, qp.cqe(outcome));
+        }
+        let due = self.clock.now() + FLUSH_EVERY;
+        self.timers.push(Timer { due, qpn: qp.number, epoch: qp.epoch });
+    }
+
+    /// Takes a queue pair back to the reset state. What it was doing gets no completions.
+    pub(crate) fn reset(&mut self, qp: &mut Qp) {
+        self.abort_responses(qp, syndrome::TRANSPORT_RETRY_EXC_ERR);
+        qp.send.rewind();
+        if let Buffers::Own(queue) = &mut qp.buffers {
+            queue.rewind();
+        }
+        (qp.state, qp.epoch) = (State::Reset, self.new_epoch());
+        (qp.link, qp.landing, qp.backing_off, qp.retries_used) = Default::default();
     }
 
     /// Fails a queue pair for a reason that no request is to blame for, so an event reports it.
@@ -74,12 +93,8 @@ impl Transport {
                 {
                     list.delivered = list.delivered.wrapping_sub(1);
                 }
-                if let Some((_, cqn)) =
-                    buffers_of(&mut qp.buffers, qp.receive_cq, &mut self.shared_queues)
-                {
-                    self.host
-                        .complete(cqn, qp.cqe(Outcome::ReceiveFailed { counter, syndrome: why }));
-                }
+                let outcome = Outcome::ReceiveFailed { counter, syndrome: why };
+                self.host.complete(qp.inbox.cqn, qp.cqe(outcome));
             }
         }
     }

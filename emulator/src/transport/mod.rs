@@ -1,8 +1,10 @@
 //! Queue pairs at work: what a NIC does between a doorbell and a completion.
 
+mod datagrams;
 mod failure;
 mod qp;
 mod receive_queue;
+mod remote_access;
 mod requester;
 mod responder;
 mod send_queue;
@@ -12,7 +14,7 @@ mod verdicts;
 use std::collections::VecDeque;
 use std::time::Duration;
 
-pub(crate) use qp::{Buffers, Qp, Settings, State};
+pub(crate) use qp::{Buffers, Inbox, Qp, Settings, State};
 pub(crate) use receive_queue::{ReceiveQueue, SharedQueue};
 pub(crate) use send_queue::{SendQueue, Source};
 pub(crate) use tag_list::TagList;
@@ -70,6 +72,8 @@ pub(crate) struct Transport {
     pub(crate) timers: Vec<Timer>,
     /// Word to peers, by LID, of READs that will not be answered.
     pub(crate) aborts: VecDeque<(u16, Header)>,
+    /// Shared queues that are to raise an event when they have fewer buffers than this.
+    pub(crate) limits: Vec<(u32, u32)>,
     pub(crate) clock: Clock,
     /// Whether packets are as small as the path's MTU, and not as large as a link allows.
     pub(crate) small_packets: bool,
@@ -79,7 +83,7 @@ pub(crate) struct Transport {
 
 impl Transport {
     pub(crate) fn new(clock: Clock, needs_routing_header: bool) -> Self {
-        let (host, shared_queues, ready, timers, aborts) = Default::default();
+        let (host, shared_queues, ready, timers, aborts, limits) = Default::default();
         let small_packets = matches!(clock, Clock::Virtual(_));
         Self {
             host,
@@ -87,6 +91,7 @@ impl Transport {
             ready,
             timers,
             aborts,
+            limits,
             clock,
             small_packets,
             needs_routing_header,

@@ -3,9 +3,10 @@
 use tagwire_hal::{Access, Span};
 use tagwire_ring::codes::doorbell;
 use tagwire_ring::counter::WorkCounter;
+use tagwire_ring::eqe::Event;
 use tagwire_ring::wqe::{DataSegment, LinkSegment, SEGMENT};
 
-use super::TagList;
+use super::{Inbox, TagList, Transport};
 use crate::host::{Accessor, Fault, Host, Memory, Right, Ring};
 
 #[derive(Debug)]
@@ -17,20 +18,59 @@ pub(crate) struct ReceiveQueue {
     taken: WorkCounter,
     /// The doorbell record, when it was last read.
     posted: WorkCounter,
+    /// What had been taken when the limit was last checked.
+    checked: WorkCounter,
     /// The next entry of a linked list; a plain ring has none.
     head: Option<u16>,
 }
 
-/// An RMP, or with a list an XRQ.
+/// An RMP; with a list an XRQ; with an XRC domain an XRC SRQ.
 #[derive(Debug)]
 pub(crate) struct SharedQueue {
     pub(crate) buffers: ReceiveQueue,
     pub(crate) list: Option<TagList>,
+    pub(crate) xrc_domain: Option<u32>,
+    /// An RMP has none: each of its queue pairs has its own.
+    pub(crate) inbox: Option<Inbox>,
+    /// As it was created.
+    pub(crate) context: Box<[u8]>,
+}
+
+impl SharedQueue {
+    pub(crate) fn new(buffers: ReceiveQueue, context: &[u8]) -> Self {
+        Self { buffers, list: None, xrc_domain: None, inbox: None, context: context.into() }
+    }
+}
+
+impl Transport {
+    /// Arms a shared queue's limit, or with 0 disarms it.
+    pub(crate) fn set_limit(&mut self, queue: u32, limit: u32) {
+        self.limits.retain(|armed| armed.0 != queue);
+        self.limits.extend((limit > 0).then_some((queue, limit)));
+    }
+
+    pub(crate) fn limit(&self, queue: u32) -> u32 {
+        self.limits.iter().find(|armed| armed.0 == queue).map_or(0, |armed| armed.1)
+    }
+
+    /// Raises an event for each limit that arrivals have passed, and disarms it.
+    #[cold]
+    pub(crate) fn check_limits(&mut self) {
+        self.limits.retain(|&(number, limit)| {
+            let queue = self.shared_queues.get_mut(number);
+            let passed =
+                queue.is_some_and(|queue| queue.buffers.has_fallen_below(&self.host.memory, limit));
+            if passed {
+                self.host.raise(Event::BelowLimit(number));
+            }
+            !passed
+        });
+    }
 }
 
 impl ReceiveQueue {
     pub(crate) fn new(ring: Ring, entries: u32, stride: usize, domain: u32, linked: bool) -> Self {
-        let (taken, posted) = Default::default();
+        let (taken, posted, checked) = Default::default();
         Self {
             ring,
             entries,
@@ -38,8 +78,21 @@ impl ReceiveQueue {
             accessor: Accessor::new(domain),
             taken,
             posted,
+            checked,
             head: linked.then_some(0),
         }
+    }
+
+    /// Starts a plain ring again from its first entry.
+    pub(crate) fn rewind(&mut self) {
+        (self.taken, self.posted) = Default::default();
+    }
+
+    fn has_fallen_below(&mut self, memory: &Memory, limit: u32) -> bool {
+        let posted =
+            self.ring.record(memory, doorbell::RCV_DBR).map_or(self.posted, WorkCounter::new);
+        std::mem::replace(&mut self.checked, self.taken) != self.taken
+            && posted.since(self.taken) < limit
     }
 
     /// Takes the next buffer, if one is posted, and gives the counter that names it.

@@ -1,21 +1,23 @@
 //! Turning work requests into packets.
 
-use tagwire_ring::codes::{segment, syndrome, tag_op};
+use tagwire_ring::codes::{syndrome, tag_op};
 use tagwire_ring::cqe::Outcome;
 use tagwire_ring::wqe::{
-    AddressVector, BLOCK, DataSegment, Heading, ListAction, Operation, Piece, ShortSend, Wqe,
+    BLOCK, DataSegment, Heading, ListAction, Operation, Piece, RemoteSegment, Service, ShortSend,
+    Wqe,
 };
+use zerocopy::IntoBytes;
 
 use super::send_queue::{BadRequest, Work};
 use super::{Note, Qp, Scratch, Sent, State, Transport, Turn};
-use crate::host::{Fault, Right};
+use crate::host::Fault;
 use crate::wire::{Header, Kind, Port, Producer, Room, Target};
 
 /// Why the request at the head of a send queue cannot be carried out.
-enum Trouble {
+pub(super) enum Trouble {
     Bad(BadRequest),
     Memory(Fault),
-    TooLong,
+    Length,
     Unreachable,
 }
 
@@ -25,7 +27,13 @@ impl From<BadRequest> for Trouble {
     }
 }
 
-fn invalid(what: &'static str) -> Trouble {
+impl From<Fault> for Trouble {
+    fn from(fault: Fault) -> Self {
+        Self::Memory(fault)
+    }
+}
+
+pub(super) fn invalid(what: &'static str) -> Trouble {
     Trouble::Bad(BadRequest::Invalid(what))
 }
 
@@ -52,14 +60,14 @@ impl Transport {
     pub(crate) fn send_short(&mut self, qp: &mut Qp, port: &mut Port<Note>) -> bool {
         let mut block = [0; BLOCK];
         if qp.may_send()
-            && !qp.datagram
+            && qp.service == Service::Connected
             && qp.send.sent == 0
             && qp.send.read_block(&self.host.memory, qp.send.next, &mut block).is_ok()
             && let Some(ShortSend { heading, signalled, bytes }) = ShortSend::parse(&block)
             && (heading.qpn(), u32::from(heading.counter())) == (qp.number, qp.send.next.get())
             && bytes.len() as u64 <= qp.settings.max_message
             && let Some(link) = qp.link.and_then(|link| port.outgoing.get_mut(link))
-            && let Some(room) = link.reserve(Kind::Send, bytes.len())
+            && let Some(room) = link.reserve(bytes.len(), None)
         {
             link.payload(room).write(0, bytes);
             let header = qp.header(Kind::Send, qp.send.psn);
@@ -85,7 +93,7 @@ impl Transport {
         match requested {
             _ if qp.responses.is_empty() => requested,
             Turn::Progress => requested,
-            _ => self.answer_read(qp, port),
+            _ => self.answer(qp, port),
         }
     }
 
@@ -102,7 +110,9 @@ impl Transport {
         let syndrome = match trouble {
             Trouble::Bad(bad) => breach(&bad, syndrome::LOCAL_QP_OP_ERR),
             Trouble::Memory(fault) => breach(&fault, syndrome::LOCAL_PROT_ERR),
-            Trouble::TooLong => breach(&"a message is too long", syndrome::LOCAL_LENGTH_ERR),
+            Trouble::Length => {
+                breach(&"a request has the wrong length", syndrome::LOCAL_LENGTH_ERR)
+            }
             Trouble::Unreachable => syndrome::TRANSPORT_RETRY_EXC_ERR,
         };
         self.fail(qp, syndrome);
@@ -115,48 +125,85 @@ impl Transport {
         port: &mut Port<Note>,
         scratch: &mut Scratch,
     ) -> Result<Turn, Trouble> {
-        let wqe = qp.send.fetch(&self.host.memory, qp.send.next, qp.datagram, scratch)?;
+        let wqe = qp.send.fetch(&self.host.memory, qp.send.next, qp.service, scratch)?;
         if wqe.heading.qpn() != qp.number {
             return Err(invalid("a request has another queue pair's number"));
         }
         if wqe.request.fenced && qp.send.reads > 0 {
             return Ok(Turn::Idle);
         }
+        let mut operands = None;
         let (kind, immediate, remote) = match wqe.request.operation {
             Operation::Send(immediate) => (Kind::Send, immediate, None),
             Operation::Write(remote) => (Kind::Write, None, Some(remote)),
-            Operation::Read(_) if qp.send.reads >= qp.settings.reads_issued => {
-                return Ok(Turn::Idle);
+            Operation::WriteAndTell(remote, immediate) => {
+                (Kind::Write, Some(immediate), Some(remote))
             }
             Operation::Read(remote) => (Kind::Read, None, Some(remote)),
+            Operation::CompareSwap(remote, given) => {
+                operands = Some(given);
+                (Kind::CompareSwap, None, Some(remote))
+            }
+            Operation::FetchAdd(remote, given) => {
+                operands = Some(given);
+                (Kind::FetchAdd, None, Some(remote))
+            }
             Operation::SendTo(vector, immediate) => {
-                return self.send_datagram(qp, port, &wqe, &vector, immediate);
+                self.send_datagram(qp, port, &wqe, &vector, immediate)?;
+                return Ok(self.finish_at_once(qp, &wqe, wqe.request.signalled));
             }
             Operation::List(action, handled) => {
                 return self.edit_list(qp, &wqe, action, handled);
             }
+            Operation::ChangeKey(change) => {
+                self.host.change_key(change).map_err(invalid)?;
+                return Ok(self.finish_at_once(qp, &wqe, wqe.request.signalled));
+            }
             Operation::Nop => return Ok(self.finish_at_once(qp, &wqe, wqe.request.signalled)),
         };
-        if wqe.len > qp.settings.max_message {
-            return Err(Trouble::TooLong);
+        if kind.is_answered() && qp.send.reads >= qp.settings.reads_issued {
+            return Ok(Turn::Idle);
+        }
+        if wqe.len > qp.settings.max_message || operands.is_some() && wqe.len != 8 {
+            return Err(Trouble::Length);
         }
 
         let offset = qp.send.sent;
         let left =
             (wqe.len as u32).checked_sub(offset).ok_or(invalid("a request was overwritten"))?;
-        let len = if kind == Kind::Read { 0 } else { self.packet_size(qp).min(left as usize) };
-        let last = kind == Kind::Read || len == left as usize;
-        let link = link_to_peer(qp, port).ok_or(Trouble::Unreachable)?;
-        let Some(room) = link.reserve(kind, len) else { return Ok(Turn::Blocked) };
-        qp.accessor
-            .gather(&self.host, wqe.pieces, offset.into(), link.payload(room))
-            .map_err(Trouble::Memory)?;
-        if let Some(remote) = remote {
+        let len = match operands {
+            Some(operands) => size_of_val(&operands),
+            None if kind == Kind::Read => 0,
+            None => self.packet_size(qp).min(left as usize),
+        };
+        let last = kind.is_answered() || len == left as usize;
+        let target = (remote.is_some() || wqe.queue.is_some()).then(|| {
+            let remote = remote.unwrap_or(RemoteSegment::new(0, 0));
             let address = remote.address.get().wrapping_add(offset.into());
-            link.set_target(Target { address, key: remote.key.get(), len: left });
+            Target {
+                address,
+                key: remote.key.get(),
+                len: left,
+                queue: wqe.queue.unwrap_or(0),
+                reserved: 0,
+            }
+        });
+        let link = link_to_peer(qp, port).ok_or(Trouble::Unreachable)?;
+        let Some(room) = link.reserve(len, target) else { return Ok(Turn::Blocked) };
+        match operands {
+            Some(operands) => link.payload(room).write(0, operands.as_bytes()),
+            None => {
+                qp.accessor.gather(&self.host, wqe.pieces, offset.into(), link.payload(room))?
+            }
         }
 
-        let header = Header { first: offset == 0, last, immediate, ..qp.header(kind, qp.send.psn) };
+        let header = Header {
+            first: offset == 0,
+            last,
+            solicited: wqe.solicited,
+            immediate,
+            ..qp.header(kind, qp.send.psn)
+        };
         dispatch(qp, link, room, &header, wqe.heading, wqe.request.signalled);
         Ok(Turn::Progress)
     }
@@ -166,39 +213,6 @@ impl Transport {
         qp.send.next = qp.send.next.plus(wqe.heading.blocks());
         self.complete_requests(qp);
         Turn::Progress
-    }
-
-    fn send_datagram(
-        &mut self,
-        qp: &mut Qp,
-        port: &mut Port<Note>,
-        wqe: &Wqe<'_>,
-        vector: &AddressVector,
-        immediate: Option<u32>,
-    ) -> Result<Turn, Trouble> {
-        if wqe.len > qp.settings.mtu as u64 {
-            return Err(Trouble::TooLong);
-        }
-        if vector.qpn.get() & segment::EXTENDED_UD_AV == 0 {
-            return Err(invalid("an address vector is not marked as extended"));
-        }
-        if self.needs_routing_header && vector.routing.get() & AddressVector::ROUTED == 0 {
-            return Err(invalid("a datagram lacks the routing header that this port requires"));
-        }
-        // With no route, or no room, it is lost: one stopped peer must not hold up the rest.
-        if let Some(link) = port.route(vector.lid.get())
-            && let link = &mut port.outgoing[link]
-            && let Some(room) = link.reserve(Kind::Datagram, wqe.len as usize)
-        {
-            qp.accessor
-                .gather(&self.host, wqe.pieces, 0, link.payload(room))
-                .map_err(Trouble::Memory)?;
-            let (to_qpn, ticket) = (vector.qpn.get() & 0xff_ffff, vector.qkey.get());
-            let header =
-                Header { to_qpn, ticket, immediate, ..qp.header(Kind::Datagram, qp.send.psn) };
-            link.commit(room, &header, None, false);
-        }
-        Ok(self.finish_at_once(qp, wqe, wqe.request.signalled))
     }
 
     fn edit_list(
@@ -221,37 +235,10 @@ impl Transport {
                 ListAction::Remove(_) => tag_op::REMOVE,
                 ListAction::Sync => tag_op::NOOP,
             };
-            let (cqn, unexpected) = (list.cqn, list.delivered);
-            self.host.complete(cqn, qp.cqe(Outcome::ListDone { op, success, unexpected }));
+            let unexpected = list.delivered;
+            self.host.complete(qp.inbox.cqn, qp.cqe(Outcome::ListDone { op, success, unexpected }));
         }
         Ok(self.finish_at_once(qp, wqe, false))
-    }
-
-    /// Sends the next part of the oldest READ that the peer has asked for.
-    fn answer_read(&mut self, qp: &mut Qp, port: &mut Port<Note>) -> Turn {
-        let Some(&response) = qp.responses.front() else { return Turn::Idle };
-        let Target { address, key, len: left } = response.rest;
-        let len = self.packet_size(qp).min(left as usize);
-        let Some(link) = link_to_peer(qp, port) else {
-            qp.responses.clear();
-            return Turn::Progress;
-        };
-        let Some(room) = link.reserve(Kind::ReadData, len) else { return Turn::Blocked };
-        if len > 0
-            && let Err(fault) =
-                qp.accessor.copy(&self.host, key, Right::RemoteRead, address, link.payload(room))
-        {
-            self.refuse_access(qp, fault);
-            return Turn::Progress;
-        }
-        let last = len == left as usize;
-        link.commit(room, &Header { last, ..qp.header(Kind::ReadData, response.psn) }, None, false);
-        qp.responses[0].rest =
-            Target { address: address.wrapping_add(len as u64), key, len: left - len as u32 };
-        if last {
-            qp.responses.pop_front();
-        }
-        Turn::Progress
     }
 }
 
@@ -265,7 +252,7 @@ fn dispatch(
     heading: Heading,
     signalled: bool,
 ) {
-    let (offset, psn, is_read) = (qp.send.sent, qp.send.psn, header.kind == Kind::Read);
+    let (offset, psn, is_read) = (qp.send.sent, qp.send.psn, header.kind.is_answered());
     let work =
         qp.send.finished.wrapping_add(qp.send.in_flight.len() as u32 - u32::from(!header.first));
     let note = Sent {
@@ -301,7 +288,10 @@ fn begin(qp: &Qp, heading: Heading, signalled: bool) -> Work {
 }
 
 #[inline]
-fn link_to_peer<'a>(qp: &mut Qp, port: &'a mut Port<Note>) -> Option<&'a mut Producer<Note>> {
+pub(super) fn link_to_peer<'a>(
+    qp: &mut Qp,
+    port: &'a mut Port<Note>,
+) -> Option<&'a mut Producer<Note>> {
     if qp.link.is_none() {
         qp.link = port.route(qp.settings.remote_lid);
     }

@@ -1,34 +1,29 @@
 //! What a queue pair does with a packet from its peer.
 
 use tagwire_hal::Span;
-use tagwire_ring::ROUTING_HEADER;
 use tagwire_ring::codes::{event, syndrome};
 use tagwire_ring::cqe::{Outcome, Payload, Route, Stage};
 use tagwire_ring::tag_header::{Headers, MAX_RENDEZVOUS_REQUEST, RendezvousHeader, TagHeader};
-use tagwire_ring::wqe::{DataSegment, Operation, RemoteSegment, Writer};
+use tagwire_ring::wqe::{DataSegment, Operation, RemoteSegment, Service, Writer};
 
-use super::qp::{Landing, Response};
+use super::qp::Landing;
 use super::send_queue::Rendezvous;
 use super::tag_list::TagEntry;
 use super::{Buffers, Qp, ReceiveQueue, Scratch, SharedQueue, Transport};
-use crate::host::{Fault, Right};
+use crate::host::Fault;
 use crate::table::Table;
 use crate::wire::{Kind, Packet, Verdict};
 
-/// A queue pair's receive buffers, and the queue that reports on them.
+/// A queue pair's receive buffers.
 #[inline(always)]
 pub(super) fn buffers_of<'a>(
     own: &'a mut Buffers,
-    receive_cq: u32,
     shared: &'a mut Table<SharedQueue, 0x80>,
-) -> Option<(&'a mut ReceiveQueue, u32)> {
+) -> Option<&'a mut ReceiveQueue> {
     match own {
         Buffers::None => None,
-        Buffers::Own(queue) => Some((queue, receive_cq)),
-        Buffers::Shared(number) => {
-            let SharedQueue { buffers, list } = shared.get_mut(*number)?;
-            Some((buffers, list.as_ref().map_or(receive_cq, |list| list.cqn)))
-        }
+        Buffers::Own(queue) => Some(queue),
+        Buffers::Shared(number) => Some(&mut shared.get_mut(*number)?.buffers),
     }
 }
 
@@ -41,14 +36,13 @@ impl Transport {
         packet: &Packet<'_>,
         scratch: &mut Scratch,
     ) -> Verdict {
-        let header = &packet.header;
-        if header.kind == Kind::Datagram {
-            self.accept_datagram(qp, &{ *packet });
-            return Verdict::Accepted;
+        if qp.service != Service::Connected
+            && let Some(verdict) = self.intercept(qp, &{ *packet })
+        {
+            return verdict;
         }
-        let from_peer =
-            (packet.from_lid, header.from_qpn) == (qp.settings.remote_lid, qp.settings.remote_qpn);
-        if qp.datagram || !qp.is_receiving() || !from_peer {
+        let header = &packet.header;
+        if !qp.listens_to(packet) {
             return Verdict::Dropped;
         }
         let verdict = match header.kind {
@@ -56,62 +50,66 @@ impl Transport {
                 self.accept_read_data(qp, &{ *packet }, scratch);
                 return Verdict::Accepted;
             }
+            Kind::Datagram | Kind::RoutedDatagram => Verdict::Dropped,
             _ if header.psn() != qp.expected => Verdict::Dropped,
             kind if qp.landing.is_some() != (kind == Kind::Send && !header.first) => {
                 self.refuse_request(qp)
             }
             Kind::Write => self.accept_write(qp, &{ *packet }),
             Kind::Read => self.accept_read(qp, &{ *packet }),
-            Kind::Send | Kind::Datagram => self.accept_send(qp, packet),
+            Kind::CompareSwap | Kind::FetchAdd => self.accept_atomic(qp, &{ *packet }),
+            Kind::Send => self.accept_send(qp, packet),
         };
         qp.expected = qp.expected.plus((verdict == Verdict::Accepted).into());
         verdict
     }
 
+    /// What services other than RC do with a packet. Without a verdict, RC's rules go on.
     #[inline(never)]
-    fn accept_write(&mut self, qp: &mut Qp, packet: &Packet<'_>) -> Verdict {
-        let (target, payload) = (packet.target(), packet.payload());
-        if !qp.settings.allows_write || payload.size() > target.len as usize {
-            return self.refuse_request(qp);
+    fn intercept(&mut self, qp: &mut Qp, packet: &Packet<'_>) -> Option<Verdict> {
+        match (qp.service, packet.header.kind) {
+            (Service::Datagram, _) => {
+                self.accept_datagram(qp, packet);
+                Some(Verdict::Accepted)
+            }
+            (Service::Keys, _) => Some(Verdict::Dropped),
+            (_, Kind::ReadData | Kind::ReadAborted) => None,
+            _ => self.turn_to_queue(qp, packet),
         }
-        // An empty WRITE touches nothing, so its key is not looked at.
-        if target.len == 0 {
-            return Verdict::Accepted;
-        }
-        let (accessor, right) = (&qp.accessor, Right::RemoteWrite);
-        let written = accessor
-            .check(&self.host, target.key, right, target.address, target.len.into())
-            .and_then(|_| accessor.copy(&self.host, target.key, right, target.address, payload));
-        written.map_or_else(|fault| self.refuse_access(qp, fault), |()| Verdict::Accepted)
     }
 
-    #[inline(never)]
-    fn accept_read(&mut self, qp: &mut Qp, packet: &Packet<'_>) -> Verdict {
-        let rest = packet.target();
-        if !qp.settings.allows_read || qp.responses.len() >= qp.settings.reads_served {
-            return self.refuse_request(qp);
+    /// An XRC request is served with the buffers, domain and inbox of the queue that it names.
+    fn turn_to_queue(&mut self, qp: &mut Qp, packet: &Packet<'_>) -> Option<Verdict> {
+        let begins =
+            packet.header.first && packet.header.psn() == qp.expected && qp.landing.is_none();
+        if !(begins && qp.listens_to(packet)) {
+            return None;
         }
-        if rest.len > 0
-            && let Err(fault) = qp.accessor.check(
-                &self.host,
-                rest.key,
-                Right::RemoteRead,
-                rest.address,
-                rest.len.into(),
-            )
-        {
-            return self.refuse_access(qp, fault);
+        let number = packet.target().queue;
+        match self.shared_queues.get(number) {
+            Some(SharedQueue { buffers, xrc_domain: Some(domain), inbox: Some(inbox), .. })
+                if qp.xrc_domain == Some(*domain) =>
+            {
+                (qp.buffers, qp.inbox) = (Buffers::Shared(number), *inbox);
+                qp.accessor.domain = buffers.accessor.domain;
+                None
+            }
+            _ => Some(self.refuse_request(qp)),
         }
-        qp.responses.push_back(Response { psn: packet.header.psn(), rest });
-        self.schedule(qp);
-        Verdict::Accepted
     }
 
-    #[inline(never)]
-    fn accept_datagram(&mut self, qp: &mut Qp, packet: &Packet<'_>) {
-        let welcome = qp.datagram && qp.is_receiving() && packet.header.ticket == qp.settings.qkey;
-        if welcome && packet.payload().size() <= qp.settings.mtu {
-            self.begin_in_buffer(qp, packet, Route::Plain, ROUTING_HEADER as u32);
+    /// Takes the next receive buffer, or gives the verdict on the packet that needed one.
+    #[inline(always)]
+    pub(super) fn take_buffer(&mut self, qp: &mut Qp) -> Result<u16, Verdict> {
+        let queue = buffers_of(&mut qp.buffers, &mut self.shared_queues);
+        match queue.map_or(
+            Ok(None),
+            #[inline(always)]
+            |queue| queue.take(&self.host.memory),
+        ) {
+            Ok(Some(counter)) => Ok(counter),
+            Ok(None) => Err(Verdict::NotReady(qp.settings.rnr_delay)),
+            Err(fault) => Err(self.refuse_for_own_fault(qp, fault)),
         }
     }
 
@@ -134,7 +132,7 @@ impl Transport {
                 route = Route::Unexpected;
             }
         }
-        self.begin_in_buffer(qp, packet, route, 0)
+        self.begin_in_buffer(qp, packet, route)
     }
 
     #[inline(never)]
@@ -146,6 +144,7 @@ impl Transport {
         head: &[u8],
         served: bool,
     ) -> Verdict {
+        qp.solicited = packet.header.solicited;
         match Headers::parse(head) {
             Ok(Headers::Eager(header)) => self.begin_eager(qp, packet, entry, header),
             Ok(Headers::Rendezvous(header, source)) => {
@@ -156,21 +155,10 @@ impl Transport {
     }
 
     #[inline(always)]
-    fn begin_in_buffer(
-        &mut self,
-        qp: &mut Qp,
-        packet: &Packet<'_>,
-        route: Route,
-        skip: u32,
-    ) -> Verdict {
-        let Some((queue, _)) = buffers_of(&mut qp.buffers, qp.receive_cq, &mut self.shared_queues)
-        else {
-            return Verdict::NotReady(qp.settings.rnr_delay);
-        };
-        let counter = match queue.take(&self.host.memory) {
-            Ok(Some(counter)) => counter,
-            Ok(None) => return Verdict::NotReady(qp.settings.rnr_delay),
-            Err(fault) => return self.refuse_for_own_fault(qp, fault),
+    fn begin_in_buffer(&mut self, qp: &mut Qp, packet: &Packet<'_>, route: Route) -> Verdict {
+        let counter = match self.take_buffer(qp) {
+            Ok(counter) => counter,
+            Err(verdict) => return verdict,
         };
         // Counted from its first packet, so that no entry appended meanwhile goes live.
         if route == Route::Unexpected
@@ -178,7 +166,7 @@ impl Transport {
         {
             list.delivered = list.delivered.wrapping_add(1);
         }
-        self.land_in_buffer(qp, packet, counter, route, skip)
+        self.land_in_buffer(qp, packet, counter, route, 0)
     }
 
     fn begin_eager(
@@ -270,8 +258,7 @@ impl Transport {
         skip: u32,
         bytes: Span<'_>,
     ) -> Result<(), Fault> {
-        let buffers = buffers_of(&mut qp.buffers, qp.receive_cq, &mut self.shared_queues);
-        let (queue, _) = buffers.ok_or(Fault::TooShort)?;
+        let queue = buffers_of(&mut qp.buffers, &mut self.shared_queues).ok_or(Fault::TooShort)?;
         queue.accessor.scatter(&self.host, [Ok(buffer)], skip.into(), bytes)
     }
 
@@ -315,27 +302,23 @@ impl Transport {
         landed: u32,
     ) -> Verdict {
         let len = landed.saturating_add(packet.payload().size() as u32);
-        let Some((queue, cqn)) =
-            buffers_of(&mut qp.buffers, qp.receive_cq, &mut self.shared_queues)
-        else {
+        let Some(queue) = buffers_of(&mut qp.buffers, &mut self.shared_queues) else {
             return Verdict::Dropped;
         };
         let placed = queue.fill(&self.host, counter, landed.into(), packet.payload());
-        if placed.is_err() || !(packet.header.last || qp.datagram) {
+        if placed.is_err() || !packet.header.last {
             return self.await_more(qp, Landing::Buffer { counter, route }, len, placed);
         }
         qp.landing = None;
         let payload = Payload { len, immediate: packet.header.immediate };
-        let mut entry = qp.cqe(Outcome::Received { counter, payload, route });
-        entry.source_lid.set(packet.from_lid);
-        entry.source_qpn.set(packet.header.from_qpn & 0xff_ffff);
-        self.host.complete(cqn, entry);
+        let entry = qp.arrival(packet, Outcome::Received { counter, payload, route });
+        self.host.complete(qp.inbox.cqn, entry);
         Verdict::Accepted
     }
 
     /// Records a message that is not whole. If its last part could not be `placed`, it never will be.
     #[cold]
-    fn await_more(
+    pub(super) fn await_more(
         &mut self,
         qp: &mut Qp,
         landing: Landing,
@@ -353,25 +336,17 @@ impl Transport {
         if !matches!(stage, Stage::Consumed(_) | Stage::LeftToHost { last: false, .. }) {
             list.release(slot);
         }
-        let cqn = list.cqn;
-        self.host.complete(cqn, qp.cqe(Outcome::Matched { slot, stage }));
+        let mut entry = qp.cqe(Outcome::Matched { slot, stage });
+        entry.ownership.set_solicited(qp.solicited);
+        self.host.complete(qp.inbox.cqn, entry);
     }
 
     /// The peer asked for something that this queue pair does not do.
     #[cold]
-    fn refuse_request(&mut self, qp: &mut Qp) -> Verdict {
+    pub(super) fn refuse_request(&mut self, qp: &mut Qp) -> Verdict {
         log::warn!("queue pair {:#x} refuses a request that it does not allow", qp.number);
         self.fail_unprompted(qp, event::WQ_INVAL_REQ_ERROR);
         Verdict::Refused(syndrome::REMOTE_INVAL_REQ_ERR)
-    }
-
-    /// The peer asked for memory that it may not have.
-    #[cold]
-    pub(super) fn refuse_access(&mut self, qp: &mut Qp, fault: Fault) -> Verdict {
-        log::warn!("queue pair {:#x} refuses a remote access: {fault}", qp.number);
-        self.abort_responses(qp, syndrome::REMOTE_ACCESS_ERR);
-        self.fail_unprompted(qp, event::WQ_ACCESS_ERROR);
-        Verdict::Refused(syndrome::REMOTE_ACCESS_ERR)
     }
 
     /// This host's buffer could not take the message.

@@ -7,7 +7,7 @@ use tagwire_ring::Malformed;
 use tagwire_ring::codes::doorbell;
 use tagwire_ring::counter::{Psn, WorkCounter};
 use tagwire_ring::tag_header::{RendezvousHeader, TagHeader};
-use tagwire_ring::wqe::{BLOCK, Heading, MAX_BYTES, Operation, Request, Wqe, Writer};
+use tagwire_ring::wqe::{BLOCK, Heading, MAX_BYTES, Operation, Request, Service, Wqe, Writer};
 use zerocopy::FromBytes;
 
 use crate::host::{Fault, Memory, Ring};
@@ -47,7 +47,7 @@ pub(crate) struct Work {
     pub(crate) signalled: bool,
     pub(crate) done: bool,
     pub(crate) psn: Psn,
-    /// For a READ, the bytes that have come back.
+    /// For a READ or an atomic operation, the bytes that have come back.
     pub(crate) read: Option<u32>,
 }
 
@@ -72,6 +72,15 @@ impl SendQueue {
         let (announced, next, psn) = Default::default();
         let in_flight = VecDeque::with_capacity(capacity);
         Self { source, announced, next, sent: 0, psn, in_flight, finished: 0, reads: 0 }
+    }
+
+    /// Forgets every request, and starts again from the first block.
+    pub(crate) fn rewind(&mut self) {
+        if let Source::Own(requests) = &mut self.source {
+            requests.clear();
+        }
+        self.in_flight.clear();
+        (self.announced, self.next, self.sent, self.psn, self.reads) = Default::default();
     }
 
     #[inline]
@@ -151,7 +160,7 @@ impl SendQueue {
         &self,
         memory: &Memory,
         counter: WorkCounter,
-        datagram: bool,
+        service: Service,
         scratch: &'a mut [[u8; BLOCK]; MAX_BYTES / BLOCK],
     ) -> Result<Wqe<'a>, BadRequest> {
         self.read_block(memory, counter, &mut scratch[0])?;
@@ -165,7 +174,7 @@ impl SendQueue {
         for number in 1..heading.blocks() {
             self.read_block(memory, counter.plus(number), &mut scratch[number as usize])?;
         }
-        Ok(Wqe::parse(scratch.as_flattened(), datagram)?)
+        Ok(Wqe::parse(scratch.as_flattened(), service)?)
     }
 }
 

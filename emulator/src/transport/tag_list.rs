@@ -16,8 +16,6 @@ pub(crate) struct TagEntry {
 
 #[derive(Debug)]
 pub(crate) struct TagList {
-    /// Where matches and list operations are reported.
-    pub(crate) cqn: u32,
     pub(crate) serves_rendezvous: bool,
     race: Race,
     /// Oldest first. Only the first `live` can match; the rest are parked.
@@ -25,17 +23,16 @@ pub(crate) struct TagList {
     live: usize,
     /// Whether each slot is listed, or its message is still arriving.
     busy: Vec<bool>,
-    next_slot: u16,
+    pub(crate) next_slot: u16,
     /// Unexpected messages that the NIC has delivered.
     pub(crate) delivered: u16,
     /// Those that the host says it has dealt with.
-    handled: u16,
+    pub(crate) handled: u16,
 }
 
 impl TagList {
-    pub(crate) fn new(cqn: u32, slots: usize, serves_rendezvous: bool, race: Race) -> Self {
+    pub(crate) fn new(slots: usize, serves_rendezvous: bool, race: Race) -> Self {
         Self {
-            cqn,
             serves_rendezvous,
             race,
             entries: VecDeque::with_capacity(slots),
@@ -124,7 +121,7 @@ mod tests {
     fn a_stale_append_waits_under_both_readings_and_older_entries_under_one() {
         for (race, older_matches) in [(Race::ParkNewEntries, true), (Race::SuspendWholeList, false)]
         {
-            let mut list = TagList::new(0, 4, true, race);
+            let mut list = TagList::new(4, true, race);
             append(&mut list, 1, 0).unwrap();
             list.delivered = 1;
             append(&mut list, 2, 0).unwrap();
@@ -137,7 +134,7 @@ mod tests {
 
     #[test]
     fn a_consumed_entry_cannot_be_removed_nor_its_slot_refilled_early() {
-        let mut list = TagList::new(0, 4, true, Race::ParkNewEntries);
+        let mut list = TagList::new(4, true, Race::ParkNewEntries);
         (0..4).for_each(|tag| assert_eq!(append(&mut list, tag, 0), Ok(true)));
         list.consume(0).unwrap();
         assert_eq!(list.apply(ListAction::Remove(0), None, DataSegment::END), Ok(false));

@@ -80,7 +80,9 @@ impl Transport {
             } else if work.signalled {
                 let outcome =
                     Outcome::Sent { counter: work.counter.get() as u16, opcode: work.opcode };
-                self.host.complete(qp.send_cq, qp.cqe(outcome));
+                let mut entry = qp.cqe(outcome);
+                entry.len.set(work.read.unwrap_or(0));
+                self.host.complete(qp.send_cq, entry);
             }
         }
         if qp.send.has_unsent() {
@@ -122,7 +124,7 @@ impl Transport {
         let (skip, payload) = (u64::from(work.read.unwrap_or(0)), packet.payload());
         let end = skip + payload.size() as u64;
         let placed =
-            qp.send.fetch(&self.host.memory, work.counter, false, scratch).and_then(|wqe| {
+            qp.send.fetch(&self.host.memory, work.counter, qp.service, scratch).and_then(|wqe| {
                 if end > wqe.len || packet.header.last != (end == wqe.len) {
                     return Ok(false);
                 }

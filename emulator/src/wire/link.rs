@@ -12,7 +12,7 @@ use std::sync::Arc;
 use rustix::net::SendFlags;
 use tagwire_hal::{Pages, Span, barrier};
 
-use super::packet::{Header, Kind, Packet, RawHeader, Target, Verdict};
+use super::packet::{Header, Packet, RawHeader, Target, Verdict};
 
 const SLOTS: u32 = 256;
 const SLOT: usize = 128;
@@ -140,9 +140,10 @@ impl<N> Producer<N> {
     }
 
     /// Room for `len` bytes of payload, at most [`MAX_PAYLOAD`].
+    /// A `target` takes the place in the slot where a small payload would lie.
     #[inline(always)]
-    pub(crate) fn reserve(&mut self, kind: Kind, len: usize) -> Option<Room> {
-        let room = if len <= SLOT - HEADER && !kind.has_target() {
+    pub(crate) fn reserve(&mut self, len: usize, target: Option<Target>) -> Option<Room> {
+        let room = if len <= SLOT - HEADER && target.is_none() {
             Room { offset: slot_at(self.produced) + HEADER, len, bulk_end: self.bulk_head }
         } else {
             let padded = len.max(1).next_multiple_of(64);
@@ -154,16 +155,15 @@ impl<N> Producer<N> {
         let fits =
             self.in_flight.len() < SLOTS as usize && room.bulk_end - self.bulk_tail <= BULK as u64;
         self.starved |= !fits;
+        if let Some(target) = target.filter(|_| fits) {
+            self.channel.span().store(slot_at(self.produced) + HEADER, &target);
+        }
         fits.then_some(room)
     }
 
     #[inline(always)]
     pub(crate) fn payload(&self, room: Room) -> Span<'_> {
         self.channel.span().part(room.offset, room.len)
-    }
-
-    pub(crate) fn set_target(&self, target: Target) {
-        self.channel.span().store(slot_at(self.produced) + HEADER, &target);
     }
 
     /// Sends the packet. If it is `urgent`, its verdict is looked for at every turn.
@@ -299,6 +299,7 @@ impl Consumer {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::wire::Kind;
 
     fn link() -> (Producer<u32>, Consumer) {
         let channel =
@@ -311,6 +312,7 @@ mod tests {
             kind: Kind::Send,
             first: true,
             last: true,
+            solicited: ticket.is_multiple_of(3),
             from_qpn: 1,
             to_qpn: 2,
             ticket,
@@ -328,7 +330,7 @@ mod tests {
             let (mut sent, mut received, mut judged) = (Vec::new(), 0, 0);
             while judged < 2000 {
                 let len = rng.usize(..=MAX_PAYLOAD) >> rng.u32(..12);
-                if let Some(room) = producer.reserve(Kind::Send, len) {
+                if let Some(room) = producer.reserve(len, None) {
                     let number = sent.len() as u32;
                     producer.payload(room).write(0, &vec![number as u8; len]);
                     producer.commit(room, &header(number), number, false);

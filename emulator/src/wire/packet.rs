@@ -4,13 +4,16 @@ use tagwire_hal::Span;
 use tagwire_ring::counter::Psn;
 use zerocopy::{FromBytes, Immutable, IntoBytes, TryFromBytes};
 
-/// The memory that a READ or WRITE is for, from this packet to the message's end.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, FromBytes, IntoBytes, Immutable)]
+/// Where a packet goes beyond its queue pair: the memory that it is for, from
+/// this packet to the message's end, and for XRC the shared receive queue.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
 pub(crate) struct Target {
     pub(crate) address: u64,
     pub(crate) key: u32,
     pub(crate) len: u32,
+    pub(crate) queue: u32,
+    pub(crate) reserved: u32,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, TryFromBytes)]
@@ -18,8 +21,13 @@ pub(crate) struct Target {
 pub(crate) enum Kind {
     Send,
     Datagram,
+    /// A datagram whose payload begins with a routing header.
+    RoutedDatagram,
     Write,
     Read,
+    /// Its payload is the operands. It is answered like a READ.
+    CompareSwap,
+    FetchAdd,
     /// Part of the answer to the READ with the same sequence number.
     ReadData,
     /// That READ will not be answered; the immediate is the syndrome.
@@ -27,10 +35,10 @@ pub(crate) enum Kind {
 }
 
 impl Kind {
-    /// Whether a [`Target`] follows the header.
+    /// Whether the request is complete only when data has come back.
     #[inline]
-    pub(super) fn has_target(self) -> bool {
-        matches!(self, Self::Write | Self::Read)
+    pub(crate) fn is_answered(self) -> bool {
+        matches!(self, Self::Read | Self::CompareSwap | Self::FetchAdd)
     }
 }
 
@@ -40,6 +48,8 @@ pub(crate) struct Header {
     pub(crate) kind: Kind,
     pub(crate) first: bool,
     pub(crate) last: bool,
+    /// Whether the message asks for an event.
+    pub(crate) solicited: bool,
     pub(crate) from_qpn: u32,
     pub(crate) to_qpn: u32,
     /// The sequence number, or a datagram's Q_Key.
@@ -59,7 +69,8 @@ pub(super) struct RawHeader {
     /// Where the payload lies in the link's memory.
     pub(super) offset: u32,
     kind: u8,
-    first: u8,
+    /// Bit 0 is set in a first packet, and bit 1 in a solicited one.
+    flags: u8,
     last: u8,
     has_immediate: u8,
     /// The packet's number on its link, from 1: the flag that says it is ready.
@@ -82,7 +93,7 @@ impl Header {
             len: len as u32,
             offset: offset as u32,
             kind: self.kind as u8,
-            first: self.first.into(),
+            flags: u8::from(self.first) | u8::from(self.solicited) << 1,
             last: self.last.into(),
             has_immediate: self.immediate.is_some().into(),
             number,
@@ -93,7 +104,8 @@ impl Header {
     pub(super) fn parse(raw: &RawHeader) -> Option<Self> {
         Some(Self {
             kind: zerocopy::try_transmute!(raw.kind).ok()?,
-            first: raw.first != 0,
+            first: raw.flags & 1 != 0,
+            solicited: raw.flags & 2 != 0,
             last: raw.last != 0,
             from_qpn: raw.from_qpn,
             to_qpn: raw.to_qpn,
@@ -126,7 +138,7 @@ impl<'a> Packet<'a> {
         (self.padded.load(0), self.len.min(32))
     }
 
-    /// A private copy of a READ's or WRITE's target.
+    /// A private copy of the target, which means nothing unless the sender gave one.
     pub(crate) fn target(&self) -> Target {
         self.slot_tail.load(0)
     }

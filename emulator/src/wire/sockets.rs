@@ -25,7 +25,7 @@ use super::link::{Channel, LINK_BYTES};
 use super::{News, Subnet};
 
 /// Changes with the layout of a link, so that unlike builds never meet.
-const WIRE_VERSION: u32 = 1;
+const WIRE_VERSION: u32 = 2;
 const UNICAST_LIDS: u16 = 0xbfff;
 const LISTENER: u64 = u64::MAX;
 const FLAGS: SocketFlags = SocketFlags::CLOEXEC.union(SocketFlags::NONBLOCK);

@@ -42,6 +42,32 @@ pub enum ListAction {
     Remove(u16),
 }
 
+/// The kind of a queue pair, which decides what its work requests may be.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Service {
+    /// RC.
+    Connected,
+    /// XRC: each request names a shared receive queue at the far end.
+    Extended,
+    /// UD.
+    Datagram,
+    /// It changes keys, and has no peer.
+    Keys,
+}
+
+/// New settings for a memory key.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct KeyChange {
+    /// The key.
+    pub key: u32,
+    /// Which settings count, of [`crate::codes::key_mask`].
+    pub mask: u64,
+    /// Of [`crate::codes::key_right`].
+    pub rights: u8,
+    /// The protection domain.
+    pub domain: u32,
+}
+
 /// What a work request does.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Operation {
@@ -53,10 +79,26 @@ pub enum Operation {
     SendTo(AddressVector, Option<u32>),
     /// Writes to the peer's memory.
     Write(RemoteSegment),
+    /// Writes to the peer's memory, and uses up a receive to give it an immediate.
+    WriteAndTell(RemoteSegment, u32),
     /// Reads from the peer's memory.
     Read(RemoteSegment),
+    /// Reads eight bytes of the peer's memory, and replaces them if they are as expected.
+    CompareSwap(RemoteSegment, AtomicSegment),
+    /// Reads eight bytes of the peer's memory, and adds to them.
+    FetchAdd(RemoteSegment, AtomicSegment),
+    /// Changes a key of this NIC.
+    ChangeKey(KeyChange),
     /// Changes the tag list, and perhaps reports how many unexpected messages are dealt with.
     List(ListAction, Option<u16>),
+}
+
+impl Operation {
+    /// Whether the request's data is sent, and so may be inline.
+    #[inline]
+    fn gathers(&self) -> bool {
+        matches!(self, Self::Send(_) | Self::SendTo(..) | Self::Write(_) | Self::WriteAndTell(..))
+    }
 }
 
 /// A work request, apart from its data.
@@ -140,7 +182,7 @@ impl<'a> ShortSend<'a> {
         let bytes = rest.get(..(count.get() ^ segment::INLINE_SEG) as usize)?;
         let segments = 1 + (size_of::<U32>() + bytes.len()).div_ceil(SEGMENT);
         let is_one = heading.opcode() == work::SEND
-            && flags & control::FENCE == 0
+            && flags & (control::FENCE | control::SOLICITED) == 0
             && usize::from(heading.segments()) == segments;
         is_one.then_some(Self { heading, signalled: flags & control::CQ_UPDATE != 0, bytes })
     }
@@ -153,6 +195,10 @@ pub struct Wqe<'a> {
     pub heading: Heading,
     /// What it asks.
     pub request: Request,
+    /// Whether it asks for an event at the far end.
+    pub solicited: bool,
+    /// On an XRC queue pair, the shared receive queue at the far end.
+    pub queue: Option<u32>,
     /// Its data.
     pub pieces: Pieces<'a>,
     /// The sum of the pieces' sizes.
@@ -160,8 +206,8 @@ pub struct Wqe<'a> {
 }
 
 impl<'a> Wqe<'a> {
-    /// Parses a copy of a work request, from a UD queue pair if `datagram`.
-    pub fn parse(bytes: &'a [u8], datagram: bool) -> Result<Self, Malformed> {
+    /// Parses a copy of a work request, from a queue pair of this `service`.
+    pub fn parse(bytes: &'a [u8], service: Service) -> Result<Self, Malformed> {
         let (first, _) = split::<ControlSegment>(bytes, "a control segment")?;
         let heading = first.heading;
         let mut rest = bytes
@@ -169,18 +215,40 @@ impl<'a> Wqe<'a> {
             .ok_or(Malformed::Short("a work request"))?;
         let mut signalled = first.flags & control::CQ_UPDATE != 0;
         let immediate = (heading.opcode() == work::SEND_IMM).then(|| first.immediate.get());
-        let operation = match (heading.opcode(), datagram) {
+        let mut queue = None;
+        if service == Service::Extended && heading.opcode() != work::NOP {
+            queue = Some(take::<QueueSegment>(&mut rest, "a queue's number")?.queue.get());
+        }
+        let remote = |rest: &mut &[u8]| take(rest, "a remote address");
+        let operation = match (heading.opcode(), service) {
             (work::NOP, _) => {
                 rest = &[];
                 Operation::Nop
             }
-            (work::SEND | work::SEND_IMM, false) => Operation::Send(immediate),
-            (work::SEND | work::SEND_IMM, true) => {
+            (work::SEND | work::SEND_IMM, Service::Datagram) => {
                 Operation::SendTo(take(&mut rest, "an address vector")?, immediate)
             }
-            (work::RDMA_WRITE, false) => Operation::Write(take(&mut rest, "a remote address")?),
-            (work::RDMA_READ, false) => Operation::Read(take(&mut rest, "a remote address")?),
-            (work::TAG_MATCHING, false) => {
+            (work::UMR, Service::Keys) => {
+                let KeySegments { mask, rights, domain, .. } = take(&mut rest, "a key's context")?;
+                let (key, domain) = (first.immediate.get(), domain.get() & 0xff_ffff);
+                Operation::ChangeKey(KeyChange { key, mask: mask.get(), rights, domain })
+            }
+            (other, Service::Datagram | Service::Keys) => {
+                return Err(Malformed::value("a work request's opcode", other));
+            }
+            (work::SEND | work::SEND_IMM, _) => Operation::Send(immediate),
+            (work::RDMA_WRITE, _) => Operation::Write(remote(&mut rest)?),
+            (work::RDMA_WRITE_IMM, _) => {
+                Operation::WriteAndTell(remote(&mut rest)?, first.immediate.get())
+            }
+            (work::RDMA_READ, _) => Operation::Read(remote(&mut rest)?),
+            (work::ATOMIC_CS, _) => {
+                Operation::CompareSwap(remote(&mut rest)?, take(&mut rest, "an operand")?)
+            }
+            (work::ATOMIC_FA, _) => {
+                Operation::FetchAdd(remote(&mut rest)?, take(&mut rest, "an operand")?)
+            }
+            (work::TAG_MATCHING, Service::Connected) => {
                 let list: ListSegment = take(&mut rest, "a list operation")?;
                 signalled = list.flags & list_flag::CQE_REQ != 0;
                 parse_list(&list, rest.len() / SEGMENT)?
@@ -191,14 +259,14 @@ impl<'a> Wqe<'a> {
         let (mut unchecked, mut len) = (Pieces(rest), 0);
         while !unchecked.0.is_empty() {
             let piece = unchecked.take_next()?;
-            let scatters = matches!(operation, Operation::Read(_) | Operation::List(..));
-            if scatters && matches!(piece, Piece::Inline(_)) {
+            if !operation.gathers() && matches!(piece, Piece::Inline(_)) {
                 return Err(Malformed::value("an opcode with inline data", heading.opcode()));
             }
             len += u64::from(piece.size());
         }
         let request = Request { operation, signalled, fenced: first.flags & control::FENCE != 0 };
-        Ok(Self { heading, request, pieces: Pieces(rest), len })
+        let solicited = first.flags & control::SOLICITED != 0;
+        Ok(Self { heading, request, solicited, queue, pieces: Pieces(rest), len })
     }
 }
 
@@ -241,12 +309,14 @@ impl<'a> Writer<'a> {
     pub fn new(bytes: &'a mut [u8; MAX_BYTES], request: &Request) -> Self {
         let mut writer = Self { bytes, len: SEGMENT, control: ControlSegment::new_zeroed() };
         let mut signalled = request.signalled;
+        let send =
+            |immediate: Option<u32>| (immediate.map_or(work::SEND, |_| work::SEND_IMM), immediate);
         let (opcode, immediate) = match request.operation {
             Operation::Nop => (work::NOP, None),
-            Operation::Send(immediate) => (work::SEND, immediate),
+            Operation::Send(immediate) => send(immediate),
             Operation::SendTo(vector, immediate) => {
                 writer.push(&vector);
-                (work::SEND, immediate)
+                send(immediate)
             }
             Operation::Write(remote) => {
                 writer.push(&remote);
@@ -256,6 +326,25 @@ impl<'a> Writer<'a> {
                 writer.push(&remote);
                 (work::RDMA_READ, None)
             }
+            Operation::WriteAndTell(remote, immediate) => {
+                writer.push(&remote);
+                (work::RDMA_WRITE_IMM, Some(immediate))
+            }
+            Operation::CompareSwap(remote, operands) => {
+                writer.push(&remote);
+                writer.push(&operands);
+                (work::ATOMIC_CS, None)
+            }
+            Operation::FetchAdd(remote, operands) => {
+                writer.push(&remote);
+                writer.push(&operands);
+                (work::ATOMIC_FA, None)
+            }
+            Operation::ChangeKey(KeyChange { key, mask, rights, domain }) => {
+                let (mask, domain) = (mask.into(), domain.into());
+                writer.push(&KeySegments { mask, rights, domain, ..KeySegments::new_zeroed() });
+                (work::UMR, Some(key))
+            }
             Operation::List(action, handled) => {
                 // A list operation asks for its completion in its own segment.
                 writer.push(&list_segment(action, handled, core::mem::take(&mut signalled)));
@@ -263,7 +352,7 @@ impl<'a> Writer<'a> {
             }
         };
         let first = &mut writer.control;
-        first.heading.set_opcode(if immediate.is_some() { work::SEND_IMM } else { opcode });
+        first.heading.set_opcode(opcode);
         first.immediate.set(immediate.unwrap_or(0));
         first.flags = flag(signalled, control::CQ_UPDATE) | flag(request.fenced, control::FENCE);
         writer

@@ -36,7 +36,7 @@ pub struct ControlSegment {
     pub reserved: [u8; 3],
     /// Of [`crate::codes::control`].
     pub flags: u8,
-    /// The immediate of a SEND that has one.
+    /// The immediate of a request that has one, or the key that it changes.
     pub immediate: U32,
 }
 
@@ -98,6 +98,46 @@ impl RemoteSegment {
     }
 }
 
+/// The operands of an atomic operation on eight bytes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+pub struct AtomicSegment {
+    /// What to swap in, or to add.
+    pub value: U64,
+    /// What the bytes must be for a swap.
+    pub expected: U64,
+}
+
+/// Follows the control segment on an XRC queue pair.
+#[derive(Clone, Copy, Debug, FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+pub struct QueueSegment {
+    /// The shared receive queue at the far end.
+    pub queue: U32,
+    /// Unused.
+    pub reserved: [u8; 12],
+}
+
+/// The segments of a request that changes a key: a mask, then the key's context.
+#[derive(Clone, Copy, Debug, FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+pub struct KeySegments {
+    /// Flags, and the size of a new page table.
+    pub control: [u8; 8],
+    /// Of [`crate::codes::key_mask`].
+    pub mask: U64,
+    /// Unused here.
+    pub reserved: [u8; 34],
+    /// Of [`crate::codes::key_right`].
+    pub rights: u8,
+    /// Unused here.
+    pub unchanged: [u8; 9],
+    /// The protection domain, in the low 24 bits.
+    pub domain: U32,
+    /// The range and its page table.
+    pub translation: [u8; 48],
+}
+
 /// Where a datagram goes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
@@ -112,8 +152,10 @@ pub struct AddressVector {
     pub path: [u8; 2],
     /// The destination's LID.
     pub lid: U16,
-    /// Ethernet's, and the traffic class.
-    pub link: [u8; 11],
+    /// Ethernet's.
+    pub link: [u8; 10],
+    /// For the routing header.
+    pub traffic_class: u8,
     /// For the routing header.
     pub hop_limit: u8,
     /// [`AddressVector::ROUTED`], the source GID's index and the flow label.

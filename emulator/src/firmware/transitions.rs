@@ -1,0 +1,165 @@
+//! A queue pair's changes of state.
+//!
+//! Each takes some fields of the context that it is given, and ignores the rest.
+
+use tagwire_ring::Field;
+use tagwire_ring::codes::{opcode, optional, qp as code, status, syndrome};
+use tagwire_ring::counter::Psn;
+use tagwire_ring::ifc::{ads, init2rtr_qp_in, nop_in, qp_2err_in, qp_2rst_in, qpc};
+use tagwire_ring::wqe::Service;
+
+use super::capabilities::{LOG_MAX_MESSAGE, LOG_MAX_READS};
+use super::port::PORT;
+use super::queue_pairs::MISSING;
+use super::{Failure, Reply, at_least, done, emulated, known, parameter, require};
+use crate::nic::Nic;
+use crate::transport::{Settings, State};
+
+const fn path(field: Field) -> Field {
+    field.within(qpc::PRIMARY_ADDRESS_PATH)
+}
+
+const FOR_INIT: &[Field] =
+    &[path(ads::VHCA_PORT_NUM), path(ads::PKEY_INDEX), qpc::Q_KEY, qpc::RRE, qpc::RWE, qpc::RAE];
+const FOR_RECEIVING: &[Field] = &[
+    qpc::MTU,
+    qpc::LOG_MSG_MAX,
+    qpc::REMOTE_QPN,
+    qpc::NEXT_RCV_PSN,
+    qpc::LOG_RRA_MAX,
+    qpc::MIN_RNR_NAK,
+    path(ads::RLID),
+    path(ads::MLID),
+    path(ads::SL),
+    path(ads::STAT_RATE),
+    path(ads::GRH),
+    path(ads::SRC_ADDR_INDEX),
+    path(ads::HOP_LIMIT),
+    path(ads::TCLASS),
+    path(ads::FLOW_LABEL),
+    path(ads::RGID_RIP),
+];
+const FOR_SENDING: &[Field] = &[
+    qpc::NEXT_SEND_PSN,
+    qpc::LOG_SRA_MAX,
+    qpc::RETRY_COUNT,
+    qpc::RNR_RETRY,
+    path(ads::ACK_TIMEOUT),
+];
+/// Taken by any transition that has their bit in its mask.
+const OPTIONAL: [(u32, Field); 8] = [
+    (optional::RRE, qpc::RRE),
+    (optional::RWE, qpc::RWE),
+    (optional::RAE, qpc::RAE),
+    (optional::Q_KEY, qpc::Q_KEY),
+    (optional::RNR_TIMEOUT, qpc::MIN_RNR_NAK),
+    (optional::PM_STATE, qpc::PM_STATE),
+    (optional::PKEY_INDEX, path(ads::PKEY_INDEX)),
+    (optional::PRI_PORT, path(ads::VHCA_PORT_NUM)),
+];
+
+impl Nic {
+    /// Every transition with a context has the same layout.
+    pub(super) fn advance_qp(&mut self, input: &[u8]) -> Reply {
+        at_least(input, init2rtr_qp_in::BYTES)?;
+        let (from, to, required) = match nop_in::OPCODE.get(input) as u16 {
+            opcode::RST2INIT_QP => (State::Reset, State::Initialised, FOR_INIT),
+            opcode::INIT2INIT_QP => (State::Initialised, State::Initialised, &[][..]),
+            opcode::INIT2RTR_QP => (State::Initialised, State::ReadyToReceive, FOR_RECEIVING),
+            opcode::RTR2RTS_QP => (State::ReadyToReceive, State::ReadyToSend, FOR_SENDING),
+            _ => (State::ReadyToSend, State::ReadyToSend, &[][..]),
+        };
+        let qp = known(self.qps.get_mut(init2rtr_qp_in::QPN.get32(input)), MISSING)?;
+        require(qp.state == from, status::BAD_QP_STATE_ERR, "the queue pair is in another state")?;
+
+        let mask = init2rtr_qp_in::OPT_PARAM_MASK.get32(input);
+        let all = OPTIONAL.iter().fold(0, |all, (bit, _)| all | bit);
+        emulated(mask & !all == 0, "an optional parameter, such as an alternate path")?;
+        let chosen = OPTIONAL.iter().filter(|(bit, _)| mask & bit != 0).map(|(_, field)| field);
+        let mut context = qp.context.clone();
+        for field in required.iter().chain(chosen) {
+            copy(*field, init2rtr_qp_in::QPC.of(input), &mut context);
+        }
+        check(&context)?;
+        if to != State::Initialised {
+            let connected = matches!(qp.service, Service::Connected | Service::Extended);
+            check_path(&context, connected, self.config.virtual_function)?;
+        }
+
+        match (from, to) {
+            (_, State::ReadyToReceive) => qp.expected = Psn::new(qpc::NEXT_RCV_PSN.get32(&context)),
+            (State::ReadyToReceive, _) => {
+                qp.send.psn = Psn::new(qpc::NEXT_SEND_PSN.get32(&context))
+            }
+            _ => {}
+        }
+        (qp.settings, qp.context, qp.state) = (settings(&context), context, to);
+        if to == State::ReadyToSend {
+            self.transport.schedule(qp);
+        }
+        done()
+    }
+
+    pub(super) fn fail_qp(&mut self, input: &[u8]) -> Reply {
+        // A card would have heard the acknowledgements that are waiting.
+        self.collect_verdicts(qp_2err_in::QPN.get32(input));
+        let qp = known(self.qps.get_mut(qp_2err_in::QPN.get32(input)), MISSING)?;
+        self.transport.fail(qp, syndrome::WR_FLUSH_ERR);
+        done()
+    }
+
+    pub(super) fn reset_qp(&mut self, input: &[u8]) -> Reply {
+        self.transport.reset(known(self.qps.get_mut(qp_2rst_in::QPN.get32(input)), MISSING)?);
+        done()
+    }
+}
+
+fn copy(field: Field, from: &[u8], to: &mut [u8]) {
+    match field.width {
+        ..=64 => field.set(to, field.get(from)),
+        _ => field.of_mut(to).copy_from_slice(field.of(from)),
+    }
+}
+
+fn check(context: &[u8]) -> Result<(), Failure> {
+    parameter(path(ads::VHCA_PORT_NUM).get(context) == PORT, "there is only port 1")?;
+    emulated(!path(ads::PKEY_INDEX).is_set(context), "a partition other than the default")?;
+    emulated(qpc::PM_STATE.get(context) == u64::from(code::PM_STATE_MIGRATED), "path migration")?;
+    parameter(
+        qpc::LOG_MSG_MAX.get32(context) <= LOG_MAX_MESSAGE,
+        "its longest message is too long",
+    )?;
+    parameter(qpc::LOG_RRA_MAX.get32(context) <= LOG_MAX_READS, "it would serve too many READs")?;
+    parameter(qpc::LOG_SRA_MAX.get32(context) <= LOG_MAX_READS, "it would issue too many READs")
+}
+
+fn check_path(context: &[u8], connected: bool, needs_routing: bool) -> Result<(), Failure> {
+    let mtus = code::MTU_256_BYTES..=code::MTU_4K_BYTES;
+    parameter(mtus.contains(&(qpc::MTU.get(context) as u8)), "its MTU is out of range")?;
+    if connected {
+        parameter(path(ads::RLID).is_set(context), "its path has no LID")?;
+        let routed = path(ads::GRH).is_set(context) || !needs_routing;
+        parameter(routed, "its path lacks the routing header that this port requires")?;
+    }
+    Ok(())
+}
+
+fn settings(context: &[u8]) -> Settings {
+    let byte = |field: Field| field.get(context) as u8;
+    Settings {
+        qkey: qpc::Q_KEY.get32(context),
+        allows_read: qpc::RRE.is_set(context),
+        allows_write: qpc::RWE.is_set(context),
+        allows_atomic: qpc::RAE.is_set(context),
+        remote_lid: path(ads::RLID).get(context) as u16,
+        remote_qpn: qpc::REMOTE_QPN.get32(context),
+        mtu: 128 << byte(qpc::MTU),
+        max_message: 1 << byte(qpc::LOG_MSG_MAX),
+        reads_served: 1 << byte(qpc::LOG_RRA_MAX),
+        reads_issued: 1 << byte(qpc::LOG_SRA_MAX),
+        rnr_delay: byte(qpc::MIN_RNR_NAK),
+        log_ack_timeout: byte(path(ads::ACK_TIMEOUT)),
+        retries: byte(qpc::RETRY_COUNT),
+        rnr_retries: byte(qpc::RNR_RETRY),
+    }
+}

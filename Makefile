@@ -24,7 +24,7 @@ lint:
 
 # Needs Open MPI. On Debian, as root, it is installed if it is missing.
 bench: $(RELEASE)/mpi_probe
-	cargo bench --package tagwire-cli --bench versus_mpi -- $(abspath $<)
+	cargo bench --package tagwire-cli --bench speed -- $(abspath $(RELEASE)) $(SECTIONS)
 
 $(RELEASE)/mpi_probe: tests/mpi/mpi_probe.c
 	command -v mpicc || { apt-get update && apt-get install -y openmpi-bin libopenmpi-dev; }

@@ -36,6 +36,8 @@ counters! {
     reads,
     /// One-sided writes that were accepted.
     writes,
+    /// Entries that the NIC has written to the completion queue.
+    nic_completions,
     /// Receives kept in software because there is no tag list, or offload is off.
     declined_no_list,
     /// Receives kept in software as too small to gain.

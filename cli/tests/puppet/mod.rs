@@ -128,7 +128,17 @@ impl Puppet {
         [first, second]
     }
 
-    pub fn open(&mut self, setup: Setup) {
+    /// Gives a pair new devices and endpoints, which have not connected yet.
+    pub fn reopen([first, second]: &mut [Self; 2], setups: [Setup; 2]) {
+        for (side, setup) in [&mut *first, &mut *second].into_iter().zip(setups) {
+            side.have(Order::Close);
+            side.open(setup);
+        }
+        first.meet(second);
+        second.meet(first);
+    }
+
+    fn open(&mut self, setup: Setup) {
         self.address = self.ask(Order::Open(setup));
     }
 
@@ -187,6 +197,13 @@ pub fn obey_if_puppet() {
         player::obey();
         std::process::exit(0);
     }
+}
+
+/// The bytes of this process that `/proc/self/status` gives under `key`.
+pub fn resident(key: &str) -> u64 {
+    let status = std::fs::read_to_string("/proc/self/status").unwrap();
+    let line = status.lines().find_map(|line| line.strip_prefix(key)).unwrap();
+    line.trim_end_matches("kB").trim().parse::<u64>().unwrap() << 10
 }
 
 /// The messages of the progress guarantee, as lengths and counts.

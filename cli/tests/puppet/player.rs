@@ -11,7 +11,7 @@ use rustix::time::{ClockId, clock_gettime};
 use serde_json::{Value, json};
 use tagwire::{Address, Buffer, Completion, Context, Endpoint, Error, Kind, Peer, Selector};
 
-use super::{Batch, Order, PATIENCE, Setup};
+use super::{Batch, Order, PATIENCE, Setup, resident};
 
 const DATA: u64 = 1;
 const WINDOW: usize = 256;
@@ -108,12 +108,6 @@ fn stranger(own: Address, number: u32) -> Address {
     let checksum = crc32fast::hash(&bytes[..28]);
     bytes[28..].copy_from_slice(&checksum.to_be_bytes());
     Address::from_bytes(&bytes).unwrap()
-}
-
-fn resident(key: &str) -> u64 {
-    let status = std::fs::read_to_string("/proc/self/status").unwrap();
-    let line = status.lines().find_map(|line| line.strip_prefix(key)).unwrap();
-    line.trim_end_matches("kB").trim().parse::<u64>().unwrap() << 10
 }
 
 impl Player {

@@ -94,6 +94,7 @@ impl Engine {
     fn try_drain(&mut self, most: usize) -> Result<(), Fault> {
         for _ in 0..most {
             let Some(raw) = self.cq.poll() else { break };
+            self.stats.nic_completions += 1;
             let connection = self.connection_of_qp.get(raw.origin.qpn());
             if let Some(index) = connection
                 && let Some((buffer, payload, route)) = raw.as_received()

@@ -1,0 +1,116 @@
+//! Instructions, as callgrind counts them. They do not depend on the machine's load.
+
+use std::path::Path;
+use std::process::Command;
+use std::time::Instant;
+
+use anyhow::{Result, ensure};
+
+use crate::engine::{Kind, Queue, STEPS};
+use crate::mpi::output_of;
+use crate::report::Report;
+use crate::report::Target::{self, AtMost};
+use crate::workloads::{FLAG, MESSAGES, WARM_UP};
+
+/// The two ways into the emulator from a warm endpoint. A card does that work itself.
+const DOORBELL: &str = "EmulatedDevice as tagwire_hal::Device>::write64";
+const IDLE: &str = "EmulatedDevice as tagwire_hal::Device>::idle";
+
+/// What a program did inside its function `counted`.
+struct Count {
+    instructions: f64,
+    doorbells: f64,
+    /// What it printed.
+    text: String,
+}
+
+fn count(folder: &Path, program: &Path, arguments: &str) -> Result<Count> {
+    let profile = folder.join(format!("callgrind.{}", arguments.replace(' ', ".")));
+    let mut command = Command::new("valgrind");
+    command.args(["--tool=callgrind", "--toggle-collect=counted", "--compress-strings=no"]);
+    command.arg(format!("--callgrind-out-file={}", profile.display()));
+    command.env("FI_PROVIDER_PATH", folder.join("lib/libfabric")).env("TAGWIRE_DEVICE", "emu");
+    let text = output_of(command.arg(program).args(arguments.split(' ')))?.0;
+
+    let profile = std::fs::read_to_string(profile)?;
+    let (mut count, mut lines) =
+        (Count { instructions: 0.0, doorbells: 0.0, text }, profile.lines());
+    let number = |line: Option<&str>, position| -> Result<f64> {
+        Ok(line.and_then(|line| line.split([' ', '=']).nth(position)).unwrap_or("0").parse()?)
+    };
+    while let Some(line) = lines.next() {
+        if line.starts_with("summary:") {
+            count.instructions += number(Some(line), 1)?;
+        } else if line.starts_with("cfn=") && (line.ends_with(DOORBELL) || line.ends_with(IDLE)) {
+            let calls = number(lines.next(), 1)?;
+            count.doorbells += if line.ends_with(DOORBELL) { calls } else { 0.0 };
+            count.instructions -= number(lines.next(), 1)?;
+        }
+    }
+    ensure!(count.instructions > 0.0, "callgrind counted nothing in {command:?}");
+    Ok(count)
+}
+
+fn count_own(folder: &Path, workload: &str) -> Result<Count> {
+    count(folder, &std::env::current_exe()?, &format!("{FLAG} {workload}"))
+}
+
+pub fn host_cost(folder: &Path, report: &mut Report) -> Result<()> {
+    let per_message = |total: f64| [total / MESSAGES as f64];
+    for (part, what, most) in [
+        ("inject", "inject 8 bytes", Some(150.0)),
+        ("send", "send 8 bytes and complete it", None),
+        ("receive", "post a receive and complete it", Some(300.0)),
+    ] {
+        for window in [1, 64] {
+            let (name, arguments) =
+                (format!("{what}, {window} in flight"), format!("{part} {window}"));
+            let target = |extra| most.map_or(Target::None, |most| AtMost(most + extra));
+            let own = count_own(folder, &arguments)?;
+            report.value(
+                &format!("{name}: instructions"),
+                per_message(own.instructions),
+                target(0.0),
+            );
+            let program = folder.join("provider_cost");
+            let provided = count(folder, &program, &format!("{arguments} {MESSAGES}"))?;
+            report.value(
+                "  through the provider",
+                per_message(provided.instructions),
+                target(100.0),
+            );
+            // Callgrind counts calls even while it counts no instructions.
+            let doorbells = own.doorbells / (WARM_UP + MESSAGES) as f64;
+            report.value("  doorbells", [doorbells], Target::None);
+            report.value("  NIC completions", per_message(own.text.trim().parse()?), Target::None);
+        }
+    }
+    Ok(())
+}
+
+pub fn scale(folder: &Path, report: &mut Report) -> Result<()> {
+    for (number, kind) in Kind::ALL.into_iter().enumerate() {
+        let mut costs = Vec::new();
+        for depth in [10, 1000, 1_000_000] {
+            let count = count_own(folder, &format!("match {number} {depth}"))?;
+            costs.push(count.instructions / STEPS as f64);
+        }
+        let [least, most] =
+            [f64::min, f64::max].map(|pick| costs.iter().copied().fold(costs[0], pick));
+        let name = format!("{kind}: instructions, most / least");
+        report.ratio(&name, &[[most, least]], AtMost(1.5));
+
+        let mut queues = [1_000_000, 10].map(|depth| Queue::new(kind, depth));
+        let time = |queue: &mut Queue| {
+            let start = Instant::now();
+            queue.turn_over();
+            start.elapsed().as_secs_f64() * 1e9 / STEPS as f64
+        };
+        let times = [(); 15].map(|()| queues.each_mut().map(time));
+        report.ratio("  ns: 1,000,000 entries / 10", &times, Target::None);
+        let mut command = Command::new(std::env::current_exe()?);
+        let bytes = output_of(command.args([FLAG, "size", &number.to_string()]))?.0;
+        report.value("  resident bytes for an entry", [bytes.trim().parse()?], Target::None);
+    }
+    Ok(())
+}

@@ -55,6 +55,19 @@ pub enum Error {
     #[error("this user may not open /dev/vfio/vfio; run `sudo chmod 666 /dev/vfio/vfio`")]
     ContainerForbidden,
 
+    #[error(
+        "VFIO's files for IOMMU group {group} are missing from /dev; start a container with \
+         `--device /dev/vfio/vfio --device /dev/vfio/{group}`"
+    )]
+    NodeMissing { group: u32 },
+
+    #[error(
+        "the kernel will not let VFIO use the IOMMU, most likely because interrupt remapping is \
+         off (`dmesg` says); turn it on in the firmware settings, and do not boot with \
+         `intremap=off`"
+    )]
+    IommuRefused,
+
     #[error("the host is using {address}: {uses}; end that first, or add --force to cut it off")]
     Busy { address: PciAddress, uses: String },
 

@@ -1,6 +1,9 @@
 //! `tagwire bind` and `tagwire unbind`.
 
+use std::sync::Arc;
+
 use anyhow::{Result, ensure};
+use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
 use tagwire_hal::{PciAddress, Plan, Sysfs};
 
 use super::{list, parse_address};
@@ -56,6 +59,11 @@ impl Change {
                 "only root may move a function between drivers; run this with sudo, or add \
                  --dry-run to see the steps"
             );
+            // Dying between two steps would leave a function with no driver. A forced bind
+            // can itself cause the hang-up, by cutting off the terminal's connection.
+            for signal in [SIGHUP, SIGINT, SIGTERM] {
+                signal_hook::flag::register(signal, Arc::default())?;
+            }
             plan.carry_out()?;
         }
         let heading = match (steps.is_empty(), self.dry_run) {

@@ -70,6 +70,11 @@ fn bring_up(function: &Function<'_>, device: Result<impl Device, tagwire_hal::Er
         Err(Error::Host(tagwire_hal::Error::Memlock { needed, .. })) => findings::low_memlock(
             format!("the firmware alone needs {} KiB or more", needed.div_ceil(1024)),
         ),
+        Err(Error::Host(tagwire_hal::Error::TooManyMappings)) => Finding::problem(
+            "mappings",
+            "VFIO allows too few DMA mappings even for the firmware",
+            "echo 65535 | sudo tee /sys/module/vfio_iommu_type1/parameters/dma_entry_limit",
+        ),
         Err(other) => Finding::problem("bring_up", other, "sudo dmesg | tail  # may say why"),
     }
 }

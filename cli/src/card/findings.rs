@@ -153,6 +153,11 @@ fn permissions(function: &Function<'_>) -> Finding {
         Err(Error::Forbidden { group, .. }) => {
             denied(&group.to_string(), &bind_for_this_user(function))
         }
+        Err(Error::NodeMissing { group }) => Finding::problem(
+            "permissions",
+            "its files are missing from /dev/vfio, as in a container that was not given them",
+            format!("docker run --device /dev/vfio/vfio --device /dev/vfio/{group} ..."),
+        ),
         Err(_) => denied("vfio", "sudo chmod 666 /dev/vfio/vfio"),
     }
 }

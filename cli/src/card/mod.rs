@@ -56,14 +56,11 @@ impl Choice {
 }
 
 fn automatic() -> Result<Device> {
-    let sysfs = Sysfs::default();
-    let bound = sysfs.functions().into_iter().filter(|function| function.is_bound());
-    let best = bound.min_by_key(|one| (one.check_set_up().is_err(), one.check_free().is_err()));
-    let Some(function) = best else {
+    let Some(&address) = Sysfs::default().bound_functions().first() else {
         log::warn!("using the emulator, as no ConnectX function is bound to vfio-pci");
         return Ok(Device::emulated());
     };
-    Ok(function.address().to_string().parse()?)
+    Ok(address.to_string().parse()?)
 }
 
 fn open_emulator(config: &Config) -> Result<EmulatedDevice, tagwire_hal::Error> {

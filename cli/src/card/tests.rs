@@ -27,7 +27,12 @@ struct Host(tempfile::TempDir);
 impl Host {
     fn with_driver(driver: &str) -> Self {
         let host = Self(tempfile::tempdir().unwrap());
-        for folder in ["sys/bus/pci/drivers/vfio-pci", "sys/module/vfio_iommu_type1"] {
+        for folder in [
+            "sys/bus/pci/drivers/vfio-pci",
+            "sys/module/vfio_iommu_type1",
+            "dev/vfio/vfio",
+            "dev/vfio/7",
+        ] {
             fs::create_dir_all(host.0.path().join(folder)).unwrap();
         }
         host.set("vendor", "0x15b3").set("device", "0x101b").set("class", "0x020700");

@@ -185,7 +185,12 @@ impl<'a> Function<'a> {
             accessat(CWD, node, access, AtFlags::EACCESS) == Err(rustix::io::Errno::ACCESS)
         };
         let group = self.group_node()?;
-        if denied(&group.with_file_name("vfio")) {
+        let container = group.with_file_name("vfio");
+        // A container sees the host's sysfs, but only the device files that it was given.
+        if [&container, &group].iter().any(|node| matches!(node.try_exists(), Ok(false))) {
+            return Err(Error::NodeMissing { group: self.group()? });
+        }
+        if denied(&container) {
             return Err(Error::ContainerForbidden);
         }
         if denied(&group) {

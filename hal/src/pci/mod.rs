@@ -44,13 +44,18 @@ impl Sysfs {
         addresses.filter_map(|address| self.function(address).ok()).collect()
     }
 
-    /// The ConnectX functions that are bound to vfio-pci, in order.
+    /// The ConnectX functions that are bound to vfio-pci, with the free ones first.
+    ///
+    /// Those that are not set up for this user count only if none is, so that opening one says why.
     pub fn bound_functions(&self) -> Vec<PciAddress> {
-        self.functions()
-            .iter()
-            .filter(|function| function.is_bound())
-            .map(Function::address)
-            .collect()
+        let (ready, others): (Vec<_>, Vec<_>) = self
+            .functions()
+            .into_iter()
+            .filter(Function::is_bound)
+            .partition(|function| function.check_set_up().is_ok());
+        let mut functions = if ready.is_empty() { others } else { ready };
+        functions.sort_by_cached_key(|function| function.check_free().is_err());
+        functions.iter().map(Function::address).collect()
     }
 
     /// The modules that VFIO needs and the kernel has not loaded.

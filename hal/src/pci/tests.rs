@@ -31,6 +31,7 @@ impl Host {
         let root = tempfile::tempdir().unwrap();
         let host = Self { sysfs: Sysfs::under(root.path()), _root: root };
         host.load("mlx5_core");
+        Step::Remember(host.sysfs.root.join("dev/vfio/vfio"), String::new()).take().unwrap();
         functions.iter().for_each(|&(address, group)| host.plug(address, group, "mlx5_core"));
         host
     }
@@ -143,6 +144,21 @@ fn each_missing_step_of_the_set_up_is_named_with_its_remedy() {
         assert_says(check(), &parts);
         assert_says(host.bind(&[A]), &parts);
     }
+}
+
+#[test]
+fn a_function_that_can_be_opened_is_offered_before_one_that_cannot() {
+    let host = Host::with(&[(A, 7), (B, 8)]);
+    host.bind(&[A, B]).unwrap();
+    assert_eq!(host.sysfs.bound_functions(), [at(A), at(B)]);
+    host.set(A, "enable", "1");
+    assert_eq!(host.sysfs.bound_functions(), [at(B), at(A)]);
+
+    fs::remove_file(host.function(B).group_node().unwrap()).unwrap();
+    assert_eq!(host.sysfs.bound_functions(), [at(A)]);
+    fs::remove_file(host.function(A).group_node().unwrap()).unwrap();
+    assert_eq!(host.sysfs.bound_functions(), [at(B), at(A)]);
+    assert_says(host.function(B).check_set_up(), &["missing from /dev", "--device /dev/vfio/8"]);
 }
 
 #[test]

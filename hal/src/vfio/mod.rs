@@ -96,6 +96,7 @@ fn explain(address: PciAddress, group: u32, error: VfioError) -> Error {
         VfioError::OpenGroup(cause, _) if cause.kind() == io::ErrorKind::ResourceBusy => {
             Error::InUse { address, group }
         }
+        VfioError::ContainerSetIOMMU(cause) if cause.errno() == libc::EPERM => Error::IommuRefused,
         VfioError::VfioExtension => Error::System {
             action: "get a type-1 IOMMU",
             cause: io::Error::other("its driver is not loaded; run `modprobe vfio_iommu_type1`"),
@@ -161,5 +162,20 @@ impl Device for Vfio {
 
     fn now(&self) -> Duration {
         self.opened.elapsed()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// The guest's IOMMU remaps interrupts, so it cannot show this.
+    #[test]
+    fn only_a_forbidden_iommu_is_blamed_on_interrupt_remapping() {
+        for (errno, is_blamed) in [(libc::EPERM, true), (libc::EINVAL, false)] {
+            let refusal = VfioError::ContainerSetIOMMU(vmm_sys_util::errno::Error::new(errno));
+            let message = explain(PciAddress::parse("3b:00.0").unwrap(), 7, refusal).to_string();
+            assert_eq!(message.contains("interrupt remapping"), is_blamed, "{message}");
+        }
     }
 }

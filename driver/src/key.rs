@@ -64,7 +64,7 @@ impl<D: Device> RemoteKey<D> {
     }
 
     /// Like [`RemoteKey::new`], but peers find the bytes at `base + iova % ALIGNMENT`.
-    /// `base` is a multiple of 1 GiB.
+    /// `base` is a multiple of that too.
     pub fn at(
         nic: &Arc<Nic<D>>,
         iova: u64,
@@ -72,9 +72,16 @@ impl<D: Device> RemoteKey<D> {
         rights: Rights,
         base: u64,
     ) -> Result<Self, Error> {
-        let offset = iova % Self::ALIGNMENT;
-        let log_page = if iova % (1 << LOG_PAGE) == offset { LOG_PAGE } else { LOG_SMALL_PAGE };
-        Self::create(nic, iova, len, rights, base + offset, log_page)
+        let address = base + iova % Self::ALIGNMENT;
+        let in_step = (iova ^ address).is_multiple_of(1 << LOG_PAGE);
+        Self::create(
+            nic,
+            iova,
+            len,
+            rights,
+            address,
+            if in_step { LOG_PAGE } else { LOG_SMALL_PAGE },
+        )
     }
 
     fn create(

@@ -6,7 +6,10 @@ use std::time::Duration;
 use crate::engine::Options;
 use crate::host::Host;
 use crate::settings::{or_variable, parse_seconds, parse_switch};
-use crate::{Device, Endpoint, Error, MAX_NAMED_CONTEXTS, MAX_TAG, Offload, SettingError};
+use crate::{
+    Buffer, Device, Endpoint, Error, MAX_NAMED_CONTEXTS, MAX_TAG, Offload, Region, Rejected,
+    Rights, SettingError,
+};
 
 const DEFAULT_CONNECT_TIMEOUT: Duration = Duration::from_secs(60);
 
@@ -104,9 +107,26 @@ impl Builder {
 
     /// Opens the endpoint, and the device unless this process has it open already.
     pub fn open(self) -> Result<Endpoint, Error> {
-        let device =
-            or_variable(self.device.clone(), "TAGWIRE_DEVICE", str::parse)?.unwrap_or_default();
+        let device = self.chosen_device()?;
         self.open_with(|| Host::open(&device))
+    }
+
+    /// Like [`crate::Context::expose`], on the device that an endpoint would have, before one is
+    /// open. Peers find the first byte at offset `origin`, such as 0 or its address.
+    pub fn expose(
+        &self,
+        buffer: impl Into<Buffer>,
+        rights: Rights,
+        origin: u64,
+    ) -> Result<Region, Rejected> {
+        match self.chosen_device().and_then(|device| Host::open(&device)) {
+            Ok(host) => Region::new(&host, buffer.into(), rights, origin),
+            Err(error) => Err(Rejected { error, buffer: buffer.into() }),
+        }
+    }
+
+    fn chosen_device(&self) -> Result<Device, Error> {
+        Ok(or_variable(self.device.clone(), "TAGWIRE_DEVICE", str::parse)?.unwrap_or_default())
     }
 
     pub(crate) fn open_with(

@@ -56,6 +56,14 @@ pub use region::{Key, Region, Rights};
 pub use settings::{Device, Offload};
 pub use stats::Stats;
 
+/// What the provider and the program share with the library. It may change in any release.
+#[doc(hidden)]
+pub mod plumbing {
+    pub use tagwire_hal::{BiasedLock, Signal};
+
+    pub use crate::settings::log_level;
+}
+
 /// The largest tag, without [`Builder::wide_tags`]. The wire's top 8 bits carry
 /// the sender, so that the NIC can match on it.
 pub const MAX_TAG: u64 = (1 << 56) - 1;

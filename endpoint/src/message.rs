@@ -19,6 +19,12 @@ impl Peer {
         self.0 as usize % Self::MAX_INDEXES
     }
 
+    /// The peer with this [`Peer::index`], if any endpoint could have one.
+    #[inline]
+    pub fn from_index(index: usize) -> Option<Self> {
+        (index < Self::MAX_INDEXES).then_some(Self(index as u32))
+    }
+
     /// Which of its endpoint's named contexts this is. It is 0 unless [`Peer::at`] chose another.
     pub fn context(self) -> usize {
         self.0 as usize >> Self::INDEX_BITS
@@ -138,7 +144,7 @@ impl Selector {
 
 /// A message, apart from its bytes.
 ///
-/// For a one-sided transfer only `peer` and `len` have a meaning, and for a task or a
+/// For a one-sided transfer only `peer`, `len` and `data` have a meaning, and for a task or a
 /// [`Kind::Release`] only `len`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
@@ -192,6 +198,8 @@ pub enum Kind {
     Write,
     /// A task of [`crate::Context::start`].
     Task,
+    /// A peer's [`crate::Context::write_with_notice`] has put its bytes in place.
+    Notice,
 }
 
 /// The end of an operation. Each one that was accepted has exactly one.

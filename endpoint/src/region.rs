@@ -73,10 +73,19 @@ pub struct Region {
 }
 
 impl Region {
-    pub(crate) fn new(host: &Arc<Host>, buffer: Buffer, rights: Rights) -> Result<Self, Rejected> {
+    pub(crate) fn new(
+        host: &Arc<Host>,
+        buffer: Buffer,
+        rights: Rights,
+        origin: u64,
+    ) -> Result<Self, Rejected> {
         static REGIONS: AtomicU64 = AtomicU64::new(0);
         if buffer.is_vectored() || buffer.size() == 0 {
             let error = Error::Invalid("a region cannot be empty or vectored; expose one buffer");
+            return Err(Rejected { error, buffer });
+        }
+        if !Key::can_reach(origin, buffer.size()) {
+            let error = Error::Invalid("a region must end below offset 2^48; lower its origin");
             return Err(Rejected { error, buffer });
         }
         let (rights, access) = match rights {
@@ -98,9 +107,11 @@ impl Region {
                 }
             };
             let generation = REGIONS.fetch_add(1, Ordering::Relaxed) % GENERATIONS;
-            let base = generation * GENERATION_SPAN;
+            // The NIC's address for a byte lies as far into a page as the byte does.
+            let skew = iova.wrapping_sub(origin) % ALIGNMENT;
+            let base = generation * GENERATION_SPAN + (origin + skew) / ALIGNMENT * ALIGNMENT;
             let grant = RemoteKey::at(&host.nic, iova, buffer.size(), rights, base)?;
-            let place = generation * ALIGNMENT + iova % ALIGNMENT;
+            let place = generation * ALIGNMENT + skew;
             Ok((Key(place << 32 | u64::from(grant.value())), grant, mapping))
         };
         match grant() {

@@ -126,6 +126,16 @@ pub(crate) fn parse_switch(text: &str) -> Result<bool, SettingError> {
     }
 }
 
+/// How much `TAGWIRE_LOG` asks to be logged.
+pub fn log_level() -> Result<log::LevelFilter, SettingError> {
+    let parse = |text: &str| match text.to_lowercase().as_str() {
+        "warning" => Ok(log::LevelFilter::Warn),
+        name => (name.parse())
+            .map_err(|_| SettingError::new("the log", text, "off, error, warn, info or debug")),
+    };
+    Ok(or_variable(None, "TAGWIRE_LOG", parse)?.unwrap_or(log::LevelFilter::Warn))
+}
+
 /// The value that the program chose, or else that of the variable `name` unless it is blank.
 pub(crate) fn or_variable<T>(
     chosen: Option<T>,

@@ -61,7 +61,10 @@ impl Context {
         offset: u64,
         buffer: impl Into<Buffer>,
     ) -> Result<Operation, Rejected> {
-        self.transfer_async(Transfer { kind: Kind::Read, peer, key, offset }, buffer.into())
+        self.transfer_async(
+            Transfer { kind: Kind::Read, peer, key, offset, notice: None },
+            buffer.into(),
+        )
     }
 
     /// Like [`Context::write`], with a future for the completion.
@@ -72,7 +75,10 @@ impl Context {
         offset: u64,
         buffer: impl Into<Buffer>,
     ) -> Result<Operation, Rejected> {
-        self.transfer_async(Transfer { kind: Kind::Write, peer, key, offset }, buffer.into())
+        self.transfer_async(
+            Transfer { kind: Kind::Write, peer, key, offset, notice: None },
+            buffer.into(),
+        )
     }
 
     fn transfer_async(&self, transfer: Transfer, buffer: Buffer) -> Result<Operation, Rejected> {

@@ -137,6 +137,12 @@ impl Context {
         self.domain.with(|engine| engine.cancel(request));
     }
 
+    /// Like [`Context::cancel`], for a receive of this context that was posted with `token`.
+    /// Says whether there was one that had no message yet.
+    pub fn cancel_token(&self, token: u64) -> bool {
+        self.domain.with(|engine| engine.cancel_token(self.ticket(token)))
+    }
+
     /// The message that a receive for `selector` would take now, if one is waiting.
     pub fn probe(&self, selector: Selector) -> Result<Option<Envelope>, Error> {
         self.after_progress(None, |engine| engine.probe(selector))
@@ -151,7 +157,7 @@ impl Context {
     /// Lets peers that are given the region's key reach `buffer`, with these `rights`.
     /// That takes a firmware command, and for an unregistered buffer a system call.
     pub fn expose(&self, buffer: impl Into<Buffer>, rights: Rights) -> Result<Region, Rejected> {
-        Region::new(&self.domain.host, buffer.into(), rights)
+        Region::new(&self.domain.host, buffer.into(), rights, 0)
     }
 
     /// Starts to fill `buffer` from `offset` in a region of `peer`. Its completion carries `token`.
@@ -165,8 +171,11 @@ impl Context {
         buffer: impl Into<Buffer>,
         token: u64,
     ) -> Result<(), Rejected> {
-        let (read, buffer) = (Transfer { kind: Kind::Read, peer, key, offset }, buffer.into());
-        self.domain.with(|engine| engine.transfer(read, buffer, self.ticket(token)))
+        self.transfer(
+            Transfer { kind: Kind::Read, peer, key, offset, notice: None },
+            buffer.into(),
+            token,
+        )
     }
 
     /// Starts to copy `buffer` to `offset` in a region of `peer`. Its completion carries
@@ -179,8 +188,36 @@ impl Context {
         buffer: impl Into<Buffer>,
         token: u64,
     ) -> Result<(), Rejected> {
-        let (write, buffer) = (Transfer { kind: Kind::Write, peer, key, offset }, buffer.into());
-        self.domain.with(|engine| engine.transfer(write, buffer, self.ticket(token)))
+        self.transfer(
+            Transfer { kind: Kind::Write, peer, key, offset, notice: None },
+            buffer.into(),
+            token,
+        )
+    }
+
+    /// Like [`Context::write`], and once the bytes are in place the peer gets a [`Kind::Notice`]
+    /// with `data`. While it has 4,096 of ours unread, further ones wait to complete.
+    pub fn write_with_notice(
+        &self,
+        peer: Peer,
+        key: Key,
+        offset: u64,
+        buffer: impl Into<Buffer>,
+        data: u32,
+        token: u64,
+    ) -> Result<(), Rejected> {
+        let write = Transfer { kind: Kind::Write, peer, key, offset, notice: Some(data) };
+        self.transfer(write, buffer.into(), token)
+    }
+
+    fn transfer(&self, transfer: Transfer, buffer: Buffer, token: u64) -> Result<(), Rejected> {
+        self.domain.with(|engine| engine.transfer(transfer, buffer, self.ticket(token)))
+    }
+
+    /// Has peers' notices complete here, with `token`, unless a context that this shares with
+    /// takes them already. They wait until one does.
+    pub fn take_notices(&self, token: u64) {
+        self.domain.with(|engine| engine.take_notices(self.ticket(token)));
     }
 
     /// Starts a task: an operation of the application's own, such as a collective. Its

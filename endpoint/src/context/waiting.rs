@@ -45,6 +45,25 @@ impl Context {
         batch.len() - before
     }
 
+    /// Like [`Context::poll`], but gives completions to `each` while there are any and it says
+    /// to go on. It may make any call.
+    #[inline(always)]
+    pub fn poll_each(&self, mut each: impl FnMut(Completion) -> bool) {
+        let mut more = true;
+        while more {
+            let next = self.after_progress(
+                Some(self.queue),
+                #[inline(always)]
+                |engine| {
+                    let next = engine.next_completion(self.queue);
+                    more = engine.has_completions(self.queue);
+                    next
+                },
+            );
+            more &= next.is_some_and(&mut each);
+        }
+    }
+
     /// Like [`Context::poll`], but waits up to `timeout`, asleep after the first half
     /// millisecond. In a task's callback it does not wait.
     pub fn wait(&self, timeout: Duration) -> Option<Completion> {

@@ -220,6 +220,8 @@ impl Engine {
             Control::Remark { send, data } => self.accept_remark(index, send, data)?,
             Control::Channel { qpn, psn } => self.accept_channel(index, qpn, psn)?,
             Control::Gate { qpn } => self.accept_gate(index, qpn)?,
+            Control::Notice { data, len } => self.accept_notice(index, data, len)?,
+            Control::Noted => self.accept_noted(index)?,
         }
         Ok(())
     }

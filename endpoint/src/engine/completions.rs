@@ -84,6 +84,7 @@ impl Engine {
             Kind::Receive | Kind::Release => self.take_receive(kind, id),
             Kind::Send | Kind::Read | Kind::Write => self.take_send(id),
             Kind::Task => self.take_task(id),
+            Kind::Notice => self.take_notice(id),
         }
     }
 

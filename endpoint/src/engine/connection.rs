@@ -8,6 +8,7 @@ use tagwire_driver::{QueuePair, Remote};
 use tagwire_ring::wqe::{DataSegment, RemoteSegment};
 
 use super::credit::{Account, Purse};
+use super::notices::Window;
 use super::outbox::Outbox;
 use super::protocol::{Control, Terms};
 use super::transfers::Channel;
@@ -39,6 +40,10 @@ pub(super) enum Errand {
         from: RemoteSegment,
         into: DataSegment,
     },
+    /// That of a write, which it completes.
+    Notice {
+        send: u32,
+    },
     /// An empty WRITE, which fails if the peer has died.
     Knock,
 }
@@ -65,6 +70,7 @@ pub(super) struct Connection {
     /// For our one-sided transfers, and for the peer's.
     pub(super) channel: Option<Box<Channel>>,
     pub(super) gate: Option<QueuePair<Backend, ()>>,
+    pub(super) notices: Option<Box<Window>>,
     /// The way to the peer, once it has answered.
     pub(super) route: Option<Remote>,
     pub(super) our_terms: Terms,

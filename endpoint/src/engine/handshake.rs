@@ -71,6 +71,7 @@ impl Engine {
             receiving,
             channel: None,
             gate: None,
+            notices: None,
             route: None,
             our_terms,
             our_number: 0,

@@ -10,6 +10,7 @@ mod credit;
 mod handshake;
 mod landings;
 mod links;
+mod notices;
 mod offload;
 mod outbox;
 mod pieces;
@@ -21,6 +22,7 @@ mod queues;
 mod receiving;
 mod sending;
 mod tasks;
+mod tokens;
 mod transfers;
 mod transmit;
 mod waiting;
@@ -37,6 +39,7 @@ use tagwire_matching::Matcher;
 use self::connection::{Connection, Directory};
 use self::credit::Budget;
 use self::links::Links;
+use self::notices::Notices;
 use self::offload::Receives;
 use self::outbox::{Pools, RESERVED_PLACES, SHARED_PLACES};
 use self::pieces::Pieces;
@@ -48,6 +51,7 @@ pub(crate) use self::receiving::Claimed;
 use self::sending::{MAX_KEPT_INJECTS, Send};
 use self::tasks::Tasks;
 pub(crate) use self::tasks::{Callback, Turn};
+use self::tokens::Tokens;
 pub(crate) use self::transfers::Transfer;
 use self::waiting::{Storage, Waiting};
 use crate::backend::{Backend, Nic};
@@ -117,6 +121,8 @@ pub(crate) struct Engine {
 
     queues: Slab<Queue>,
     promises: Slab<Promise>,
+    notices: Notices,
+    tokens: Tokens,
     /// To be woken once the lock is released.
     wakers: Vec<Waker>,
     tasks: Tasks,
@@ -210,6 +216,8 @@ impl Engine {
             scratch: Vec::new(),
             queues: Slab::new(),
             promises: Slab::new(),
+            notices: Notices::default(),
+            tokens: None,
             wakers: Vec::new(),
             tasks: Tasks::default(),
             misses: 0,

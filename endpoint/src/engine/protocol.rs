@@ -85,6 +85,10 @@ pub(super) enum Control {
     Channel { qpn: u32, psn: u32 },
     /// Here it is, unless I could not make one.
     Gate { qpn: Option<u32> },
+    /// I have written `len` bytes to your memory.
+    Notice { data: u32, len: u64 },
+    /// I have read another batch of your notices.
+    Noted,
 }
 
 #[derive(Clone, Copy, Debug, FromBytes, IntoBytes, Immutable)]
@@ -108,6 +112,8 @@ impl Control {
             Self::Remark { send, data } => (5, send, data.into(), 0),
             Self::Channel { qpn, psn } => (6, qpn, psn.into(), 0),
             Self::Gate { qpn } => (7, qpn.unwrap_or(0), qpn.is_some().into(), 0),
+            Self::Notice { data, len } => (8, data, len, 0),
+            Self::Noted => (9, 0, 0, 0),
         };
         let (small, first, second) = (small.into(), first.into(), second.into());
         RawControl { opcode: header_op::NO_TAG, kind, reserved: [0; 2], small, first, second }
@@ -124,6 +130,8 @@ impl Control {
             5 => Self::Remark { send: small, data: first.try_into().ok()? },
             6 if small <= MAX_QPN => Self::Channel { qpn: small, psn: first.try_into().ok()? },
             7 if small <= MAX_QPN => Self::Gate { qpn: (first != 0).then_some(small) },
+            8 => Self::Notice { data: small, len: first },
+            9 => Self::Noted,
             _ => return None,
         })
     }

@@ -93,6 +93,7 @@ impl Engine {
 
     /// Withdraws a queue's receives, and throws its completions away from now on.
     pub(crate) fn retire_queue(&mut self, id: u32) {
+        self.notices.reader.take_if(|reader| reader.queue == id);
         let queue = &mut self.queues[id as usize];
         (queue.retired, queue.watched, queue.signal) = (true, true, None);
         self.wakers.append(&mut queue.wakers);
@@ -133,6 +134,11 @@ impl Engine {
             return None;
         };
         Some(self.take(finished))
+    }
+
+    #[inline(always)]
+    pub(crate) fn has_completions(&self, queue: u32) -> bool {
+        !self.queues[queue as usize].completions.is_empty()
     }
 
     /// Queues a completion, and tells whoever waits for one.

@@ -42,7 +42,7 @@ pub(super) struct Receive {
     pub(super) loan: Loan,
     pub(super) ticket: Ticket,
     pub(super) error: Option<Box<Error>>,
-    serial: u64,
+    pub(super) serial: u64,
     pub(super) step: Step,
     /// The source that it names, and once it is waiting for a payload, the sender.
     pub(super) peer: Option<Peer>,
@@ -132,7 +132,11 @@ impl Engine {
             number,
             message: Envelope::BLANK,
         };
-        Request { index: self.receives.table.insert(receive) as u32, serial }
+        let index = self.receives.table.insert(receive) as u32;
+        if self.tokens.is_some() {
+            self.note_token(ticket, index);
+        }
+        Request { index, serial }
     }
 
     pub(crate) fn probe(&mut self, selector: Selector) -> Result<Option<Envelope>, Error> {

@@ -31,6 +31,8 @@ pub(crate) struct Transfer {
     pub(crate) peer: Peer,
     pub(crate) key: Key,
     pub(crate) offset: u64,
+    /// The data of a write's notice.
+    pub(crate) notice: Option<u32>,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -60,7 +62,7 @@ pub(super) struct Channel {
 impl Engine {
     pub(crate) fn transfer(
         &mut self,
-        Transfer { kind, peer, key, offset }: Transfer,
+        Transfer { kind, peer, key, offset, notice }: Transfer,
         buffer: Buffer,
         ticket: Ticket,
     ) -> Result<(), Rejected> {
@@ -72,7 +74,8 @@ impl Engine {
             Ok(index) => index,
             Err(error) => return Err(Rejected { error, buffer }),
         };
-        let id = self.add_send(index, kind, Header::untagged(), buffer, ticket);
+        let header = notice.into_iter().fold(Header::untagged(), Header::data);
+        let id = self.add_send(index, kind, header, buffer, ticket);
         let (count, purpose) = match kind {
             Kind::Read => (&mut self.stats.reads, Purpose::Landing),
             _ => (&mut self.stats.writes, Purpose::Source),
@@ -250,7 +253,7 @@ impl Engine {
             if finished {
                 channel.transfers.pop_front();
                 channel.posted -= 1;
-                self.finish_send(id, index);
+                self.finish_transfer(id, index);
             }
         } else {
             outbox.retire(&mut self.pools);

@@ -102,6 +102,12 @@ impl Engine {
             Errand::Read { receive, from, into } => {
                 post(Operation::Read(from), &[], Body::Registered(into), Meaning::Read(receive));
             }
+            Errand::Notice { send: id } => {
+                let send = &self.sends[id as usize];
+                let notice =
+                    Control::Notice { data: send.header.data, len: send.loan.buffer.size() as u64 };
+                post(SEND, notice.encode().as_bytes(), empty, Meaning::Sent(id));
+            }
             Errand::Knock => {
                 post(Operation::Write(RemoteSegment::new(0, 0)), &[], empty, Meaning::Nothing)
             }

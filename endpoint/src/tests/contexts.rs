@@ -146,3 +146,44 @@ fn senders_choose_among_named_contexts_and_are_told_apart_by_theirs() {
         world.finish("named contexts");
     }
 }
+
+#[test]
+fn a_token_cancels_one_receive_of_its_own_context() {
+    for (offload, depth) in [(Offload::Off, 3), (Offload::Off, 500), (Offload::Always, 500)] {
+        let mut world = World::pair(offload);
+        let other = world.endpoints[0].share();
+        other.receive(Selector::tag(1), vec![0; 8], depth).unwrap();
+        for round in 0..4 {
+            let tokens = (0..depth).map(|token| token + round * 1000);
+            for token in tokens.clone().chain(tokens.clone()) {
+                world.endpoints[0].receive(Selector::tag(token), vec![0; 8], token).unwrap();
+            }
+            assert!(!world.endpoints[0].cancel_token(depth));
+            for token in tokens.rev() {
+                for _ in 0..2 {
+                    assert!(world.endpoints[0].cancel_token(token));
+                    let done = world.next(0);
+                    assert!(done.token == token && matches!(done.result, Err(Error::Cancelled)));
+                }
+                assert!(!world.endpoints[0].cancel_token(token));
+            }
+        }
+        drop(other);
+        world.finish("tokens");
+    }
+}
+
+#[test]
+fn completions_are_given_until_the_reader_has_enough() {
+    let world = World::pair(Offload::Off);
+    let endpoint = &world.endpoints[0];
+    for token in 0..5 {
+        endpoint.cancel(endpoint.receive(Selector::any(), vec![], token).unwrap());
+    }
+    for expected in [&[0, 1, 2][..], &[3, 4], &[]] {
+        let mut tokens = Vec::new();
+        endpoint.poll_each(|done| (tokens.push(done.token), tokens.len() < 3).1);
+        assert_eq!(tokens, expected);
+    }
+    world.finish("each");
+}

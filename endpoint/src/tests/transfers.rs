@@ -121,3 +121,62 @@ fn transfers_to_a_peer_that_dies_fail_and_bad_arguments_are_refused() {
     let lost = |error| matches!(error, Error::Peer { cause: PeerFailure::Lost, .. });
     assert!(world.completions[0].drain(..).all(|done| lost(done.result.unwrap_err())));
 }
+
+#[test]
+fn a_region_begins_at_its_origin() {
+    let builder = crate::Endpoint::builder().device(crate::Device::emulated());
+    for origin in [1, 4096 + 7, (1 << 47) - 12_345] {
+        let region = builder.expose(bytes(1, 5000), Rights::Read, origin).unwrap();
+        let endpoint = builder.clone().open().unwrap();
+        let read = |offset, len| {
+            let peer = endpoint.insert(&endpoint.address()).unwrap();
+            endpoint.read(peer, region.key(), offset, vec![0; len], 0).unwrap();
+            let done = endpoint.wait(std::time::Duration::from_secs(60)).unwrap();
+            done.bytes().map(<[u8]>::to_vec).ok()
+        };
+        assert_eq!(read(origin, 5000), Some(bytes(1, 5000)));
+        assert_eq!([read(origin - 1, 1), read(origin + 5000, 1)], [None, None]);
+    }
+    assert!(builder.expose(vec![0; 8], Rights::Read, 1 << 48).is_err());
+}
+
+#[test]
+fn a_notice_follows_its_bytes_and_a_refused_write_has_none() {
+    let mut world = World::pair(Offload::Auto);
+    let region = world.endpoints[1].expose(vec![0; 50_000], Rights::Write).unwrap();
+    let (peer, key) = (world.peer(0, 1), region.key());
+    world.endpoints[1].take_notices(9);
+    world.endpoints[0].write_with_notice(peer, key, 1, bytes(1, 50_000), 1, 1).unwrap();
+    world.endpoints[0].write_with_notice(peer, key, 0, bytes(2, 50_000), 2, 2).unwrap();
+    let done = world.next(1);
+    assert!(seen(&region) == bytes(2, 50_000));
+    let notice = done.result.unwrap();
+    assert_eq!((done.kind, done.token), (Kind::Notice, 9));
+    assert_eq!((notice.peer, notice.len, notice.data), (world.peer(1, 0), 50_000, Some(2)));
+    assert!(world.next(0).result.is_err() && world.next(0).result.is_ok());
+    drop(region);
+    world.finish("notice");
+}
+
+#[test]
+fn unread_notices_hold_back_only_further_notices() {
+    let mut world = World::pair(Offload::Auto);
+    let region = world.endpoints[1].expose(vec![0; 8], Rights::Write).unwrap();
+    let (peer, key) = (world.peer(0, 1), region.key());
+    for data in 0..10_000 {
+        world.endpoints[0].write_with_notice(peer, key, 0, vec![1], data, 0).unwrap();
+    }
+    world.run_until(|world| world.completions[0].len() == 4096);
+    world.settle();
+    assert_eq!(world.completions[0].len(), 4096);
+    world.endpoints[1].receive(Selector::any(), vec![0; 1], 7).unwrap();
+    world.endpoints[0].inject(peer, 0, b"x").unwrap();
+    assert_eq!(world.next(1).token, 7);
+
+    world.endpoints[1].take_notices(0);
+    world.run_until(|world| world.completions.iter().all(|own| own.len() == 10_000));
+    let data = world.completions[1].iter().map(|done| done.result.as_ref().unwrap().data);
+    assert!(data.eq((0..10_000).map(Some)));
+    drop(region);
+    world.finish("notices");
+}

@@ -1,17 +1,29 @@
 # `run` and `test` need only Rust. The other targets say what else they need.
 
 RELEASE := $(or $(CARGO_TARGET_DIR),target)/release
-SCRIPTS := .ci/run tests/*.sh tests/guest/*.sh tests/guest/suites/*.sh tests/guest/init
+SCRIPTS := .ci/run provider/*.sh tests/*.sh tests/guest/*.sh tests/guest/suites/*.sh tests/guest/init
 
-.PHONY: run test lint bench guest-test
+PREFIX ?= /usr/local
+
+.PHONY: run test lint bench guest-test release install
 
 # Two processes exchange tagged messages. ARGS passes flags on.
 run:
 	cargo run --release --package tagwire-cli -- exchange $(ARGS)
 
 test:
-	cargo test --workspace
+	cargo test
 	tests/outside.sh
+
+# The program and the libfabric provider. Needs libfabric 1.17 or later, with its development
+# files. On Debian, as root, it is installed if it is missing.
+release:
+	echo '#include <rdma/fabric.h>' | cc -E - >/dev/null 2>&1 || { apt-get update && apt-get install -y libfabric-dev; }
+	cargo build --release --package tagwire-cli --package tagwire-provider
+
+install: release
+	install -D -m 755 $(RELEASE)/tagwire "$(DESTDIR)$(PREFIX)/bin/tagwire"
+	install -D -m 644 $(RELEASE)/libtagwire_fi.so "$(DESTDIR)$(PREFIX)/lib/libfabric/libtagwire-fi.so"
 
 # Needs shellcheck.
 lint:

@@ -9,11 +9,12 @@ mod line;
 mod pair;
 mod patience;
 mod report;
+mod run;
 
 use std::io::Write;
 use std::process::ExitCode;
 
-use anyhow::{Result, anyhow};
+use anyhow::Result;
 use clap::{Parser, Subcommand};
 
 use crate::report::Report;
@@ -37,6 +38,8 @@ enum Command {
     Exchange(exchange::Arguments),
     /// Measure latency, message rate or bandwidth between two processes
     Bench(bench::Arguments),
+    /// Run an MPI job, or any libfabric program, on tagwire
+    Run(run::Arguments),
     /// Serve one emulated NIC over vfio-user, for a virtual machine to attach
     Emulate(emulate::Arguments),
     /// Show this host's ConnectX functions, and whether each can be used
@@ -64,6 +67,7 @@ fn main() -> ExitCode {
         Command::Exchange(arguments) => exchange::run(&arguments, &second, json),
         Command::Bench(arguments) => bench::run(&arguments, &second),
         Command::Emulate(arguments) => emulate::run(&arguments, json),
+        Command::Run(arguments) => run::run(&arguments),
         Command::List => Ok(card::list::run()),
         Command::Bind(arguments) => card::binding::bind(&arguments),
         Command::Unbind(arguments) => card::binding::unbind(&arguments),
@@ -75,15 +79,8 @@ fn main() -> ExitCode {
 }
 
 fn start_logging() -> Result<()> {
-    let typed = std::env::var_os("TAGWIRE_LOG").unwrap_or_default();
-    let level = match typed.to_string_lossy().trim().to_lowercase().as_str() {
-        "" | "warning" => log::LevelFilter::Warn,
-        name => name.parse().map_err(|_| {
-            anyhow!("TAGWIRE_LOG cannot be {typed:?}; it accepts off, error, warn, info or debug")
-        })?,
-    };
     env_logger::Builder::new()
-        .filter_level(level)
+        .filter_level(tagwire::plumbing::log_level()?)
         .format(|out, record| writeln!(out, "tagwire: {}", record.args()))
         .init();
     Ok(())

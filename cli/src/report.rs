@@ -13,6 +13,8 @@ pub struct Report {
     /// What follows the table, with an empty line before each.
     paragraphs: Vec<String>,
     failure: Option<String>,
+    /// The exit status, if it does not fail.
+    status: u8,
 }
 
 impl Report {
@@ -48,6 +50,11 @@ impl Report {
         Self { failure: message, ..self }
     }
 
+    /// The report of a command that passes on another's exit status.
+    pub fn status(status: u8) -> Self {
+        Self { status, ..Self::default() }
+    }
+
     #[cfg(test)]
     pub fn failure(&self) -> Option<&str> {
         self.failure.as_deref()
@@ -68,7 +75,7 @@ impl Report {
         let unwritten = std::io::stdout().write_all(text.as_bytes()).err();
         let failure =
             self.failure.or(unwritten.map(|error| format!("could not print the result: {error}")));
-        failure.map_or(ExitCode::SUCCESS, |message| {
+        failure.map_or(self.status.into(), |message| {
             eprintln!("tagwire: {message}");
             ExitCode::FAILURE
         })

@@ -1,0 +1,174 @@
+//! What crosses to and from C: results, arrays and text.
+
+use std::ffi::{CStr, c_char, c_int};
+use std::fmt::Display;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+use tagwire::{Error, PeerFailure, Rejected};
+
+use crate::sys::*;
+
+/// One of libfabric's positive error numbers.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Errno(pub c_int);
+
+pub type Result<T = ()> = std::result::Result<T, Errno>;
+
+impl Errno {
+    pub fn of(error: &Error) -> Self {
+        Self(match error {
+            Error::TryAgain(_) => FI_EAGAIN,
+            Error::Truncated { .. } => FI_ETRUNC,
+            Error::Cancelled => FI_ECANCELED,
+            Error::Peer { cause, .. } => match cause {
+                PeerFailure::NoAnswer => FI_ETIMEDOUT,
+                PeerFailure::Closed => FI_ECONNRESET,
+                PeerFailure::Lost => FI_EHOSTUNREACH,
+                PeerFailure::Protocol => FI_ECONNABORTED,
+                _ => FI_ECONNREFUSED,
+            },
+            Error::TooLongToInject(_) => FI_EMSGSIZE,
+            Error::TooManyConnections(_) | Error::TooManyPeers => FI_ENOSPC,
+            Error::AccessDenied(_) => FI_EACCES,
+            Error::Closed => FI_EOPBADSTATE,
+            Error::Address(_) => FI_EADDRNOTAVAIL,
+            Error::UnknownPeer | Error::TagTooWide(_) | Error::Invalid(_) | Error::Setting(_) => {
+                FI_EINVAL
+            }
+            _ => FI_EIO,
+        })
+    }
+}
+
+/// A number says little, so the reason is logged.
+#[cold]
+pub fn refuse(number: c_int, reason: impl Display) -> Errno {
+    log::error!("{reason}");
+    Errno(number)
+}
+
+#[inline(always)]
+pub fn require(holds: bool, number: c_int, reason: &'static str) -> Result {
+    if holds { Ok(()) } else { Err(refuse(number, reason)) }
+}
+
+impl From<Error> for Errno {
+    #[cold]
+    fn from(error: Error) -> Self {
+        match Self::of(&error) {
+            Self(FI_EAGAIN) => Self(FI_EAGAIN),
+            Self(FI_ENOSPC) => refuse(FI_ENOSPC, format_args!("{error} (FI_TAGWIRE_CONNECTIONS)")),
+            Self(number) => refuse(number, error),
+        }
+    }
+}
+
+impl From<Rejected> for Errno {
+    #[cold]
+    fn from(rejected: Rejected) -> Self {
+        rejected.error.into()
+    }
+}
+
+impl From<std::io::Error> for Errno {
+    fn from(error: std::io::Error) -> Self {
+        refuse(error.raw_os_error().unwrap_or(FI_EIO), error)
+    }
+}
+
+/// Runs a call that returns a count. No panic leaves it.
+#[inline(always)]
+pub fn counted(call: impl FnOnce() -> Result<usize>) -> isize {
+    match catch_unwind(AssertUnwindSafe(call)) {
+        Ok(Ok(count)) => count as isize,
+        Ok(Err(Errno(number))) => -(number as isize),
+        Err(_) => -(FI_EOTHER as isize),
+    }
+}
+
+/// Runs a call that returns only whether it worked. No panic leaves it.
+pub fn status(call: impl FnOnce() -> Result) -> c_int {
+    counted(|| call().map(|()| 0)) as c_int
+}
+
+pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// # Safety
+/// Unless `count` is 0, that many values lie at `start`.
+#[inline(always)]
+pub unsafe fn array<'a, T>(start: *const T, count: usize) -> &'a [T] {
+    // SAFETY: as the caller promises.
+    if count == 0 { &[] } else { unsafe { std::slice::from_raw_parts(start, count) } }
+}
+
+/// # Safety
+/// `pointer` is null or valid.
+pub unsafe fn given<'a, T>(pointer: *const T) -> Result<&'a T> {
+    // SAFETY: as the caller promises.
+    unsafe { pointer.as_ref() }.ok_or_else(|| refuse(FI_EINVAL, "an argument is a null pointer"))
+}
+
+/// Copies as much of `bytes` as there is `room` for, and sets that to their whole length.
+///
+/// # Safety
+/// `place` is null, or has `*room` bytes.
+pub unsafe fn give_bytes(bytes: &[u8], place: *mut u8, room: *mut usize) -> Result {
+    // SAFETY: as the caller promises.
+    unsafe {
+        let fit = if place.is_null() { 0 } else { bytes.len().min(*given(room)?) };
+        place.copy_from(bytes.as_ptr(), fit);
+        room.write(bytes.len());
+        if fit == bytes.len() { Ok(()) } else { Err(Errno(FI_ETOOSMALL)) }
+    }
+}
+
+/// Copies as much of `text` as fits before a NUL, and says how many bytes that took.
+///
+/// # Safety
+/// `place` is null, or has `room` bytes.
+pub unsafe fn give_text(text: &[u8], place: *mut c_char, room: usize) -> usize {
+    if place.is_null() || room == 0 {
+        return 0;
+    }
+    let fit = text.len().min(room - 1);
+    // SAFETY: that is within `room`.
+    unsafe {
+        place.copy_from(text.as_ptr().cast(), fit);
+        place.add(fit).write(0);
+    }
+    fit + 1
+}
+
+/// `fi_cq_strerror` and `fi_eq_strerror`. An error's data is its text.
+pub unsafe extern "C" fn explain<Handle>(
+    _: *mut Handle,
+    number: c_int,
+    data: *const std::ffi::c_void,
+    place: *mut c_char,
+    room: usize,
+) -> *const c_char {
+    // SAFETY: by the contract, `data` is null or what an error entry gave.
+    unsafe {
+        let has_text = !data.is_null() && number != FI_ENOMSG;
+        let text = if has_text { data.cast() } else { fi_strerror(number) };
+        if give_text(CStr::from_ptr(text).to_bytes(), place, room) > 0 { place } else { text }
+    }
+}
+
+/// Fills a slot of a table with a call that is not supported. It takes a `_` for each argument.
+macro_rules! unsupported {
+    ($($argument:tt)*) => {{
+        extern "C" fn answer() -> isize {
+            -($crate::sys::FI_ENOSYS as isize)
+        }
+        // SAFETY: only C calls it. There a caller clears its own arguments away, and finds an
+        // `int` in the low half of the register that this sets.
+        Some(unsafe {
+            std::mem::transmute::<extern "C" fn() -> isize, unsafe extern "C" fn($($argument),*) -> _>(answer)
+        })
+    }};
+}
+pub(crate) use unsupported;

@@ -1,0 +1,139 @@
+//! An endpoint, and which of its peers each number of its address vector is.
+
+use std::sync::atomic::{AtomicU32, Ordering};
+use std::sync::{Arc, OnceLock};
+
+use tagwire::{Endpoint, MAX_NAMED_CONTEXTS, Peer};
+
+use crate::addresses::{Addresses, MAX_ADDRESSES, NOBODY};
+use crate::boundary::{Result, lock, refuse, require};
+use crate::sys::*;
+
+/// Numbers by number, read without a lock. It grows by pages, each twice as long as the last.
+#[derive(Default)]
+struct Memo {
+    /// A cell is 0, or one more than its number.
+    pages: [OnceLock<Box<[AtomicU32]>>; (MAX_ADDRESSES / Self::FIRST_PAGE).ilog2() as usize + 1],
+}
+
+impl Memo {
+    const FIRST_PAGE: usize = 256;
+
+    #[inline(always)]
+    fn locate(key: usize) -> (usize, usize) {
+        if key < Self::FIRST_PAGE {
+            return (0, key);
+        }
+        ((key / Self::FIRST_PAGE).ilog2() as usize + 1, key - (1 << key.ilog2()))
+    }
+
+    #[inline(always)]
+    fn get(&self, key: usize) -> Option<usize> {
+        let (page, place) = Self::locate(key);
+        let cell = self.pages.get(page)?.get()?.get(place)?;
+        (cell.load(Ordering::Relaxed) as usize).checked_sub(1)
+    }
+
+    fn set(&self, key: usize, value: Option<usize>) {
+        let (page, place) = Self::locate(key);
+        let len = Self::FIRST_PAGE << page.saturating_sub(1);
+        let cells = self.pages[page].get_or_init(|| (0..len).map(|_| AtomicU32::new(0)).collect());
+        cells[place].store(value.map_or(0, |value| value as u32 + 1), Ordering::Relaxed);
+    }
+}
+
+/// What has been looked up. It changes only under the address vector's lock.
+#[derive(Default)]
+pub struct Memos {
+    peers: Memo,
+    /// By peer. It counts only while `peers` agrees.
+    numbers: Memo,
+}
+
+impl Memos {
+    pub fn forget(&self, number: u64) {
+        self.peers.set(number as usize, None);
+    }
+}
+
+pub struct Directory {
+    pub endpoint: Endpoint,
+    pub caps: u64,
+    memos: Arc<Memos>,
+    addresses: OnceLock<Arc<Addresses>>,
+}
+
+impl Directory {
+    pub fn new(endpoint: Endpoint, caps: u64) -> Self {
+        Self { endpoint, caps, memos: Arc::default(), addresses: OnceLock::new() }
+    }
+
+    pub fn bind(&self, addresses: &Arc<Addresses>) -> Result {
+        let bound = self.addresses.get_or_init(|| {
+            lock(&addresses.entries).add_memos(&self.memos);
+            Arc::clone(addresses)
+        });
+        require(Arc::ptr_eq(bound, addresses), FI_EINVAL, "an endpoint has one address vector")
+    }
+
+    pub fn addresses(&self) -> Result<&Addresses> {
+        let missing = || refuse(FI_ENOAV, "the endpoint has no address vector; bind one first");
+        self.addresses.get().map(Arc::as_ref).ok_or_else(missing)
+    }
+
+    #[inline(always)]
+    fn known(&self, number: fi_addr_t) -> Option<Peer> {
+        self.memos.peers.get(number as usize).and_then(Peer::from_index)
+    }
+
+    /// The peer, and the context of it, that a message for `number` goes to.
+    #[inline(always)]
+    pub fn destination(&self, number: fi_addr_t) -> Result<Peer> {
+        self.known(number)
+            .map_or_else(|| self.look_up(number, self.caps & FI_NAMED_RX_CTX != 0), Ok)
+    }
+
+    /// The peer that a receive from `number` is kept for, if any.
+    #[inline(always)]
+    pub fn source(&self, number: fi_addr_t) -> Result<Option<Peer>> {
+        if number == NOBODY || self.caps & FI_DIRECTED_RECV == 0 {
+            return Ok(None);
+        }
+        self.known(number).map_or_else(|| self.look_up(number, false), Ok).map(Some)
+    }
+
+    #[inline(never)]
+    fn look_up(&self, number: fi_addr_t, named: bool) -> Result<Peer> {
+        let addresses = self.addresses()?;
+        let (number, context) = addresses.split(number);
+        let peer = match self.known(number) {
+            Some(peer) => peer,
+            None => {
+                let entries = lock(&addresses.entries);
+                let peer = self.endpoint.insert(&entries.get(number)?)?;
+                self.memos.peers.set(number as usize, Some(peer.index()));
+                peer
+            }
+        };
+        let context = if named { context as usize } else { 0 };
+        require(context < MAX_NAMED_CONTEXTS, FI_EINVAL, "no endpoint has that receive context")?;
+        Ok(peer.at(context))
+    }
+
+    /// A sender's number, if the caller asked for `FI_SOURCE` and has inserted it.
+    pub fn number_of(&self, peer: Peer) -> fi_addr_t {
+        if self.caps & FI_SOURCE == 0 {
+            return NOBODY;
+        }
+        let Memos { peers, numbers } = &*self.memos;
+        let known = numbers.get(peer.index()).filter(|&own| peers.get(own) == Some(peer.index()));
+        let look_up = || {
+            let entries = lock(&self.addresses.get()?.entries);
+            let number = entries.find(&self.endpoint.address_of(peer).ok()?)? as usize;
+            peers.set(number, Some(peer.index()));
+            numbers.set(peer.index(), Some(number));
+            Some(number)
+        };
+        known.or_else(look_up).map_or(NOBODY, |number| number as u64)
+    }
+}

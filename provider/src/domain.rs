@@ -1,0 +1,80 @@
+//! A domain, from which everything else is opened. All of a process's domains share one device.
+
+use std::ffi::{c_int, c_void};
+use std::sync::{Arc, OnceLock};
+
+use tagwire::{Builder, Device, Endpoint};
+
+use crate::boundary::{Result, require, status, unsupported};
+use crate::fabric::Fabric;
+use crate::info::Attributes;
+use crate::object::{Head, Object, table};
+use crate::sys::*;
+use crate::{addresses, counter, memory, port, queue, settings};
+
+#[repr(C)]
+pub struct Domain {
+    head: Head<fid_domain>,
+    builder: Builder,
+    /// What `auto` turned out to mean.
+    device: OnceLock<Device>,
+    /// Whether peers reach a region by its addresses, instead of by offsets.
+    pub virtual_addresses: bool,
+    pub fabric: Arc<Fabric>,
+}
+
+// SAFETY: it begins with its header.
+unsafe impl Object for Domain {
+    unsafe fn bind(&self, _events: *mut fid, flags: u64) -> Result {
+        require(flags & FI_REG_MR == 0, FI_ENOSYS, "memory is registered at once, with no event")
+    }
+}
+
+impl Domain {
+    pub fn builder(&self) -> Builder {
+        self.device.get().cloned().into_iter().fold(self.builder.clone(), Builder::device)
+    }
+
+    pub fn open_endpoint(&self, choose: impl FnOnce(Builder) -> Builder) -> Result<Endpoint> {
+        let endpoint = choose(self.builder()).open()?;
+        self.device.get_or_init(|| endpoint.device());
+        settings::report_use();
+        Ok(endpoint)
+    }
+}
+
+static CALLS: fi_ops_domain = fi_ops_domain {
+    size: size_of::<fi_ops_domain>(),
+    av_open: Some(addresses::open),
+    cq_open: Some(queue::open),
+    endpoint: Some(port::open_plain),
+    scalable_ep: Some(port::open_scalable),
+    cntr_open: Some(counter::open),
+    poll_open: unsupported!(_ _ _),
+    stx_ctx: unsupported!(_ _ _ _),
+    srx_ctx: unsupported!(_ _ _ _),
+    query_atomic: unsupported!(_ _ _ _ _),
+    query_collective: unsupported!(_ _ _ _),
+    endpoint2: unsupported!(_ _ _ _ _),
+};
+
+pub unsafe extern "C" fn open(
+    fabric: *mut fid_fabric,
+    info: *mut fi_info,
+    place: *mut *mut fid_domain,
+    context: *mut c_void,
+) -> c_int {
+    // SAFETY: by the contract.
+    status(|| unsafe {
+        let (fid, mode) =
+            (Domain::fid(FI_CLASS_DOMAIN, context), Attributes::read(info).domain.mr_mode);
+        let domain = Domain {
+            head: Head::new(fid_domain { fid, ops: table(&CALLS), mr: table(&memory::CALLS) }),
+            builder: settings::builder()?,
+            device: OnceLock::new(),
+            virtual_addresses: mode & (FI_MR_BASIC as c_int | FI_MR_VIRT_ADDR) != 0,
+            fabric: Fabric::share(fabric),
+        };
+        domain.publish(place)
+    })
+}

@@ -1,0 +1,72 @@
+//! An event queue. Programs open one by habit, but every control call here ends before it
+//! returns, so it never has an event.
+
+use std::ffi::{c_int, c_void};
+use std::sync::Arc;
+
+use crate::alarm::Alarm;
+use crate::boundary::{Errno, Result, counted, explain, given, require, status, unsupported};
+use crate::fabric::Fabric;
+use crate::object::{Head, Object, table};
+use crate::sys::*;
+
+#[repr(C)]
+pub struct Events {
+    head: Head<fid_eq>,
+    alarm: Alarm,
+    _fabric: Arc<Fabric>,
+}
+
+// SAFETY: it begins with its header.
+unsafe impl Object for Events {
+    unsafe fn control(&self, command: c_int, argument: *mut c_void) -> Result {
+        // SAFETY: as the caller promises.
+        unsafe { self.alarm.control(command, argument) }
+    }
+}
+
+static CALLS: fi_ops_eq = fi_ops_eq {
+    size: size_of::<fi_ops_eq>(),
+    read: Some(read),
+    readerr: Some(read_error),
+    write: unsupported!(_ _ _ _ _),
+    sread: Some(wait),
+    strerror: Some(explain),
+};
+
+pub unsafe extern "C" fn open(
+    fabric: *mut fid_fabric,
+    attributes: *mut fi_eq_attr,
+    place: *mut *mut fid_eq,
+    context: *mut c_void,
+) -> c_int {
+    // SAFETY: by the contract.
+    status(|| unsafe {
+        let attributes = given(attributes)?;
+        require(attributes.flags & FI_WRITE == 0, FI_ENOSYS, "event queues cannot be written")?;
+        let head = Head::new(fid_eq { fid: Events::fid(FI_CLASS_EQ, context), ops: table(&CALLS) });
+        let alarm = Alarm::new(attributes.wait_obj)?;
+        Events { head, alarm, _fabric: Fabric::share(fabric) }.publish(place)
+    })
+}
+
+extern "C" fn read(_: *mut fid_eq, _: *mut u32, _: *mut c_void, _: usize, _: u64) -> isize {
+    -(FI_EAGAIN as isize)
+}
+
+extern "C" fn read_error(_: *mut fid_eq, _: *mut fi_eq_err_entry, _: u64) -> isize {
+    -(FI_EAGAIN as isize)
+}
+
+unsafe extern "C" fn wait(
+    handle: *mut fid_eq,
+    _: *mut u32,
+    _: *mut c_void,
+    _: usize,
+    timeout: c_int,
+    _: u64,
+) -> isize {
+    // SAFETY: by the contract.
+    let events = unsafe { Events::at(handle) };
+    counted(|| events.alarm.wait(timeout, |_| None)?.ok_or(Errno(FI_EAGAIN)))
+}

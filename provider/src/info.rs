@@ -1,0 +1,274 @@
+//! What the provider offers, and whether that meets a caller's hints.
+
+use std::ffi::{CStr, c_char, c_int};
+
+use tagwire::{Address, MAX_INJECT, MAX_NAMED_CONTEXTS, MAX_TAG};
+
+use crate::NAME;
+use crate::boundary::{Errno, Result, status};
+use crate::sys::*;
+
+const KINDS: u64 = FI_MSG | FI_TAGGED | FI_RMA;
+const MESSAGE_DIRECTIONS: u64 = FI_SEND | FI_RECV;
+const RMA_DIRECTIONS: u64 = FI_READ | FI_WRITE | FI_REMOTE_READ | FI_REMOTE_WRITE;
+const REACH: u64 = FI_LOCAL_COMM | FI_REMOTE_COMM;
+const TX_CAPS: u64 = KINDS | FI_SEND | FI_READ | FI_WRITE | FI_NAMED_RX_CTX;
+const RX_CAPS: u64 = KINDS
+    | FI_RECV
+    | FI_REMOTE_READ
+    | FI_REMOTE_WRITE
+    | FI_DIRECTED_RECV
+    | FI_MULTI_RECV
+    | FI_SOURCE;
+pub const CAPS: u64 = TX_CAPS | RX_CAPS | REACH;
+
+pub const TX_FLAGS: u64 = FI_COMPLETION
+    | FI_INJECT
+    | FI_INJECT_COMPLETE
+    | FI_TRANSMIT_COMPLETE
+    | FI_DELIVERY_COMPLETE
+    | FI_MATCH_COMPLETE;
+pub const RX_FLAGS: u64 = FI_COMPLETION | FI_MULTI_RECV;
+
+pub const DEFAULT_QUEUE: usize = 1 << 20;
+const MAX_QUEUE: usize = 1 << 30;
+pub const MAX_PARTS: usize = 1024;
+/// All of a process's address space.
+pub const MAX_MESSAGE: usize = 1 << 47;
+pub const MAX_ERROR_TEXT: usize = 512;
+/// Nothing but memory limits most objects.
+const MANY: usize = 1 << 16;
+/// libfabric's way to say that a tag has no fields.
+const PLAIN_TAG: u64 = 0xaaaa_aaaa_aaaa_aaaa;
+const VERSION_WITH_MR_BITS: u32 = 1 << 16 | 5;
+
+fn meets(holds: bool) -> Result {
+    if holds { Ok(()) } else { Err(Errno(FI_ENODATA)) }
+}
+
+/// `most`, unless more is wanted.
+fn up_to(wanted: usize, most: usize) -> Result<usize> {
+    meets(wanted <= most).map(|()| most)
+}
+
+/// What is wanted, unless that is nothing or too much.
+fn exactly(wanted: usize, default: usize, most: usize) -> Result<usize> {
+    meets(wanted <= most).map(|()| if wanted == 0 { default } else { wanted })
+}
+
+fn or<T: Default + PartialEq>(wanted: T, default: T) -> T {
+    if wanted == T::default() { default } else { wanted }
+}
+
+/// The capabilities that those `wanted` stand for.
+pub fn implied(wanted: u64) -> u64 {
+    let mut caps = if wanted & KINDS == 0 { wanted | FI_MSG | FI_TAGGED } else { wanted };
+    for (kinds, directions) in [(FI_MSG | FI_TAGGED, MESSAGE_DIRECTIONS), (FI_RMA, RMA_DIRECTIONS)]
+    {
+        if caps & kinds != 0 && caps & directions == 0 {
+            caps |= directions;
+        }
+    }
+    caps | REACH
+}
+
+/// A copy of what a caller gave, in which zero means anything.
+#[derive(Clone, Copy)]
+pub struct Attributes {
+    pub info: fi_info,
+    pub tx: fi_tx_attr,
+    pub rx: fi_rx_attr,
+    pub ep: fi_ep_attr,
+    pub domain: fi_domain_attr,
+    fabric: fi_fabric_attr,
+}
+
+impl Attributes {
+    /// # Safety
+    /// `info` and its parts are each null or valid.
+    pub unsafe fn read(info: *const fi_info) -> Self {
+        unsafe fn copy<T: Copy>(part: *const T) -> T {
+            // SAFETY: these are C's structs, of which all zeros are a valid one.
+            unsafe { part.as_ref().copied().unwrap_or(std::mem::zeroed()) }
+        }
+        // SAFETY: as the caller promises.
+        unsafe {
+            let info = copy(info);
+            let (tx, rx, ep) = (copy(info.tx_attr), copy(info.rx_attr), copy(info.ep_attr));
+            Self {
+                info,
+                tx,
+                rx,
+                ep,
+                domain: copy(info.domain_attr),
+                fabric: copy(info.fabric_attr),
+            }
+        }
+    }
+
+    fn tx(&self, caps: u64) -> Result<fi_tx_attr> {
+        let wanted = self.tx;
+        meets(wanted.op_flags & !TX_FLAGS == 0)?;
+        meets(wanted.msg_order & !FI_ORDER_SAS == 0 && wanted.comp_order == 0)?;
+        Ok(fi_tx_attr {
+            caps: caps & TX_CAPS,
+            mode: 0,
+            msg_order: FI_ORDER_SAS,
+            inject_size: up_to(wanted.inject_size, MAX_INJECT)?,
+            size: exactly(wanted.size, DEFAULT_QUEUE, MAX_QUEUE)?,
+            iov_limit: up_to(wanted.iov_limit, MAX_PARTS)?,
+            rma_iov_limit: up_to(wanted.rma_iov_limit, 1)?,
+            ..wanted
+        })
+    }
+
+    fn rx(&self, caps: u64) -> Result<fi_rx_attr> {
+        let wanted = self.rx;
+        meets(wanted.op_flags & !RX_FLAGS == 0)?;
+        meets(wanted.msg_order & !FI_ORDER_SAS == 0 && wanted.comp_order == 0)?;
+        Ok(fi_rx_attr {
+            caps: caps & RX_CAPS,
+            mode: 0,
+            msg_order: FI_ORDER_SAS,
+            total_buffered_recv: 0,
+            size: exactly(wanted.size, DEFAULT_QUEUE, MAX_QUEUE)?,
+            iov_limit: up_to(wanted.iov_limit, MAX_PARTS)?,
+            ..wanted
+        })
+    }
+
+    fn ep(&self) -> Result<fi_ep_attr> {
+        let wanted = self.ep;
+        meets(matches!(wanted.type_, FI_EP_UNSPEC | FI_EP_RDM) && wanted.protocol == 0)?;
+        let ordered =
+            wanted.max_order_raw_size | wanted.max_order_war_size | wanted.max_order_waw_size;
+        meets(ordered == 0 && wanted.auth_key_size == 0)?;
+        Ok(fi_ep_attr {
+            type_: FI_EP_RDM,
+            protocol_version: 1,
+            max_msg_size: up_to(wanted.max_msg_size, MAX_MESSAGE)?,
+            msg_prefix_size: 0,
+            mem_tag_format: or(wanted.mem_tag_format, PLAIN_TAG & MAX_TAG),
+            tx_ctx_cnt: exactly(wanted.tx_ctx_cnt, 1, MAX_NAMED_CONTEXTS)?,
+            rx_ctx_cnt: exactly(wanted.rx_ctx_cnt, 1, MAX_NAMED_CONTEXTS)?,
+            auth_key: std::ptr::null_mut(),
+            ..wanted
+        })
+    }
+
+    fn domain(&self, mr_mode: c_int) -> Result<fi_domain_attr> {
+        let wanted = self.domain;
+        meets(wanted.caps & !REACH == 0 && wanted.auth_key_size == 0)?;
+        Ok(fi_domain_attr {
+            name: std::ptr::null_mut(),
+            threading: or(wanted.threading, FI_THREAD_SAFE),
+            control_progress: or(wanted.control_progress, FI_PROGRESS_AUTO),
+            data_progress: or(wanted.data_progress, FI_PROGRESS_AUTO),
+            resource_mgmt: FI_RM_ENABLED,
+            av_type: or(wanted.av_type, FI_AV_TABLE),
+            mr_mode,
+            mr_key_size: up_to(wanted.mr_key_size, size_of::<u64>())?,
+            cq_data_size: up_to(wanted.cq_data_size, size_of::<u32>())?,
+            cq_cnt: up_to(wanted.cq_cnt, MANY)?,
+            ep_cnt: up_to(wanted.ep_cnt, MANY)?,
+            tx_ctx_cnt: up_to(wanted.tx_ctx_cnt, MANY)?,
+            rx_ctx_cnt: up_to(wanted.rx_ctx_cnt, MANY)?,
+            max_ep_tx_ctx: up_to(wanted.max_ep_tx_ctx, MAX_NAMED_CONTEXTS)?,
+            max_ep_rx_ctx: up_to(wanted.max_ep_rx_ctx, MAX_NAMED_CONTEXTS)?,
+            max_ep_stx_ctx: up_to(wanted.max_ep_stx_ctx, 0)?,
+            max_ep_srx_ctx: up_to(wanted.max_ep_srx_ctx, 0)?,
+            cntr_cnt: up_to(wanted.cntr_cnt, MANY)?,
+            mr_iov_limit: up_to(wanted.mr_iov_limit, 1)?,
+            caps: REACH,
+            mode: 0,
+            auth_key: std::ptr::null_mut(),
+            max_err_data: MAX_ERROR_TEXT,
+            // VFIO allows 65,535 mappings, and queues take some.
+            mr_cnt: up_to(wanted.mr_cnt, MANY / 2)?,
+            ..wanted
+        })
+    }
+
+    /// What the provider offers to a caller with these hints.
+    fn offer(&self, version: u32) -> Result<Self> {
+        let offered = self.domain.mr_mode;
+        let basic =
+            offered == FI_MR_BASIC as c_int || (version < VERSION_WITH_MR_BITS && offered == 0);
+        // The NIC chooses keys, so there is no RMA for a caller who wants to.
+        let takes_keys = basic || offered & FI_MR_PROV_KEY != 0;
+        let wanted = self.info.caps | self.tx.caps | self.rx.caps;
+        let possible = if takes_keys { CAPS } else { CAPS & !(FI_RMA | RMA_DIRECTIONS) };
+        meets(wanted & !if wanted & FI_RMA == 0 { CAPS } else { possible } == 0)?;
+        let caps = if wanted == 0 { possible } else { implied(wanted) };
+        let mr_mode = match offered {
+            _ if basic => FI_MR_BASIC as c_int,
+            _ if version < VERSION_WITH_MR_BITS => offered,
+            _ if caps & FI_RMA == 0 => 0,
+            _ => offered & (FI_MR_PROV_KEY | FI_MR_ALLOCATED | FI_MR_VIRT_ADDR),
+        };
+        meets(self.info.addr_format == FI_FORMAT_UNSPEC as u32 && self.info.src_addr.is_null())?;
+        meets(self.info.dest_addr.is_null() || self.info.dest_addrlen == Address::LEN)?;
+        Ok(Self {
+            info: fi_info { caps, ..self.info },
+            tx: self.tx(caps)?,
+            rx: self.rx(caps)?,
+            ep: self.ep()?,
+            domain: self.domain(mr_mode)?,
+            fabric: self.fabric,
+        })
+    }
+
+    /// These attributes in memory that libfabric can free.
+    ///
+    /// # Safety
+    /// `dest_addr` is null or has `dest_addrlen` bytes.
+    unsafe fn allocate(&self) -> Result<*mut fi_info> {
+        // SAFETY: `fi_dupinfo` gives a zeroed info with all its parts, each at least as long as ours.
+        unsafe {
+            let info = fi_dupinfo(std::ptr::null()).as_mut().ok_or(Errno(FI_ENOMEM))?;
+            info.caps = self.info.caps;
+            (*info.tx_attr, *info.rx_attr, *info.ep_attr) = (self.tx, self.rx, self.ep);
+            *info.domain_attr = fi_domain_attr { name: libc::strdup(NAME.as_ptr()), ..self.domain };
+            (*info.fabric_attr).name = libc::strdup(NAME.as_ptr());
+            let mut complete =
+                !(*info.domain_attr).name.is_null() && !(*info.fabric_attr).name.is_null();
+            if !self.info.dest_addr.is_null() {
+                (info.dest_addr, info.dest_addrlen) = (libc::malloc(Address::LEN), Address::LEN);
+                complete &= !info.dest_addr.is_null();
+                if complete {
+                    info.dest_addr.copy_from(self.info.dest_addr, Address::LEN);
+                }
+            }
+            if !complete {
+                fi_freeinfo(info);
+                return Err(Errno(FI_ENOMEM));
+            }
+            Ok(info)
+        }
+    }
+}
+
+/// `fi_getinfo`. It opens no device.
+pub unsafe extern "C" fn getinfo(
+    version: u32,
+    node: *const c_char,
+    service: *const c_char,
+    _flags: u64,
+    hints: *const fi_info,
+    place: *mut *mut fi_info,
+) -> c_int {
+    // SAFETY: by the contract.
+    status(|| unsafe {
+        // An endpoint has an address only once it is open, so there is none to look up.
+        meets(node.is_null() && service.is_null())?;
+        let mut wanted = Attributes::read(hints);
+        if hints.is_null() && version >= VERSION_WITH_MR_BITS {
+            wanted.domain.mr_mode = FI_MR_PROV_KEY | FI_MR_ALLOCATED;
+        }
+        for name in [wanted.domain.name, wanted.fabric.name] {
+            meets(name.is_null() || CStr::from_ptr(name) == NAME)?;
+        }
+        place.write(wanted.offer(version)?.allocate()?);
+        Ok(())
+    })
+}

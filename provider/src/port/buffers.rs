@@ -1,0 +1,46 @@
+//! A caller's memory as buffers.
+
+use std::ffi::c_void;
+
+use tagwire::{Buffer, MAX_INJECT};
+
+use crate::boundary::{Result, array, require};
+use crate::info::{MAX_MESSAGE, MAX_PARTS};
+use crate::sys::*;
+
+/// # Safety
+/// That of [`Buffer::from_raw_parts`].
+#[inline(always)]
+pub unsafe fn single(start: *const c_void, len: usize) -> Result<Buffer> {
+    require(len <= MAX_MESSAGE, FI_EMSGSIZE, "a buffer is longer than max_msg_size")?;
+    require(len == 0 || !start.is_null(), FI_EINVAL, "a buffer is a null pointer")?;
+    // SAFETY: as the caller promises.
+    Ok(unsafe { Buffer::from_raw_parts(start.cast_mut().cast(), len) })
+}
+
+/// # Safety
+/// There are `count` parts, each as [`Buffer::from_raw_parts`] needs it.
+#[inline]
+pub unsafe fn vector(parts: *const iovec, count: usize) -> Result<Buffer> {
+    require(count <= MAX_PARTS, FI_EINVAL, "a vector has at most 1,024 parts")?;
+    // SAFETY: as the caller promises.
+    unsafe {
+        let one = |part: &iovec| single(part.iov_base, part.iov_len);
+        match array(parts, count) {
+            [] => Ok(Buffer::default()),
+            [only] => one(only),
+            many => Ok(Buffer::vectored(many.iter().map(one).collect::<Result<Vec<_>>>()?)),
+        }
+    }
+}
+
+pub fn len(buffer: &Buffer) -> usize {
+    buffer.parts().iter().map(|part| part.len()).sum()
+}
+
+/// A copy, so that the caller has its memory back at once.
+#[cold]
+pub fn injected(buffer: Buffer) -> Result<Buffer> {
+    require(len(&buffer) <= MAX_INJECT, FI_EMSGSIZE, "FI_INJECT takes at most inject_size bytes")?;
+    Ok(buffer.into_vec().into())
+}

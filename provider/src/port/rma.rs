@@ -1,0 +1,129 @@
+//! One-sided reads and writes. Each completes once its bytes are in place.
+
+use std::ffi::c_void;
+use std::ptr::null_mut;
+
+use tagwire::Buffer;
+
+use super::buffers::{self, single, vector};
+use super::sending::remote_data;
+use super::{Port, TX};
+use crate::boundary::{Result, array, given, refuse, require};
+use crate::sys::*;
+use crate::token::SILENT;
+
+type Bytes = *const c_void;
+/// The caller's context, or a descriptor, of which none is needed.
+type Opaque = *mut c_void;
+
+pub static CALLS: fi_ops_rma = fi_ops_rma {
+    size: size_of::<fi_ops_rma>(),
+    read: Some(read),
+    readv: Some(readv),
+    readmsg: Some(readmsg),
+    write: Some(write),
+    writev: Some(writev),
+    writemsg: Some(writemsg),
+    inject: Some(inject),
+    writedata: Some(writedata),
+    injectdata: Some(injectdata),
+};
+
+/// A place in a peer's memory.
+#[derive(Clone, Copy)]
+struct Far {
+    peer: fi_addr_t,
+    offset: u64,
+    key: u64,
+}
+
+/// How a write ends.
+#[derive(Clone, Copy)]
+enum Ending {
+    /// As these flags say, or else the port's.
+    Flags(Opaque, Option<u64>),
+    /// With no entry, unless it fails.
+    Injected,
+}
+
+impl Port {
+    fn read(&self, far: Far, buffer: Buffer, context: Opaque, flags: Option<u64>) -> Result {
+        let (side, peer) = (self.side(TX)?, self.directory.destination(far.peer)?);
+        side.post(context, flags.unwrap_or_else(|| self.default_flags(TX)), 0, |own, token| {
+            own.read(peer, far.key.into(), far.offset, buffer, token)
+        })
+    }
+
+    fn write(&self, far: Far, buffer: Buffer, data: Option<u64>, ending: Ending) -> Result {
+        let (side, peer) = (self.side(TX)?, self.directory.destination(far.peer)?);
+        let (context, flags, marks) = match ending {
+            Ending::Flags(context, flags) => (context, flags.unwrap_or(self.default_flags(TX)), 0),
+            Ending::Injected => (null_mut(), FI_INJECT, SILENT),
+        };
+        let buffer = if flags & FI_INJECT == 0 { buffer } else { buffers::injected(buffer)? };
+        let Far { key, offset, .. } = far;
+        side.post(context, flags, marks, |own, token| match data {
+            Some(data) => {
+                own.write_with_notice(peer, key.into(), offset, buffer, data as u32, token)
+            }
+            None => own.write(peer, key.into(), offset, buffer, token),
+        })
+    }
+}
+
+/// # Safety
+/// The contract of `fi_readmsg` or `fi_writemsg`.
+unsafe fn both_ends(message: &fi_msg_rma) -> Result<(Far, Buffer)> {
+    // SAFETY: as the caller promises.
+    let (places, buffer) = unsafe {
+        (array(message.rma_iov, message.rma_iov_count), vector(message.msg_iov, message.iov_count)?)
+    };
+    let [fi_rma_iov { addr, len, key }] = *places else {
+        return Err(refuse(FI_EINVAL, "a read or a write has one remote part"));
+    };
+    require(buffers::len(&buffer) <= len, FI_EINVAL, "the remote part is shorter than the local")?;
+    Ok((Far { peer: message.addr, offset: addr, key }, buffer))
+}
+
+data_calls! {
+    fn read(port, start: Opaque, len: usize, _desc: Opaque, peer: u64, offset: u64, key: u64, context: Opaque) {
+        port.read(Far { peer, offset, key }, single(start, len)?, context, None)
+    }
+
+    fn readv(port, parts: *const iovec, _desc: *mut Opaque, count: usize, peer: u64, offset: u64, key: u64, context: Opaque) {
+        port.read(Far { peer, offset, key }, vector(parts, count)?, context, None)
+    }
+
+    fn readmsg(port, message: *const fi_msg_rma, flags: u64) {
+        let message = given(message)?;
+        require(remote_data(flags, 0)?.is_none(), FI_EBADFLAGS, "a read has no remote data")?;
+        let (far, buffer) = both_ends(message)?;
+        port.read(far, buffer, message.context, Some(flags))
+    }
+
+    fn write(port, start: Bytes, len: usize, _desc: Opaque, peer: u64, offset: u64, key: u64, context: Opaque) {
+        port.write(Far { peer, offset, key }, single(start, len)?, None, Ending::Flags(context, None))
+    }
+
+    fn writedata(port, start: Bytes, len: usize, _desc: Opaque, data: u64, peer: u64, offset: u64, key: u64, context: Opaque) {
+        port.write(Far { peer, offset, key }, single(start, len)?, Some(data), Ending::Flags(context, None))
+    }
+
+    fn writev(port, parts: *const iovec, _desc: *mut Opaque, count: usize, peer: u64, offset: u64, key: u64, context: Opaque) {
+        port.write(Far { peer, offset, key }, vector(parts, count)?, None, Ending::Flags(context, None))
+    }
+
+    fn writemsg(port, message: *const fi_msg_rma, flags: u64) {
+        let message = given(message)?;
+        let (data, (far, buffer)) = (remote_data(flags, message.data)?, both_ends(message)?);
+        port.write(far, buffer, data, Ending::Flags(message.context, Some(flags)))
+    }
+
+    fn inject(port, start: Bytes, len: usize, peer: u64, offset: u64, key: u64) {
+        port.write(Far { peer, offset, key }, single(start, len)?, None, Ending::Injected)
+    }
+
+    fn injectdata(port, start: Bytes, len: usize, data: u64, peer: u64, offset: u64, key: u64) {
+        port.write(Far { peer, offset, key }, single(start, len)?, Some(data), Ending::Injected)
+    }
+}

@@ -1,0 +1,410 @@
+//! A completion queue. It has no size: completions stay in their contexts until they are read.
+
+use std::collections::VecDeque;
+use std::ffi::{c_char, c_int, c_void};
+use std::pin::pin;
+use std::ptr::null_mut;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::task::{Poll, Waker};
+
+use tagwire::Error;
+use tagwire::plumbing::BiasedLock;
+
+use crate::alarm::Alarm;
+use crate::boundary::{Errno, Result, counted, explain, give_text, given, refuse, require, status};
+use crate::domain::Domain;
+use crate::info::MAX_ERROR_TEXT;
+use crate::object::{Head, Object, table};
+use crate::source::{Entry, Failure, Report, Source};
+use crate::sys::*;
+
+const VERSION_WITH_ERROR_SIZE: u32 = 1 << 16 | 5;
+const VERSION_WITH_ERROR_SOURCE: u32 = 1 << 16 | 20;
+
+struct State {
+    sources: Vec<Arc<Source>>,
+    /// The source that is read first, so that a busy one starves no other.
+    first: usize,
+    /// Failures, the results of peeks, and whatever was taken from a context for a counter's sake.
+    backlog: VecDeque<Report>,
+    /// That of the last failure, for a caller who gave no room for it.
+    text: Box<[c_char; MAX_ERROR_TEXT]>,
+}
+
+#[repr(C)]
+pub struct Queue {
+    head: Head<fid_cq>,
+    state: BiasedLock<State>,
+    alarm: Alarm,
+    signalled: AtomicBool,
+    /// It stands in where an endpoint was given none, so nobody will read it.
+    unread: bool,
+    domain: Arc<Domain>,
+}
+
+// SAFETY: it begins with its header.
+unsafe impl Object for Queue {
+    unsafe fn control(&self, command: c_int, argument: *mut c_void) -> Result {
+        // SAFETY: as the caller promises.
+        unsafe { self.alarm.control(command, argument) }
+    }
+}
+
+/// The caller's arrays, for entries of format `F`.
+struct Output<F> {
+    entries: *mut F,
+    senders: *mut fi_addr_t,
+    room: usize,
+    filled: usize,
+}
+
+impl<F: Copy> Output<F> {
+    /// # Safety
+    /// `entries` has `room` places, and so has `senders` unless it is null.
+    #[inline(always)]
+    unsafe fn new(entries: *mut c_void, senders: *mut fi_addr_t, room: usize) -> Self {
+        Self { entries: entries.cast(), senders, room, filled: 0 }
+    }
+
+    #[inline(always)]
+    fn is_full(&self) -> bool {
+        self.filled == self.room
+    }
+
+    #[inline(always)]
+    fn push(&mut self, entry: Entry, sender: impl FnOnce() -> fi_addr_t) {
+        assert!(!self.is_full());
+        // SAFETY: the arrays have this place, and every format is the beginning of `Entry`.
+        unsafe {
+            self.entries.add(self.filled).write(std::mem::transmute_copy(&entry));
+            if !self.senders.is_null() {
+                self.senders.add(self.filled).write(sender());
+            }
+        }
+        self.filled += 1;
+    }
+}
+
+impl Queue {
+    fn new(domain: Arc<Domain>, head: fid_cq, wait: fi_wait_obj) -> Result<Self> {
+        let (sources, backlog, text) = (Vec::new(), VecDeque::new(), Box::new([0; MAX_ERROR_TEXT]));
+        Ok(Self {
+            head: Head::new(head),
+            state: BiasedLock::new(State { sources, first: 0, backlog, text }),
+            alarm: Alarm::new(wait)?,
+            signalled: false.into(),
+            unread: head.ops.is_null(),
+            domain,
+        })
+    }
+
+    /// A queue for operations that are only counted.
+    pub fn unread(domain: &Arc<Domain>) -> Result<Self> {
+        let head = fid_cq { fid: Self::fid(FI_CLASS_CQ, null_mut()), ops: null_mut() };
+        Self::new(Arc::clone(domain), head, FI_WAIT_NONE)
+    }
+
+    pub fn attach(&self, source: &Arc<Source>) -> Result {
+        self.alarm.watch(&source.context)?;
+        self.state.with(|state| state.sources.push(Arc::clone(source)));
+        self.alarm.ring();
+        Ok(())
+    }
+
+    pub fn detach(&self, source: &Arc<Source>) {
+        self.state.with(|state| {
+            state.sources.retain(|other| !Arc::ptr_eq(other, source));
+            state.first = 0;
+        });
+    }
+
+    /// Adds an entry that no context has.
+    #[inline]
+    pub fn push(&self, report: Report) {
+        self.state.with(|state| self.keep(&mut state.backlog, report));
+    }
+
+    #[inline]
+    fn keep(&self, backlog: &mut VecDeque<Report>, report: Report) {
+        if !self.unread {
+            backlog.push_back(report);
+            self.alarm.ring();
+        }
+    }
+
+    /// Makes progress, and moves all of a source's completions to the backlog.
+    /// Its next one will wake `waker`.
+    pub fn collect(&self, source: &Source, waker: Option<&Waker>) {
+        self.state.with(|state| while self.collect_one(&mut state.backlog, source, waker) {});
+    }
+
+    fn collect_one(
+        &self,
+        backlog: &mut VecDeque<Report>,
+        source: &Source,
+        waker: Option<&Waker>,
+    ) -> bool {
+        let next = match waker.map(std::task::Context::from_waker) {
+            Some(mut task) => pin!(source.context.next()).poll(&mut task),
+            None => source.context.poll().map_or(Poll::Pending, Poll::Ready),
+        };
+        let Poll::Ready(completion) = next else { return false };
+        source.report(completion).into_iter().for_each(|report| self.keep(backlog, report));
+        true
+    }
+
+    /// Whether there is an entry to read. If not, the next will wake `waker`.
+    fn has_entry(&self, State { sources, backlog, .. }: &mut State, waker: Option<&Waker>) -> bool {
+        for source in sources {
+            while backlog.is_empty() && self.collect_one(backlog, source, waker) {}
+        }
+        !backlog.is_empty()
+    }
+
+    /// Says whether the caller may sleep on the descriptor.
+    pub fn prepare_to_sleep(&self) -> bool {
+        self.state.with(|state| {
+            self.alarm.quieten();
+            let idle = !self.has_entry(state, None);
+            state.sources.iter().filter(|_| idle).for_each(|source| source.context.hand_over());
+            idle
+        })
+    }
+
+    #[inline(always)]
+    fn read<F: Copy>(&self, output: &mut Output<F>) -> Result<usize> {
+        self.state.with(
+            #[inline(always)]
+            |state| {
+                match &state.sources[..] {
+                    [only] if state.backlog.is_empty() && output.room > 0 => {
+                        self.read_source(only, &mut state.backlog, output);
+                    }
+                    _ => self.read_all(state, output),
+                }
+                match state.backlog.front() {
+                    _ if output.filled > 0 => Ok(output.filled),
+                    None => Err(Errno(FI_EAGAIN)),
+                    Some(Report { failure: Some(_), .. }) => Err(Errno(FI_EAVAIL)),
+                    Some(_) => Ok(0),
+                }
+            },
+        )
+    }
+
+    /// Reads up to the first failure.
+    #[inline(always)]
+    fn read_source<F: Copy>(
+        &self,
+        source: &Source,
+        backlog: &mut VecDeque<Report>,
+        output: &mut Output<F>,
+    ) {
+        source.context.poll_each(
+            #[inline(always)]
+            |completion| {
+                let succeed = |entry, peer| output.push(entry, || source.number_of(peer));
+                match source.translate(completion, succeed) {
+                    Some(failure) => {
+                        self.keep(backlog, failure);
+                        false
+                    }
+                    None => !output.is_full(),
+                }
+            },
+        );
+    }
+
+    #[inline(never)]
+    fn read_all<F: Copy>(&self, state: &mut State, output: &mut Output<F>) {
+        if output.room == 0 {
+            self.has_entry(state, None);
+        } else if state.backlog.is_empty() {
+            for _ in 0..state.sources.len() {
+                state.first = (state.first + 1) % state.sources.len();
+                self.read_source(&state.sources[state.first], &mut state.backlog, output);
+                if output.is_full() || !state.backlog.is_empty() {
+                    break;
+                }
+            }
+        } else {
+            while !output.is_full()
+                && let Some(report) = state.backlog.pop_front_if(|next| next.failure.is_none())
+            {
+                output.push(report.entry, || report.sender);
+            }
+            self.quieten_if_read(state);
+        }
+    }
+
+    fn quieten_if_read(&self, state: &State) {
+        if state.backlog.is_empty() {
+            self.alarm.quieten();
+        }
+    }
+
+    fn wait<F: Copy>(&self, output: &mut Output<F>, timeout: c_int) -> Result<usize> {
+        let look = |waker: Option<&Waker>| {
+            let ready = waker.is_none() || self.state.with(|state| self.has_entry(state, waker));
+            match if ready { self.read(output) } else { Err(Errno(FI_EAGAIN)) } {
+                Err(Errno(FI_EAGAIN)) if !self.signalled.swap(false, Ordering::AcqRel) => {
+                    // Another thread took the entry, so nothing is set to wake this one.
+                    if ready && waker.is_some() {
+                        self.alarm.ring();
+                    }
+                    None
+                }
+                outcome => Some(outcome),
+            }
+        };
+        self.alarm.wait(timeout, look)?.unwrap_or(Err(Errno(FI_EAGAIN)))
+    }
+
+    /// # Safety
+    /// `place` is an error entry of the caller's version.
+    unsafe fn read_failure(&self, state: &mut State, place: *mut fi_cq_err_entry) -> Result<usize> {
+        if state.backlog.is_empty() {
+            self.has_entry(state, None);
+        }
+        let Some(Report { entry, sender, failure: Some(failure) }) =
+            state.backlog.pop_front_if(|next| next.failure.is_some())
+        else {
+            return Err(Errno(FI_EAGAIN));
+        };
+        self.quieten_if_read(state);
+        let (version, Errno(number)) = (self.domain.fabric.version, failure.number());
+        let error = if let Failure::Other(error) = &failure { Some(&**error) } else { None };
+        let overflow = match error {
+            Some(Error::Truncated { message, capacity, .. }) => message.len - capacity,
+            _ => 0,
+        };
+        // SAFETY: an error entry begins as `Entry` does, and has the fields of its version.
+        unsafe {
+            place.cast::<Entry>().write(entry);
+            ((*place).olen, (*place).err, (*place).prov_errno) = (overflow, number, number);
+            let has_size = version >= VERSION_WITH_ERROR_SIZE;
+            let mut room = if has_size { (*place).err_data_size } else { 0 };
+            if room == 0 || (*place).err_data.is_null() {
+                (*place).err_data = error.map_or(null_mut(), |_| state.text.as_mut_ptr().cast());
+                room = MAX_ERROR_TEXT;
+            }
+            let give = |error: &Error| {
+                give_text(error.to_string().as_bytes(), (*place).err_data.cast(), room)
+            };
+            let size = error.map_or(0, give);
+            if has_size {
+                (*place).err_data_size = size;
+            }
+            if version >= VERSION_WITH_ERROR_SOURCE {
+                place.add(1).cast::<fi_addr_t>().write(sender);
+            }
+        }
+        Ok(1)
+    }
+}
+
+const fn calls<F: Copy>() -> fi_ops_cq {
+    fi_ops_cq {
+        size: size_of::<fi_ops_cq>(),
+        read: Some(read::<F>),
+        readfrom: Some(read_from::<F>),
+        readerr: Some(read_failure),
+        sread: Some(wait::<F>),
+        sreadfrom: Some(wait_from::<F>),
+        signal: Some(signal),
+        strerror: Some(explain),
+    }
+}
+
+pub unsafe extern "C" fn open(
+    domain: *mut fid_domain,
+    attributes: *mut fi_cq_attr,
+    place: *mut *mut fid_cq,
+    context: *mut c_void,
+) -> c_int {
+    // SAFETY: by the contract.
+    status(|| unsafe {
+        let fi_cq_attr { format, flags, wait_obj, .. } = *given(attributes)?;
+        require(flags & !FI_AFFINITY == 0, FI_ENOSYS, "a completion queue takes no such flags")?;
+        let calls = match format {
+            FI_CQ_FORMAT_UNSPEC | FI_CQ_FORMAT_CONTEXT => &const { calls::<[u64; 1]>() },
+            FI_CQ_FORMAT_MSG => &const { calls::<[u64; 3]>() },
+            FI_CQ_FORMAT_DATA => &const { calls::<[u64; 5]>() },
+            FI_CQ_FORMAT_TAGGED => &const { calls::<Entry>() },
+            _ => return Err(refuse(FI_ENOSYS, "there is no such completion format")),
+        };
+        if format == FI_CQ_FORMAT_UNSPEC {
+            (*attributes).format = FI_CQ_FORMAT_CONTEXT;
+        }
+        let head = fid_cq { fid: Queue::fid(FI_CLASS_CQ, context), ops: table(calls) };
+        Queue::new(Domain::share(domain), head, wait_obj)?.publish(place)
+    })
+}
+
+unsafe extern "C" fn read<F: Copy>(
+    handle: *mut fid_cq,
+    entries: *mut c_void,
+    room: usize,
+) -> isize {
+    // SAFETY: by the contract.
+    counted(|| unsafe { Queue::at(handle).read(&mut Output::<F>::new(entries, null_mut(), room)) })
+}
+
+unsafe extern "C" fn read_from<F: Copy>(
+    handle: *mut fid_cq,
+    entries: *mut c_void,
+    room: usize,
+    senders: *mut fi_addr_t,
+) -> isize {
+    // SAFETY: by the contract.
+    counted(|| unsafe { Queue::at(handle).read(&mut Output::<F>::new(entries, senders, room)) })
+}
+
+unsafe extern "C" fn wait<F: Copy>(
+    handle: *mut fid_cq,
+    entries: *mut c_void,
+    room: usize,
+    threshold: *const c_void,
+    timeout: c_int,
+) -> isize {
+    // SAFETY: by the contract.
+    unsafe { wait_from::<F>(handle, entries, room, null_mut(), threshold, timeout) }
+}
+
+/// A threshold is only a hint, and the first entry ends the wait.
+unsafe extern "C" fn wait_from<F: Copy>(
+    handle: *mut fid_cq,
+    entries: *mut c_void,
+    room: usize,
+    senders: *mut fi_addr_t,
+    _threshold: *const c_void,
+    timeout: c_int,
+) -> isize {
+    // SAFETY: by the contract.
+    let (queue, mut output) =
+        unsafe { (Queue::at(handle), Output::<F>::new(entries, senders, room)) };
+    counted(|| queue.wait(&mut output, timeout))
+}
+
+unsafe extern "C" fn read_failure(
+    handle: *mut fid_cq,
+    place: *mut fi_cq_err_entry,
+    _: u64,
+) -> isize {
+    // SAFETY: by the contract.
+    counted(|| unsafe {
+        let queue = Queue::at(handle);
+        queue.state.with(|state| queue.read_failure(state, place))
+    })
+}
+
+unsafe extern "C" fn signal(handle: *mut fid_cq) -> c_int {
+    // SAFETY: by the contract.
+    let queue = unsafe { Queue::at(handle) };
+    status(|| {
+        queue.signalled.store(true, Ordering::Release);
+        queue.alarm.ring();
+        Ok(())
+    })
+}

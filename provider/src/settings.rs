@@ -1,0 +1,113 @@
+//! The variables, the log, and word to `tagwire run`.
+
+use std::ffi::CString;
+use std::io::Write;
+use std::os::linux::net::SocketAddrExt;
+use std::os::unix::net::{SocketAddr, UnixDatagram};
+use std::sync::Once;
+use std::time::Duration;
+
+use tagwire::{Builder, Endpoint};
+
+use crate::boundary::{Result, refuse};
+use crate::sys::*;
+
+struct Variable {
+    /// What follows `FI_TAGWIRE_`.
+    name: &'static str,
+    meaning: &'static str,
+    accepts: &'static str,
+    apply: fn(Builder, &str) -> Option<Builder>,
+}
+
+const VARIABLES: [Variable; 5] = [
+    Variable {
+        name: "DEVICE",
+        meaning: "The NIC (default: TAGWIRE_DEVICE, or auto)",
+        accepts: "auto, emu, emu:tags=N or a PCI address",
+        apply: |builder, text| Some(builder.device(text.parse().ok()?)),
+    },
+    Variable {
+        name: "OFFLOAD",
+        meaning: "Which receives the NIC matches (default: TAGWIRE_OFFLOAD, or auto)",
+        accepts: "auto, always or off",
+        apply: |builder, text| Some(builder.offload(text.parse().ok()?)),
+    },
+    Variable {
+        name: "CONNECT_TIMEOUT",
+        meaning: "How long a peer has to answer (default: TAGWIRE_CONNECT_TIMEOUT, or 60)",
+        accepts: "a number of seconds, or 0 to wait for ever",
+        apply: |builder, text| {
+            let seconds = text.trim_end_matches(['s', 'S']).trim_end().parse().ok()?;
+            Some(builder.connect_timeout(Duration::try_from_secs_f64(seconds).ok()?))
+        },
+    },
+    Variable {
+        name: "CONNECTIONS",
+        meaning: "How many peers an endpoint may be connected to at once (default: 1024)",
+        accepts: "1 to 32768",
+        apply: |builder, text| Some(builder.connections(text.parse().ok()?)),
+    },
+    Variable {
+        name: "UNEXPECTED_MIB",
+        meaning: "An endpoint's memory for messages that come before their receives (default: 64)",
+        accepts: "a whole number of MiB",
+        apply: |builder, text| {
+            Some(builder.unexpected_budget(text.parse::<usize>().ok()?.checked_mul(1 << 20)?))
+        },
+    },
+];
+
+/// Has `fi_info -e` list the variables.
+///
+/// # Safety
+/// `provider` lasts as long as libfabric does.
+pub unsafe fn define(provider: *const fi_provider) {
+    for Variable { name, meaning, accepts, .. } in VARIABLES {
+        let [name, help] = [name.to_lowercase(), format!("{meaning}. It accepts {accepts}")]
+            .map(|text| CString::new(text).expect("it has no NUL"));
+        // SAFETY: libfabric copies both, and the help has no `%` to ask for more arguments.
+        unsafe { fi_param_define(provider, name.as_ptr(), FI_PARAM_STRING, help.as_ptr()) };
+    }
+}
+
+fn variable(name: &str) -> Option<String> {
+    Some(std::env::var_os(name)?.to_string_lossy().trim().to_owned())
+        .filter(|text| !text.is_empty())
+}
+
+/// An endpoint's settings, as the variables have them.
+pub fn builder() -> Result<Builder> {
+    VARIABLES.iter().try_fold(
+        Endpoint::builder(),
+        |builder, Variable { name, accepts, apply, .. }| {
+            let name = format!("FI_TAGWIRE_{name}");
+            let Some(text) = variable(&name) else { return Ok(builder) };
+            apply(builder, &text).ok_or_else(|| {
+                refuse(FI_EINVAL, format_args!("{name} cannot be {text:?}; it accepts {accepts}"))
+            })
+        },
+    )
+}
+
+/// Sends the log to standard error.
+pub fn start_logging() -> Result {
+    let level = tagwire::plumbing::log_level();
+    // It is set already if this is not the first fabric.
+    let _ = env_logger::Builder::new()
+        .filter_level(*level.as_ref().unwrap_or(&log::LevelFilter::Warn))
+        .format(|out, record| writeln!(out, "tagwire: {}", record.args()))
+        .try_init();
+    level.map(drop).map_err(|error| refuse(FI_EINVAL, error))
+}
+
+/// Tells `tagwire run`, if it started this process on this host, that the provider is in use.
+pub fn report_use() {
+    static REPORTED: Once = Once::new();
+    let report = |name: String| {
+        let socket = UnixDatagram::unbound()?;
+        socket.set_nonblocking(true)?;
+        socket.send_to_addr(&[0], &SocketAddr::from_abstract_name(format!("tagwire-run-{name}"))?)
+    };
+    REPORTED.call_once(|| drop(variable("TAGWIRE_RUN").map(report)));
+}

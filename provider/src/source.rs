@@ -1,0 +1,136 @@
+//! A context whose completions go to one queue, and how they read there.
+
+use std::ptr::null_mut;
+use std::sync::Arc;
+
+use tagwire::{Completion, Context, Envelope, Error, Kind, Peer};
+
+use crate::addresses::NOBODY;
+use crate::boundary::Errno;
+use crate::counter::Tally;
+use crate::directory::Directory;
+use crate::sys::*;
+use crate::token::{MANY, SILENT, Tokens, UNTAGGED};
+
+/// The longest format. Each of the others is its beginning.
+pub type Entry = fi_cq_tagged_entry;
+
+/// An entry that waits in a queue.
+pub struct Report {
+    pub entry: Entry,
+    pub sender: fi_addr_t,
+    pub failure: Option<Failure>,
+}
+
+// SAFETY: its pointers are only handed back.
+unsafe impl Send for Report {}
+
+pub enum Failure {
+    /// A peek found nothing.
+    NoMessage,
+    Other(Box<Error>),
+}
+
+impl Failure {
+    pub fn number(&self) -> Errno {
+        match self {
+            Self::NoMessage => Errno(FI_ENOMSG),
+            Self::Other(error) => Errno::of(error),
+        }
+    }
+}
+
+/// What a counter can be bound to, in the order of [`Source::tallies`].
+pub const COUNTED: [u64; 4] = [FI_SEND, FI_RECV, FI_READ, FI_WRITE];
+pub const SENDS: usize = 0;
+const RECEIVES: usize = 1;
+const READS: usize = 2;
+const WRITES: usize = 3;
+
+pub struct Source {
+    // Fields drop in order: the context goes before its endpoint.
+    pub context: Context,
+    pub directory: Arc<Directory>,
+    pub tokens: Tokens,
+    pub tallies: [Option<Arc<Tally>>; COUNTED.len()],
+}
+
+/// An entry that says no more than which operation it is for.
+#[inline(always)]
+pub fn bare(op_context: *mut std::ffi::c_void, flags: u64) -> Entry {
+    Entry { op_context, flags, len: 0, buf: null_mut(), data: 0, tag: 0 }
+}
+
+/// An entry that also describes a message.
+#[inline(always)]
+pub fn with_message(entry: Entry, message: &Envelope) -> Entry {
+    Entry {
+        flags: entry.flags | if message.data.is_some() { FI_REMOTE_CQ_DATA } else { 0 },
+        len: message.len,
+        data: message.data.unwrap_or(0).into(),
+        tag: message.tag,
+        ..entry
+    }
+}
+
+impl Source {
+    /// Counts a completion. A success that is to be reported goes to `succeed`, with its
+    /// sender, and a failure is returned.
+    #[inline(always)]
+    pub fn translate(
+        &self,
+        Completion { kind, token, result, buffer, .. }: Completion,
+        succeed: impl FnOnce(Entry, Option<Peer>),
+    ) -> Option<Report> {
+        let class = if token & UNTAGGED == 0 { FI_TAGGED } else { FI_MSG };
+        let is_piece = kind == Kind::Receive && token & MANY != 0;
+        let (flags, tally) = match kind {
+            Kind::Receive => (FI_RECV | class, &self.tallies[RECEIVES]),
+            Kind::Send => (FI_SEND | class, &self.tallies[SENDS]),
+            Kind::Read => (FI_RMA | FI_READ, &self.tallies[READS]),
+            Kind::Write => (FI_RMA | FI_WRITE, &self.tallies[WRITES]),
+            Kind::Notice => (FI_RMA | FI_REMOTE_WRITE, &None),
+            _ => (FI_MULTI_RECV, &None),
+        };
+        let mut entry = bare(self.tokens.redeem(token, !is_piece), flags);
+        if is_piece {
+            entry.buf = buffer.as_ptr().cast_mut().cast();
+        }
+        if let Some(tally) = tally {
+            tally.count(result.is_ok());
+        }
+        match result {
+            Ok(_) if token & SILENT != 0 && kind != Kind::Release => {}
+            Ok(message) if matches!(kind, Kind::Receive | Kind::Notice) => {
+                succeed(with_message(entry, &message), Some(message.peer));
+            }
+            Ok(message) => succeed(Entry { len: message.len, ..entry }, None),
+            Err(error) => return Some(failed(entry, error)),
+        }
+        None
+    }
+
+    /// Counts a completion, and gives its entry if it has one.
+    pub fn report(&self, completion: Completion) -> Option<Report> {
+        let mut success = None;
+        let failure = self.translate(completion, |entry, peer| {
+            success = Some(Report { entry, sender: self.number_of(peer), failure: None });
+        });
+        failure.or(success)
+    }
+
+    pub fn number_of(&self, sender: Option<Peer>) -> fi_addr_t {
+        sender.map_or(NOBODY, |peer| self.directory.number_of(peer))
+    }
+}
+
+#[cold]
+pub fn failed(entry: Entry, error: Error) -> Report {
+    let entry = match &error {
+        Error::Truncated { message, capacity, .. } => {
+            Entry { len: *capacity, ..with_message(entry, message) }
+        }
+        _ => entry,
+    };
+    Report { entry, sender: NOBODY, failure: Some(Failure::Other(Box::new(error))) }
+}

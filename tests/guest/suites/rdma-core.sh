@@ -16,3 +16,4 @@ bind_to vfio-pci "$second"
 load_mlx5
 
 passes "test_tag_matching" '^Ran 4 tests OK$' run_tests --dev mlx5_0 tests.test_tag_matching
+passes "test_mlx5_vfio, RC traffic" '^Ran 1 test OK$' run_tests --pci-dev "$second" -k send_imm_traffic tests.test_mlx5_vfio

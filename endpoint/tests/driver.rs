@@ -36,7 +36,10 @@ struct Loop {
 
 impl Loop {
     fn new(completions: usize) -> Self {
-        let (nic, inspector) = open(Config::default());
+        Self::on(open(Config::default()), completions)
+    }
+
+    fn on((nic, inspector): (Arc<Nic<EmulatedDevice>>, Inspector), completions: usize) -> Self {
         let cq = CompletionQueue::new(&nic, completions).unwrap();
         let shared =
             SharedQueue::new(&cq, SharedQueueShape { buffers: 64, buffer_len: 64, tags: 0 })
@@ -66,7 +69,7 @@ impl Loop {
     /// Runs one request, and gives its syndrome if it fails.
     fn run(&mut self, operation: Operation, data: DataSegment) -> Option<u8> {
         self.post(operation, data);
-        (0..100).for_each(|_| self.nic.device().pause(Duration::from_micros(1)));
+        (0..800).for_each(|_| _ = self.nic.device().idle());
         std::iter::from_fn(|| self.cq.poll())
             .map(|raw| Cqe::parse(&raw).unwrap())
             .find_map(|cqe| match cqe.outcome {
@@ -132,6 +135,21 @@ fn a_send_from_unmapped_memory_fails_as_on_a_card_and_flushes_what_follows() {
     assert_eq!(test.inspector.audit().breaches, 1);
     let good = test.nic.segment(test.source.iova(), 8);
     assert_eq!(test.run(Operation::Send(None), good), Some(syndrome::WR_FLUSH_ERR));
+}
+
+/// A free-running NIC looks for an acknowledgement only when something waits for it.
+#[test]
+fn a_request_that_sends_nothing_completes_behind_an_unsignalled_send() {
+    for (operation, outcome) in
+        [(Operation::Nop, None), (Operation::Send(None), Some(syndrome::LOCAL_PROT_ERR))]
+    {
+        let device = EmulatedDevice::new(Config::default()).unwrap();
+        let inspector = device.inspector();
+        let mut test = Loop::on((Nic::open(device).unwrap(), inspector), 64);
+        let quiet = Request { operation: Operation::Send(None), signalled: false, fenced: false };
+        test.pair.post(&quiet, Data::at(test.nic.segment(test.source.iova(), 8)), ());
+        assert_eq!(test.run(operation, test.nic.segment(0x1000, 8)), outcome);
+    }
 }
 
 #[test]

@@ -86,7 +86,8 @@ impl Transport {
         scratch: &mut Scratch,
     ) -> Turn {
         let requested = if qp.may_send() {
-            self.request(qp, port, scratch).unwrap_or_else(|trouble| self.give_up(qp, trouble))
+            self.request(qp, port, scratch)
+                .unwrap_or_else(|trouble| self.give_up(qp, port, trouble))
         } else {
             Turn::Idle
         };
@@ -98,9 +99,10 @@ impl Transport {
     }
 
     #[cold]
-    fn give_up(&mut self, qp: &mut Qp, trouble: Trouble) -> Turn {
+    fn give_up(&mut self, qp: &mut Qp, port: &mut Port<Note>, trouble: Trouble) -> Turn {
         // Earlier requests complete first, and the last of them schedules this one again.
         if qp.send.oldest() != qp.send.next {
+            port.await_verdicts(qp.link);
             return Turn::Idle;
         }
         let mut breach = |why: &dyn std::fmt::Display, syndrome| {
@@ -159,7 +161,11 @@ impl Transport {
                 self.host.change_key(change).map_err(invalid)?;
                 return Ok(self.finish_at_once(qp, &wqe, wqe.request.signalled));
             }
-            Operation::Nop => return Ok(self.finish_at_once(qp, &wqe, wqe.request.signalled)),
+            Operation::Nop => {
+                // It completes only after the requests before it, which may be unsignalled.
+                port.await_verdicts(qp.link);
+                return Ok(self.finish_at_once(qp, &wqe, wqe.request.signalled));
+            }
         };
         if kind.is_answered() && qp.send.reads >= qp.settings.reads_issued {
             return Ok(Turn::Idle);

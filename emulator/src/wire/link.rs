@@ -181,6 +181,13 @@ impl<N> Producer<N> {
         self.channel.wake(CONSUMER_ASLEEP_AT);
     }
 
+    /// Makes the last packet urgent after all.
+    pub(super) fn hasten(&mut self) {
+        if let Some(packet) = self.in_flight.back_mut() {
+            self.urgent += usize::from(!std::mem::replace(&mut packet.urgent, true));
+        }
+    }
+
     pub(crate) fn has_packets_in_flight(&self) -> bool {
         !self.in_flight.is_empty()
     }

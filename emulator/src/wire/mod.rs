@@ -99,6 +99,15 @@ impl<N> Port<N> {
         Ok(channel)
     }
 
+    /// Has the verdicts on all that is in flight on `link` looked for, though none was urgent.
+    #[cold]
+    pub(crate) fn await_verdicts(&mut self, link: Option<usize>) {
+        if let Some(producer) = link.and_then(|link| self.outgoing.get_mut(link)) {
+            producer.hasten();
+            self.needs_attention = true;
+        }
+    }
+
     pub(crate) fn has_looped_packet(&self) -> bool {
         self.incoming.iter().any(|link| link.channel.id == LOOPBACK && link.has_packet())
     }

@@ -82,6 +82,8 @@ impl Nic {
             {
                 self.ring_send_queue(uar, Heading::from_bits(value.into()), at_once);
             }
+            // UCX copies a whole request here. Without write combining, only its heading counts.
+            Some((_, doorbell::BF_OFFSET..)) => {}
             Some((uar, doorbell::CQ_DOORBELL)) => self.transport.host.ring_cq(uar, value),
             _ => self.stray_store(offset, 64),
         }

@@ -56,8 +56,9 @@ codes! {
         CREATE_XRQ = 0x717, DESTROY_XRQ = 0x718, QUERY_XRQ = 0x719, QUERY_HCA_VPORT_CONTEXT = 0x762,
         QUERY_HCA_VPORT_GID = 0x764, QUERY_HCA_VPORT_PKEY = 0x765, ALLOC_PD = 0x800,
         DEALLOC_PD = 0x801, ALLOC_UAR = 0x802, DEALLOC_UAR = 0x803, ACCESS_REG = 0x805, NOP = 0x80d,
-        ALLOC_XRCD = 0x80e, DEALLOC_XRCD = 0x80f, CREATE_RMP = 0x90c, MODIFY_RMP = 0x90d,
-        DESTROY_RMP = 0x90e, QUERY_RMP = 0x90f, CREATE_UMEM = 0xa08, DESTROY_UMEM = 0xa0a,
+        ALLOC_XRCD = 0x80e, DEALLOC_XRCD = 0x80f, QUERY_LAG = 0x842, CREATE_RMP = 0x90c,
+        MODIFY_RMP = 0x90d, DESTROY_RMP = 0x90e, QUERY_RMP = 0x90f, CREATE_UCTX = 0xa04,
+        DESTROY_UCTX = 0xa06, CREATE_UMEM = 0xa08, DESTROY_UMEM = 0xa0a,
     }
     /// Commands that are neither issued nor emulated here, so that a log can name them.
     other_opcode: u16, "MLX5_CMD_OP_" {
@@ -89,7 +90,7 @@ codes! {
         QUERY_CONG_STATISTICS = 0x826, ADD_VXLAN_UDP_DPORT = 0x827, DELETE_VXLAN_UDP_DPORT = 0x828,
         SET_L2_TABLE_ENTRY = 0x829, QUERY_L2_TABLE_ENTRY = 0x82a, DELETE_L2_TABLE_ENTRY = 0x82b,
         SET_WOL_ROL = 0x830, QUERY_WOL_ROL = 0x831, CREATE_LAG = 0x840, MODIFY_LAG = 0x841,
-        QUERY_LAG = 0x842, DESTROY_LAG = 0x843, CREATE_VPORT_LAG = 0x844, DESTROY_VPORT_LAG = 0x845,
+        DESTROY_LAG = 0x843, CREATE_VPORT_LAG = 0x844, DESTROY_VPORT_LAG = 0x845,
         CREATE_TIR = 0x900, MODIFY_TIR = 0x901, DESTROY_TIR = 0x902, QUERY_TIR = 0x903,
         CREATE_SQ = 0x904, MODIFY_SQ = 0x905, DESTROY_SQ = 0x906, QUERY_SQ = 0x907,
         CREATE_RQ = 0x908, MODIFY_RQ = 0x909, DESTROY_RQ = 0x90a, QUERY_RQ = 0x90b,
@@ -106,7 +107,7 @@ codes! {
         FPGA_CREATE_QP = 0x960, FPGA_MODIFY_QP = 0x961, FPGA_QUERY_QP = 0x962,
         FPGA_DESTROY_QP = 0x963, FPGA_QUERY_QP_COUNTERS = 0x964, CREATE_GENERAL_OBJECT = 0xa00,
         MODIFY_GENERAL_OBJECT = 0xa01, QUERY_GENERAL_OBJECT = 0xa02, DESTROY_GENERAL_OBJECT = 0xa03,
-        CREATE_UCTX = 0xa04, DESTROY_UCTX = 0xa06, SYNC_STEERING = 0xb00, QUERY_VHCA_STATE = 0xb0d,
+        SYNC_STEERING = 0xb00, QUERY_VHCA_STATE = 0xb0d,
         MODIFY_VHCA_STATE = 0xb0e, SYNC_CRYPTO = 0xb12, ALLOW_OTHER_VHCA_ACCESS = 0xb16,
         GENERATE_WQE = 0xb17,
     }
@@ -118,6 +119,8 @@ codes! {
         BAD_RES_ERR = 5, RES_BUSY = 6, LIM_ERR = 8, BAD_RES_STATE_ERR = 9, NO_RES_ERR = 0xf,
         BAD_QP_STATE_ERR = 0x10, BAD_INP_LEN_ERR = 0x50, BAD_OUTP_LEN_ERR = 0x51,
     }
+    /// The user context of objects that all contexts may use.
+    user: u32, "MLX5_" { SHARED_RESOURCE_UID = 0xffff }
     /// The type of a command entry.
     transport: u8, "MLX5_PCI_CMD_" { XPORT = 7 }
     /// Modifiers of `QUERY_PAGES`.
@@ -188,8 +191,8 @@ codes! {
     timestamp: u8, "MLX5_TIMESTAMP_FORMAT_" { FREE_RUNNING = 0, DEFAULT = 1, CAP_REAL_TIME = 1 }
     /// Values in the context of a shared receive queue.
     shared_queue: u8, "MLX5_" {
-        WQ_TYPE_LINKED_LIST = 0, RMPC_STATE_RDY = 1, XRQC_TOPOLOGY_TAG_MATCHING = 1,
-        XRQC_OFFLOAD_RNDV = 1,
+        WQ_TYPE_LINKED_LIST = 0, WQ_TYPE_CYCLIC = 1, RMPC_STATE_RDY = 1,
+        XRQC_TOPOLOGY_TAG_MATCHING = 1, XRQC_OFFLOAD_RNDV = 1,
     }
     /// Work requests.
     work: u8, "MLX5_OPCODE_" {

@@ -93,9 +93,10 @@ layouts! {
         CQ_OI 0x220/1, CQ_RESIZE 0x221/1, XRC 0x23c/1, UD 0x23d/1, RC 0x23f/1, UAR_SZ 0x24a/6,
         UMEM_UID_0 0x252/1, LOG_PG_SZ 0x258/8, LOG_BF_REG_SIZE 0x26b/5, MAX_WQE_SZ_SQ 0x290/16,
         MAX_WQE_SZ_RQ 0x2b0/16, LOG_MAX_PD 0x32b/5, LOG_MAX_XRCD 0x33b/5, LOG_MAX_RMP 0x383/5,
-        LOG_MAX_WQ_SZ 0x3db/5, SQ_TS_FORMAT 0x440/2, RQ_TS_FORMAT 0x442/2, LOG_MAX_UMEM 0x46b/5,
-        LOG_UAR_PAGE_SZ 0x490/16, TAG_MATCHING 0x5f0/1, RNDV_OFFLOAD_RC 0x5f1/1,
-        LOG_TAG_MATCHING_LIST_SZ 0x5f3/5, LOG_MAX_XRQ 0x5fb/5, SW_OWNER_ID 0x61e/1,
+        LOG_MAX_WQ_SZ 0x3db/5, SQ_TS_FORMAT 0x440/2, RQ_TS_FORMAT 0x442/2, LOG_MAX_UCTX 0x463/5,
+        LOG_MAX_UMEM 0x46b/5, LOG_UAR_PAGE_SZ 0x490/16, TAG_MATCHING 0x5f0/1,
+        RNDV_OFFLOAD_RC 0x5f1/1, LOG_TAG_MATCHING_LIST_SZ 0x5f3/5, LOG_MAX_XRQ 0x5fb/5,
+        SW_OWNER_ID 0x61e/1,
     }
     atomic_caps[256] {
         ATOMIC_REQ_8B_ENDIANNESS_MODE 0x40/2, SUPPORTED_ATOMIC_REQ_8B_ENDIANNESS_MODE_1 0x46/1,
@@ -119,8 +120,14 @@ layouts! {
     pkey[4] { PKEY 0x10/16 }
     mad_ifc_in[272] { PORT 0x58/8, MAD 0x80/2048 }
     mad_ifc_out[272] { RESPONSE_MAD_PACKET 0x80/2048 }
+    query_lag_out[16] {}
+    uctx[48] { CAP 0x0/32 }
+    create_uctx_in[64] { UCTX 0x80/384 }
+    create_uctx_out[16] { UID 0x50/16 }
+    destroy_uctx_in[16] { UID 0x50/16 }
     alloc_uar_out[16] { UAR 0x48/24 }
     dealloc_uar_in[16] { UAR 0x48/24 }
+    alloc_pd_in[16] { UID 0x10/16 }
     alloc_pd_out[16] { PD 0x48/24 }
     dealloc_pd_in[16] { PD 0x48/24 }
     alloc_xrcd_out[16] { XRCD 0x48/24 }

@@ -15,6 +15,7 @@ use super::{
 use crate::nic::Nic;
 
 pub(super) const LOG_MAX_OBJECTS: u32 = 18;
+pub(super) const LOG_MAX_USERS: u32 = 15;
 pub(super) const LOG_MAX_EQS: u32 = 7;
 /// Of a send or receive queue's entries.
 pub(super) const LOG_MAX_WORK: u32 = 15;
@@ -80,6 +81,7 @@ impl Nic {
             (cap::LOG_MAX_SRQ, LOG_MAX_OBJECTS),
             (cap::LOG_MAX_XRCD, LOG_MAX_OBJECTS),
             (cap::LOG_MAX_UMEM, LOG_MAX_OBJECTS),
+            (cap::LOG_MAX_UCTX, LOG_MAX_USERS),
             (cap::LOG_MAX_EQ, LOG_MAX_EQS),
             (cap::LOG_MAX_QP_SZ, LOG_MAX_WORK),
             (cap::LOG_MAX_SRQ_SZ, LOG_MAX_WORK),

@@ -12,6 +12,7 @@ mod queue_pairs;
 mod reports;
 mod shared_queues;
 mod transitions;
+mod users;
 
 use std::sync::Arc;
 
@@ -54,6 +55,7 @@ pub(crate) struct Firmware {
     /// What the driver has written of the node, if it has.
     description: Option<Vec<u8>>,
     pages: Pages,
+    users: Table<(), 1>,
     uars: Table<(), FIRST_UAR>,
     domains: Table<(), 0x20>,
     xrc_domains: Table<(), 0x30>,
@@ -152,8 +154,8 @@ impl Firmware {
 impl Nic {
     /// How many objects the driver has created and not destroyed.
     pub(crate) fn objects(&self) -> usize {
-        let Firmware { uars, domains, xrc_domains, regions, .. } = &self.firmware;
-        let simple = uars.len() + domains.len() + xrc_domains.len() + regions.len();
+        let Firmware { users, uars, domains, xrc_domains, regions, .. } = &self.firmware;
+        let simple = users.len() + uars.len() + domains.len() + xrc_domains.len() + regions.len();
         self.objects_in_pages() + self.transport.host.eqs.len() + simple
     }
 
@@ -179,6 +181,9 @@ impl Nic {
             opcode::QUERY_HCA_VPORT_GID => (Stage::Running, Self::query_gid),
             opcode::QUERY_HCA_VPORT_PKEY => (Stage::Running, Self::query_partition),
             opcode::MAD_IFC => (Stage::Running, Self::query_agent),
+            opcode::QUERY_LAG => (Stage::Running, Self::query_aggregation),
+            opcode::CREATE_UCTX => (Stage::Running, Self::create_user),
+            opcode::DESTROY_UCTX => (Stage::Running, Self::destroy_user),
             opcode::ALLOC_UAR => (Stage::Running, Self::allocate_uar),
             opcode::DEALLOC_UAR => (Stage::Running, Self::free_uar),
             opcode::ALLOC_PD => (Stage::Running, Self::allocate_domain),
@@ -219,6 +224,7 @@ impl Nic {
             _ => return Err(Failure::NotEmulated(status::BAD_OP_ERR, "this command")),
         };
         require(self.firmware.stage >= stage, status::BAD_SYS_STATE_ERR, "it comes too early")?;
+        self.check_user(input)?;
         handler(self, input)
     }
 
@@ -264,7 +270,7 @@ impl Nic {
         }
         self.forget_objects();
         let firmware = &mut self.firmware;
-        (firmware.uars, firmware.domains, firmware.xrc_domains, firmware.regions) =
+        (firmware.users, firmware.uars, firmware.domains, firmware.xrc_domains, firmware.regions) =
             Default::default();
         self.firmware.stage = Stage::Enabled;
         done()

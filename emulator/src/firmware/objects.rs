@@ -34,10 +34,10 @@ impl Nic {
         created(alloc_uar_out::UAR, self.firmware.uars.insert(()))
     }
 
+    /// Queues may outlast their UAR: libmlx5 frees a context's before Linux destroys what is left.
     pub(super) fn free_uar(&mut self, input: &[u8]) -> Reply {
-        let (uar, host) = (self.known_uar(dealloc_uar_in::UAR, input)?, &self.transport.host);
-        unused(self.qps.any(|qp| qp.uar == uar) || host.cqs.any(|cq| cq.reports.uar == uar))?;
-        unused(host.eqs.any(|eq| eq.reports.uar == uar))?;
+        let uar = self.known_uar(dealloc_uar_in::UAR, input)?;
+        unused(self.transport.host.eqs.any(|eq| eq.reports.uar == uar))?;
         self.firmware.uars.remove(uar);
         done()
     }

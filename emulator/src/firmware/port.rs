@@ -6,7 +6,8 @@ use tagwire_ring::eqe::Event;
 use tagwire_ring::ifc::{
     access_register_in, access_register_out, hca_vport_context as vport, paos_reg, pkey, pmtu_reg,
     ptys_reg, pvlc_reg, query_hca_vport_context_out, query_hca_vport_gid_in,
-    query_hca_vport_gid_out, query_hca_vport_pkey_in, query_hca_vport_pkey_out, set_node_in,
+    query_hca_vport_gid_out, query_hca_vport_pkey_in, query_hca_vport_pkey_out, query_lag_out,
+    set_node_in,
 };
 
 use super::{
@@ -115,6 +116,11 @@ impl Nic {
         let mut bytes = vec![0; access_register_out::BYTES];
         bytes.extend(self.firmware.description.as_deref().unwrap_or(DESCRIPTION));
         Ok(bytes)
+    }
+
+    /// The one port is bonded with no other, which is all zeros.
+    pub(super) fn query_aggregation(&mut self, _: &[u8]) -> Reply {
+        reply(query_lag_out::BYTES, &[])
     }
 
     fn require_virtual_ports(&self) -> Result<(), Failure> {

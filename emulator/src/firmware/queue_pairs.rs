@@ -17,7 +17,9 @@ use super::{
 };
 use crate::host::Accessor;
 use crate::nic::Nic;
-use crate::transport::{Buffers, Inbox, Qp, ReceiveQueue, SendQueue, Settings, Source, State};
+use crate::transport::{
+    Buffers, Inbox, Order, Qp, ReceiveQueue, SendQueue, Settings, Source, State,
+};
 
 pub(super) const MISSING: &str = "the queue pair does not exist";
 /// With this user index, completions carry the number of the shared queue instead.
@@ -126,7 +128,7 @@ impl Nic {
             rq_type::ZERO_LEN_RQ => Buffers::None,
             rq_type::NON_ZERO_RQ => {
                 let queue =
-                    ReceiveQueue::new(ring.clone(), 1 << log_entries, stride, domain, false);
+                    ReceiveQueue::new(ring.clone(), 1 << log_entries, stride, domain, Order::Plain);
                 Buffers::Own(Box::new(queue))
             }
             rq_type::SRQ_RQ => {

@@ -14,11 +14,11 @@ use tagwire_ring::wqe::SEGMENT;
 use super::capabilities::{LOG_MAX_OBJECTS, LOG_MAX_WORK, MAX_RECEIVE_STRIDE};
 use super::placement::Place;
 use super::{
-    Failure, Reply, at_least, below_limit, clear, created, done, emulated, known, parameter,
-    require, unused,
+    Failure, Reply, at_least, below_limit, clear, created, done, emulated, known, not_emulated,
+    parameter, require, unused,
 };
 use crate::nic::Nic;
-use crate::transport::{Inbox, ReceiveQueue, SharedQueue, TagList};
+use crate::transport::{Inbox, Order, ReceiveQueue, SharedQueue, TagList};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Flavour {
@@ -43,6 +43,7 @@ impl Nic {
         let context = create_rmp_in::CTX.of(input);
         let ready = rmpc::STATE.get(context) == u64::from(shared_queue::RMPC_STATE_RDY);
         parameter(ready, "it is not created ready")?;
+        emulated(!rmpc::BASIC_CYCLIC_RCV_WQE.is_set(context), "entries without links")?;
         let buffers = self.work_queue(input, rmpc::WQ.within(create_rmp_in::CTX))?;
         let limit = wq::LWM.within(rmpc::WQ).get32(context);
         self.add_shared_queue(create_rmp_out::RMPN, SharedQueue::new(buffers, context), limit)
@@ -80,8 +81,9 @@ impl Nic {
         let plain = clear(context, &[xrc_srqc::WQ_SIGNATURE, xrc_srqc::DBR_UMEM_VALID])
             && !create_xrc_srq_in::XRC_SRQ_UMEM_VALID.is_set(input);
         emulated(plain, "an XRC queue that is signed, or in a registered region")?;
-        let buffers = self.linked_list(
+        let buffers = self.shared_buffers(
             input,
+            Order::Linked,
             &Place::of_xrc_queue(),
             xrc_srqc::LOG_XRC_SRQ_SIZE.get32(context),
             SEGMENT << xrc_srqc::LOG_RQ_STRIDE.get(context),
@@ -100,13 +102,15 @@ impl Nic {
 
     fn work_queue(&self, input: &[u8], work_queue: Field) -> Result<ReceiveQueue, Failure> {
         let context = work_queue.of(input);
-        let linked = wq::WQ_TYPE.get(context) == u64::from(shared_queue::WQ_TYPE_LINKED_LIST);
-        emulated(
-            linked && !wq::WQ_SIGNATURE.is_set(context),
-            "a cyclic, striding or signed queue",
-        )?;
-        self.linked_list(
+        emulated(!wq::WQ_SIGNATURE.is_set(context), "a signed queue")?;
+        let order = match wq::WQ_TYPE.get(context) as u8 {
+            shared_queue::WQ_TYPE_LINKED_LIST => Order::Linked,
+            shared_queue::WQ_TYPE_CYCLIC => Order::Cyclic,
+            _ => return Err(not_emulated("a striding queue")),
+        };
+        self.shared_buffers(
             input,
+            order,
             &Place::of_work_queue(work_queue),
             wq::LOG_WQ_SZ.get32(context),
             1 << wq::LOG_WQ_STRIDE.get(context),
@@ -114,9 +118,10 @@ impl Nic {
         )
     }
 
-    fn linked_list(
+    fn shared_buffers(
         &self,
         input: &[u8],
+        order: Order,
         place: &Place,
         log_entries: u32,
         stride: usize,
@@ -126,7 +131,7 @@ impl Nic {
         let strides = 2 * SEGMENT..=MAX_RECEIVE_STRIDE as usize;
         parameter(strides.contains(&stride), "its stride is out of range")?;
         let ring = self.ring(input, place, stride << log_entries)?;
-        Ok(ReceiveQueue::new(ring, 1 << log_entries, stride, domain, true))
+        Ok(ReceiveQueue::new(ring, 1 << log_entries, stride, domain, order))
     }
 
     fn add_shared_queue(&mut self, reply: Field, queue: SharedQueue, limit: u32) -> Reply {
@@ -225,7 +230,10 @@ impl Nic {
         // An XRC queue pair is not attached to the queue that it last received into.
         unused(self.qps.any(|qp| qp.xrc_domain.is_none() && qp.shared_queue() == Some(number)))?;
         self.transport.set_limit(number, 0);
-        self.transport.shared_queues.remove(number);
+        if let Some(list) = self.transport.shared_queues.remove(number).and_then(|queue| queue.list)
+        {
+            log::info!("XRQ {number:#x} matched {} messages", list.matched);
+        }
         self.offer_spare_pages()
     }
 }

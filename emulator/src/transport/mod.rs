@@ -15,7 +15,7 @@ use std::collections::VecDeque;
 use std::time::Duration;
 
 pub(crate) use qp::{Buffers, Inbox, Qp, Settings, State};
-pub(crate) use receive_queue::{ReceiveQueue, SharedQueue};
+pub(crate) use receive_queue::{Order, ReceiveQueue, SharedQueue};
 pub(crate) use send_queue::{SendQueue, Source};
 pub(crate) use tag_list::TagList;
 use tagwire_ring::counter::Psn;

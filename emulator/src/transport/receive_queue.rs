@@ -1,4 +1,4 @@
-//! Posted receive buffers: a queue pair's own ring, or a shared linked list.
+//! Posted receive buffers: a queue pair's own ring, or a shared ring or linked list.
 
 use tagwire_hal::{Access, Span};
 use tagwire_ring::codes::doorbell;
@@ -9,18 +9,31 @@ use tagwire_ring::wqe::{DataSegment, LinkSegment, SEGMENT};
 use super::{Inbox, TagList, Transport};
 use crate::host::{Accessor, Fault, Host, Memory, Right, Ring};
 
+/// How a receive queue's entries follow each other.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Order {
+    /// In turn. An entry is only data segments.
+    Plain,
+    /// In turn. An entry begins with a link, which is not read.
+    Cyclic,
+    /// As the link at the start of each says.
+    Linked,
+}
+
 #[derive(Debug)]
 pub(crate) struct ReceiveQueue {
     ring: Ring,
     entries: u32,
     stride: usize,
+    /// The number of an entry's first data segment.
+    first: usize,
     pub(crate) accessor: Accessor,
     taken: WorkCounter,
     /// The doorbell record, when it was last read.
     posted: WorkCounter,
     /// What had been taken when the limit was last checked.
     checked: WorkCounter,
-    /// The next entry of a linked list; a plain ring has none.
+    /// The next entry of a linked list; a ring has none.
     head: Option<u16>,
 }
 
@@ -69,17 +82,18 @@ impl Transport {
 }
 
 impl ReceiveQueue {
-    pub(crate) fn new(ring: Ring, entries: u32, stride: usize, domain: u32, linked: bool) -> Self {
+    pub(crate) fn new(ring: Ring, entries: u32, stride: usize, domain: u32, order: Order) -> Self {
         let (taken, posted, checked) = Default::default();
         Self {
             ring,
             entries,
             stride,
+            first: usize::from(order != Order::Plain),
             accessor: Accessor::new(domain),
             taken,
             posted,
             checked,
-            head: linked.then_some(0),
+            head: (order == Order::Linked).then_some(0),
         }
     }
 
@@ -130,12 +144,11 @@ impl ReceiveQueue {
         skip: u64,
         payload: Span<'_>,
     ) -> Result<(), Fault> {
-        let first = usize::from(self.head.is_some());
-        let only = self.segment(&host.memory, counter, first)?;
+        let only = self.segment(&host.memory, counter, self.first)?;
         if skip == 0 && (1..=only.len.get() as usize).contains(&payload.size()) {
             return self.accessor.copy_segment(host, only, Right::LocalWrite, 0, payload);
         }
-        let segments = (first..self.stride / SEGMENT)
+        let segments = (self.first..self.stride / SEGMENT)
             .map(|number| self.segment(&host.memory, counter, number));
         self.accessor.scatter(host, segments, skip, payload)
     }

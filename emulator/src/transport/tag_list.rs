@@ -28,6 +28,8 @@ pub(crate) struct TagList {
     pub(crate) delivered: u16,
     /// Those that the host says it has dealt with.
     pub(crate) handled: u16,
+    /// Messages that have matched an entry.
+    pub(crate) matched: u64,
 }
 
 impl TagList {
@@ -41,6 +43,7 @@ impl TagList {
             next_slot: 0,
             delivered: 0,
             handled: 0,
+            matched: 0,
         }
     }
 
@@ -95,6 +98,7 @@ impl TagList {
         }
         let position =
             self.entries.iter().take(self.live).position(|entry| tag & entry.mask == entry.tag)?;
+        self.matched += 1;
         self.unlist(position)
     }
 

@@ -247,6 +247,12 @@ impl Plan {
         if !from.driver.is_empty() {
             self.steps.push((unbind(from), Some(bind(from))));
         }
+        // vfio-pci skips its own reset if a process closes the function during the unbinding.
+        // The next driver would meet running firmware, which still writes to the old addresses.
+        let reset = function.path("reset");
+        if to.driver != VFIO_PCI && reset.exists() {
+            self.steps.push((Step::Write(reset, "1".into()), None));
+        }
         self.steps.push((force(to), Some(force(from))));
         if !to.driver.is_empty() {
             self.steps.push((bind(to), Some(unbind(to))));

@@ -40,6 +40,7 @@ impl Host {
         let attributes = [("vendor", "0x15b3"), ("device", "0x1017"), ("class", "0x020700")];
         attributes.iter().for_each(|(name, value)| self.set(address, name, value));
         self.set(address, "driver_override", "(null)");
+        self.set(address, "reset", "");
         let group = self.sysfs.root.join(format!("sys/kernel/iommu_groups/{group}"));
         fs::create_dir_all(group.join("devices").join(address)).unwrap();
         symlink(group, self.path(address, "iommu_group")).unwrap();
@@ -70,9 +71,7 @@ impl Host {
                 self.load(module);
                 return Ok(());
             }
-            Step::Write(attribute, line) if !attribute.ends_with("driver_override") => {
-                (attribute, line)
-            }
+            Step::Write(attribute, line) if attribute.ends_with("unbind") => (attribute, line),
             Step::Bind(driver, address) => (&driver.join("bind"), &address.to_string()),
             _ => return step.take(),
         };
@@ -257,6 +256,17 @@ fn unbind_goes_back_to_whatever_was_there() {
 }
 
 #[test]
+fn a_function_is_reset_before_its_old_driver_gets_it_if_it_can_be() {
+    let host = Host::with(&[(A, 7), (B, 8)]);
+    fs::remove_file(host.path(B, "reset")).unwrap();
+    host.bind(&[A, B]).unwrap();
+    let steps = host.sysfs.plan_unbind(&[at(A)], false).unwrap().steps();
+    let files: Vec<_> = steps.iter().filter_map(|step| step.rsplit('/').next()).collect();
+    assert_eq!(files, ["unbind", "reset", "driver_override", "bind", A]);
+    host.unbind(B).unwrap();
+}
+
+#[test]
 fn a_function_that_was_bound_by_hand_goes_to_the_kernels_driver() {
     let host = Host::with(&[]);
     host.plug(A, 7, VFIO_PCI);
@@ -281,7 +291,7 @@ fn a_failure_at_any_step_restores_the_old_state() {
             let before = host.state();
             let outcome = host.run(plan, |call| call == failing);
             if outcome.is_ok() {
-                assert_eq!(failing, if binding { 12 } else { 8 });
+                assert_eq!(failing, if binding { 12 } else { 10 });
                 break;
             }
             assert_says(outcome, &["injected", "as it was"]);

@@ -4,7 +4,8 @@ mount -t tmpfs run /run
 sibling=0000:02:00.1
 devices=/sys/bus/pci/devices
 
-as_user() { setpriv --reuid nobody --regid nogroup --clear-groups "$@"; }
+user=(setpriv --reuid nobody --regid nogroup --clear-groups)
+as_user() { "${user[@]}" "$@"; }
 with_memlock() { (ulimit -l "$1" && "${@:2}"); }
 
 # Runs a command with --json, keeps its status, and prints what FILTER makes of its one object.
@@ -34,20 +35,29 @@ follow_the_doctor() { # FUNCTION AS_WHOM
     json "$complaints" "$2" tagwire doctor "$1"
 }
 
-verbs_see_the_port() { ibv_devinfo -d "$(verbs_device "$1")"; }
+by_hand() { as_user tagwire "$@" --dry-run --json | jq -r '.steps[]' | sh -e; }
 
 while_held() { # FILE COMMAND...
     "${@:2}" 3<"$1"
 }
 while_an_endpoint_is_open() { # COMMAND...
-    local status
+    local status listener
     TAGWIRE_CONNECT_TIMEOUT=0 tagwire exchange --device "$first" --listen 127.0.0.1:0 2>/tmp/listener &
+    listener=$!
     eventually grep -q 127.0.0.1 /tmp/listener
     "$@"
     status=$?
-    kill $! && wait $!
+    kill $listener 2>/dev/null
+    wait $listener
     rm /tmp/listener
     return $status
+}
+# The kernel logs its request once the unbinding has begun to wait.
+force_unbind_and_end_the_process() {
+    tagwire unbind "$first" --force &
+    eventually sh -c 'dmesg | grep -q "No device request channel"'
+    kill "$listener"
+    wait $!
 }
 while_vfio_pci_refuses() { # COMMAND...
     unshare --mount sh -c 'mount --bind /dev/full /sys/bus/pci/drivers/vfio-pci/bind && "$@"' - "$@"
@@ -60,12 +70,15 @@ with_signal_half_way() { # SIGNAL COMMAND...
     strace -o /dev/null -e "inject=write:signal=$1:when=2" "${@:2}"
 }
 
+passes "the IOMMU has 39 bits" 'Host address width 39$' dmesg
 passes "list, with no driver loaded" "^$first +ConnectX-5 +- +[0-9]+ +- +no: it has no driver$" as_user tagwire list
 fails "doctor, with no driver loaded" '^"problem modules, problem driver, unknown port_state"$' json "$complaints" tagwire doctor "$first"
 echo vfio-pci >"$devices/$first/driver_override"
 passes "bind loads VFIO, which then takes the function by itself" 'modprobe vfio-pci.* => vfio-pci/vfio-pci$' and_holder "$first" tagwire bind 1:0.0
 passes "unbind restores even a lone override" ' => /vfio-pci$' and_holder "$first" tagwire unbind "$first"
 echo >"$devices/$first/driver_override"
+passes "the steps of bind --dry-run work in a shell" ' => vfio-pci/vfio-pci$' and_holder "$first" by_hand bind "$first"
+passes "so do those of unbind" ' => /\(null\)$' and_holder "$first" by_hand unbind "$first"
 
 load_mlx5
 eventually test -e "$devices/$first/infiniband_verbs"
@@ -116,10 +129,14 @@ passes "the doctor's cures work" '^""$' follow_the_doctor "$second" as_user
 passes "list shows a function that is open" '^\["another process has it open",null\]$' while_an_endpoint_is_open json '[.functions[].reason]' tagwire list
 fails "unbind refuses it" 'a process has .* open.*--force.* => vfio-pci/' while_an_endpoint_is_open and_holder "$first" tagwire unbind "$first"
 passes "auto passes over it" "^\"$second\"$" while_an_endpoint_is_open json .device tagwire info
+passes "exchange, as between two hosts" '"messages":10,.*"errors":0' serve_and_call 7000 \
+    "${user[@]}" tagwire exchange --json --messages 10 --device "$first" --listen 7000 -- \
+    "${user[@]}" tagwire exchange --json --messages 10 --device "$second" --connect 127.0.0.1:7000
 tagwire bind "$first" --user root >/dev/null
 passes "auto passes over another user's function" "^\"$second\"$" json .device as_user tagwire info
 
 fails "unbind, as a user" 'only root.* => vfio-pci/' and_holder "$first" as_user tagwire unbind "$first"
-passes "unbind both" '^\["mlx5_core","mlx5_core"\]$' json '[.functions[].driver]' tagwire unbind "$first" "$second"
-passes "stock verbs have the port again" 'PORT_ACTIVE' eventually verbs_see_the_port "$first"
+passes "unbind --force waits for the process" "$with_kernel" and_holder "$first" while_an_endpoint_is_open force_unbind_and_end_the_process
+passes "unbind both, of which one is back already" '^\["mlx5_core","mlx5_core"\]$' json '[.functions[].driver]' tagwire unbind "$first" "$second"
+passes "stock verbs have the port again" 'PORT_ACTIVE' ibv_devinfo -d "$(verbs_device "$first")"
 passes "no note is left" '^0$' sh -c 'ls /run/tagwire | wc -l'

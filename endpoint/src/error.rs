@@ -144,6 +144,9 @@ pub enum PeerFailure {
          this endpoint; see its log"
     )]
     Refused,
+    /// This endpoint's own NIC would not connect to it.
+    #[error("cannot be reached: this endpoint's own NIC refused to connect to it; see the log")]
+    Unconnectable,
     /// Its endpoint has fewer named contexts.
     #[error(
         "has no such named context; open it with more by `Builder::named_contexts`, or name a \

@@ -36,6 +36,12 @@ impl Engine {
             }
             // What the NIC accepted for them is still delivered, and what it finished still succeeds.
             self.drain(self.cq.capacity());
+            // A command may just have stopped the NIC, and then no peer is to blame.
+            if self.failure.is_none()
+                && let Err(error) = self.nic.check()
+            {
+                self.fail_device(error.into());
+            }
             self.remove_connections(&doomed);
         }
     }

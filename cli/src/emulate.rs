@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use signal_hook::consts::{SIGINT, SIGTERM};
 use signal_hook::iterator::Signals;
-use tagwire_emulator::{Config, Server};
+use tagwire_emulator::{Config, FaultPlan, Server};
 
 use crate::report::Report;
 
@@ -17,12 +17,15 @@ pub struct Arguments {
     #[arg(long, value_name = "N", default_value_t = Config::default().tags)]
     #[arg(value_parser = clap::value_parser!(u16).range(..=i64::from(Config::MAX_TAGS)))]
     tags: u16,
+    /// What is to go wrong, such as loss=1%,link-down@2s/500ms,seed=7
+    #[arg(long, value_name = "PLAN", default_value = "none")]
+    faults: FaultPlan,
 }
 
 /// Says where it listens, and serves until it is interrupted.
 pub fn run(arguments: &Arguments, json: bool) -> anyhow::Result<Report> {
     let mut config = Config::default();
-    config.tags = arguments.tags;
+    (config.tags, config.faults) = (arguments.tags, arguments.faults);
     let mut signals = Signals::new([SIGINT, SIGTERM])?;
     let server = Server::bind(&arguments.socket, config)?;
     let path = arguments.socket.clone();

@@ -36,7 +36,8 @@ impl<D: Device> Nic<D> {
         let (mut firmware, resources) = Firmware::start(&device)?;
         let port = Port::activate(&mut firmware, &*device, &resources.capabilities, wait)?;
         let verdict = firmware.verdict.clone();
-        let (firmware, key_variant) = (Mutex::new(firmware), AtomicU8::new(0));
+        let (firmware, key_variant) =
+            (Mutex::new(firmware), AtomicU8::new(device.counter_origin() as u8));
         Ok(Arc::new(Self { firmware, device, resources, port, verdict, key_variant }))
     }
 

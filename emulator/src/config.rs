@@ -1,5 +1,7 @@
 //! What sort of NIC to emulate.
 
+use crate::FaultPlan;
+
 /// The two readings of how a card keeps its tag list safe while the host has
 /// unexpected messages to catch up on. The vendor's rule is not public.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -33,6 +35,11 @@ pub struct Config {
     pub pin_limit: usize,
     /// In this process, the most mappings, as under VFIO.
     pub max_mappings: usize,
+    /// What is to go wrong.
+    pub faults: FaultPlan,
+    /// In this process, see [`tagwire_hal::Device::counter_origin`].
+    #[doc(hidden)]
+    pub origin: u32,
 }
 
 impl Config {
@@ -57,6 +64,8 @@ impl Default for Config {
             virtual_function: false,
             pin_limit: usize::MAX,
             max_mappings: 65_535,
+            faults: FaultPlan::default(),
+            origin: 0,
         }
     }
 }

@@ -9,6 +9,7 @@
 
 mod clock;
 mod config;
+mod faults;
 mod firmware;
 mod front;
 mod host;
@@ -19,5 +20,8 @@ mod transport;
 mod wire;
 
 pub use config::{Config, Race};
+#[doc(hidden)]
+pub use faults::Report;
+pub use faults::{Fault, FaultPlan, PlanError};
 pub use front::{Audit, EmulatedDevice, Inspector, Server, ServerError, Simulation};
 pub use wire::is_emulated_subnet;

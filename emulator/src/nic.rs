@@ -8,6 +8,7 @@ use tagwire_ring::wqe::Heading;
 
 use crate::Config;
 use crate::clock::Clock;
+use crate::faults::Faults;
 use crate::firmware::Firmware;
 use crate::table::Table;
 use crate::transport::{Note, Qp, Scratch, State, Transport, Turn};
@@ -24,6 +25,7 @@ pub(crate) struct Nic {
     pub(crate) transport: Transport,
     pub(crate) qps: Table<Qp, 0x100>,
     pub(crate) port: Port<Note>,
+    pub(crate) faults: Option<Box<Faults>>,
     scratch: Box<Scratch>,
 }
 
@@ -44,14 +46,17 @@ impl Nic {
             firmware: Firmware::default(),
             qps: Table::default(),
             port: Port::new(subnet),
+            faults: None,
             scratch: Box::new([[0; _]; _]),
         }
+        .with_planned_faults()
     }
 
     /// A function-level reset. The port keeps its LID and its links.
     pub(crate) fn reset(&mut self) {
         self.forget_objects();
         self.firmware = Firmware::default();
+        self.reset_faults();
     }
 
     pub(crate) fn forget_objects(&mut self) {
@@ -149,7 +154,10 @@ impl Nic {
     }
 
     #[inline(never)]
-    fn receive(&mut self, link: usize, budget: usize) -> bool {
+    pub(crate) fn receive(&mut self, link: usize, budget: usize) -> bool {
+        if self.faults.is_some() {
+            return self.receive_under_faults(link, budget);
+        }
         let consumer = &mut self.port.incoming[link];
         for _ in 0..budget {
             let packet = match consumer.peek() {
@@ -158,6 +166,7 @@ impl Nic {
                 Err(Garbled) => {
                     log::warn!("dropping a link whose sender wrote garbage");
                     self.port.drop_incoming(link);
+                    self.fail_readers();
                     return true;
                 }
             };
@@ -245,6 +254,9 @@ impl Nic {
             }
             any = true;
         }
+        if any {
+            self.attend_to_faults();
+        }
         any
     }
 
@@ -284,10 +296,23 @@ impl Nic {
             self.judge(link, usize::MAX);
             self.lose_link(link);
         }
+        self.fail_readers();
+    }
+
+    /// Fails the READs whose answers were to come on links that have ended. On a card they time out.
+    pub(crate) fn fail_readers(&mut self) {
+        while let Some(lid) = self.port.silenced.pop() {
+            let waits = |qp: &Qp| qp.settings.remote_lid == lid && qp.send.reads > 0;
+            let readers = self.qps.iter().filter(|(_, qp)| waits(qp));
+            for number in readers.map(|(number, _)| number).collect::<Vec<_>>() {
+                let Some(qp) = self.qps.get_mut(number) else { continue };
+                self.transport.fail(qp, syndrome::TRANSPORT_RETRY_EXC_ERR);
+            }
+        }
     }
 
     #[cold]
-    fn lose_link(&mut self, link: usize) {
+    pub(crate) fn lose_link(&mut self, link: usize) {
         self.port.drop_outgoing(link);
         let users = self.qps.iter().filter(|(_, qp)| qp.link == Some(link));
         for number in users.map(|(number, _)| number).collect::<Vec<_>>() {

@@ -45,7 +45,8 @@ impl Nic {
             (init::HEALTH_COUNTER, self.firmware.heartbeats),
         ];
         let here = fields.iter().filter(|(field, _)| field.register() == offset);
-        here.fold(0, |register, (field, value)| register | field.place(*value))
+        let value = here.fold(0, |register, (field, value)| register | field.place(*value));
+        self.read_under_faults(offset, value)
     }
 
     /// Takes a 32-bit store. If `at_once`, the work that it starts is done before this returns.

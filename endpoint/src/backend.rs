@@ -38,6 +38,7 @@ impl Device for Backend {
         wake();
         reset() -> Result<(), Error>;
         idle() -> Idle;
+        counter_origin() -> u32;
         now() -> Duration;
         pause(time: Duration);
     }

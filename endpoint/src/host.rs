@@ -101,7 +101,7 @@ impl Host {
     /// The entries that a tag list may have. An emulator's capability rounds its size up.
     pub(crate) fn tags(&self) -> u16 {
         let wanted =
-            if let Choice::Emulated { tags } = self.device.0 { tags } else { Config::MAX_TAGS };
+            if let Choice::Emulated { tags, .. } = self.device.0 { tags } else { Config::MAX_TAGS };
         wanted.min(self.nic.capabilities().tags)
     }
 }
@@ -110,7 +110,7 @@ fn open_backend(choice: Choice) -> Result<Backend, tagwire_hal::Error> {
     let mut config = Config::default();
     match choice {
         Choice::Pci(address) => return Ok(Backend::Vfio(Box::new(Vfio::open(address)?))),
-        Choice::Emulated { tags } => config.tags = tags,
+        Choice::Emulated { tags, faults } => (config.tags, config.faults) = (tags, faults),
         Choice::Auto => {}
     }
     EmulatedDevice::new(config)

@@ -42,6 +42,8 @@ mod message;
 mod region;
 mod settings;
 mod stats;
+#[doc(hidden)]
+pub mod stepped;
 #[cfg(test)]
 mod tests;
 

@@ -4,23 +4,26 @@ use std::fmt;
 use std::str::FromStr;
 use std::time::Duration;
 
-use tagwire_emulator::Config;
+use tagwire_emulator::{Config, FaultPlan};
 use tagwire_hal::PciAddress;
 
 use crate::SettingError;
 
 /// Which NIC to use.
 ///
-/// It parses from `auto`, `emu`, `emu:tags=N`, or a PCI address with or without its domain.
+/// It parses from `auto`, `emu`, or a PCI address with or without its domain. The emulator
+/// takes options, as in `emu:tags=4` and `emu:tags=0,faults=loss=1%,vanish@2s,seed=7`.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Device(pub(crate) Choice);
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[allow(clippy::large_enum_variant, reason = "a process has only a few")]
 pub(crate) enum Choice {
     #[default]
     Auto,
     Emulated {
         tags: u16,
+        faults: FaultPlan,
     },
     Pci(PciAddress),
 }
@@ -33,7 +36,7 @@ impl Device {
 
     /// The emulator, with a list of 127 tags.
     pub fn emulated() -> Self {
-        Self(Choice::Emulated { tags: Config::default().tags })
+        Self(Choice::Emulated { tags: Config::default().tags, faults: FaultPlan::default() })
     }
 
     /// Whether this is an emulator in this process.
@@ -49,18 +52,35 @@ impl FromStr for Device {
         let compact: String = text.to_ascii_lowercase().split_whitespace().collect();
         let device = match compact.split_once(':').unwrap_or((&compact, "")) {
             ("auto", "") => Some(Self::auto()),
-            ("emu" | "emulator", "") => Some(Self::emulated()),
-            ("emu" | "emulator", option) => option
-                .strip_prefix("tags=")
-                .and_then(|tags| tags.parse().ok())
-                .filter(|&tags| tags <= Config::MAX_TAGS)
-                .map(|tags| Self(Choice::Emulated { tags })),
+            ("emu" | "emulator", options) => parse_emulator(options)?.map(Self),
             _ => PciAddress::parse(&compact).map(|address| Self(Choice::Pci(address))),
         };
-        let accepts =
-            "auto, emu, emu:tags=N with N from 0 to 4095, or a PCI address such as 0000:3b:00.0";
+        let accepts = "auto, emu, emu:tags=N with N from 0 to 4095, emu:faults=PLAN, or a PCI address such as \
+             0000:3b:00.0";
         device.ok_or_else(|| SettingError::new("the device", text, accepts))
     }
+}
+
+/// A plan has commas of its own, so all after `faults=` but `tags=` belongs to it.
+fn parse_emulator(options: &str) -> Result<Option<Choice>, SettingError> {
+    let (sizes, rest): (Vec<_>, Vec<_>) = options
+        .split(',')
+        .filter(|option| !option.is_empty())
+        .partition(|option| option.starts_with("tags="));
+    let tags = match sizes[..] {
+        [] => Some(Config::default().tags),
+        [size] => size["tags=".len()..].parse().ok().filter(|&tags| tags <= Config::MAX_TAGS),
+        _ => None,
+    };
+    let plan = rest.join(",");
+    let Some(plan) = plan.strip_prefix("faults=").or(rest.is_empty().then_some("")) else {
+        return Ok(None);
+    };
+    let faults = plan.parse().map_err(|error: tagwire_emulator::PlanError| {
+        let accepts = format!("in a fault plan {}", error.accepts);
+        SettingError::new("the device", &format!("emu:faults={}", error.item), &accepts)
+    })?;
+    Ok(tags.map(|tags| Choice::Emulated { tags, faults }))
 }
 
 impl fmt::Display for Device {
@@ -68,7 +88,8 @@ impl fmt::Display for Device {
         match self.0 {
             Choice::Auto => f.write_str("auto"),
             Choice::Emulated { .. } if *self == Self::emulated() => f.write_str("emu"),
-            Choice::Emulated { tags } => write!(f, "emu:tags={tags}"),
+            Choice::Emulated { tags, faults } if faults.is_empty() => write!(f, "emu:tags={tags}"),
+            Choice::Emulated { tags, faults } => write!(f, "emu:tags={tags},faults={faults}"),
             Choice::Pci(address) => address.fmt(f),
         }
     }
@@ -159,19 +180,30 @@ mod tests {
             (" EMU ", "emu"),
             ("emu: Tags = 4", "emu:tags=4"),
             ("emu:tags=127", "emu"),
+            ("emu:Faults = loss=1%, seed=7, tags=0", "emu:tags=0,faults=loss=1%,seed=7"),
+            ("emu:faults=vanish@2s", "emu:tags=127,faults=vanish@2s,seed=0"),
+            ("emu:faults=", "emu"),
             ("Auto", "auto"),
             ("3B:00.1", "0000:3b:00.1"),
         ];
         for (typed, meant) in cases {
             assert_eq!(typed.parse::<Device>().unwrap().to_string(), meant);
         }
-        for typed in ["", "mlx5_0", "emu:tags=4096", "emu:tags=-1", "emu:tag=1", "auto:1"] {
+        for typed in
+            ["", "mlx5_0", "emu:tags=4096", "emu:tags=-1", "emu:tag=1", "emu:loss", "auto:1"]
+        {
             let message = typed.parse::<Device>().unwrap_err().to_string();
             assert!(
                 message.contains(&format!("{typed:?}")) && message.contains("emu:tags=N"),
                 "{message}"
             );
         }
+    }
+
+    #[test]
+    fn a_bad_fault_plan_names_its_mistake() {
+        let message = "emu:faults=rnr,loss=200%".parse::<Device>().unwrap_err().to_string();
+        assert!(message.contains("=loss=200%\"") && message.contains("to 100%"), "{message}");
     }
 
     #[test]

@@ -6,6 +6,7 @@
 pub mod barrier;
 mod dma;
 mod error;
+mod hand_over;
 mod iova;
 mod lock;
 mod memory;
@@ -86,6 +87,12 @@ pub trait Device: Send + Sync + 'static {
     #[inline]
     fn idle(&self) -> Idle {
         Idle::Poll
+    }
+
+    /// What new queues count from. A card has 0; tests have an emulated one start just below a wrap.
+    #[doc(hidden)]
+    fn counter_origin(&self) -> u32 {
+        0
     }
 
     /// The time, from an arbitrary start. Every deadline is measured by this.

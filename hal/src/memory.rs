@@ -13,7 +13,7 @@ use std::sync::atomic::{AtomicU32, AtomicU64, Ordering};
 use rustix::mm::{self, MapFlags, ProtFlags};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
-use crate::Access;
+use crate::{Access, hand_over};
 
 const WORD: usize = size_of::<u64>();
 
@@ -113,9 +113,12 @@ impl Span<'_> {
     pub fn publish<T: IntoBytes + Immutable>(self, offset: usize, entry: &T) {
         let place = self.part(offset, size_of::<T>());
         let (body, last) = entry.as_bytes().split_at(size_of::<T>() - WORD);
-        place.store(0, body);
-        crate::barrier::to_device();
-        place.store(body.len(), last);
+        hand_over::give(
+            #[inline(always)]
+            || place.store(0, body),
+            #[inline(always)]
+            || place.store(body.len(), last),
+        );
     }
 
     /// Copies out a ring entry, if its last word says that it is `ready`.
@@ -127,15 +130,17 @@ impl Span<'_> {
     ) -> Option<T> {
         let place = self.part(offset, size_of::<T>());
         let last: [u8; WORD] = place.load(size_of::<T>() - WORD);
-        if !ready(last) {
-            return None;
-        }
-        crate::barrier::from_device();
-        let mut entry = T::new_zeroed();
-        let (body, end) = entry.as_mut_bytes().split_at_mut(size_of::<T>() - WORD);
-        place.load_into(0, body);
-        end.copy_from_slice(&last);
-        Some(entry)
+        hand_over::take(
+            ready(last),
+            #[inline(always)]
+            || {
+                let mut entry = T::new_zeroed();
+                let (body, end) = entry.as_mut_bytes().split_at_mut(size_of::<T>() - WORD);
+                place.load_into(0, body);
+                end.copy_from_slice(&last);
+                entry
+            },
+        )
     }
 
     /// Copies out payload.

@@ -129,6 +129,12 @@ impl<M> Matcher<M> {
         }
     }
 
+    /// The same, beside a list whose count of unexpected messages starts at `origin`.
+    #[must_use]
+    pub fn counting_from(self, origin: u16) -> Self {
+        Self { handled: origin, reported: origin, ..self }
+    }
+
     /// How many receives had to wait for the NIC, and why.
     pub fn declines(&self) -> Declines {
         self.declines

@@ -31,7 +31,7 @@ pub struct Choice {
 /// A NIC that a command can open for itself, as often as it likes.
 enum Target {
     Card(PciAddress),
-    Emulator(Config),
+    Emulator(Box<Config>),
 }
 
 impl Choice {
@@ -47,9 +47,10 @@ impl Choice {
             device = automatic()?;
         }
         let name = device.to_string();
-        let mut config = Config::default();
-        if let Some(tags) = name.strip_prefix("emu:tags=") {
-            config.tags = tags.parse()?;
+        let mut config = Box::<Config>::default();
+        if let Some(options) = name.strip_prefix("emu:tags=") {
+            let (tags, faults) = options.split_once(",faults=").unwrap_or((options, ""));
+            (config.tags, config.faults) = (tags.parse()?, faults.parse()?);
         }
         Ok((device, PciAddress::parse(&name).map_or(Target::Emulator(config), Target::Card)))
     }

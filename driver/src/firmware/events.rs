@@ -53,8 +53,11 @@ impl<D: Device> Firmware<D> {
     pub(super) fn create_event_queue(&mut self, uar: u32, has_xrqs: bool) -> Result<u32, Error> {
         let len = ENTRIES as usize * eqe::BYTES;
         let ring = DmaBuffer::new(&self.device, len)?;
-        let empty = Event::Completion(0).encode(true);
-        (0..len).step_by(eqe::BYTES).for_each(|offset| ring.span().store(offset, &empty));
+        let consumed = EntryCounter::new(self.device.counter_origin());
+        for position in (0..ENTRIES).map(|step| consumed.plus(step)) {
+            let empty = Event::Completion(0).encode(!position.owner(ENTRIES));
+            ring.span().store(position.index(ENTRIES) * eqe::BYTES, &empty);
+        }
         let mask = SUBSCRIBED
             .iter()
             .fold(u64::from(has_xrqs) << event::XRQ_ERROR, |mask, kind| mask | 1 << kind);
@@ -64,7 +67,6 @@ impl<D: Device> Firmware<D> {
             .with_bytes(create_eq_in::EVENT_BITMASK, &mask.to_be_bytes())
             .with_ring(create_eq_in::PAS, &ring, len);
         let number = self.create_for_life(&Kind::EQ, command)?;
-        let consumed = EntryCounter::default();
         self.events =
             Some(EventQueue { ring, number: number as u8, uar: uar as usize * PAGE, consumed });
         self.report_progress(doorbell::EQ_DOORBEL_OFFSET);

@@ -49,7 +49,8 @@ impl<D: Device> CompletionQueue<D> {
         let object = Object::create(nic, &Kind::CQ, command)?;
         let events = Arc::default();
         nic.firmware().notices.completion_events.insert(object.number, Arc::clone(&events));
-        let (entries, consumed) = (entries as u32, EntryCounter::default());
+        let (entries, consumed) =
+            (entries as u32, EntryCounter::new(nic.device().counter_origin()));
         Ok(Self { object, memory, entries, consumed, events, armed_at: None })
     }
 

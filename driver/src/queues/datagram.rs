@@ -45,7 +45,8 @@ impl<D: Device> DatagramQueue<D> {
             .set(qpc::MTU, qp::MTU_4K_BYTES)
             .set(qpc::LOG_MSG_MAX, LOG_MAX_LEN);
         pair.initialise()?;
-        let queue = Self { pair, buffers, qkey, received: WorkCounter::default() };
+        let received = WorkCounter::new(cq.nic().device().counter_origin());
+        let queue = Self { pair, buffers, qkey, received };
         queue.post_buffers();
         queue.pair.transition(opcode::INIT2RTR_QP, 0)?;
         queue.pair.transition(opcode::RTR2RTS_QP, 0)?;

@@ -114,7 +114,7 @@ impl<D: Device, T> QueuePair<D, T> {
         let nic = cq.nic();
         Error::unless_within("a send queue", blocks.into(), nic.capabilities().max_send_blocks)?;
         let blocks = if blocks == 0 { 0 } else { blocks.next_power_of_two() };
-        let send = SendRing::new(receive_ring, blocks);
+        let send = SendRing::new(receive_ring, blocks, nic.device().counter_origin());
         let memory = DmaBuffer::new(nic.device(), send.end() + RECORD)?;
         context
             .set(qpc::PM_STATE, qp::PM_STATE_MIGRATED)

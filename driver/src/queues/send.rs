@@ -46,11 +46,11 @@ pub(super) struct SendRing<T> {
 }
 
 impl<T> SendRing<T> {
-    pub(super) fn new(start: usize, blocks: u32) -> Self {
+    pub(super) fn new(start: usize, blocks: u32, origin: u32) -> Self {
         Self {
             start,
             blocks,
-            head: WorkCounter::default(),
+            head: WorkCounter::new(origin),
             posted: VecDeque::with_capacity(blocks as usize),
             unannounced: None,
             scratch: Box::new([0; wqe::MAX_BYTES]),

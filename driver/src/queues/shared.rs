@@ -75,7 +75,7 @@ impl<D: Device> SharedQueue<D> {
         let object = Object::create(nic, kind, command)?;
 
         let shape = SharedQueueShape { buffers: count, ..shape };
-        let (posted, count) = (vec![false; count], WorkCounter::default());
+        let (posted, count) = (vec![false; count], WorkCounter::new(nic.device().counter_origin()));
         let mut queue = Self { object, ring, buffers, shape, posted, tail: 0, count };
         (1..shape.buffers).for_each(|index| queue.give_back(index as u16));
         Ok(queue)

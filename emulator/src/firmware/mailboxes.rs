@@ -9,6 +9,7 @@ use tagwire_ring::eqe::Event;
 use tagwire_ring::ifc::{cmd_if_box, cmd_queue_entry, nop_in, nop_out};
 
 use super::{Failure, LOG_COMMAND_STRIDE, require};
+use crate::faults::{Fate, Report};
 use crate::host::{Memory, Tlb};
 use crate::nic::Nic;
 
@@ -53,6 +54,10 @@ impl Nic {
             return false;
         };
         self.firmware.rung &= !(1 << slot);
+        let fate = self.fate_of_command();
+        if matches!(fate, Fate::Ignore) {
+            return true;
+        }
         let iova = self.firmware.queue + u64::from(slot << LOG_COMMAND_STRIDE);
         let Some(mut bytes) =
             self.entry(iova).map(|span| span.load::<[u8; cmd_queue_entry::BYTES]>(0))
@@ -64,7 +69,7 @@ impl Nic {
         };
         // The command that creates the queue for these events is polled for, and gets none.
         let announced = self.transport.host.subscriber(event::CMD).is_some();
-        match self.deliver(&bytes) {
+        match self.deliver(&bytes, fate) {
             Ok(Some(inline)) => cmd_queue_entry::COMMAND_OUTPUT_INLINE_DATA
                 .of_mut(&mut bytes)
                 .copy_from_slice(&inline),
@@ -80,6 +85,7 @@ impl Nic {
             }
         }
         cmd_queue_entry::OWNERSHIP.set(&mut bytes, false);
+        self.tamper(Report::CommandEntry, &mut bytes);
         self.entry(iova).inspect(|span| span.publish(0, &bytes));
         if announced {
             self.transport.host.raise(Event::Commands(1 << slot));
@@ -99,6 +105,7 @@ impl Nic {
     fn deliver(
         &mut self,
         bytes: &[u8; cmd_queue_entry::BYTES],
+        fate: Fate,
     ) -> Result<Option<[u8; INLINE]>, u8> {
         let entry = Entry::parse(bytes)
             .ok()
@@ -117,7 +124,14 @@ impl Nic {
 
         let room = entry.output.len as usize;
         let code = nop_in::OPCODE.get(&input) as u16;
-        let outcome = self.execute(&input, room).and_then(|reply| {
+        let outcome = match fate {
+            Fate::Fail(status) => Err(Failure::Denied(status)),
+            _ => self.execute(&input, room),
+        };
+        let outcome = outcome.and_then(|reply| {
+            if self.config.origin != 0 {
+                self.count_from_origin(code, &reply);
+            }
             require(reply.len() <= room, status::BAD_OUTP_LEN_ERR, "its reply does not fit")
                 .map(|()| reply)
         });
@@ -138,6 +152,7 @@ impl Nic {
         };
         log::trace!("command {} {}", command::name(code), hex(&input[..input.len().min(TRACED)]));
         reply.resize(room.max(INLINE), 0);
+        self.tamper(Report::Reply, &mut reply);
         let (inline, rest) = reply.split_first_chunk().ok_or(delivery::DESCRIPTOR)?;
         let mailboxes =
             chain(&self.transport.host.memory, &entry.output, entry.token, Access::ReadWrite)?;

@@ -11,10 +11,10 @@ use tagwire_hal::{Access, Device, Error, Idle, IovaSpace, Span};
 
 use super::Simulation;
 use super::runner::Runner;
-use crate::Config;
 use crate::clock::Clock;
 use crate::nic::Nic;
 use crate::registers::BAR_LEN;
+use crate::{Config, Fault, Report};
 
 /// What a 39-bit IOMMU reports, around the hole for interrupt messages.
 const IOVA_RANGES: [std::ops::RangeInclusive<u64>; 2] =
@@ -55,6 +55,29 @@ impl Inspector {
             mappings: nic.transport.host.memory.mappings(),
             breaches: nic.transport.host.breaches,
         })
+    }
+
+    /// How often `fault` has struck.
+    pub fn injected(&self, fault: Fault) -> u64 {
+        self.0.with(|nic| nic.injected(fault))
+    }
+
+    /// Strikes now, with a fault that needs no packet, command or mapping.
+    #[doc(hidden)]
+    pub fn strike(&self, fault: Fault) {
+        self.0.with(|nic| nic.strike(fault));
+    }
+
+    /// Gives `write` the memory of each of its links, and whether that is an outgoing one.
+    #[doc(hidden)]
+    pub fn scribble(&self, mut write: impl FnMut(bool, Span<'_>)) {
+        self.0.with(|nic| nic.port.memories().for_each(|(outgoing, link)| write(outgoing, link)));
+    }
+
+    /// Lets `change` rewrite whatever a stepped NIC tells its driver.
+    #[doc(hidden)]
+    pub fn tamper(&self, change: impl FnMut(Report, &mut [u8]) + Send + 'static) {
+        self.0.with(|nic| nic.set_tamperer(Box::new(change)));
     }
 }
 
@@ -109,6 +132,10 @@ impl Device for EmulatedDevice {
     unsafe fn map(&self, start: NonNull<u8>, len: usize, access: Access) -> Result<u64, Error> {
         let mut iovas = self.iovas();
         self.runner.with(|nic| {
+            if nic.suffers(Fault::MapError) {
+                let (limit, needed) = (iovas.mapped() as u64, iovas.mapped().saturating_add(len));
+                return Err(Error::Memlock { limit, needed });
+            }
             let (memory, needed) =
                 (&mut nic.transport.host.memory, iovas.mapped().saturating_add(len));
             if needed > nic.config.pin_limit {
@@ -150,6 +177,10 @@ impl Device for EmulatedDevice {
         let Some(simulation) = &self.simulation else { return self.runner.idle() };
         simulation.dawdle();
         Idle::Poll
+    }
+
+    fn counter_origin(&self) -> u32 {
+        self.runner.with(|nic| nic.config.origin)
     }
 
     fn now(&self) -> Duration {

@@ -1,9 +1,12 @@
 //! The ways in which a driver reaches the model, and what makes the model run.
 
 mod device;
+mod latch;
 mod runner;
 mod simulation;
 mod vfio_user;
+
+use std::sync::atomic;
 
 pub use self::device::{Audit, EmulatedDevice, Inspector};
 pub use self::simulation::Simulation;

@@ -6,11 +6,12 @@
 
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering, fence};
+use std::sync::atomic::{AtomicU64, Ordering, fence};
 use std::time::{Duration, Instant};
 
 use tagwire_hal::{BiasedLock, Idle, Signal};
 
+use super::latch::Latch;
 use crate::Config;
 use crate::clock::Clock;
 use crate::nic::Nic;
@@ -40,7 +41,7 @@ pub(super) struct Runner {
     /// Readable when the subnet has news.
     news: Option<OwnedFd>,
     /// Whether the wait should end.
-    interrupted: AtomicBool,
+    interrupted: Latch,
     polls: AtomicU64,
     polls_seen: AtomicU64,
 }
@@ -51,7 +52,7 @@ impl Runner {
             state: BiasedLock::new(State { nic, vectors: None, asleep: false, empty_polls: 0 }),
             signal: Signal::new()?,
             news,
-            interrupted: AtomicBool::new(false),
+            interrupted: Latch::default(),
             polls: AtomicU64::new(0),
             polls_seen: AtomicU64::new(0),
         })
@@ -98,7 +99,7 @@ impl Runner {
     fn deliver_fired(&self, state: &mut State) -> bool {
         let fired = std::mem::take(&mut state.nic.transport.host.interrupts);
         let Some(vectors) = &state.vectors else {
-            self.interrupted.store(true, Ordering::Release);
+            self.interrupted.set();
             return true;
         };
         let signals = vectors.iter().enumerate().filter(|(vector, _)| fired >> vector & 1 != 0);
@@ -134,14 +135,14 @@ impl Runner {
     /// Ends the wait. The caller is not polling, so the next wait takes over the work at once.
     pub(super) fn wake(&self) {
         self.polls_seen.store(self.polls.load(Ordering::Relaxed), Ordering::Relaxed);
-        self.interrupted.store(true, Ordering::Release);
+        self.interrupted.set();
         self.signal.raise();
     }
 
     pub(super) fn wait(&self, timeout: Duration) {
         let start = Instant::now();
         let mut last_work = None;
-        while !self.interrupted.swap(false, Ordering::Acquire) {
+        while !self.interrupted.take() {
             let Some(left) = timeout.checked_sub(start.elapsed()) else { return };
             let polls = self.polls.load(Ordering::Relaxed);
             let polled = self.polls_seen.swap(polls, Ordering::Relaxed) != polls;

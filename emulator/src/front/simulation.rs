@@ -57,7 +57,7 @@ impl Simulation {
         let progress = nics
             .iter()
             .filter_map(Weak::upgrade)
-            .any(|runner| runner.state.with(|state| state.nic.step(rng)));
+            .any(|runner| runner.state.with(|state| state.nic.step_and_tamper(rng)));
         self.clock.pause(if progress { STEP_TIME } else { IDLE_TIME });
         progress
     }

@@ -27,6 +27,8 @@ pub(crate) struct Host {
     pub(crate) interrupts: u64,
     /// Stops the health counter.
     pub(crate) firmware_hung: bool,
+    /// Set when a fault has killed the NIC, which then notices nothing.
+    pub(crate) dead: bool,
     pub(crate) breaches: u64,
 }
 
@@ -34,8 +36,10 @@ impl Host {
     /// Records something that the driver should not have done.
     #[cold]
     pub(crate) fn breach(&mut self, what: fmt::Arguments<'_>) {
-        self.breaches += 1;
-        log::warn!("the driver broke a rule: {what}");
+        if !self.dead {
+            self.breaches += 1;
+            log::warn!("the driver broke a rule: {what}");
+        }
     }
 
     /// Records a request that a card might grant, but that this model cannot.

@@ -17,14 +17,14 @@ const REPORT: usize = 1 << LOG_REPORT;
 /// What completion queues and event queues have in common.
 #[derive(Debug)]
 pub(crate) struct ReportRing {
-    ring: Ring,
+    pub(crate) ring: Ring,
     entries: u32,
     log_stride: u32,
     pub(crate) uar: u32,
-    produced: EntryCounter,
-    consumed: EntryCounter,
+    pub(crate) produced: EntryCounter,
+    pub(crate) consumed: EntryCounter,
     armed: bool,
-    failed: bool,
+    pub(crate) failed: bool,
 }
 
 impl ReportRing {
@@ -50,7 +50,7 @@ impl ReportRing {
     }
 
     #[inline(always)]
-    fn offset(&self, position: EntryCounter) -> usize {
+    pub(crate) fn offset(&self, position: EntryCounter) -> usize {
         ((position.index(self.entries) + 1) << self.log_stride) - REPORT
     }
 

@@ -28,9 +28,9 @@ pub(crate) struct ReceiveQueue {
     /// The number of an entry's first data segment.
     first: usize,
     pub(crate) accessor: Accessor,
-    taken: WorkCounter,
+    pub(crate) taken: WorkCounter,
     /// The doorbell record, when it was last read.
-    posted: WorkCounter,
+    pub(crate) posted: WorkCounter,
     /// What had been taken when the limit was last checked.
     checked: WorkCounter,
     /// The next entry of a linked list; a ring has none.

@@ -47,7 +47,7 @@ pub(crate) struct Channel {
 impl Channel {
     /// With its size a constant, the checks on offsets within it fold away.
     #[inline(always)]
-    fn span(&self) -> Span<'_> {
+    pub(super) fn span(&self) -> Span<'_> {
         self.pages.span().part(0, LINK_BYTES)
     }
 
@@ -113,6 +113,8 @@ struct InFlight<N> {
 pub(crate) struct Producer<N> {
     pub(super) channel: Channel,
     produced: u32,
+    /// How many packets may be in flight: none while the link is down.
+    window: usize,
     in_flight: VecDeque<InFlight<N>>,
     /// How many of those are known to be consumed.
     judged: usize,
@@ -129,6 +131,7 @@ impl<N> Producer<N> {
         Self {
             channel,
             produced: 0,
+            window: SLOTS as usize,
             in_flight: VecDeque::with_capacity(SLOTS as usize),
             judged: 0,
             urgent: 0,
@@ -153,7 +156,7 @@ impl<N> Producer<N> {
             Room { offset: BULK_AT + start as usize % BULK, len, bulk_end: start + padded as u64 }
         };
         let fits =
-            self.in_flight.len() < SLOTS as usize && room.bulk_end - self.bulk_tail <= BULK as u64;
+            self.in_flight.len() < self.window && room.bulk_end - self.bulk_tail <= BULK as u64;
         self.starved |= !fits;
         if let Some(target) = target.filter(|_| fits) {
             self.channel.span().store(slot_at(self.produced) + HEADER, &target);
@@ -186,6 +189,10 @@ impl<N> Producer<N> {
         if let Some(packet) = self.in_flight.back_mut() {
             self.urgent += usize::from(!std::mem::replace(&mut packet.urgent, true));
         }
+    }
+
+    pub(super) fn set_up(&mut self, up: bool) {
+        self.window = if up { SLOTS as usize } else { 0 };
     }
 
     pub(crate) fn has_packets_in_flight(&self) -> bool {
@@ -237,7 +244,7 @@ impl<N> Producer<N> {
 #[derive(Debug)]
 pub(crate) struct Consumer {
     pub(super) channel: Channel,
-    from_lid: u16,
+    pub(super) from_lid: u16,
     consumed: u32,
     refusals: u32,
     /// Set when the producer has gone; what it left is still delivered.

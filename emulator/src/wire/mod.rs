@@ -15,7 +15,7 @@ pub(crate) use packet::{Header, Kind, Packet, Target, Verdict};
 pub(crate) use private::{PrivateSubnet, Switch};
 use slab::Slab;
 pub(crate) use sockets::SocketSubnet;
-use tagwire_hal::{Pages, remedy};
+use tagwire_hal::{Pages, Span, remedy};
 
 /// The top half of an emulated subnet's GID prefix, from the range for local use.
 const EMULATED: [u8; 4] = *b"\xfdemu";
@@ -46,6 +46,16 @@ pub(crate) enum News {
     Closed(usize),
 }
 
+/// Whether a port can send.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum LinkState {
+    Up,
+    /// Its packets wait.
+    Down,
+    /// It reaches nobody.
+    Severed,
+}
+
 /// The links of one NIC, with a note `N` for each packet in flight.
 pub(crate) struct Port<N> {
     subnet: Box<dyn Subnet>,
@@ -56,12 +66,33 @@ pub(crate) struct Port<N> {
     routes: HashMap<u16, usize>,
     /// Set when this NIC has work that no other would wake it for.
     pub(crate) needs_attention: bool,
+    /// The NICs whose links to us have ended, until the queue pairs have been told.
+    pub(crate) silenced: Vec<u16>,
+    state: LinkState,
 }
 
 impl<N> Port<N> {
     pub(crate) fn new(subnet: Box<dyn Subnet>) -> Self {
-        let (incoming, outgoing, routes) = Default::default();
-        Self { subnet, incoming, outgoing, outgoing_bound: 0, routes, needs_attention: false }
+        let (incoming, outgoing, routes, silenced) = Default::default();
+        Self {
+            subnet,
+            incoming,
+            outgoing,
+            outgoing_bound: 0,
+            routes,
+            needs_attention: false,
+            silenced,
+            state: LinkState::Up,
+        }
+    }
+
+    pub(crate) fn state(&self) -> LinkState {
+        self.state
+    }
+
+    pub(crate) fn set_state(&mut self, state: LinkState) {
+        self.state = state;
+        self.outgoing.iter_mut().for_each(|(_, link)| link.set_up(state == LinkState::Up));
     }
 
     pub(crate) fn lid(&self) -> u16 {
@@ -80,12 +111,16 @@ impl<N> Port<N> {
         if let Some(&link) = self.routes.get(&lid) {
             return Some(link);
         }
+        if self.state == LinkState::Severed {
+            return None;
+        }
         let channel = if lid == self.lid() { self.loop_back() } else { self.subnet.connect(lid) };
         let channel = channel.inspect_err(|error| match error.kind() {
             io::ErrorKind::ConnectionRefused => log::debug!("nobody has LID {lid}"),
             _ => log::warn!("could not open a link to LID {lid}: {error}{}", remedy(error)),
         });
         let link = self.outgoing.insert(Producer::new(channel.ok()?));
+        self.outgoing[link].set_up(self.state == LinkState::Up);
         self.outgoing_bound = self.outgoing_bound.max(link + 1);
         self.routes.insert(lid, link);
         self.needs_attention = true;
@@ -106,6 +141,12 @@ impl<N> Port<N> {
             producer.hasten();
             self.needs_attention = true;
         }
+    }
+
+    /// The memory of each link, and whether that is an outgoing one.
+    pub(crate) fn memories(&self) -> impl Iterator<Item = (bool, Span<'_>)> {
+        let outgoing = self.outgoing.iter().map(|(_, link)| (true, link.channel.span()));
+        outgoing.chain(self.incoming.iter().map(|link| (false, link.channel.span())))
     }
 
     pub(crate) fn has_looped_packet(&self) -> bool {
@@ -131,12 +172,14 @@ impl<N> Port<N> {
                 }
             }
         }
-        self.incoming.retain(|link| !link.closed || link.has_packet());
+        let ended = self.incoming.extract_if(.., |link| link.closed && !link.has_packet());
+        self.silenced.extend(ended.map(|link| link.from_lid));
         dead
     }
 
     pub(crate) fn drop_incoming(&mut self, index: usize) {
         let link = self.incoming.swap_remove(index);
+        self.silenced.push(link.from_lid);
         if !link.closed {
             self.subnet.close(link.channel.id);
         }

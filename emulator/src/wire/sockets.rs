@@ -223,3 +223,36 @@ impl Subnet for SocketSubnet {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use rustix::thread::{Uid, set_thread_res_uid};
+
+    use super::*;
+
+    /// Runs `action` on a thread that belongs to the user nobody.
+    fn as_another_user<T: Send>(action: impl FnOnce() -> T + Send) -> T {
+        let nobody = Uid::from_raw(65_534);
+        let changed = || set_thread_res_uid(nobody, nobody, nobody).map(|()| action());
+        std::thread::scope(|scope| scope.spawn(changed).join()).unwrap().expect("it needs root")
+    }
+
+    #[test]
+    #[ignore = "needs root"]
+    fn another_user_can_neither_link_to_a_nic_nor_pose_as_one() {
+        let mut subnet = SocketSubnet::join().unwrap();
+        let own = name(subnet.lid).unwrap();
+        let dial = || new_socket().inspect(|socket| net::connect(socket, &own).unwrap()).unwrap();
+        let stranger = as_another_user(dial);
+        assert!(subnet.news().is_empty() && subnet.connections.is_empty());
+        assert_eq!(net::recv(&stranger, &mut [0], RecvFlags::empty()).unwrap().0, 0);
+        let _friend = dial();
+        assert!(subnet.news().is_empty() && subnet.connections.len() == 1);
+
+        let lid = SocketSubnet::join().unwrap().lid;
+        let (vacant, squatter) = (name(lid).unwrap(), new_socket().unwrap());
+        as_another_user(|| net::bind(&squatter, &vacant).and_then(|()| net::listen(&squatter, 1)))
+            .unwrap();
+        assert_eq!(subnet.connect(lid).unwrap_err().kind(), io::ErrorKind::PermissionDenied);
+    }
+}

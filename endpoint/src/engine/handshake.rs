@@ -59,7 +59,7 @@ impl Engine {
             log_reads_served: self.nic.capabilities().log_reads_served,
             sending_qpn: qpns[0].into(),
             receiving_qpn: qpns[1].into(),
-            psn: Psn::new(fastrand::u32(..)).get().into(),
+            psn: self.first_psn().get().into(),
             credit: credit.into(),
         };
         let now = self.nic.device().now();
@@ -94,6 +94,14 @@ impl Engine {
         qpns.into_iter().for_each(|qpn| self.connection_of_qp.add(qpn, index));
         self.links.set(peer, Link::Open(index as u16));
         Ok(index)
+    }
+
+    /// It is random, so that a queue pair takes no packet of an earlier one with its number.
+    pub(super) fn first_psn(&self) -> Psn {
+        Psn::new(match self.nic.device().counter_origin() {
+            0 => fastrand::u32(..),
+            origin => origin - fastrand::u32(..8),
+        })
     }
 
     fn say_hello(&mut self, index: usize) {
@@ -200,7 +208,7 @@ impl Engine {
             && let Err(error) = self.connections[index].wire(&hello.terms)
         {
             log::warn!("refusing a connection: {error}");
-            self.doom(index, PeerFailure::Protocol);
+            self.doom(index, PeerFailure::Unconnectable);
             return self.refuse(from, hello, stage::REFUSED);
         }
         if hello.stage != stage::CALLING {

@@ -34,6 +34,7 @@ use std::time::Duration;
 use hashbrown::HashMap;
 use slab::Slab;
 use tagwire_driver::{CompletionQueue, DatagramQueue, SharedQueue, SharedQueueShape, TagList};
+use tagwire_hal::Device;
 use tagwire_matching::Matcher;
 
 use self::connection::{Connection, Directory};
@@ -187,15 +188,16 @@ impl Engine {
         };
         let receives = Receives::new(nic, list, shared.tags(), options.offload)?;
         let datagrams = DatagramQueue::new(&cq, HANDSHAKE_QKEY)?;
+        let nonce = crate::address::new_nonce()?;
         let book = book.cloned().unwrap_or_else(|| {
-            let nonce = std::array::from_fn(|_| fastrand::u8(..));
             Arc::new(Book::new(Address::new(nic.port().address, datagrams.qpn(), nonce)))
         });
         let numbers = if options.max_tag == MAX_TAG { u8::MAX } else { 0 };
         Ok(Self {
             connections: Slab::new(),
             pools: Pools::new(nic)?,
-            matcher: Matcher::new(shared.tags()),
+            matcher: Matcher::new(shared.tags())
+                .counting_from(nic.device().counter_origin() as u16),
             receives,
             sends: Slab::new(),
             datagrams,

@@ -117,7 +117,7 @@ impl Engine {
 
     fn open_channel(&mut self, index: usize) -> Result<(), tagwire_driver::Error> {
         let outbox = Outbox::new(&self.nic, QueuePair::one_sided(&self.cq, SEND_BLOCKS)?)?;
-        let (qpn, psn) = (outbox.pair.number(), Psn::new(fastrand::u32(..)));
+        let (qpn, psn) = (outbox.pair.number(), self.first_psn());
         self.connection_of_qp.add(qpn, index);
         let channel = self.channel(index);
         (channel.outbox, channel.state) = (Some(outbox), State::Calling(psn));

@@ -10,15 +10,10 @@ mod schedules;
 mod tasks;
 mod transfers;
 
-use std::sync::Arc;
-
 use tagwire_emulator::{Audit, Config, Inspector, Simulation};
 
-use crate::backend::Backend;
 use crate::engine::Engine;
-use crate::host::Host;
-use crate::settings::Choice;
-use crate::{Buffer, Builder, Completion, Endpoint, Error, Offload, Peer};
+use crate::{Buffer, Builder, Completion, Endpoint, Error, Offload, Peer, stepped};
 
 /// Turns after which something that has not happened never will.
 const PATIENCE: usize = 200_000;
@@ -86,15 +81,9 @@ impl World {
 
     /// Adds an endpoint on a NIC of its own.
     fn add(&mut self, config: Config, builder: Builder) -> Result<(), Error> {
-        let choice = Choice::Emulated { tags: config.tags };
-        let device = self.simulation.add_nic(config).unwrap();
+        let (tags, device) = (config.tags, self.simulation.add_nic(config).unwrap());
         self.inspectors.push(device.inspector());
-        let host = || {
-            Host::start(Backend::Emulated(device), choice, false)
-                .map(Arc::new)
-                .map_err(Error::device)
-        };
-        self.endpoints.push(builder.open_with(host)?);
+        self.endpoints.push(stepped::open(builder, device, tags)?);
         self.completions.push(Vec::new());
         Ok(())
     }

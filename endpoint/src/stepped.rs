@@ -1,0 +1,41 @@
+//! Endpoints on stepped NICs, for the project's own tests and fuzzers. This is no stable interface.
+//!
+//! They have no helper thread, and one thread runs them all. So nothing here blocks.
+
+use std::sync::Arc;
+
+use tagwire_emulator::{EmulatedDevice, FaultPlan};
+
+use crate::backend::Backend;
+use crate::engine::Engine;
+use crate::host::Host;
+use crate::settings::Choice;
+use crate::{Builder, Endpoint, Error};
+
+/// Opens an endpoint with a list of up to `tags` entries.
+pub fn open(builder: Builder, device: EmulatedDevice, tags: u16) -> Result<Endpoint, Error> {
+    let choice = Choice::Emulated { tags, faults: FaultPlan::default() };
+    let host = || Host::start(Backend::Emulated(device), choice, false);
+    builder.open_with(|| host().map(Arc::new).map_err(Error::device))
+}
+
+/// Takes one turn as the helper thread would.
+pub fn attend(endpoint: &Endpoint) {
+    let _ = endpoint.domain.host.nic.serve();
+    endpoint.domains().for_each(|domain| _ = domain.with(Engine::serve_unattended));
+}
+
+/// Does the first part of [`Endpoint::close`].
+pub fn begin_close(endpoint: &Endpoint) {
+    endpoint.domains().for_each(|domain| domain.with(Engine::begin_close));
+}
+
+/// Goes on with closing, and says whether [`Endpoint::close`] would return at once.
+pub fn advance_close(endpoint: &Endpoint) -> bool {
+    endpoint.domains().filter(|domain| !domain.poll(None, Engine::advance_close)).count() == 0
+}
+
+/// Does what [`Endpoint::close`] does at its deadline.
+pub fn give_up_closing(endpoint: &Endpoint) {
+    endpoint.domains().for_each(|domain| _ = domain.with(Engine::finish_close));
+}

@@ -5,7 +5,7 @@ SCRIPTS := .ci/run provider/*.sh tests/*.sh tests/guest/*.sh tests/guest/suites/
 
 PREFIX ?= /usr/local
 
-.PHONY: run test lint bench guest-test release install
+.PHONY: run test fuzz soak lint bench guest-test release install
 
 # Two processes exchange tagged messages. ARGS passes flags on.
 run:
@@ -14,6 +14,22 @@ run:
 test:
 	cargo test
 	tests/outside.sh
+
+# Needs a C++ compiler, and installs cargo-fuzz. FUZZ_TARGETS picks some targets.
+FUZZ_SECONDS ?= 60
+FUZZ_TARGETS ?= $(basename $(notdir $(wildcard fuzz/fuzz_targets/*.rs)))
+fuzz:
+	command -v c++ || { apt-get update && apt-get install -y g++; }
+	cargo fuzz --version 2>/dev/null || cargo install --locked cargo-fuzz --version '^0.13'
+	set -e; for target in $(FUZZ_TARGETS); do \
+		mkdir -p fuzz/corpus/$$target; \
+		RUSTC_BOOTSTRAP=1 cargo fuzz run $$target fuzz/corpus/$$target fuzz/seeds/$$target -- \
+			-max_total_time=$(FUZZ_SECONDS) -max_len=1024 -timeout=60 -print_final_stats=1; \
+	done
+
+# 10,000 seeded runs under fault plans. It keeps the checks of overflow that a release build drops.
+soak:
+	cargo run --package tagwire-trials --bin soak -- $(ARGS)
 
 # The program and the libfabric provider. Needs libfabric 1.17 or later, with its development
 # files. On Debian, as root, it is installed if it is missing.

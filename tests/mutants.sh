@@ -6,7 +6,7 @@ cd "$(dirname "$0")/.."
 
 copy=$(mktemp -d)
 trap 'rm -rf "$copy"' EXIT
-cp -r Cargo.* README.md ring matching hal driver emulator endpoint cli "$copy"
+cp -r Cargo.* README.md ring matching hal driver emulator endpoint provider cli trials "$copy"
 matcher=matching/src/matcher.rs
 
 expect_caught() { # RULE SED_SCRIPT

@@ -1,7 +1,7 @@
-//! Any bytes as a completion, event, work request, command or tag header.
+//! Any bytes as a completion, event, work request, command, reply or tag header.
 
 #![no_main]
 
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
-    tagwire_ring::round_trip::check(bytes);
+    tagwire_trials::fuzz::descriptors(bytes);
 });

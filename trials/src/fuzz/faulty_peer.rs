@@ -1,0 +1,318 @@
+//! An endpoint against a peer that says anything, while it serves an honest one.
+//!
+//! The impostor is the bare driver, and encodes the protocol by itself.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use fastrand::Rng;
+use tagwire::{Address, Endpoint, Error, Header, Key, Peer, Request, Selector};
+use tagwire_driver::{
+    CompletionQueue, Data, DatagramQueue, Destination, Nic, QueuePair, Remote, RemoteKey, Rights,
+    SharedQueue, SharedQueueShape,
+};
+use tagwire_emulator::{Config, EmulatedDevice, Fault, Inspector};
+use tagwire_hal::DmaBuffer;
+use tagwire_ring::codes::header_op;
+use tagwire_ring::counter::Psn;
+use tagwire_ring::cqe::{Cqe, Outcome};
+use tagwire_ring::tag_header::TagHeader;
+use tagwire_ring::wqe::{self, Operation, RemoteSegment};
+use zerocopy::IntoBytes;
+
+use super::script::Script;
+use crate::World;
+use crate::traffic::any_setup;
+
+const VICTIM: usize = 0;
+const QKEY: u32 = 0x7461_6777;
+const MAX_ACTIONS: usize = 64;
+const SIZES: [usize; 8] = [0, 8, 100, 4096, 8192, 8193, 8300, 20_000];
+/// The immediates that mean "the length follows" and "with remote data".
+const SPECIAL_IMMEDIATES: [u32; 2] = [u32::MAX, u32::MAX - 1];
+const REMARKED: u32 = 1 << 31;
+/// Where a link's memory has its packets.
+const FIRST_PACKET: usize = 4096;
+
+// Where a Hello has its parts.
+const HELLO_STAGE: usize = 41;
+const HELLO_NUMBER: usize = 42;
+const HELLO_WORDS: usize = 45;
+const HELLO_LEN: usize = 61;
+
+struct Impostor {
+    sending: QueuePair<EmulatedDevice, ()>,
+    receiving: QueuePair<EmulatedDevice, ()>,
+    datagrams: DatagramQueue<EmulatedDevice>,
+    shared: SharedQueue<EmulatedDevice>,
+    cq: CompletionQueue<EmulatedDevice>,
+    key: RemoteKey<EmulatedDevice>,
+    memory: DmaBuffer<EmulatedDevice>,
+    nic: Arc<Nic<EmulatedDevice>>,
+    inspector: Inspector,
+    victim: [u8; Address::LEN],
+    /// What the victim calls it, once that has answered.
+    number: Option<u8>,
+    /// Messages that the victim's NIC has taken.
+    heard: usize,
+}
+
+impl Impostor {
+    fn new(world: &World) -> Result<Self, tagwire_driver::Error> {
+        let device = world.simulation.add_nic(Config::default()).expect("an eventfd");
+        let inspector = device.inspector();
+        let nic = Nic::open(device)?;
+        let cq = CompletionQueue::new(&nic, 1000)?;
+        let shared =
+            SharedQueue::new(&cq, SharedQueueShape { buffers: 64, buffer_len: 8256, tags: 0 })?;
+        let memory = DmaBuffer::new(nic.device(), 32 << 10)?;
+        Ok(Self {
+            sending: QueuePair::reliable(&cq, &shared, 256)?,
+            receiving: QueuePair::reliable(&cq, &shared, 0)?,
+            datagrams: DatagramQueue::new(&cq, QKEY)?,
+            key: RemoteKey::new(&nic, memory.iova(), 32 << 10, Rights::Read)?,
+            victim: world.endpoints[VICTIM].address().to_bytes(),
+            number: None,
+            heard: 0,
+            shared,
+            cq,
+            memory,
+            nic,
+            inspector,
+        })
+    }
+
+    fn address(&self, nonce: u8) -> [u8; Address::LEN] {
+        let (port, qpn) = (self.nic.port().address, self.datagrams.qpn().to_be_bytes());
+        let fields =
+            [&self.victim[..1], &qpn[1..], &port.lid.to_be_bytes(), &[nonce; 6], &port.gid]
+                .concat();
+        let address = [&fields[..], &crc32fast::hash(&fields).to_be_bytes()].concat();
+        address.try_into().expect("32 bytes")
+    }
+
+    fn victims_port(&self) -> Destination {
+        let gid = self.victim[12..28].try_into().expect("16 bytes");
+        Destination { lid: u16::from_be_bytes([self.victim[4], self.victim[5]]), gid }
+    }
+
+    fn say_hello(&mut self, script: &mut Script<'_>) {
+        let (stage, nonce) =
+            (script.pick(&[1, 1, 1, 0, 2, 3, 4, 5, 6, 7]), script.number() as u8 / 6);
+        let words =
+            [self.sending.number(), self.receiving.number(), 0, script.pick(&[1 << 20, 300, 0])];
+        let mut hello = [
+            &self.address(nonce)[..],
+            &self.victim[6..12],
+            &[0, 0, 56, stage, 1, 5, 4],
+            words.map(u32::to_be_bytes).as_flattened(),
+        ]
+        .concat();
+        script.damage(&mut hello[Address::LEN..]);
+        script.damage(&mut hello);
+        hello.resize(script.pick(&[HELLO_LEN, HELLO_LEN, HELLO_LEN, 0, 60, 200]), 0);
+        let qpn = u32::from_be_bytes([0, self.victim[1], self.victim[2], self.victim[3]]);
+        self.datagrams.send(self.victims_port(), qpn, &hello);
+    }
+
+    fn connect(&mut self, hello: &[u8]) {
+        let word =
+            |n: usize| u32::from_be_bytes(hello[HELLO_WORDS + 4 * n..][..4].try_into().unwrap());
+        let (address, its_psn, our_psn) = (self.victims_port(), Psn::new(word(2)), Psn::default());
+        let remote = |qpn| Remote { address, qpn, mtu: 5, log_reads_served: 4, its_psn, our_psn };
+        self.sending.connect(&remote(word(1))).expect("a sound NIC connects");
+        self.receiving.connect(&remote(word(0))).expect("a sound NIC connects");
+        self.number = Some(hello[HELLO_NUMBER]);
+    }
+
+    fn listen(&mut self) {
+        while let Some(raw) = self.cq.poll() {
+            let Cqe { qpn, outcome } = Cqe::parse(&raw).expect("a sound NIC");
+            match outcome {
+                _ if qpn == self.datagrams.qpn() => {
+                    let hello = self.datagrams.complete(outcome).expect("a sound NIC");
+                    if let Some(hello) =
+                        hello.filter(|hello| self.number.is_none() && hello[HELLO_STAGE] < 3)
+                    {
+                        self.connect(&hello);
+                    }
+                }
+                Outcome::Received { counter, .. } | Outcome::ReceiveFailed { counter, .. } => {
+                    self.shared.take(counter, 0).expect("a sound NIC");
+                    self.shared.give_back(counter);
+                }
+                _ => {
+                    self.heard += usize::from(matches!(outcome, Outcome::Sent { .. }));
+                    self.sending.retire();
+                }
+            }
+        }
+    }
+
+    /// The headers of a message of any kind, and its immediate.
+    fn compose(&self, script: &mut Script<'_>, number: u8) -> (Vec<u8>, Option<u32>) {
+        let send = script.number() as u32 | script.pick(&[0, 0, 0, REMARKED]);
+        let tag = u64::from(script.pick(&[number, number, 0, 1, 2])) << 56 | script.number();
+        let mut header = |opcode| match script.below(4) {
+            0 => TagHeader {
+                reserved: [0x80, opcode, 0],
+                ..TagHeader::new(header_op::NO_TAG, send, 0)
+            },
+            _ => TagHeader::new(opcode, send, tag),
+        };
+        let [eager, rendezvous, fin] =
+            [header_op::EAGER, header_op::RNDV, header_op::FIN].map(&mut header);
+        let len = script.pick(&SIZES) as u32;
+        match script.below(12) {
+            0 => (eager.as_bytes().into(), None),
+            1 => (eager.as_bytes().into(), Some(len)),
+            2 => {
+                let bytes = [eager.as_bytes(), &script.number().to_be_bytes()].concat();
+                (bytes, Some(script.pick(&SPECIAL_IMMEDIATES)))
+            }
+            3 => {
+                let (iova, key) =
+                    (self.memory.iova().to_be_bytes(), self.key.value().to_be_bytes());
+                ([rendezvous.as_bytes(), &iova, &key, &len.to_be_bytes()].concat(), None)
+            }
+            4 => (fin.as_bytes().into(), None),
+            kind => {
+                let second = if script.flag() { script.number() } else { len.into() };
+                let words = [script.number(), second].map(u64::to_be_bytes);
+                let start = [header_op::NO_TAG, kind as u8 - 4, 0, 0];
+                ([&start[..], &send.to_be_bytes(), words.as_flattened()].concat(), None)
+            }
+        }
+    }
+
+    /// Changes the packets that its NIC has just put on the wire.
+    fn scribble(&self, world: &mut World, script: &mut Script<'_>) {
+        (0..script.below(4)).for_each(|_| _ = world.simulation.step());
+        self.inspector.scribble(|outgoing, link| {
+            let (at, mut header) = (FIRST_PACKET + 128 * script.below(16), [0; 56]);
+            link.read(at, &mut header);
+            script.damage(&mut header);
+            link.write(at, if outgoing { &header } else { &[] });
+        });
+    }
+
+    fn say(&mut self, script: &mut Script<'_>) {
+        let Some(number) = self.number.filter(|_| self.sending.has_room()) else { return };
+        let (mut head, immediate) = self.compose(script, number);
+        script.damage(&mut head);
+        head.truncate(script.pick(&[
+            usize::MAX,
+            usize::MAX,
+            usize::MAX,
+            usize::MAX,
+            usize::MAX,
+            15,
+            1,
+            0,
+        ]));
+        let len = if script.flag() { script.pick(&SIZES) } else { 0 };
+        let pointer = (len > 0).then(|| self.nic.segment(self.memory.iova(), len));
+        let far =
+            |script: &mut Script<'_>| RemoteSegment::new(script.number(), script.number() as u32);
+        let (operation, header) = match script.below(16) {
+            14 => (Operation::Write(far(script)), &[][..]),
+            15 => (Operation::Read(far(script)), &[][..]),
+            _ => (Operation::Send(immediate), &head[..]),
+        };
+        let request = wqe::Request { operation, signalled: true, fenced: false };
+        self.sending.post(&request, Data { header, inline: &[], pointer }, ());
+        self.sending.ring();
+    }
+}
+
+/// The victim makes some call that concerns the impostor. Any may be refused.
+fn call(
+    world: &mut World,
+    peer: Peer,
+    requests: &mut Vec<Request>,
+    script: &mut Script<'_>,
+) -> Option<()> {
+    let (tag, len, registered) = (script.number() % 8, script.pick(&SIZES), script.flag());
+    let selectors = [Selector::tag(tag).from(peer), Selector::tag(tag), Selector::untagged()];
+    let selector = script.pick(&selectors);
+    let header = script.pick(&[
+        Header::tag(tag),
+        Header::tag(tag).data(1),
+        Header::untagged().synchronous(),
+    ]);
+    let contents = World::contents(tag, len);
+    let mut post = |start: &mut dyn FnMut(&Endpoint, _, _) -> _| {
+        world.post(VICTIM, contents, registered, start).ok()
+    };
+    match script.below(8) {
+        0..=2 => requests.push(world.receive(VICTIM, selector, len, registered).ok()?.1),
+        3 | 4 => post(&mut |victim, buffer, token| victim.send(peer, header, buffer, token))?.1,
+        5 => {
+            post(&mut |victim, buffer, token| victim.read(peer, Key::from(tag), 0, buffer, token))?
+                .1
+        }
+        6 => world.endpoints[VICTIM].cancel(requests.pop()?),
+        _ => drop(world.endpoints[VICTIM].claim(selector)),
+    }
+    Some(())
+}
+
+/// Checks that a message passes on the victim's other connection, which is to itself.
+fn check_the_honest_connection(world: &mut World, tag: u64, len: usize) {
+    let own = world.peer(VICTIM, VICTIM);
+    let (received, _) = world.receive(VICTIM, Selector::tag(tag).from(own), len, false).unwrap();
+    let sent = world.send(VICTIM, own, tag, len, false).unwrap();
+    let record = world.finish(received);
+    assert!(
+        record.result.is_ok() && record.bytes == World::contents(tag, len),
+        "{:?}",
+        record.result
+    );
+    world.finish(sent).result.as_ref().unwrap();
+}
+
+/// Handshakes and messages of any content, among the victim's own calls. Gives how many were heard.
+///
+/// The victim's NIC keeps working, its other connection notices nothing, no buffer is overrun, and
+/// once the impostor is dead every operation completes exactly once.
+pub fn faulty_peer(input: &[u8]) -> usize {
+    let mut script = Script(input);
+    let seed = script.byte().into();
+    let (mut rng, mut world) = (Rng::with_seed(seed), World::new(seed));
+    let (config, builder) = any_setup(&mut rng);
+    let builder = builder.connect_timeout(Duration::from_secs(2));
+    world.add(config, builder).map_err(|(error, _)| error).expect("a sound NIC opens");
+    world.endpoints[VICTIM].probe(Selector::any().from(world.peer(VICTIM, VICTIM))).unwrap();
+    let mut impostor = Impostor::new(&world).expect("a sound NIC opens");
+    let address = Address::from_bytes(&impostor.address(0)).expect("the layout of an address");
+    let peer = world.endpoints[VICTIM].insert(&address).expect("one subnet");
+    let settle = |world: &mut World, impostor: &mut Impostor| {
+        (0..8).take_while(|_| (world.turn(), impostor.listen()).0).for_each(drop);
+    };
+    settle(&mut world, &mut impostor);
+    if seed % 4 > 0 {
+        impostor.say_hello(&mut Script(&[]));
+        settle(&mut world, &mut impostor);
+    }
+
+    let mut requests = Vec::new();
+    for _ in 0..MAX_ACTIONS {
+        if script.is_over() {
+            break;
+        }
+        match script.below(16) {
+            0..=5 => impostor.say(&mut script),
+            6..=10 => drop(call(&mut world, peer, &mut requests, &mut script)),
+            11 => impostor.say_hello(&mut script),
+            12 => world.simulation.pass(Duration::from_millis(script.pick(&[0, 300, 1100]))),
+            13 if script.flag() => impostor.scribble(&mut world, &mut script),
+            _ => settle(&mut world, &mut impostor),
+        }
+    }
+    settle(&mut world, &mut impostor);
+    impostor.inspector.strike(Fault::Vanish);
+    check_the_honest_connection(&mut world, 100, [100, 9000][seed as usize / 4 % 2]);
+    let results = world.close();
+    assert!(matches!(results[..], [Ok(()) | Err(Error::Undelivered(_))]), "{results:?}");
+    impostor.heard
+}

@@ -1,0 +1,12 @@
+//! Trials of the whole stack on stepped NICs: the [`soak`], and the bodies of the [`fuzz`] targets.
+//!
+//! A broken promise is a panic.
+
+pub mod fuzz;
+mod ledger;
+pub mod soak;
+mod traffic;
+mod world;
+
+pub use ledger::Record;
+pub use world::World;

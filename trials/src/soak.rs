@@ -1,0 +1,152 @@
+//! One seeded run of three to eight endpoints under fault plans.
+
+use std::time::Duration;
+
+use fastrand::Rng;
+use tagwire_emulator::{Fault, Inspector};
+
+use crate::World;
+use crate::traffic::{Traffic, any_setup};
+
+/// After these a NIC is of no more use.
+const DEADLY: [Fault; 4] = [Fault::CommandHang, Fault::CqError, Fault::Fatal, Fault::Vanish];
+
+/// What runs have done.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Tally {
+    /// How often each of [`Fault::ALL`] struck.
+    pub injected: [u64; Fault::ALL.len()],
+    /// Operations that were accepted.
+    pub operations: u64,
+    /// Those that failed because of a fault.
+    pub failures: u64,
+    /// Runs in which no fault may have been noticed, and none was.
+    pub invisible: u64,
+    /// Differs if the completions, their order or their results do.
+    pub digest: u32,
+}
+
+impl Tally {
+    /// Adds what other runs have done.
+    pub fn add(&mut self, other: &Self) {
+        self.injected.iter_mut().zip(other.injected).for_each(|(sum, count)| *sum += count);
+        self.operations += other.operations;
+        self.failures += other.failures;
+        self.invisible += other.invisible;
+        self.digest ^= other.digest;
+    }
+
+    fn count(&mut self, nic: &Inspector) {
+        self.injected
+            .iter_mut()
+            .zip(Fault::ALL)
+            .for_each(|(sum, &fault)| *sum += nic.injected(fault));
+    }
+}
+
+/// Some of the faults that RC recovers from.
+fn mild_faults(rng: &mut Rng, with_outage: bool) -> Vec<String> {
+    let mut faults = vec![
+        format!("loss={}%", rng.u8(1..=4)),
+        format!("delay={}%/{}us", rng.u8(1..=20), 1 << rng.u8(..16)),
+        format!("rnr={}%", rng.u8(1..=30)),
+    ];
+    faults
+        .extend(with_outage.then(|| format!("link-down@{}/{}ms", rng.u8(1..80), rng.u16(1..500))));
+    faults.retain(|_| rng.bool());
+    faults
+}
+
+/// One that users may notice.
+fn grave_fault(rng: &mut Rng) -> String {
+    let (packet, command, mapping) = (rng.u8(1..60), rng.u8(1..200), rng.u8(1..60));
+    let moment = if rng.bool() { packet.to_string() } else { format!("{}ms", rng.u16(..2000)) };
+    match rng.u8(..10) {
+        0 => format!("command-error@{command}"),
+        1 => format!("command-error={}%", rng.u8(1..=2)),
+        2 => format!("command-hang@{command}"),
+        3 => format!("cq-error@{moment}"),
+        4 => format!("fatal@{moment}"),
+        5 | 6 => format!("vanish@{moment}"),
+        7 => format!("map-error@{mapping}"),
+        8 => format!("map-error={}%", rng.u8(1..=8)),
+        _ => format!("link-down@{moment}/{}ms", rng.u16(1500..6000)),
+    }
+}
+
+fn has_had(nic: &Inspector, faults: &[Fault]) -> bool {
+    faults.iter().any(|&fault| nic.injected(fault) > 0)
+}
+
+/// Does the run that `seed` stands for. `tell` hears what each endpoint is like.
+///
+/// # Panics
+/// On any breach.
+pub fn run(seed: u64, mut tell: impl FnMut(&str)) -> Tally {
+    let (mut rng, mut world, mut tally) =
+        (Rng::with_seed(seed), World::new(seed), Tally::default());
+    let count = rng.usize(3..=8);
+    let mut victims: Vec<_> = (0..rng.usize(..3)).map(|_| rng.usize(..count.min(4))).collect();
+    let mut long_outages = Vec::new();
+    while let who = world.endpoints.len()
+        && who < count
+    {
+        let (mut config, builder) = any_setup(&mut rng);
+        let grave = victims.contains(&who).then(|| grave_fault(&mut rng));
+        let has_outage = grave.as_ref().is_some_and(|fault| fault.starts_with("link-down"));
+        long_outages.extend(has_outage.then_some(who));
+        let faults = [mild_faults(&mut rng, !has_outage), Vec::from_iter(grave)].concat();
+        let plan = format!("seed={},{}", rng.u32(..), faults.join(","));
+        config.faults = plan.parse().expect("a plan");
+        tell(&format!("endpoint {who}: emu:tags={},faults={}", config.tags, config.faults));
+        if let Err((error, nic)) = world.add(config, builder) {
+            let audit = nic.audit();
+            assert!(victims.contains(&who), "{who} did not open: {error}");
+            assert_eq!(audit.pages + audit.objects + audit.mappings, 0, "{audit:?} after {error}");
+            victims.retain(|&victim| victim != who);
+            long_outages.retain(|&victim| victim != who);
+            tally.count(&nic);
+        }
+    }
+
+    let mut traffic = Traffic::new(world, rng.fork());
+    traffic.interleave(rng.usize(..200));
+    if rng.u8(..8) == 0 {
+        let quitter = rng.usize(..count);
+        tell(&format!("endpoint {quitter} closes early"));
+        traffic.world.begin_close(quitter, rng.usize(..200));
+    }
+    let quitters: Vec<_> = (0..count).filter(|&who| traffic.world.is_closing(who)).collect();
+    traffic.interleave(rng.usize(50..200));
+
+    let dead = |world: &World, who: usize| has_had(&world.nics[who], &DEADLY);
+    let upset = |world: &World, who: usize| {
+        dead(world, who) || has_had(&world.nics[who], &[Fault::CommandError])
+    };
+    let harmed = |world: &World, who: usize| {
+        upset(world, who)
+            || quitters.contains(&who)
+            || has_had(&world.nics[who], &[Fault::MapError])
+            || (long_outages.contains(&who) && has_had(&world.nics[who], &[Fault::LinkDown]))
+    };
+    traffic.world.patience = Duration::from_secs(200);
+    traffic.conclude(&harmed, &dead);
+
+    let world = &traffic.world;
+    for (who, nic) in world.nics.iter().enumerate() {
+        // A NIC that has been reset under its driver takes late doorbells for mistakes.
+        assert!(nic.audit().breaches == 0 || upset(world, who), "{who} broke a rule of its NIC");
+        tally.count(nic);
+    }
+    let mut digest = crc32fast::Hasher::new();
+    for &token in &world.ledger.history {
+        let result = &world.record(token).expect("it has completed").result;
+        digest.update(format!("{token} {result:?}").as_bytes());
+        tally.failures += u64::from(matches!(
+            result,
+            Err(tagwire::Error::Peer { .. } | tagwire::Error::Device(_))
+        ));
+    }
+    let invisible = (0..count).all(|who| !harmed(world, who)).into();
+    Tally { operations: traffic.operations() as u64, invisible, digest: digest.finalize(), ..tally }
+}

@@ -1,0 +1,161 @@
+//! What traffic must have come to, whatever went wrong.
+
+use std::collections::HashMap;
+
+use tagwire::{Envelope, Error, Peer};
+
+use super::{CLASS_BITS, Message, Receive, SLOT, Traffic, Transfer, Wish};
+use crate::World;
+
+/// Whether something has happened to an endpoint that its users may notice.
+pub(crate) type Harm<'a> = &'a dyn Fn(&World, usize) -> bool;
+
+fn envelope(result: &Result<Envelope, Error>) -> Option<Envelope> {
+    match *result {
+        Ok(message) | Err(Error::Truncated { message, .. }) => Some(message),
+        Err(_) => None,
+    }
+}
+
+impl Wish {
+    fn fits(self, message: &Message) -> bool {
+        self.source.is_none_or(|source| source == message.from)
+            && self.class.is_none_or(|class| class == message.tag % (1 << CLASS_BITS))
+    }
+}
+
+/// The receive that each message has completed, by its number.
+fn deliveries<'a>(receives: &'a [Receive], world: &World) -> HashMap<usize, &'a Receive> {
+    let mut found = HashMap::new();
+    for receive in receives {
+        let record = world.record(receive.token);
+        if let Some(message) = record.and_then(|record| envelope(&record.result)) {
+            let id = (message.tag >> CLASS_BITS) as usize;
+            assert!(found.insert(id, receive).is_none(), "message {id} arrived twice");
+        }
+    }
+    found
+}
+
+/// A message that has to arrive, and has not: its receiver is unharmed, and
+/// either its sender is too, or was told that the message had gone.
+fn missing(
+    messages: &[Message],
+    receives: &[Receive],
+    world: &World,
+    harmed: Harm<'_>,
+) -> Option<usize> {
+    let delivered = deliveries(receives, world);
+    messages.iter().enumerate().position(|(id, message)| {
+        let record = message.token.and_then(|token| world.record(token));
+        let succeeded = record.is_some_and(|record| record.result.is_ok());
+        !delivered.contains_key(&id)
+            && !harmed(world, message.to)
+            && (succeeded || !harmed(world, message.from))
+    })
+}
+
+impl Traffic {
+    /// Lets the traffic end, closes the endpoints, and checks every promise. `dead` says whose NICs have failed.
+    pub(crate) fn conclude(&mut self, harmed: Harm<'_>, dead: Harm<'_>) {
+        self.take_the_rest();
+        assert!(self.finish_sending(), "a send or a transfer hangs");
+        let missing = |world: &World| missing(&self.messages, &self.receives, world, harmed);
+        self.world.run_until(|world| missing(world).is_none());
+        assert_eq!(missing(&self.world), None, "this message is stranded");
+        let none_waits_for_the_dead = |world: &World| {
+            let mut waiting = self.receives.iter().filter(|it| world.record(it.token).is_none());
+            waiting
+                .all(|it| !it.wish.source.into_iter().chain([it.owner]).any(|who| dead(world, who)))
+        };
+        assert!(self.world.run_until(none_waits_for_the_dead), "a receive waits for a dead NIC");
+
+        for receive in &mut self.receives {
+            receive.request.inspect(|&request| self.world.endpoints[receive.owner].cancel(request));
+            receive.cancelled |= self.world.record(receive.token).is_none();
+        }
+        assert!(self.world.run_until(|world| world.ledger.unfinished() == 0), "a receive hangs");
+
+        let regions = self.revoke_regions();
+        self.check_messages(harmed);
+        self.transfers.iter().for_each(|it| self.check_transfer(it, &regions, harmed));
+        for (who, other, error) in &self.refusals {
+            self.check_excuse(*who, *other, error, harmed);
+        }
+        let (count, results) = (self.world.endpoints.len(), self.world.close());
+        let any_harm = (0..count).any(|who| harmed(&self.world, who));
+        assert!(any_harm || results.iter().all(Result::is_ok), "closing gave {results:?}");
+    }
+
+    fn who_is(&self, of: usize, peer: Peer) -> usize {
+        let found = (0..self.world.endpoints.len()).find(|&who| self.world.peer(of, who) == peer);
+        found.unwrap_or_else(|| panic!("{of} names {peer:?}, which is nobody"))
+    }
+
+    /// An error needs harm to the endpoint itself, or to the one peer that it concerns.
+    fn check_excuse(&self, who: usize, other: Option<usize>, error: &Error, harmed: Harm<'_>) {
+        let excused = match *error {
+            Error::Peer { peer, .. } => {
+                let named = self.who_is(who, peer);
+                other.is_none_or(|other| other == named)
+                    && (harmed(&self.world, who) || harmed(&self.world, named))
+            }
+            Error::Device(_) | Error::Closed => harmed(&self.world, who),
+            _ => false,
+        };
+        assert!(excused, "nothing excuses this error of {who}, about {other:?}: {error}");
+    }
+
+    fn check_messages(&self, harmed: Harm<'_>) {
+        let (world, delivered) = (&self.world, deliveries(&self.receives, &self.world));
+        for receive in &self.receives {
+            let record = world.record(receive.token).expect("all have completed");
+            match (envelope(&record.result), &record.result) {
+                (None, Err(Error::Cancelled)) if receive.cancelled => {}
+                (None, Err(error)) => {
+                    self.check_excuse(receive.owner, receive.wish.source, error, harmed)
+                }
+                _ => {}
+            }
+        }
+        for (id, message) in self.messages.iter().enumerate() {
+            let sent = message.token.and_then(|token| world.record(token));
+            if let Some(Err(error)) = sent.map(|record| &record.result) {
+                self.check_excuse(message.from, Some(message.to), error, harmed);
+            }
+            let Some(receive) = delivered.get(&id) else { continue };
+            let record = world.record(receive.token).expect("it was delivered");
+            let (got, len) = (envelope(&record.result), message.len.min(record.bytes.len()));
+            let wanted =
+                (world.peer(message.to, message.from), message.tag, message.len, message.data);
+            let intact = got.map(|got| (got.peer, got.tag, got.len, got.data)) == Some(wanted)
+                && record.result.is_ok() == (len == message.len)
+                && record.bytes[..len] == *World::contents(id as u64, len);
+            assert!(intact, "message {id} is damaged: {got:?}");
+            assert!(receive.owner == message.to && receive.wish.fits(message), "{id} went astray");
+            for (earlier, other) in self.messages[..id].iter().enumerate() {
+                let rival = (other.from, other.to) == (message.from, message.to)
+                    && receive.wish.fits(other);
+                let overtaken =
+                    delivered.get(&earlier).is_some_and(|its| its.token > receive.token);
+                assert!(!(rival && overtaken), "message {id} overtook message {earlier}");
+            }
+        }
+    }
+
+    fn check_transfer(&self, transfer: &Transfer, regions: &[Option<Vec<u8>>], harmed: Harm<'_>) {
+        let Transfer { owner, target, token, slot, len, allowed } = *transfer;
+        let record = self.world.record(token).expect("all have completed");
+        let there = &regions[target].as_ref().expect("it was exposed")[slot * SLOT..][..SLOT];
+        let before = &World::contents(target as u64, (slot + 1) * SLOT)[slot * SLOT..];
+        let changed = if allowed && slot > 0 { len } else { 0 };
+        assert!(there[changed..] == before[changed..], "transfer {token} wrote where it may not");
+        match &record.result {
+            Ok(_) => {
+                assert!(allowed && record.bytes == there[..len], "transfer {token} is damaged")
+            }
+            Err(Error::AccessDenied(_)) if !allowed => {}
+            Err(error) => self.check_excuse(owner, Some(target), error, harmed),
+        }
+    }
+}

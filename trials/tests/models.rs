@@ -1,0 +1,112 @@
+//! `loom` models. Each compiles a file of the product against loom's atomics, and then again
+//! with each of its barriers taken out, which must fail.
+
+#![allow(clippy::duplicate_mod, reason = "each file is checked with and without its barriers")]
+
+/// One thread fills two entries of a ring, while another reads them.
+macro_rules! ring_model {
+    ($name:ident, to_device: $to:expr, from_device: $from:expr $(, #[$fails:meta])?) => {
+        #[path = "../../hal/src"]
+        mod $name {
+            use loom::sync::Arc;
+            use loom::sync::atomic::{AtomicU32, Ordering::Relaxed};
+
+            mod hand_over;
+
+            mod barrier {
+                use loom::sync::atomic::{Ordering, fence};
+
+                pub fn to_device() {
+                    $to.then(|| fence(Ordering::Release));
+                }
+
+                pub fn from_device() {
+                    $from.then(|| fence(Ordering::Acquire));
+                }
+            }
+
+            #[test]
+            $(#[$fails])?
+            fn a_reader_sees_the_body_that_goes_with_the_flag() {
+                loom::model(|| {
+                    let ring = Arc::new([(); 2].map(|()| [(); 3].map(|()| AtomicU32::new(0))));
+                    let theirs = Arc::clone(&ring);
+                    let writer = loom::thread::spawn(move || {
+                        for [head, tail, flag] in theirs.iter() {
+                            let body = || [head, tail].iter().for_each(|word| word.store(7, Relaxed));
+                            hand_over::give(body, || flag.store(1, Relaxed));
+                        }
+                    });
+                    for [head, tail, flag] in ring.iter() {
+                        let body = || [head, tail].map(|word| word.load(Relaxed));
+                        let body = hand_over::take(flag.load(Relaxed) == 1, body);
+                        assert!(body.is_none_or(|body| body == [7; 2]), "a stale body");
+                    }
+                    writer.join().unwrap();
+                });
+            }
+        }
+    };
+}
+
+ring_model!(ring, to_device: true, from_device: true);
+ring_model!(ring_without_the_writers_barrier, to_device: false, from_device: true,
+    #[should_panic(expected = "a stale body")]);
+ring_model!(ring_without_the_readers_barrier, to_device: true, from_device: false,
+    #[should_panic(expected = "a stale body")]);
+
+/// The helper's loop and `Runner::wait`, against `Domain::hand_over` and `Runner::wake`. The
+/// eventfd is a mutex here. A helper that ends up asleep with work to do has lost its wake-up.
+macro_rules! helper_model {
+    ($name:ident, release: $release:ident, acquire: $acquire:ident $(, #[$fails:meta])?) => {
+        #[path = "../../emulator/src/front"]
+        mod $name {
+            use loom::sync::atomic::{AtomicBool, Ordering::Relaxed};
+            use loom::sync::{Arc, Mutex};
+
+            mod latch;
+
+            #[allow(non_snake_case, non_upper_case_globals)]
+            mod atomic {
+                pub use loom::sync::atomic::AtomicBool;
+
+                pub mod Ordering {
+                    use loom::sync::atomic::Ordering;
+
+                    pub const Release: Ordering = Ordering::$release;
+                    pub const Acquire: Ordering = Ordering::$acquire;
+                }
+            }
+
+            #[test]
+            $(#[$fails])?
+            fn a_sleeping_helper_takes_over_when_it_is_woken() {
+                loom::model(|| {
+                    let shared = Arc::new((AtomicBool::new(false), latch::Latch::default(), Mutex::new(false)));
+                    let theirs = Arc::clone(&shared);
+                    let mut application = Some(loom::thread::spawn(move || {
+                        let (handed_over, latch, signal) = &*theirs;
+                        handed_over.store(true, Relaxed);
+                        latch.set();
+                        *signal.lock().unwrap() = true;
+                    }));
+                    let (handed_over, latch, signal) = &*shared;
+                    while !handed_over.load(Relaxed) {
+                        while !latch.take() {
+                            if !std::mem::take(&mut *signal.lock().unwrap()) {
+                                application.take().expect("a lost wake-up").join().unwrap();
+                            }
+                        }
+                    }
+                    application.into_iter().for_each(|thread| thread.join().unwrap());
+                });
+            }
+        }
+    };
+}
+
+helper_model!(helper, release: Release, acquire: Acquire);
+helper_model!(helper_without_the_wakers_barrier, release: Relaxed, acquire: Acquire,
+    #[should_panic(expected = "a lost wake-up")]);
+helper_model!(helper_without_the_sleepers_barrier, release: Release, acquire: Relaxed,
+    #[should_panic(expected = "a lost wake-up")]);

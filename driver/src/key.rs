@@ -8,7 +8,7 @@ use std::sync::Arc;
 
 use tagwire_hal::Device;
 use tagwire_ring::Field;
-use tagwire_ring::codes::{access_mode, opcode, page_right};
+use tagwire_ring::codes::{access_mode, opcode};
 use tagwire_ring::ifc::{create_mkey_in, mkc};
 
 use crate::firmware::Command;
@@ -93,9 +93,8 @@ impl<D: Device> RemoteKey<D> {
         log_page: u32,
     ) -> Result<Self, Error> {
         let writable = rights != Rights::Read;
-        let present = page_right::READ | if writable { page_right::WRITE } else { 0 };
         let pages = iova >> log_page..=(iova + len.saturating_sub(1) as u64) >> log_page;
-        let mut entries: Vec<u64> = pages.map(|page| page << log_page | present).collect();
+        let mut entries: Vec<u64> = pages.map(|page| page << log_page).collect();
         entries.resize(entries.len().next_multiple_of(2), 0);
         let octwords = entries.len() as u64 / 2;
         let variant = nic.next_key_variant();
@@ -109,7 +108,6 @@ impl<D: Device> RemoteKey<D> {
             .with(context(mkc::LOG_PAGE_SIZE), log_page)
             .with(context(mkc::TRANSLATIONS_OCTWORD_SIZE), octwords)
             .with(create_mkey_in::TRANSLATIONS_OCTWORD_ACTUAL_SIZE, octwords)
-            .with(create_mkey_in::PG_ACCESS, true)
             .with_list(create_mkey_in::KLM_PAS_MTT, entries);
         Ok(Self { object: Object::create(nic, &Kind::KEY, command)?, variant })
     }

@@ -33,23 +33,21 @@ impl<D: Device> DatagramQueue<D> {
     /// A queue pair that talks to others with the same `qkey`.
     pub fn new(cq: &CompletionQueue<D>, qkey: u32) -> Result<Self, Error> {
         let buffers = DmaBuffer::new(cq.nic().device(), BUFFERS as usize * BUFFER_LEN)?;
-        let mut context = Context::new(qp::ST_UD);
+        let mut context = Context::new(qp::ST_UD, cq);
         context.set(qpc::RQ_TYPE, rq_type::NON_ZERO_RQ).set(qpc::LOG_RQ_SIZE, BUFFERS.ilog2());
         let mut pair = QueuePair::create(cq, context, BUFFERS as usize * SEGMENT, SEND_BLOCKS)?;
         for index in 0..BUFFERS as usize {
             let iova = buffers.iova() + (index * BUFFER_LEN) as u64;
             pair.memory.span().store(index * SEGMENT, &cq.nic().segment(iova, BUFFER_LEN));
         }
-        pair.context
-            .set(qpc::Q_KEY, qkey)
-            .set(qpc::MTU, qp::MTU_4K_BYTES)
-            .set(qpc::LOG_MSG_MAX, LOG_MAX_LEN);
-        pair.initialise()?;
+        pair.common.set(qpc::MTU, qp::MTU_4K_BYTES).set(qpc::LOG_MSG_MAX, LOG_MAX_LEN);
+        let record = pair.memory.iova() + pair.send.end() as u64;
+        pair.initialise(&[(qpc::Q_KEY, qkey.into()), (qpc::DBR_ADDR, record)])?;
         let received = WorkCounter::new(cq.nic().device().counter_origin());
         let queue = Self { pair, buffers, qkey, received };
         queue.post_buffers();
-        queue.pair.transition(opcode::INIT2RTR_QP, 0)?;
-        queue.pair.transition(opcode::RTR2RTS_QP, 0)?;
+        queue.pair.transition(opcode::INIT2RTR_QP, 0, &queue.pair.common)?;
+        queue.pair.transition(opcode::RTR2RTS_QP, 0, &queue.pair.common)?;
         Ok(queue)
     }
 

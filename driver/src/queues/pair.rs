@@ -43,13 +43,20 @@ pub struct Remote {
     pub our_psn: Psn,
 }
 
-/// A queue pair's context, which grows with each transition and is sent whole with each.
+/// A queue pair's context. Each command gets the fields that Linux gives it, and no others.
+#[derive(Clone)]
 pub(super) struct Context([u8; qpc::BYTES]);
 
 impl Context {
-    pub(super) fn new(service: u8) -> Self {
+    /// What creation and every transition have in common.
+    pub(super) fn new(service: u8, cq: &CompletionQueue<impl Device>) -> Self {
         let mut context = Self([0; qpc::BYTES]);
-        context.set(qpc::ST, service);
+        context
+            .set(qpc::ST, service)
+            .set(qpc::PM_STATE, qp::PM_STATE_MIGRATED)
+            .set(qpc::PD, cq.nic().resources.domain)
+            .set(qpc::CQN_SND, cq.number())
+            .set(qpc::CQN_RCV, cq.number());
         context
     }
 
@@ -70,7 +77,10 @@ pub struct QueuePair<D: Device, T> {
     /// The receive ring if any, the send ring, and the doorbell record.
     pub(super) memory: DmaBuffer<D>,
     pub(super) send: SendRing<T>,
-    pub(super) context: Box<Context>,
+    /// What every transition is given.
+    pub(super) common: Box<Context>,
+    /// Whether the peer may READ and WRITE.
+    serves: bool,
 }
 
 impl<D: Device, T> QueuePair<D, T> {
@@ -82,14 +92,14 @@ impl<D: Device, T> QueuePair<D, T> {
         shared: &SharedQueue<D>,
         blocks: u32,
     ) -> Result<Self, Error> {
-        let mut context = Context::new(qp::ST_RC);
+        let mut context = Context::new(qp::ST_RC, cq);
         context.set(qpc::RQ_TYPE, rq_type::SRQ_RQ).set(qpc::SRQN_RMPN_XRQN, shared.number());
         if blocks == 0 && shared.tags() > 0 {
             context.set(qpc::OFFLOAD_TYPE, qp::OFFLOAD_TYPE_RNDV);
         }
         let mut pair = Self::create(cq, context, 0, blocks)?;
-        pair.context.set(qpc::RRE, true).set(qpc::RWE, true);
-        pair.initialise()?;
+        pair.serves = true;
+        pair.initialise(&[])?;
         cq.nic().firmware().notices.drawing_buffers.insert(pair.number());
         Ok(pair)
     }
@@ -97,11 +107,11 @@ impl<D: Device, T> QueuePair<D, T> {
     /// A reliable queue pair that receives nothing: it issues READs and WRITEs,
     /// or with no `blocks` of send ring it serves its peer's.
     pub fn one_sided(cq: &CompletionQueue<D>, blocks: u32) -> Result<Self, Error> {
-        let mut context = Context::new(qp::ST_RC);
+        let mut context = Context::new(qp::ST_RC, cq);
         context.set(qpc::RQ_TYPE, rq_type::ZERO_LEN_RQ);
         let mut pair = Self::create(cq, context, 0, blocks)?;
-        pair.context.set(qpc::RRE, blocks == 0).set(qpc::RWE, blocks == 0);
-        pair.initialise()?;
+        pair.serves = blocks == 0;
+        pair.initialise(&[])?;
         Ok(pair)
     }
 
@@ -117,13 +127,9 @@ impl<D: Device, T> QueuePair<D, T> {
         let send = SendRing::new(receive_ring, blocks, nic.device().counter_origin());
         let memory = DmaBuffer::new(nic.device(), send.end() + RECORD)?;
         context
-            .set(qpc::PM_STATE, qp::PM_STATE_MIGRATED)
-            .set(qpc::PD, nic.resources.domain)
             .set(qpc::UAR_PAGE, nic.resources.uar)
             .set(qpc::USER_INDEX, NO_USER_INDEX)
             .set(qpc::TS_FORMAT, nic.capabilities().clock_format)
-            .set(qpc::CQN_SND, cq.number())
-            .set(qpc::CQN_RCV, cq.number())
             .set(qpc::NO_SQ, blocks == 0)
             .set(qpc::LOG_SQ_SIZE, blocks.checked_ilog2().unwrap_or(0))
             .set(qpc::DBR_ADDR, memory.iova() + send.end() as u64);
@@ -131,7 +137,9 @@ impl<D: Device, T> QueuePair<D, T> {
             .with_bytes(create_qp_in::QPC, &context.0)
             .with_ring(create_qp_in::PAS, &memory, send.end());
         let object = Object::create(nic, &Kind::QP, command)?;
-        Ok(Self { object, memory, send, context: Box::new(context) })
+        let mut common = Box::new(Context::new(qpc::ST.get(&context.0) as u8, cq));
+        common.set(qpc::LOG_ACK_REQ_FREQ, LOG_ACK_INTERVAL);
+        Ok(Self { object, memory, send, common, serves: false })
     }
 
     /// The number that peers and completions know it by.
@@ -140,46 +148,56 @@ impl<D: Device, T> QueuePair<D, T> {
         self.object.number
     }
 
-    pub(super) fn initialise(&mut self) -> Result<(), Error> {
-        self.context
-            .path(ads::VHCA_PORT_NUM, port::NUMBER)
-            .set(qpc::LOG_ACK_REQ_FREQ, LOG_ACK_INTERVAL);
-        self.transition(opcode::RST2INIT_QP, 0)
+    pub(super) fn initialise(&self, more: &[(Field, u64)]) -> Result<(), Error> {
+        let mut context = Context::clone(&self.common);
+        context.path(ads::VHCA_PORT_NUM, port::NUMBER).set(qpc::RWE, self.serves);
+        more.iter().for_each(|&(field, value)| _ = context.set(field, value));
+        self.transition(opcode::RST2INIT_QP, 0, &context)
     }
 
     /// Connects to `remote`, ready to receive and to send.
     pub fn connect(&mut self, remote: &Remote) -> Result<(), Error> {
         let (port, capabilities) = (*self.object.nic.port(), *self.object.nic.capabilities());
-        self.context
+        let mut context = Context::clone(&self.common);
+        context
             .set(qpc::MTU, remote.mtu.clamp(qp::MTU_256_BYTES, port.mtu))
             .set(qpc::LOG_MSG_MAX, capabilities.max_message.ilog2())
             .set(qpc::REMOTE_QPN, remote.qpn)
             .set(qpc::NEXT_RCV_PSN, remote.its_psn.get())
             .set(qpc::MIN_RNR_NAK, RNR_DELAY)
             .set(qpc::LOG_RRA_MAX, capabilities.log_reads_served)
+            .set(qpc::RRE, self.serves)
+            .set(qpc::RWE, self.serves)
+            .path(ads::VHCA_PORT_NUM, port::NUMBER)
             .path(ads::RLID, remote.address.lid);
         if port.routed {
-            self.context.path(ads::GRH, true).path(ads::HOP_LIMIT, 1u8);
+            context.path(ads::GRH, true).path(ads::HOP_LIMIT, 1u8);
             let gid = ads::RGID_RIP.within(qpc::PRIMARY_ADDRESS_PATH);
-            gid.of_mut(&mut self.context.0).copy_from_slice(&remote.address.gid);
+            gid.of_mut(&mut context.0).copy_from_slice(&remote.address.gid);
         }
-        self.transition(opcode::INIT2RTR_QP, optional::RRE | optional::RWE)?;
+        self.transition(opcode::INIT2RTR_QP, optional::RRE | optional::RWE, &context)?;
 
-        self.context
+        let mut context = Context::clone(&self.common);
+        context
             .set(qpc::NEXT_SEND_PSN, remote.our_psn.get())
             .set(qpc::LOG_SRA_MAX, capabilities.log_reads_issued.min(remote.log_reads_served))
             .set(qpc::RETRY_COUNT, RETRIES)
             .set(qpc::RNR_RETRY, RNR_RETRY_FOR_EVER)
             .path(ads::ACK_TIMEOUT, LOG_ACK_TIMEOUT);
-        self.transition(opcode::RTR2RTS_QP, 0)
+        self.transition(opcode::RTR2RTS_QP, 0, &context)
     }
 
     /// The three forward transitions have one layout.
-    pub(super) fn transition(&self, opcode: u16, optional: u32) -> Result<(), Error> {
+    pub(super) fn transition(
+        &self,
+        opcode: u16,
+        optional: u32,
+        context: &Context,
+    ) -> Result<(), Error> {
         let command = Command::new(opcode, rst2init_qp_in::BYTES)
             .with(rst2init_qp_in::QPN, self.number())
             .with(init2rtr_qp_in::OPT_PARAM_MASK, optional)
-            .with_bytes(rst2init_qp_in::QPC, &self.context.0);
+            .with_bytes(rst2init_qp_in::QPC, &context.0);
         self.object.nic.execute(command).map(drop)
     }
 

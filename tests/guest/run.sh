@@ -1,8 +1,8 @@
 #!/usr/bin/env bash
 # Usage: run.sh TAGWIRE [SUITE...]
 #
-# Runs the named suites, or all of them, against that tagwire program. Each gets
-# two fresh emulated NICs and a fresh QEMU guest. docs/testing.md says how to add one.
+# Runs the named suites, or all but survey, against that tagwire program. Each
+# gets two fresh emulated NICs and a fresh QEMU guest. docs/testing.md says how to add one.
 set -euo pipefail
 
 tagwire=$(realpath "$1")
@@ -20,6 +20,12 @@ verdict() { # NAME COMMAND...
 build_c() { # SOURCE [GCC_ARGUMENT...]
     gcc -O2 -Wall -Wextra -Werror -idirafter "$root/usr/include" -o "$programs/$(basename "$1" .c)" "$@" \
         "$libraries"/lib{mlx5,ibverbs}.so -Wl,--allow-shlib-undefined
+}
+
+# Builds an MPI program for the guest, whose Open MPI has the same ABI as the host's.
+build_mpi() { # SOURCE
+    command -v mpicc >/dev/null || { apt-get update && apt-get install -y openmpi-bin libopenmpi-dev; }
+    mpicc -O2 -Wall -Wextra -Werror -o "$programs/$(basename "$1" .c)" "$1"
 }
 
 # Builds one of a package's examples for the guest.
@@ -63,7 +69,8 @@ start_nics() {
     servers=()
     trap 'kill "${servers[@]}"' EXIT
     for nic in 0 1; do
-        "$tagwire" emulate --socket "$run/nic$nic" "${emulator_arguments[@]}" >"$results/nic$nic.log" 2>&1 &
+        TAGWIRE_LOG=$emulator_log "$tagwire" emulate --socket "$run/nic$nic" "${emulator_arguments[@]}" \
+            >"$results/nic$nic.log" 2>&1 &
         servers+=($!)
         for _ in $(seq 600); do [ -S "$run/nic$nic" ] || sleep 0.1; done
     done
@@ -79,7 +86,7 @@ run_suite() {
     mkdir -p "$programs" "$results"
     cp "$tagwire" "$programs/tagwire"
 
-    emulator_arguments=() qemu_arguments=() expected_breaches='^$'
+    emulator_arguments=() emulator_log=${TAGWIRE_LOG:-warn} qemu_arguments=() expected_breaches='^$'
     # shellcheck disable=SC2317 # a suite's host file may replace it
     after_guest() { :; }
     # shellcheck source=/dev/null
@@ -101,7 +108,8 @@ run_suite() {
 }
 
 suites=("${@:2}")
-[ ${#suites[@]} != 0 ] || mapfile -t suites < <(basename -a "$here"/suites/*.sh | cut -d. -f1 | sort -u)
+[ ${#suites[@]} != 0 ] ||
+    mapfile -t suites < <(basename -a "$here"/suites/*.sh | cut -d. -f1 | sort -u | grep -vx survey)
 for suite in "${suites[@]}"; do
     if [ ! -f "$here/suites/$suite.sh" ] && [ ! -f "$here/suites/$suite.host.sh" ]; then
         echo "there is no suite '$suite': see $here/suites" >&2

@@ -18,7 +18,7 @@ use super::{
     parameter, require, unused,
 };
 use crate::nic::Nic;
-use crate::transport::{Inbox, Order, ReceiveQueue, SharedQueue, TagList};
+use crate::transport::{Inbox, Order, ReceiveQueue, SharedQueue, TagList, Tally};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Flavour {
@@ -232,7 +232,10 @@ impl Nic {
         self.transport.set_limit(number, 0);
         if let Some(list) = self.transport.shared_queues.remove(number).and_then(|queue| queue.list)
         {
-            log::info!("XRQ {number:#x} matched {} messages", list.matched);
+            let Tally { matched, stale, removed } = list.tally;
+            log::info!(
+                "XRQ {number:#x}: {matched} matches, {stale} stale appends, {removed} removals"
+            );
         }
         self.offer_spare_pages()
     }

@@ -17,7 +17,7 @@ use std::time::Duration;
 pub(crate) use qp::{Buffers, Inbox, Qp, Settings, State};
 pub(crate) use receive_queue::{Order, ReceiveQueue, SharedQueue};
 pub(crate) use send_queue::{SendQueue, Source};
-pub(crate) use tag_list::TagList;
+pub(crate) use tag_list::{TagList, Tally};
 use tagwire_ring::counter::Psn;
 use tagwire_ring::wqe::{BLOCK, MAX_BYTES};
 

@@ -14,6 +14,15 @@ pub(crate) struct TagEntry {
     mask: u64,
 }
 
+/// What a list has done, for the log.
+#[derive(Debug, Default)]
+pub(crate) struct Tally {
+    pub(crate) matched: u64,
+    /// Entries appended while the host was behind.
+    pub(crate) stale: u64,
+    pub(crate) removed: u64,
+}
+
 #[derive(Debug)]
 pub(crate) struct TagList {
     pub(crate) serves_rendezvous: bool,
@@ -28,8 +37,7 @@ pub(crate) struct TagList {
     pub(crate) delivered: u16,
     /// Those that the host says it has dealt with.
     pub(crate) handled: u16,
-    /// Messages that have matched an entry.
-    pub(crate) matched: u64,
+    pub(crate) tally: Tally,
 }
 
 impl TagList {
@@ -43,7 +51,7 @@ impl TagList {
             next_slot: 0,
             delivered: 0,
             handled: 0,
-            matched: 0,
+            tally: Tally::default(),
         }
     }
 
@@ -75,13 +83,18 @@ impl TagList {
                 let position = self.entries.iter().position(|entry| entry.slot == slot);
                 position
                     .and_then(|position| self.unlist(position))
-                    .inspect(|_| self.release(slot))
+                    .inspect(|_| {
+                        self.release(slot);
+                        self.tally.removed += 1;
+                    })
                     .is_some()
             }
         };
         self.handled = handled.unwrap_or(self.handled);
         if self.handled == self.delivered {
             self.live = self.entries.len();
+        } else if matches!(action, ListAction::Append { .. }) {
+            self.tally.stale += 1;
         }
         Ok(success)
     }
@@ -98,7 +111,7 @@ impl TagList {
         }
         let position =
             self.entries.iter().take(self.live).position(|entry| tag & entry.mask == entry.tag)?;
-        self.matched += 1;
+        self.tally.matched += 1;
         self.unlist(position)
     }
 

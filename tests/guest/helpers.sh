@@ -72,6 +72,16 @@ serve_and_call() { # PORT SERVER... -- CLIENT...
     wait $process && return $status
 }
 
+# Runs rdma-core's tests. The last line counts skips too: `Ran 4 tests OK` if there was none.
+rdma_core_tests() { # ARGUMENT...
+    local output status
+    output=$(cd /opt/rdma-core/tests && timeout 900 python3 run_tests.py "$@" 2>&1)
+    status=$?
+    echo "$output"
+    sed -nE -e 's/^(Ran [0-9]+ tests?) .*/\1/p' -e '/^(OK|FAILED)/p' <<<"$output" | xargs
+    return $status
+}
+
 kernel_complaints() { dmesg | grep -E 'WARNING:|BUG:|Oops|DMAR:.*fault' || echo none; }
 
 ip link set lo up

@@ -151,8 +151,9 @@ pub(crate) fn parse_switch(text: &str) -> Result<bool, SettingError> {
 pub fn log_level() -> Result<log::LevelFilter, SettingError> {
     let parse = |text: &str| match text.to_lowercase().as_str() {
         "warning" => Ok(log::LevelFilter::Warn),
-        name => (name.parse())
-            .map_err(|_| SettingError::new("the log", text, "off, error, warn, info or debug")),
+        name => (name.parse()).map_err(|_| {
+            SettingError::new("the log", text, "off, error, warn, info, debug or trace")
+        }),
     };
     Ok(or_variable(None, "TAGWIRE_LOG", parse)?.unwrap_or(log::LevelFilter::Warn))
 }

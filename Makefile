@@ -1,6 +1,8 @@
 # `run` and `test` need only Rust. The other targets say what else they need.
 
 RELEASE := $(or $(CARGO_TARGET_DIR),target)/release
+BENCH := $(abspath $(RELEASE)/../bench)
+BENCH_CFLAGS := -std=gnu11 -O2 -Wall -Wextra
 SCRIPTS := .ci/run provider/*.sh tests/*.sh tests/guest/*.sh tests/guest/suites/*.sh tests/guest/init
 
 PREFIX ?= /usr/local
@@ -50,14 +52,15 @@ lint:
 	RUSTDOCFLAGS='-D warnings' cargo doc --workspace --no-deps --document-private-items
 	shellcheck $(SCRIPTS)
 
-# Needs Open MPI. On Debian, as root, it is installed if it is missing.
-bench: $(RELEASE)/mpi_probe
-	cargo bench --package tagwire-cli --bench speed -- $(abspath $(RELEASE)) $(SECTIONS)
-
-$(RELEASE)/mpi_probe: tests/mpi/mpi_probe.c
-	command -v mpicc || { apt-get update && apt-get install -y openmpi-bin libopenmpi-dev; }
-	mkdir -p $(@D)
-	mpicc -std=c11 -O2 -Wall -Wextra $< -o $@
+# Needs Open MPI and valgrind. On Debian, as root, they are installed if they are missing.
+# SECTIONS picks some.
+bench:
+	command -v mpicc && command -v valgrind || { apt-get update && apt-get install -y openmpi-bin libopenmpi-dev valgrind; }
+	$(MAKE) install PREFIX=$(BENCH) DESTDIR=
+	mpicc $(BENCH_CFLAGS) tests/mpi/mpi_probe.c -o $(BENCH)/mpi_probe
+	mpicc $(BENCH_CFLAGS) cli/benches/speed/sweep.c -o $(BENCH)/sweep
+	cc $(BENCH_CFLAGS) cli/benches/speed/provider_cost.c -o $(BENCH)/provider_cost -lfabric
+	cargo bench --package tagwire-cli --bench speed -- $(BENCH) $(SECTIONS)
 
 # Needs Debian on x86-64, and root the first time, to build the guest. SUITES picks some.
 guest-test:

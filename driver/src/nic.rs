@@ -92,7 +92,7 @@ impl<D: Device> Nic<D> {
         self.firmware.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn ring(&self, doorbell: usize, value: u64) {
         self.device.write64(self.resources.uar as usize * PAGE + doorbell, value);
     }

@@ -89,10 +89,11 @@ impl Domain {
         self.engine.with(Engine::take_wakers).into_iter().for_each(Waker::wake);
     }
 
-    /// Makes progress, and then looks for something, perhaps in `queue`.
+    /// Makes progress if it `advances`, and then looks for something, perhaps in `queue`.
     #[inline(always)]
     pub(crate) fn poll<R>(
         self: &Arc<Self>,
+        advances: bool,
         queue: Option<u32>,
         look: impl FnOnce(&mut Engine) -> R,
     ) -> R {
@@ -100,10 +101,12 @@ impl Domain {
         let found = self.with(
             #[inline(always)]
             |engine| {
-                let polls = self.polls() + 1;
-                self.polls.store(polls, Ordering::Relaxed);
-                idle = engine.poll(polls, queue);
-                tasks_due = engine.tasks_due();
+                if advances {
+                    let polls = self.polls() + 1;
+                    self.polls.store(polls, Ordering::Relaxed);
+                    idle = engine.poll(polls, queue);
+                    tasks_due = engine.tasks_due();
+                }
                 look(engine)
             },
         );

@@ -129,16 +129,28 @@ impl Selector {
         Self { source: Some(peer), ..self }
     }
 
-    #[inline]
-    pub(crate) fn pattern(&self, max_tag: u64) -> Result<Pattern, Error> {
-        if self.tag & !self.ignore > max_tag {
-            return Err(Error::TagTooWide(self.tag));
-        }
+    #[inline(always)]
+    pub(crate) fn is_within(&self, max_tag: u64) -> bool {
+        self.tag & !self.ignore <= max_tag
+    }
+
+    /// Its pattern, if it [`Selector::is_within`] `max_tag`.
+    #[inline(always)]
+    pub(crate) fn masked(&self, max_tag: u64) -> Pattern {
         let source = self.source.map(|peer| peer.0);
-        Ok(match self.tagged {
+        match self.tagged {
             true => Pattern::new(self.tag, self.ignore | !max_tag, source),
             false => Pattern::untagged(source),
-        })
+        }
+    }
+
+    #[inline]
+    pub(crate) fn pattern(&self, max_tag: u64) -> Result<Pattern, Error> {
+        if self.is_within(max_tag) {
+            Ok(self.masked(max_tag))
+        } else {
+            Err(Error::TagTooWide(self.tag))
+        }
     }
 }
 

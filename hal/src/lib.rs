@@ -5,7 +5,9 @@
 
 pub mod barrier;
 mod dma;
+mod dma_ring;
 mod error;
+mod fifo;
 mod hand_over;
 mod iova;
 mod lock;
@@ -18,7 +20,9 @@ use std::ptr::NonNull;
 use std::time::Duration;
 
 pub use dma::{DmaBuffer, Mapping};
+pub use dma_ring::DmaRing;
 pub use error::{Error, remedy};
+pub use fifo::Fifo;
 pub use iova::IovaSpace;
 pub use lock::BiasedLock;
 pub use memory::{Pages, Span};

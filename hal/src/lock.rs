@@ -9,6 +9,7 @@
 #![allow(unsafe_code)]
 
 use std::cell::UnsafeCell;
+use std::mem::ManuallyDrop;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering, compiler_fence};
 use std::sync::{LazyLock, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
@@ -27,12 +28,19 @@ static CAN_BIAS: LazyLock<bool> =
     LazyLock::new(|| membarrier(MembarrierCommand::RegisterPrivateExpedited).is_ok());
 
 /// A number that no other live thread has, with room for a seat in its low bits.
+///
+/// It comes from the thread pointer: in a shared library, a thread-local costs a call.
 #[inline(always)]
 fn this_thread() -> usize {
-    #[repr(align(16))]
-    struct Mark(#[expect(dead_code, reason = "only its address matters")] u8);
-    thread_local!(static MARK: Mark = const { Mark(0) });
-    MARK.with(|mark| std::ptr::from_ref(mark).addr())
+    let pointer: usize;
+    // SAFETY: this only reads the thread pointer, where the platform's ABI keeps it.
+    unsafe {
+        #[cfg(target_arch = "x86_64")]
+        std::arch::asm!("mov {}, fs:0", out(reg) pointer, options(pure, readonly, nostack));
+        #[cfg(target_arch = "aarch64")]
+        std::arch::asm!("mrs {}, tpidr_el0", out(reg) pointer, options(pure, nomem, nostack));
+    }
+    pointer * SEATS
 }
 
 #[derive(Default)]
@@ -55,13 +63,22 @@ pub struct BiasedLock<T> {
 // SAFETY: `with` gives the value to one thread at a time.
 unsafe impl<T: Send> Sync for BiasedLock<T> {}
 
-/// Runs a closure when it is dropped, as it is on a panic too.
-struct Finally<F: FnMut()>(F);
+/// A thread's stay inside the lock.
+enum Turn<'a> {
+    Favourite(&'a AtomicBool),
+    Guest(MutexGuard<'a, Lobby>),
+}
 
-impl<F: FnMut()> Drop for Finally<F> {
+/// Ends a turn whose action has panicked.
+struct Poison<'a, T>(&'a BiasedLock<T>, Option<Turn<'a>>);
+
+impl<T> Drop for Poison<'_, T> {
     #[inline(always)]
     fn drop(&mut self) {
-        self.0();
+        if let Some(turn) = self.1.take() {
+            self.0.poisoned.store(true, Ordering::Relaxed);
+            self.0.leave(turn);
+        }
     }
 }
 
@@ -83,39 +100,35 @@ impl<T> BiasedLock<T> {
     /// Runs `action` on the value, alone. Calling this from within `action` deadlocks.
     #[inline(always)]
     pub fn with<R>(&self, action: impl FnOnce(&mut T) -> R) -> R {
-        let Some(inside) = self.enter_as_favourite() else { return self.with_lobby(action) };
-        let _leave = Finally(|| inside.store(false, Ordering::Release));
-        // SAFETY: this thread has set its flag and then seen that it is the
-        // favourite, so any other will wait until the flag is clear.
-        unsafe { self.run(action) }
+        let turn = match self.enter_as_favourite() {
+            Some(seat) => Turn::Favourite(seat),
+            None => Turn::Guest(self.enter_by_lobby()),
+        };
+        let mut poison = Poison(self, Some(turn));
+        // SAFETY: a favourite has set its flag and then seen that it still is one, so any other
+        // will wait until the flag is clear. A guest holds the lobby, and the favourite has left.
+        let value = unsafe { &mut *self.value.get() };
+        // With nothing to drop on a panic, the result can stay in registers.
+        let result = ManuallyDrop::new(action(value));
+        if let Some(turn) = poison.1.take() {
+            self.leave(turn);
+        }
+        ManuallyDrop::into_inner(result)
     }
 
-    #[cold]
-    #[inline(never)]
-    fn with_lobby<R>(&self, action: impl FnOnce(&mut T) -> R) -> R {
-        let mut lobby = self.enter_by_lobby();
-        // SAFETY: this thread holds the lobby, and the last favourite has left.
-        let result = unsafe { self.run(action) };
-        self.reward(&mut lobby);
-        result
-    }
-
-    /// # Safety
-    /// No other thread is inside, or enters before this returns.
     #[inline(always)]
-    unsafe fn run<R>(&self, action: impl FnOnce(&mut T) -> R) -> R {
-        let poison = Finally(|| self.poisoned.store(true, Ordering::Relaxed));
-        // SAFETY: the caller is alone with the value.
-        let result = action(unsafe { &mut *self.value.get() });
-        std::mem::forget(poison);
-        result
+    fn leave(&self, turn: Turn<'_>) {
+        match turn {
+            Turn::Favourite(seat) => seat.store(false, Ordering::Release),
+            Turn::Guest(lobby) => self.reward(lobby),
+        }
     }
 
     #[inline(always)]
     fn enter_as_favourite(&self) -> Option<&AtomicBool> {
         let favourite = self.favourite.load(Ordering::Relaxed);
-        let seat = &self.inside[favourite % SEATS];
-        if favourite & !(SEATS - 1) != this_thread() || seat.load(Ordering::Relaxed) {
+        let seat = self.inside.get(favourite ^ this_thread())?;
+        if seat.load(Ordering::Relaxed) {
             return None;
         }
         seat.store(true, Ordering::Relaxed);
@@ -128,6 +141,7 @@ impl<T> BiasedLock<T> {
     }
 
     #[cold]
+    #[inline(never)]
     fn enter_by_lobby(&self) -> MutexGuard<'_, Lobby> {
         let lobby = self.lobby.lock().unwrap_or_else(PoisonError::into_inner);
         let favourite = self.favourite.swap(NOBODY, Ordering::SeqCst);
@@ -144,7 +158,8 @@ impl<T> BiasedLock<T> {
 
     /// Counts a turn that is ending, and makes its thread the favourite if it has earned that.
     #[cold]
-    fn reward(&self, lobby: &mut Lobby) {
+    #[inline(never)]
+    fn reward(&self, mut lobby: MutexGuard<'_, Lobby>) {
         let thread = this_thread();
         lobby.streak = if lobby.last == thread { lobby.streak.saturating_add(1) } else { 0 };
         lobby.last = thread;

@@ -4,6 +4,7 @@
 
 #![allow(unsafe_code)]
 
+use std::arch::asm;
 use std::io;
 use std::marker::PhantomData;
 use std::os::fd::AsFd;
@@ -143,6 +144,33 @@ impl Span<'_> {
         )
     }
 
+    /// Starts to fetch the cache line at `offset`, to be read or to be `written`.
+    #[inline(always)]
+    pub fn prefetch(self, offset: usize, written: bool) {
+        let line = self.part(offset, 1).start.as_ptr();
+        // SAFETY: a prefetch changes no register and no memory.
+        unsafe {
+            #[cfg(target_arch = "x86_64")]
+            match written {
+                true => {
+                    asm!("prefetchw [{}]", in(reg) line, options(nostack, readonly, preserves_flags))
+                }
+                false => {
+                    asm!("prefetcht0 [{}]", in(reg) line, options(nostack, readonly, preserves_flags))
+                }
+            }
+            #[cfg(target_arch = "aarch64")]
+            match written {
+                true => {
+                    asm!("prfm pstl1keep, [{}]", in(reg) line, options(nostack, readonly, preserves_flags))
+                }
+                false => {
+                    asm!("prfm pldl1keep, [{}]", in(reg) line, options(nostack, readonly, preserves_flags))
+                }
+            }
+        }
+    }
+
     /// Copies out payload.
     #[inline(always)]
     pub fn read(self, offset: usize, bytes: &mut [u8]) {
@@ -177,14 +205,22 @@ impl Span<'_> {
 unsafe fn copy(from: *const u8, to: *mut u8, len: usize) {
     // SAFETY: every word lies within the `len` bytes, and all are read before any is written.
     unsafe {
-        if !(WORD..=4 * WORD).contains(&len) {
-            return ptr::copy(from, to, len);
-        }
-        let last = len - WORD;
-        let offsets = [0, last.min(WORD), last.min(2 * WORD), last];
-        let words = offsets.map(|offset| from.add(offset).cast::<u64>().read_unaligned());
-        for (offset, word) in offsets.into_iter().zip(words) {
-            to.add(offset).cast::<u64>().write_unaligned(word);
+        // Reads two words, and gives the step that writes them.
+        let fetch = |offsets: [usize; 2]| {
+            let words = offsets.map(|offset| from.add(offset).cast::<u64>().read_unaligned());
+            move || {
+                to.add(offsets[0]).cast::<u64>().write_unaligned(words[0]);
+                to.add(offsets[1]).cast::<u64>().write_unaligned(words[1]);
+            }
+        };
+        match len.wrapping_sub(WORD) {
+            last @ 0..=WORD => fetch([0, last])(),
+            last @ 0..=24 => {
+                let (front, back) = (fetch([0, WORD]), fetch([last - WORD, last]));
+                front();
+                back();
+            }
+            _ => ptr::copy(from, to, len),
         }
     }
 }

@@ -16,6 +16,7 @@ mod pattern;
 mod posted;
 mod slots;
 mod unexpected;
+mod young;
 
 pub use matcher::{Arrival, Cancel, Declines, ListOp, Matcher, Offloader, OutOfStep};
 pub use pattern::{Label, Pattern};

@@ -83,8 +83,8 @@ pub struct OutOfStep;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum Place {
-    Nowhere,
-    Software,
+    /// In software for good, or not posted.
+    Elsewhere,
     /// In software, until it can move up.
     Candidate,
     Nic(u16),
@@ -152,7 +152,7 @@ impl<M> Matcher<M> {
     }
 
     /// The oldest receive in software that fits, which stays posted.
-    pub fn oldest_in_software(&self, label: Label) -> Option<u32> {
+    pub fn oldest_in_software(&mut self, label: Label) -> Option<u32> {
         self.in_software.find(label)
     }
 
@@ -160,6 +160,16 @@ impl<M> Matcher<M> {
     #[inline]
     pub fn peek(&mut self, pattern: &Pattern) -> Option<(Label, &M)> {
         self.unexpected.peek(pattern)
+    }
+
+    /// Whether a waiting message fits.
+    #[inline(always)]
+    pub fn has_message_for(&mut self, pattern: Pattern) -> bool {
+        #[inline(never)]
+        fn search<M>(unexpected: &mut Unexpected<M>, pattern: &Pattern) -> bool {
+            unexpected.peek(pattern).is_some()
+        }
+        self.waiting() > 0 && search(&mut self.unexpected, &{ pattern })
     }
 
     /// Takes the oldest waiting message that fits.
@@ -170,7 +180,7 @@ impl<M> Matcher<M> {
 
     /// Posts a receive for which [`Matcher::take`] has just found nothing.
     /// If `offload`, it goes to the NIC as soon as it can.
-    #[inline]
+    #[inline(always)]
     pub fn post(
         &mut self,
         receive: u32,
@@ -178,13 +188,16 @@ impl<M> Matcher<M> {
         offload: bool,
         nic: &mut impl Offloader,
     ) {
-        if self.places.len() <= receive as usize {
-            self.places.resize(receive as usize + 1, Place::Nowhere);
-        }
         self.in_software.push(receive, pattern);
-        self.places[receive as usize] = Place::Software;
-        if !offload {
-            return;
+        if offload {
+            self.offload(receive, nic);
+        }
+    }
+
+    #[inline(never)]
+    fn offload(&mut self, receive: u32, nic: &mut impl Offloader) {
+        if self.places.len() <= receive as usize {
+            self.places.resize(receive as usize + 1, Place::Elsewhere);
         }
         if !self.slots.has_room() {
             self.declines.list_full += 1;
@@ -198,12 +211,12 @@ impl<M> Matcher<M> {
     }
 
     /// Rule 1.
-    fn is_shadowed(&self, receive: u32) -> bool {
+    fn is_shadowed(&mut self, receive: u32) -> bool {
         self.in_software.is_shadowed(receive)
     }
 
     fn append(&mut self, receive: u32, nic: &mut impl Offloader) {
-        let (pattern, slot) = (*self.in_software.pattern(receive), self.slots.upcoming());
+        let (pattern, slot) = (self.in_software.pattern(receive), self.slots.upcoming());
         let Some(entry) = nic.prepare(receive, &pattern, slot) else { return };
         self.in_software.remove(receive);
         self.in_nic.push(slot.into(), pattern);
@@ -219,7 +232,7 @@ impl<M> Matcher<M> {
 
     /// Matches a message that the NIC did not, or queues what `keep` makes of it.
     /// It is `counted` if the NIC delivered it as unexpected.
-    #[inline]
+    #[inline(always)]
     pub fn arrive<T>(
         &mut self,
         label: Label,
@@ -230,18 +243,29 @@ impl<M> Matcher<M> {
     ) -> Arrival<T> {
         // Rule 2 holds because the next operation, if any, is this message's removal.
         self.handled = self.handled.wrapping_add(counted.into());
+        let all_in_software = self.in_nic.is_empty() && self.candidates.len() == 0;
+        let next = if all_in_software { self.in_software.take_next(label) } else { None };
+        if let Some(receive) = next.or_else(|| self.take_receive(label, nic)) {
+            return Arrival::Matched(receive, message);
+        }
+        self.queue(label, message, keep);
+        Arrival::Queued
+    }
+
+    #[inline(never)]
+    fn take_receive(&mut self, label: Label, nic: &mut impl Offloader) -> Option<u32> {
         // By rule 1, a receive in the NIC is older than any in software that fits too.
         if let Some(slot) = self.in_nic.find(label) {
             // The NIC passed this entry over, so it will not use it before the removal.
             let receive = self.remove_from_nic(slot as u16, nic).receive.take();
-            return Arrival::Matched(receive.expect("a listed slot has a receive"), message);
+            return Some(receive.expect("a listed slot has a receive"));
         }
-        if let Some(receive) = self.in_software.find(label) {
-            self.remove_from_software(receive);
-            return Arrival::Matched(receive, message);
-        }
+        self.in_software.take(label).inspect(|&receive| self.end_candidacy(receive))
+    }
+
+    #[inline(never)]
+    fn queue<T>(&mut self, label: Label, message: T, keep: impl FnOnce(T) -> M) {
         self.unexpected.push(label, keep(message));
-        Arrival::Queued
     }
 
     /// Takes note of a message that the NIC counted as unexpected, and that is thrown away.
@@ -249,11 +273,10 @@ impl<M> Matcher<M> {
         self.handled = self.handled.wrapping_add(1);
     }
 
-    #[inline(always)]
-    fn remove_from_software(&mut self, receive: u32) {
-        self.in_software.remove(receive);
-        if std::mem::replace(&mut self.places[receive as usize], Place::Nowhere) == Place::Candidate
-        {
+    #[inline]
+    fn end_candidacy(&mut self, receive: u32) {
+        if let Some(place @ Place::Candidate) = self.places.get_mut(receive as usize) {
+            *place = Place::Elsewhere;
             self.candidates.remove(receive);
         }
     }
@@ -265,24 +288,19 @@ impl<M> Matcher<M> {
         let state = self.slots.get_mut(slot).expect("a listed slot exists");
         state.removing = true;
         if let Some(receive) = state.receive {
-            self.places[receive as usize] = Place::Nowhere;
+            self.places[receive as usize] = Place::Elsewhere;
         }
         state
     }
 
     /// Tries to withdraw a receive.
     pub fn cancel(&mut self, receive: u32, nic: &mut impl Offloader) -> Cancel {
-        match self.places.get(receive as usize) {
-            None | Some(Place::Nowhere) => Cancel::TooLate,
-            Some(Place::Software | Place::Candidate) => {
-                self.remove_from_software(receive);
-                Cancel::Done
-            }
-            Some(&Place::Nic(slot)) => {
-                self.remove_from_nic(slot, nic);
-                Cancel::Pending
-            }
+        if let Some(&Place::Nic(slot)) = self.places.get(receive as usize) {
+            self.remove_from_nic(slot, nic);
+            return Cancel::Pending;
         }
+        self.end_candidacy(receive);
+        if self.in_software.remove(receive) { Cancel::Done } else { Cancel::TooLate }
     }
 
     /// The NIC has matched the entry in `slot`. Gives its receive, which keeps
@@ -293,7 +311,7 @@ impl<M> Matcher<M> {
         state.matched = true;
         if !state.removing {
             self.in_nic.remove(slot.into());
-            self.places[receive as usize] = Place::Nowhere;
+            self.places[receive as usize] = Place::Elsewhere;
         }
         Ok(receive)
     }
@@ -344,7 +362,7 @@ impl<M> Matcher<M> {
             self.move_up(nic);
         }
         let unreported = self.handled.wrapping_sub(self.reported);
-        let limit = if self.in_nic.len() > 0 { 1 } else { MAX_UNREPORTED };
+        let limit = if self.in_nic.is_empty() { MAX_UNREPORTED } else { 1 };
         if unreported >= limit && !self.syncing {
             self.syncing = true;
             self.submit(ListOp::Sync, nic);
@@ -357,8 +375,7 @@ impl<M> Matcher<M> {
             && let Some(receive) = self.candidates.first()
             && !self.is_shadowed(receive)
         {
-            self.candidates.remove(receive);
-            self.places[receive as usize] = Place::Software;
+            self.end_candidacy(receive);
             self.append(receive, nic);
         }
     }

@@ -1,18 +1,18 @@
 //! The queue of posted receives.
 //!
-//! The newest few are a plain list, so that a short queue, or a short-lived
-//! receive behind a long one, hashes nothing on its way in and out. Older ones
-//! go into a hash index for their mask, and posting numbers pick the oldest
-//! among the indexes.
+//! The newest are a plain list. So a short queue hashes nothing, nor does a long
+//! one whose messages come in order. Those that a search has to pass over go into
+//! a hash index for their mask, and posting numbers pick the oldest among the indexes.
 
 use foldhash::HashMap;
 use slab::Slab;
 
 use crate::chain::{Buckets, Chain, Links};
+use crate::young::{Entry, Young};
 use crate::{Label, Pattern};
 
-/// How many receives stay unindexed.
-const YOUNG: usize = 8;
+/// How many receives a search compares one by one.
+const SHORT: usize = 8;
 /// How many of the oldest receives an overlap check compares one by one.
 const EXACT_OVERLAPS: usize = 16;
 /// How many emptied classes keep their tables for the next burst.
@@ -24,6 +24,12 @@ struct Receive {
     pattern: Pattern,
     number: u64,
     class: u32,
+}
+
+#[derive(Clone, Copy)]
+enum Found {
+    Indexed(u32),
+    Young { position: usize, id: u32 },
 }
 
 /// The indexed receives that have one mask.
@@ -43,7 +49,8 @@ struct Class {
 pub(crate) struct Posted {
     receives: Vec<Receive>,
     posts: u64,
-    young: Chain,
+    /// All of these are newer than any that is indexed.
+    young: Young,
     old: Chain,
     bucket_links: Links,
     classes: Slab<Class>,
@@ -59,38 +66,30 @@ impl Posted {
         self.old.len() + self.young.len()
     }
 
-    /// All receives, oldest first.
-    #[inline]
-    pub(crate) fn iter(&self) -> impl Iterator<Item = u32> {
-        self.old.iter().chain(self.young.iter())
+    #[inline(always)]
+    pub(crate) fn is_empty(&self) -> bool {
+        self.old.len() == 0 && self.young.first().is_none()
     }
 
-    #[inline]
-    pub(crate) fn pattern(&self, id: u32) -> &Pattern {
-        &self.receives[id as usize].pattern
-    }
-
-    #[inline]
+    #[inline(always)]
     pub(crate) fn push(&mut self, id: u32, pattern: Pattern) {
-        self.posts += 1;
-        let receive = Receive { pattern, number: self.posts, class: UNINDEXED };
-        match self.receives.get_mut(id as usize) {
-            Some(place) => *place = receive,
-            None => self.receives.resize(id as usize + 1, receive),
+        if self.young.is_full() {
+            self.index_oldest();
         }
-        self.young.push(id);
-        if self.young.len() > YOUNG
-            && let Some(oldest) = self.young.first()
-        {
-            self.index(oldest);
+        self.young.push(Entry { pattern, id });
+    }
+
+    fn index_all_but(&mut self, newest: usize) {
+        while self.young.len() > newest {
+            self.index_oldest();
         }
     }
 
     #[inline(never)]
-    fn index(&mut self, id: u32) {
-        self.young.remove(id);
+    fn index_oldest(&mut self) {
+        let (Entry { pattern, id }, number) = (self.young.remove(0), self.posts);
+        self.posts += 1;
         self.old.push(id);
-        let Receive { pattern, number, .. } = self.receives[id as usize];
         let key = *self.class_of_mask.entry(pattern.mask).or_insert_with(|| {
             let buckets = self.spare_tables.pop().unwrap_or_default();
             let class =
@@ -99,24 +98,49 @@ impl Posted {
             self.class_order.push(key);
             key
         });
-        self.receives[id as usize].class = key;
+        if self.receives.len() <= id as usize {
+            self.receives.resize(id as usize + 1, Receive { pattern, number, class: UNINDEXED });
+        }
+        self.receives[id as usize] = Receive { pattern, number, class: key };
         let class = &mut self.classes[key as usize];
         class.members += 1;
         class.hull = class.hull.widened(&pattern);
         class.buckets.push(&mut self.bucket_links, id, key_of(&self.receives));
     }
 
-    /// Takes out `id`, which must be posted.
+    fn locate(&mut self, id: u32) -> Option<(Found, Pattern)> {
+        self.index_all_but(SHORT);
+        if let Some(receive) = self.receives.get(id as usize).filter(|it| it.class != UNINDEXED) {
+            return Some((Found::Indexed(id), receive.pattern));
+        }
+        let (position, entry) = self.young.iter().enumerate().find(|(_, entry)| entry.id == id)?;
+        Some((Found::Young { position, id }, entry.pattern))
+    }
+
+    /// The pattern of `id`, which must be posted.
+    pub(crate) fn pattern(&mut self, id: u32) -> Pattern {
+        self.locate(id).expect("the receive is posted").1
+    }
+
+    /// Takes out `id`, and says whether it was posted.
+    pub(crate) fn remove(&mut self, id: u32) -> bool {
+        self.locate(id).map(|(found, _)| self.remove_found(found)).is_some()
+    }
+
     #[inline(always)]
-    pub(crate) fn remove(&mut self, id: u32) {
-        match self.receives[id as usize].class {
-            UNINDEXED => self.young.remove(id),
-            class => self.unindex(id, class),
+    fn remove_found(&mut self, found: Found) -> u32 {
+        match found {
+            Found::Young { position, .. } => self.young.remove(position).id,
+            Found::Indexed(id) => {
+                self.unindex(id);
+                id
+            }
         }
     }
 
     #[inline(never)]
-    fn unindex(&mut self, id: u32, key: u32) {
+    fn unindex(&mut self, id: u32) {
+        let key = std::mem::replace(&mut self.receives[id as usize].class, UNINDEXED);
         self.old.remove(id);
         let class = &mut self.classes[key as usize];
         class.buckets.remove(&mut self.bucket_links, id, key_of(&self.receives));
@@ -131,19 +155,53 @@ impl Posted {
         }
     }
 
-    /// The oldest receive that fits `label`.
+    /// Takes the oldest receive of all, if it fits `label` and is not indexed.
     #[inline(always)]
-    pub(crate) fn find(&self, label: Label) -> Option<u32> {
-        let old = match self.old.first() {
-            Some(oldest) if self.pattern(oldest).fits(label) => Some(oldest),
-            Some(_) => self.find_indexed(label),
-            None => None,
-        };
-        old.or_else(|| self.young.iter().find(|&id| self.pattern(id).fits(label)))
+    pub(crate) fn take_next(&mut self, label: Label) -> Option<u32> {
+        let fits = self.old.len() == 0 && self.young.first()?.pattern.fits(label);
+        fits.then(|| self.young.remove(0).id)
+    }
+
+    /// Takes the oldest receive that fits `label`.
+    #[inline]
+    pub(crate) fn take(&mut self, label: Label) -> Option<u32> {
+        self.search(label).map(|found| self.remove_found(found))
+    }
+
+    /// The oldest receive that fits `label`.
+    pub(crate) fn find(&mut self, label: Label) -> Option<u32> {
+        self.search(label).map(|(Found::Indexed(id) | Found::Young { id, .. })| id)
+    }
+
+    #[inline(always)]
+    fn search(&mut self, label: Label) -> Option<Found> {
+        if let Some(id) = self.find_indexed(label) {
+            return Some(Found::Indexed(id));
+        }
+        let reach = if self.len() <= SHORT { SHORT } else { 1 };
+        let fits = |(_, entry): &(usize, &Entry)| entry.pattern.fits(label);
+        if let Some((position, entry)) = self.young.iter().take(reach).enumerate().find(fits) {
+            return Some(Found::Young { position, id: entry.id });
+        }
+        if self.young.len() <= reach {
+            return None;
+        }
+        self.index_all_but(0);
+        self.find_indexed(label).map(Found::Indexed)
+    }
+
+    #[inline(always)]
+    fn find_indexed(&self, label: Label) -> Option<u32> {
+        let oldest = self.old.first()?;
+        if self.receives[oldest as usize].pattern.fits(label) {
+            Some(oldest)
+        } else {
+            self.look_up(label)
+        }
     }
 
     #[inline(never)]
-    fn find_indexed(&self, label: Label) -> Option<u32> {
+    fn look_up(&self, label: Label) -> Option<u32> {
         let (mut best, mut best_number) = (None, u64::MAX);
         for class in self.classes_in_order() {
             if class.since > best_number {
@@ -162,12 +220,20 @@ impl Posted {
     /// Whether an older receive could take a message meant for `id`.
     ///
     /// It may say yes wrongly, but only behind many receives with a narrower mask.
-    pub(crate) fn is_shadowed(&self, id: u32) -> bool {
-        let Receive { pattern, number, .. } = self.receives[id as usize];
-        let shadows = |other: u32| {
-            self.receives[other as usize].number < number && self.pattern(other).overlaps(&pattern)
+    pub(crate) fn is_shadowed(&mut self, id: u32) -> bool {
+        let (found, pattern) = self.locate(id).expect("the receive is posted");
+        let (number, older_young) = match found {
+            Found::Indexed(_) => (self.receives[id as usize].number, 0),
+            Found::Young { position, .. } => (u64::MAX, position),
         };
-        for other in self.iter().take(EXACT_OVERLAPS) {
+        if self.young.iter().take(older_young).any(|other| other.pattern.overlaps(&pattern)) {
+            return true;
+        }
+        let shadows = |other: u32| {
+            let other = &self.receives[other as usize];
+            other.number < number && other.pattern.overlaps(&pattern)
+        };
+        for other in self.old.iter().take(EXACT_OVERLAPS) {
             if other == id || shadows(other) {
                 return other != id;
             }
@@ -178,8 +244,8 @@ impl Posted {
                 || class.buckets.first(pattern.value.and(class.mask), key_of(&self.receives));
             class.hull.overlaps(&pattern) && (!one_bucket || bucket().is_some_and(shadows))
         };
-        self.young.iter().any(shadows)
-            || self.classes_in_order().take_while(|class| class.since < number).any(class_shadows)
+        self.old.len() > EXACT_OVERLAPS
+            && self.classes_in_order().take_while(|class| class.since < number).any(class_shadows)
     }
 
     fn classes_in_order(&self) -> impl Iterator<Item = &Class> {

@@ -68,11 +68,12 @@ fn work_request(bytes: &[u8], service: Service) -> Option<()> {
 }
 
 fn short_send(bytes: &[u8]) -> Option<()> {
-    let ShortSend { heading, signalled, bytes: data } = ShortSend::parse(bytes.first_chunk()?)?;
+    let ShortSend { heading, signalled, immediate, bytes: data } =
+        ShortSend::parse(bytes.first_chunk()?)?;
     let wqe = Wqe::parse(bytes, Service::Connected).expect("a short send is a work request");
     assert_eq!(
         (wqe.heading, wqe.request),
-        (heading, Request { operation: Operation::Send(None), signalled, fenced: false })
+        (heading, Request { operation: Operation::Send(immediate), signalled, fenced: false })
     );
     assert!(wqe.pieces.eq([Piece::Inline(data)]));
     Some(())

@@ -79,18 +79,18 @@ fn pass_messages(part: &str, window: usize) -> Result<u64> {
         };
         step("receive", &mut || {
             while let Some(buffer) = empty.pop() {
-                assert!(receiver.receive(Selector::tag(7).from(from), buffer, 0).is_ok());
+                receiver.receive(Selector::tag(7).from(from), buffer, 0).unwrap();
             }
         });
         if part == "send" {
             step("send", &mut || {
                 while let Some(buffer) = full.pop() {
-                    assert!(sender.send(to, 7, buffer, 0).is_ok());
+                    sender.send(to, 7, buffer, 0).unwrap();
                 }
             });
         } else {
             step("inject", &mut || {
-                full.iter().for_each(|bytes| assert!(sender.inject(to, 7, bytes).is_ok()));
+                full.iter().for_each(|bytes| sender.inject(to, 7, bytes).unwrap());
             });
         }
         step("receive", &mut || (0..window).for_each(|_| empty.push(next(&receiver).buffer)));

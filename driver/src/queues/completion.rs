@@ -1,27 +1,29 @@
 //! Completion queues.
 
+use std::mem::offset_of;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering};
 
-use tagwire_hal::{Device, DmaBuffer};
+use tagwire_hal::{Device, DmaRing, Span, barrier};
 use tagwire_ring::Field;
 use tagwire_ring::codes::{doorbell, opcode};
 use tagwire_ring::counter::EntryCounter;
 use tagwire_ring::cqe::{Ownership, RawCqe};
 use tagwire_ring::ifc::{cqc, create_cq_in};
 use tagwire_ring::registers::CqDoorbell;
+use zerocopy::{FromZeros, IntoBytes};
 
-use super::RECORD;
 use crate::firmware::Command;
 use crate::object::{Kind, Object};
 use crate::{Error, Nic};
 
 const ENTRY: usize = size_of::<RawCqe>();
+const LAST_WORD: usize = ENTRY - 8;
 
 /// Where the NIC reports finished work. Drop it after the queues that use it.
 pub struct CompletionQueue<D: Device> {
     object: Object<D>,
-    memory: DmaBuffer<D>,
+    memory: DmaRing<D, ENTRY>,
     entries: u32,
     consumed: EntryCounter,
     events: Arc<AtomicU32>,
@@ -34,23 +36,22 @@ impl<D: Device> CompletionQueue<D> {
     pub fn new(nic: &Arc<Nic<D>>, entries: usize) -> Result<Self, Error> {
         let entries = (entries as u64 + 1).next_power_of_two();
         Error::unless_within("a completion queue", entries, nic.capabilities().max_completions)?;
-        let len = entries as usize * ENTRY;
-        let memory = DmaBuffer::new(nic.device(), len + RECORD)?;
+        let entries = entries as u32;
+        let memory = DmaRing::new(nic.device(), 0, entries)?;
         let empty = u64::from(Ownership::EMPTY.into_bits()).to_be_bytes();
-        (ENTRY..=len).step_by(ENTRY).for_each(|end| memory.span().store(end - empty.len(), &empty));
+        (0..entries).for_each(|index| memory.entry(index).store(LAST_WORD, &empty));
 
         let context = |field: Field| field.within(create_cq_in::CQ_CONTEXT);
         let command = Command::new(opcode::CREATE_CQ, create_cq_in::BYTES)
             .with(context(cqc::LOG_CQ_SIZE), entries.ilog2())
             .with(context(cqc::UAR_PAGE), nic.resources.uar)
             .with(context(cqc::C_EQN_OR_APU_ELEMENT), nic.resources.event_queue)
-            .with(context(cqc::DBR_ADDR), memory.iova() + len as u64)
-            .with_ring(create_cq_in::PAS, &memory, len);
+            .with(context(cqc::DBR_ADDR), memory.record_iova())
+            .with_ring(create_cq_in::PAS, memory.memory(), memory.size());
         let object = Object::create(nic, &Kind::CQ, command)?;
         let events = Arc::default();
         nic.firmware().notices.completion_events.insert(object.number, Arc::clone(&events));
-        let (entries, consumed) =
-            (entries as u32, EntryCounter::new(nic.device().counter_origin()));
+        let consumed = EntryCounter::new(nic.device().counter_origin());
         Ok(Self { object, memory, entries, consumed, events, armed_at: None })
     }
 
@@ -60,21 +61,38 @@ impl<D: Device> CompletionQueue<D> {
     }
 
     /// Whether [`CompletionQueue::poll`] would find something.
-    #[inline]
+    #[inline(always)]
     pub fn is_ready(&self) -> bool {
-        self.hands_over(self.memory.span().load(self.offset() + ENTRY - 8))
+        self.hands_over(self.next().load(LAST_WORD))
     }
 
     /// Takes a private copy of the next entry, for [`tagwire_ring::cqe::Cqe::parse`].
-    #[inline(always)]
     pub fn poll(&mut self) -> Option<RawCqe> {
-        let span = self.memory.span();
-        let raw = span.acquire(self.offset(), |last| self.hands_over(last))?;
+        let raw = self.next().acquire(0, |last| self.hands_over(last))?;
+        self.pass();
+        Some(raw)
+    }
+
+    /// Copies only what [`RawCqe::as_sent`] and [`RawCqe::as_received`] need of the next
+    /// entry, and its origin. The entry stays until [`Self::pass`] or [`Self::poll`].
+    #[inline(always)]
+    pub fn glance(&self) -> Option<RawCqe> {
+        let (entry, mut raw) = (self.next(), RawCqe::new_zeroed());
+        let last = Some(entry.load(LAST_WORD)).filter(|&last| self.hands_over(last))?;
+        barrier::from_device();
+        let middle = offset_of!(RawCqe, user_index)..offset_of!(RawCqe, timestamp);
+        entry.load_into(middle.start, &mut raw.as_mut_bytes()[middle]);
+        raw.as_mut_bytes()[LAST_WORD..].copy_from_slice(&last);
+        Some(raw)
+    }
+
+    /// Moves past the entry that [`Self::glance`] has found.
+    #[inline(always)]
+    pub fn pass(&mut self) {
         self.consumed = self.consumed.plus(1);
         // The entry is read before the NIC may write over it.
-        tagwire_hal::barrier::from_device();
-        span.store_be32(self.record(doorbell::CQ_SET_CI), self.consumed.get());
-        Some(raw)
+        barrier::from_device();
+        self.memory.record().store_be32(4 * doorbell::CQ_SET_CI, self.consumed.get());
     }
 
     /// Asks for an interrupt as soon as there is an entry that has not been polled.
@@ -88,7 +106,7 @@ impl<D: Device> CompletionQueue<D> {
             .with_consumed(self.consumed.get())
             .with_cqn(self.object.number)
             .into_bits();
-        self.memory.span().store_be32(self.record(doorbell::CQ_ARM_DB), (request >> 32) as u32);
+        self.memory.record().store_be32(4 * doorbell::CQ_ARM_DB, (request >> 32) as u32);
         self.object.nic.ring(doorbell::CQ_DOORBELL, request);
     }
 
@@ -105,14 +123,9 @@ impl<D: Device> CompletionQueue<D> {
         Ownership::from_bits(last_word[7]).is_ready(self.consumed.owner(self.entries))
     }
 
-    #[inline]
-    fn offset(&self) -> usize {
-        self.consumed.index(self.entries) * ENTRY
-    }
-
-    #[inline]
-    fn record(&self, word: usize) -> usize {
-        self.entries as usize * ENTRY + 4 * word
+    #[inline(always)]
+    fn next(&self) -> Span<'_> {
+        self.memory.entry(self.consumed.get())
     }
 }
 

@@ -38,7 +38,7 @@ impl<D: Device> DatagramQueue<D> {
         let mut pair = QueuePair::create(cq, context, BUFFERS as usize * SEGMENT, SEND_BLOCKS)?;
         for index in 0..BUFFERS as usize {
             let iova = buffers.iova() + (index * BUFFER_LEN) as u64;
-            pair.memory.span().store(index * SEGMENT, &cq.nic().segment(iova, BUFFER_LEN));
+            pair.memory.memory().span().store(index * SEGMENT, &cq.nic().segment(iova, BUFFER_LEN));
         }
         pair.common.set(qpc::MTU, qp::MTU_4K_BYTES).set(qpc::LOG_MSG_MAX, LOG_MAX_LEN);
         let record = pair.memory.iova() + pair.send.end() as u64;
@@ -112,7 +112,9 @@ impl<D: Device> DatagramQueue<D> {
     /// The ring never changes, so posting is only counting.
     fn post_buffers(&self) {
         barrier::to_device();
-        let record = self.pair.send.end() + 4 * doorbell::RCV_DBR;
-        self.pair.memory.span().store_be32(record, self.received.plus(BUFFERS).get());
+        self.pair
+            .memory
+            .record()
+            .store_be32(4 * doorbell::RCV_DBR, self.received.plus(BUFFERS).get());
     }
 }

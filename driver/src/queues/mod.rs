@@ -14,6 +14,3 @@ pub use pair::{QueuePair, Remote};
 pub use send::Data;
 pub use shared::{SharedQueue, SharedQueueShape};
 pub use tag_list::TagList;
-
-/// A doorbell record follows its ring, on a cache line of its own.
-const RECORD: usize = 64;

@@ -2,14 +2,15 @@
 
 use std::time::Duration;
 
-use tagwire_hal::{Device, DmaBuffer};
+use tagwire_hal::{Device, DmaRing};
 use tagwire_ring::Field;
 use tagwire_ring::codes::{any_state_to, opcode, optional, qp, rq_type};
 use tagwire_ring::counter::Psn;
 use tagwire_ring::ifc::{ads, create_qp_in, init2rtr_qp_in, qp_2err_in, qpc, rst2init_qp_in};
+use tagwire_ring::wqe::BLOCK;
 
 use super::send::SendRing;
-use super::{CompletionQueue, RECORD, SharedQueue};
+use super::{CompletionQueue, SharedQueue};
 use crate::firmware::{Command, Patience};
 use crate::object::{Kind, Object};
 use crate::{Destination, Error, port};
@@ -75,7 +76,7 @@ impl Context {
 pub struct QueuePair<D: Device, T> {
     pub(super) object: Object<D>,
     /// The receive ring if any, the send ring, and the doorbell record.
-    pub(super) memory: DmaBuffer<D>,
+    pub(super) memory: DmaRing<D, BLOCK>,
     pub(super) send: SendRing<T>,
     /// What every transition is given.
     pub(super) common: Box<Context>,
@@ -124,18 +125,18 @@ impl<D: Device, T> QueuePair<D, T> {
         let nic = cq.nic();
         Error::unless_within("a send queue", blocks.into(), nic.capabilities().max_send_blocks)?;
         let blocks = if blocks == 0 { 0 } else { blocks.next_power_of_two() };
-        let send = SendRing::new(receive_ring, blocks, nic.device().counter_origin());
-        let memory = DmaBuffer::new(nic.device(), send.end() + RECORD)?;
+        let send = SendRing::new(blocks, nic.device().counter_origin());
+        let memory = DmaRing::new(nic.device(), receive_ring, blocks)?;
         context
             .set(qpc::UAR_PAGE, nic.resources.uar)
             .set(qpc::USER_INDEX, NO_USER_INDEX)
             .set(qpc::TS_FORMAT, nic.capabilities().clock_format)
             .set(qpc::NO_SQ, blocks == 0)
             .set(qpc::LOG_SQ_SIZE, blocks.checked_ilog2().unwrap_or(0))
-            .set(qpc::DBR_ADDR, memory.iova() + send.end() as u64);
+            .set(qpc::DBR_ADDR, memory.record_iova());
         let command = Command::new(opcode::CREATE_QP, create_qp_in::BYTES)
             .with_bytes(create_qp_in::QPC, &context.0)
-            .with_ring(create_qp_in::PAS, &memory, send.end());
+            .with_ring(create_qp_in::PAS, memory.memory(), memory.size());
         let object = Object::create(nic, &Kind::QP, command)?;
         let mut common = Box::new(Context::new(qpc::ST.get(&context.0) as u8, cq));
         common.set(qpc::LOG_ACK_REQ_FREQ, LOG_ACK_INTERVAL);

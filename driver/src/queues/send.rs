@@ -1,11 +1,11 @@
 //! Posting to a queue pair's send ring, and retiring what completes.
 
-use std::collections::VecDeque;
-
-use tagwire_hal::{Device, barrier};
+use tagwire_hal::{Device, Fifo, barrier};
 use tagwire_ring::codes::doorbell;
 use tagwire_ring::counter::WorkCounter;
-use tagwire_ring::wqe::{self, BLOCK, DataSegment, Heading, Request, Writer};
+use tagwire_ring::tag_header::TagHeader;
+use tagwire_ring::wqe::{self, DataSegment, Heading, Request, ShortHead, Writer};
+use zerocopy::IntoBytes;
 
 use super::QueuePair;
 use crate::Error;
@@ -33,47 +33,51 @@ impl Data<'_> {
     }
 }
 
+/// A request that the NIC has not finished.
+#[derive(Clone, Copy)]
+struct Posted<T> {
+    start: WorkCounter,
+    blocks: u32,
+    note: T,
+}
+
 pub(super) struct SendRing<T> {
-    /// Where the ring begins in the queue pair's memory.
-    pub(super) start: usize,
-    pub(super) blocks: u32,
+    blocks: u32,
     head: WorkCounter,
-    /// The host's own record of what the NIC has not finished, oldest first.
-    posted: VecDeque<(WorkCounter, T)>,
+    tail: WorkCounter,
+    /// The host's own record of requests, oldest first. A block that has none is
+    /// a request by itself, with the default note.
+    posted: Fifo<Posted<T>>,
+    /// Blocks in use that are not the first of their request.
+    further_blocks: u32,
     /// The newest request, until a doorbell has announced it.
     unannounced: Option<Heading>,
     scratch: Box<[u8; wqe::MAX_BYTES]>,
 }
 
 impl<T> SendRing<T> {
-    pub(super) fn new(start: usize, blocks: u32, origin: u32) -> Self {
-        Self {
-            start,
-            blocks,
-            head: WorkCounter::new(origin),
-            posted: VecDeque::with_capacity(blocks as usize),
-            unannounced: None,
-            scratch: Box::new([0; wqe::MAX_BYTES]),
-        }
+    pub(super) fn new(blocks: u32, origin: u32) -> Self {
+        let (head, posted, scratch) = (WorkCounter::new(origin), Fifo::default(), Box::new([0; _]));
+        Self { blocks, head, tail: head, posted, further_blocks: 0, unannounced: None, scratch }
     }
 
-    pub(super) fn end(&self) -> usize {
-        self.start + self.blocks as usize * BLOCK
+    #[inline(always)]
+    fn used(&self) -> u32 {
+        self.head.since(self.tail)
     }
 }
 
-impl<D: Device, T> QueuePair<D, T> {
+impl<D: Device, T: Copy + Default> QueuePair<D, T> {
     /// Whether any one request would fit.
-    #[inline]
+    #[inline(always)]
     pub fn has_room(&self) -> bool {
-        let used = self.send.posted.front().map_or(0, |oldest| self.send.head.since(oldest.0));
-        used + Data::MAX_BLOCKS <= self.send.blocks
+        self.send.used() + Data::MAX_BLOCKS <= self.send.blocks
     }
 
     /// How many requests have not been retired.
     #[inline]
     pub fn outstanding(&self) -> usize {
-        self.send.posted.len()
+        (self.send.used() - self.send.further_blocks) as usize
     }
 
     /// Writes a request, which [`QueuePair::ring`] then starts. `note` comes
@@ -94,42 +98,101 @@ impl<D: Device, T> QueuePair<D, T> {
             writer.pointer(pointer);
         }
         let (heading, blocks) = writer.finish(self.object.number, ring.head.get() as u16);
-        ring.posted.push_back((ring.head, note));
+        ring.posted.push_back(Posted { start: ring.head, blocks: blocks.len() as u32, note });
+        ring.further_blocks += blocks.len() as u32 - 1;
         for block in blocks {
-            self.memory.span().store(ring.start + ring.head.index(ring.blocks) * BLOCK, block);
+            self.memory.entry(ring.head.get()).store(0, block);
             ring.head = ring.head.plus(1);
         }
         ring.unannounced = Some(heading);
     }
 
-    /// Tells the NIC of all requests posted since the last call, with one doorbell.
-    #[inline]
-    pub fn ring(&mut self) {
-        if let Some(heading) = self.send.unannounced.take() {
-            barrier::to_device();
-            let record = self.send.end() + 4 * doorbell::SND_DBR;
-            self.memory.span().store_be32(record, self.send.head.get());
-            self.object.nic.ring(doorbell::BF_OFFSET, heading.into_bits().get());
+    /// Writes a SEND of one block and starts it. Without a `note`, it has the default one.
+    ///
+    /// # Panics
+    /// Without [`QueuePair::has_room`], or with more than [`ShortHead::MAX_PAYLOAD`] bytes.
+    #[inline(always)]
+    pub fn send_short(
+        &mut self,
+        (immediate, header): (Option<u32>, TagHeader),
+        payload: &[u8],
+        signalled: bool,
+        note: Option<T>,
+    ) {
+        assert!(self.has_room(), "the request does not fit");
+        let start = self.send.head;
+        let number = (self.object.number, start.get() as u16);
+        let head = ShortHead::new(number, immediate, signalled, header, payload.len());
+        let block = self.memory.entry(start.get());
+        block.write(0, head.as_bytes());
+        block.write(size_of::<ShortHead>(), payload);
+        self.send.head = start.plus(1);
+        if let Some(note) = note {
+            self.send.posted.push_back(Posted { start, blocks: 1, note });
         }
+        self.announce(head.control.heading);
+    }
+
+    /// Tells the NIC of all requests posted since the last call, with one doorbell.
+    #[inline(always)]
+    pub fn ring(&mut self) {
+        if let Some(heading) = self.send.unannounced {
+            self.announce(heading);
+        }
+    }
+
+    #[inline(always)]
+    fn announce(&mut self, newest: Heading) {
+        self.send.unannounced = None;
+        barrier::to_device();
+        self.memory.record().store_be32(4 * doorbell::SND_DBR, self.send.head.get());
+        self.object.nic.ring(doorbell::BF_OFFSET, newest.into_bits().get());
     }
 
     /// How many requests a completion for `counter` ends: that one and all before it.
-    #[inline]
+    #[inline(always)]
     pub fn ended_by(&self, counter: u16) -> Result<usize, Error> {
-        match self.send.posted.iter().position(|posted| posted.0.get() == u32::from(counter)) {
-            Some(before) => Ok(before + 1),
-            None => Err(Error::impossible("the work request that a completion names", counter)),
+        let ring = &self.send;
+        let distance = WorkCounter::new(counter.into()).since(ring.tail);
+        let (mut requests, mut end) = (distance + 1, 0);
+        if ring.further_blocks > 0 {
+            for earlier in ring.posted.iter().take_while(|it| it.start.since(ring.tail) < distance)
+            {
+                requests = requests.wrapping_sub(earlier.blocks - 1);
+                end = earlier.start.since(ring.tail) + earlier.blocks;
+            }
         }
+        if !(end..ring.used()).contains(&distance) {
+            return Err(Error::impossible("the work request that a completion names", counter));
+        }
+        Ok(requests as usize)
     }
 
-    /// The note of the oldest request that has not been retired.
+    /// The note of the oldest request that has not been retired, unless it was given none.
+    #[inline(always)]
     pub fn oldest(&self) -> Option<&T> {
-        self.send.posted.front().map(|(_, note)| note)
+        self.send.posted.front().filter(|it| it.start == self.send.tail).map(|it| &it.note)
     }
 
     /// Frees the oldest request's place, which the NIC must have finished with.
-    #[inline]
+    #[inline(always)]
     pub fn retire(&mut self) -> Option<T> {
-        self.send.posted.pop_front().map(|(_, note)| note)
+        let tail = self.send.tail;
+        let Some(oldest) = self.send.posted.pop_front_if(|it| it.start == tail) else {
+            return (self.retire_unnoted(1) > 0).then(T::default);
+        };
+        self.send.tail = tail.plus(oldest.blocks);
+        self.send.further_blocks -= oldest.blocks - 1;
+        Some(oldest.note)
+    }
+
+    /// Retires up to `most` of the oldest requests, while they have no note. Says how many.
+    #[inline(always)]
+    pub fn retire_unnoted(&mut self, most: usize) -> usize {
+        let ring = &mut self.send;
+        let run = ring.posted.front().map_or(ring.head, |noted| noted.start).since(ring.tail);
+        let count = most.min(run as usize);
+        ring.tail = ring.tail.plus(count as u32);
+        count
     }
 }

@@ -1,7 +1,7 @@
 //! Receive buffers that many queue pairs share: an XRQ if there is a tag list,
 //! and otherwise an RMP.
 
-use tagwire_hal::{Device, DmaBuffer, Span, barrier};
+use tagwire_hal::{Device, DmaBuffer, DmaRing, Span, barrier};
 use tagwire_ring::Field;
 use tagwire_ring::codes::{opcode, shared_queue};
 use tagwire_ring::counter::WorkCounter;
@@ -10,7 +10,7 @@ use tagwire_ring::ifc::{
 };
 use tagwire_ring::wqe::{LinkSegment, SEGMENT};
 
-use super::{CompletionQueue, RECORD};
+use super::CompletionQueue;
 use crate::Error;
 use crate::firmware::Command;
 use crate::object::{Kind, Object};
@@ -34,7 +34,7 @@ pub struct SharedQueueShape {
 /// A ring of buffers, linked in the order in which the host gives them back.
 pub struct SharedQueue<D: Device> {
     object: Object<D>,
-    ring: DmaBuffer<D>,
+    ring: DmaRing<D, ENTRY>,
     buffers: DmaBuffer<D>,
     shape: SharedQueueShape,
     /// Whether the NIC may fill each buffer.
@@ -55,11 +55,11 @@ impl<D: Device> SharedQueue<D> {
             nic.capabilities().max_shared_buffers,
         )?;
         Error::unless_within("a tag list", shape.tags.into(), nic.capabilities().tags.into())?;
-        let ring = DmaBuffer::new(nic.device(), count * ENTRY + RECORD)?;
+        let ring = DmaRing::new(nic.device(), 0, count as u32)?;
         let buffers = DmaBuffer::new(nic.device(), count * shape.buffer_len)?;
         for index in 0..count {
             let iova = buffers.iova() + (index * shape.buffer_len) as u64;
-            ring.span().store(index * ENTRY + SEGMENT, &nic.segment(iova, shape.buffer_len));
+            ring.entry(index as u32).store(SEGMENT, &nic.segment(iova, shape.buffer_len));
         }
 
         let (kind, command, work_queue) =
@@ -68,10 +68,10 @@ impl<D: Device> SharedQueue<D> {
         let command = command
             .with(context(wq::WQ_TYPE), shared_queue::WQ_TYPE_LINKED_LIST)
             .with(context(wq::PD), nic.resources.domain)
-            .with(context(wq::DBR_ADDR), ring.iova() + (count * ENTRY) as u64)
+            .with(context(wq::DBR_ADDR), ring.record_iova())
             .with(context(wq::LOG_WQ_STRIDE), ENTRY.ilog2())
             .with(context(wq::LOG_WQ_SZ), count.ilog2())
-            .with_ring(context(wq::PAS), &ring, count * ENTRY);
+            .with_ring(context(wq::PAS), ring.memory(), ring.size());
         let object = Object::create(nic, kind, command)?;
 
         let shape = SharedQueueShape { buffers: count, ..shape };
@@ -107,13 +107,13 @@ impl<D: Device> SharedQueue<D> {
     /// Makes a taken buffer the tail, which frees the old tail for the NIC.
     #[inline(always)]
     pub fn give_back(&mut self, index: u16) {
-        let freed = usize::from(std::mem::replace(&mut self.tail, index));
-        self.ring.span().store(freed * ENTRY, &LinkSegment::to(index));
-        self.posted[freed] = true;
+        let freed = std::mem::replace(&mut self.tail, index);
+        self.ring.entry(freed.into()).store(0, &LinkSegment::to(index));
+        self.posted[usize::from(freed)] = true;
         self.count = self.count.plus(1);
         barrier::from_device();
         barrier::to_device();
-        self.ring.span().store_be32(self.shape.buffers * ENTRY, self.count.get());
+        self.ring.record().store_be32(0, self.count.get());
     }
 
     pub(super) fn number(&self) -> u32 {

@@ -69,7 +69,7 @@ impl<D: Device> TagList<D> {
     }
 
     /// Starts what has been posted.
-    #[inline]
+    #[inline(always)]
     pub fn ring(&mut self) {
         self.pair.ring();
     }

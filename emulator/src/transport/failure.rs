@@ -78,7 +78,7 @@ impl Transport {
             );
             counter = next;
         }
-        qp.send.in_flight.clear();
+        qp.send.in_flight.truncate(0);
         (qp.send.next, qp.send.sent, qp.send.reads) = (counter, 0, 0);
     }
 

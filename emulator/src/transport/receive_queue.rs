@@ -109,9 +109,9 @@ impl ReceiveQueue {
             && posted.since(self.taken) < limit
     }
 
-    /// Takes the next buffer, if one is posted, and gives the counter that names it.
+    /// Whether a buffer is posted.
     #[inline(always)]
-    pub(crate) fn take(&mut self, memory: &Memory) -> Result<Option<u16>, Fault> {
+    fn has_buffer(&mut self, memory: &Memory) -> Result<bool, Fault> {
         if self.taken == self.posted {
             let posted = WorkCounter::new(self.ring.record(memory, doorbell::RCV_DBR)?);
             // A linked list keeps one entry back as its tail.
@@ -119,9 +119,34 @@ impl ReceiveQueue {
                 return Err(Fault::Overrun);
             }
             self.posted = posted;
-            if self.taken == posted {
-                return Ok(None);
-            }
+        }
+        Ok(self.taken != self.posted)
+    }
+
+    /// Does what [`Self::take`] and [`Self::fill`] would, if the next buffer is one of a linked
+    /// list and its first segment takes all of `payload`. Otherwise no buffer is taken.
+    #[inline(always)]
+    pub(crate) fn take_and_fill(&mut self, host: &Host, payload: Span<'_>) -> Option<u16> {
+        let counter = self.head.filter(|_| self.stride >= 2 * SEGMENT)?;
+        self.has_buffer(&host.memory).ok().filter(|&posted| posted)?;
+        let entry =
+            self.ring.entry(&host.memory, self.offset(counter), 2 * SEGMENT, Access::Read).ok()?;
+        let (next, first) =
+            (entry.load::<LinkSegment>(0).next.get(), entry.load::<DataSegment>(SEGMENT));
+        if u32::from(next) >= self.entries
+            || !(1..=first.len.get() as usize).contains(&payload.size())
+        {
+            return None;
+        }
+        self.accessor.copy_segment(host, first, Right::LocalWrite, 0, payload).ok()?;
+        (self.head, self.taken) = (Some(next), self.taken.plus(1));
+        Some(counter)
+    }
+
+    /// Takes the next buffer, if one is posted, and gives the counter that names it.
+    pub(crate) fn take(&mut self, memory: &Memory) -> Result<Option<u16>, Fault> {
+        if !self.has_buffer(memory)? {
+            return Ok(None);
         }
         let counter = self.head.unwrap_or(self.taken.get() as u16);
         if self.head.is_some() {
@@ -136,7 +161,6 @@ impl ReceiveQueue {
     }
 
     /// Writes `payload` into a taken buffer, `skip` bytes in.
-    #[inline(always)]
     pub(crate) fn fill(
         &self,
         host: &Host,
@@ -144,10 +168,6 @@ impl ReceiveQueue {
         skip: u64,
         payload: Span<'_>,
     ) -> Result<(), Fault> {
-        let only = self.segment(&host.memory, counter, self.first)?;
-        if skip == 0 && (1..=only.len.get() as usize).contains(&payload.size()) {
-            return self.accessor.copy_segment(host, only, Right::LocalWrite, 0, payload);
-        }
         let segments = (self.first..self.stride / SEGMENT)
             .map(|number| self.segment(&host.memory, counter, number));
         self.accessor.scatter(host, segments, skip, payload)

@@ -63,14 +63,15 @@ impl Transport {
             && qp.service == Service::Connected
             && qp.send.sent == 0
             && qp.send.read_block(&self.host.memory, qp.send.next, &mut block).is_ok()
-            && let Some(ShortSend { heading, signalled, bytes }) = ShortSend::parse(&block)
+            && let Some(ShortSend { heading, signalled, immediate, bytes }) =
+                ShortSend::parse(&block)
             && (heading.qpn(), u32::from(heading.counter())) == (qp.number, qp.send.next.get())
             && bytes.len() as u64 <= qp.settings.max_message
             && let Some(link) = qp.link.and_then(|link| port.outgoing.get_mut(link))
             && let Some(room) = link.reserve(bytes.len(), None)
         {
             link.payload(room).write(0, bytes);
-            let header = qp.header(Kind::Send, qp.send.psn);
+            let header = Header { immediate, ..qp.header(Kind::Send, qp.send.psn) };
             dispatch(qp, link, room, &header, heading, signalled);
             return true;
         }

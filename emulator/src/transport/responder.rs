@@ -28,7 +28,7 @@ pub(super) fn buffers_of<'a>(
 }
 
 impl Transport {
-    /// Handlers of rarer packets get a copy, so that the common one can stay in registers.
+    /// A rarer packet is copied, so that the common one can stay in registers.
     #[inline(always)]
     pub(crate) fn receive(
         &mut self,
@@ -36,8 +36,47 @@ impl Transport {
         packet: &Packet<'_>,
         scratch: &mut Scratch,
     ) -> Verdict {
+        match self.receive_whole(qp, packet) {
+            Some(()) => Verdict::Accepted,
+            None => self.receive_any(qp, &{ *packet }, scratch),
+        }
+    }
+
+    /// Takes a SEND of one packet into a shared buffer, if nothing stands in its way.
+    #[inline(always)]
+    fn receive_whole(&mut self, qp: &mut Qp, packet: &Packet<'_>) -> Option<()> {
+        let header = &packet.header;
+        let is_next = header.kind == Kind::Send
+            && header.first
+            && header.last
+            && qp.service == Service::Connected
+            && qp.listens_to(packet)
+            && header.psn() == qp.expected
+            && qp.landing.is_none();
+        let queue = self.shared_queues.get_mut(qp.shared_queue().filter(|_| is_next)?)?;
+        let (head, len) = packet.head();
+        let route = match (&queue.list, Headers::parse(&head[..len])) {
+            (None, _) => Route::Plain,
+            (Some(list), Ok(Headers::Eager(_) | Headers::Rendezvous(..))) => {
+                list.matches_nothing().then_some(Route::Unexpected)?
+            }
+            (Some(_), _) => Route::NoTag,
+        };
+        let counter = queue.buffers.take_and_fill(&self.host, packet.payload())?;
+        if let Some(list) = &mut queue.list {
+            list.delivered = list.delivered.wrapping_add((route == Route::Unexpected).into());
+        }
+        qp.expected = qp.expected.plus(1);
+        let payload = Payload { len: packet.payload().size() as u32, immediate: header.immediate };
+        let entry = qp.arrival(packet, Outcome::Received { counter, payload, route });
+        self.host.complete(qp.inbox.cqn, entry);
+        Some(())
+    }
+
+    #[inline(never)]
+    fn receive_any(&mut self, qp: &mut Qp, packet: &Packet<'_>, scratch: &mut Scratch) -> Verdict {
         if qp.service != Service::Connected
-            && let Some(verdict) = self.intercept(qp, &{ *packet })
+            && let Some(verdict) = self.intercept(qp, packet)
         {
             return verdict;
         }
@@ -47,7 +86,7 @@ impl Transport {
         }
         let verdict = match header.kind {
             Kind::ReadData | Kind::ReadAborted => {
-                self.accept_read_data(qp, &{ *packet }, scratch);
+                self.accept_read_data(qp, packet, scratch);
                 return Verdict::Accepted;
             }
             Kind::Datagram | Kind::RoutedDatagram => Verdict::Dropped,
@@ -55,9 +94,9 @@ impl Transport {
             kind if qp.landing.is_some() != (kind == Kind::Send && !header.first) => {
                 self.refuse_request(qp)
             }
-            Kind::Write => self.accept_write(qp, &{ *packet }),
-            Kind::Read => self.accept_read(qp, &{ *packet }),
-            Kind::CompareSwap | Kind::FetchAdd => self.accept_atomic(qp, &{ *packet }),
+            Kind::Write => self.accept_write(qp, packet),
+            Kind::Read => self.accept_read(qp, packet),
+            Kind::CompareSwap | Kind::FetchAdd => self.accept_atomic(qp, packet),
             Kind::Send => self.accept_send(qp, packet),
         };
         qp.expected = qp.expected.plus((verdict == Verdict::Accepted).into());
@@ -65,7 +104,6 @@ impl Transport {
     }
 
     /// What services other than RC do with a packet. Without a verdict, RC's rules go on.
-    #[inline(never)]
     fn intercept(&mut self, qp: &mut Qp, packet: &Packet<'_>) -> Option<Verdict> {
         match (qp.service, packet.header.kind) {
             (Service::Datagram, _) => {
@@ -99,24 +137,18 @@ impl Transport {
     }
 
     /// Takes the next receive buffer, or gives the verdict on the packet that needed one.
-    #[inline(always)]
     pub(super) fn take_buffer(&mut self, qp: &mut Qp) -> Result<u16, Verdict> {
         let queue = buffers_of(&mut qp.buffers, &mut self.shared_queues);
-        match queue.map_or(
-            Ok(None),
-            #[inline(always)]
-            |queue| queue.take(&self.host.memory),
-        ) {
+        match queue.map_or(Ok(None), |queue| queue.take(&self.host.memory)) {
             Ok(Some(counter)) => Ok(counter),
             Ok(None) => Err(Verdict::NotReady(qp.settings.rnr_delay)),
             Err(fault) => Err(self.refuse_for_own_fault(qp, fault)),
         }
     }
 
-    #[inline(always)]
     fn accept_send(&mut self, qp: &mut Qp, packet: &Packet<'_>) -> Verdict {
         if let Some((landing, landed)) = qp.landing {
-            return self.land(qp, &{ *packet }, landing, landed, packet.payload());
+            return self.land(qp, packet, landing, landed, packet.payload());
         }
         let mut route = Route::Plain;
         if let Some(list) = self.list_of(qp) {
@@ -127,7 +159,7 @@ impl Transport {
             {
                 if let Some(entry) = list.consume(header.tag.get()) {
                     let served = list.serves_rendezvous && qp.serves_rendezvous;
-                    return self.begin_matched(qp, &{ *packet }, entry, &{ head }[..len], served);
+                    return self.begin_matched(qp, packet, entry, &head[..len], served);
                 }
                 route = Route::Unexpected;
             }
@@ -135,7 +167,6 @@ impl Transport {
         self.begin_in_buffer(qp, packet, route)
     }
 
-    #[inline(never)]
     fn begin_matched(
         &mut self,
         qp: &mut Qp,
@@ -154,7 +185,6 @@ impl Transport {
         }
     }
 
-    #[inline(always)]
     fn begin_in_buffer(&mut self, qp: &mut Qp, packet: &Packet<'_>, route: Route) -> Verdict {
         let counter = match self.take_buffer(qp) {
             Ok(counter) => counter,
@@ -250,7 +280,6 @@ impl Transport {
         }
     }
 
-    #[inline(never)]
     fn fill_tagged(
         &mut self,
         qp: &mut Qp,
@@ -263,7 +292,6 @@ impl Transport {
     }
 
     /// Places the next `bytes` of a message, and completes it if they are the last.
-    #[inline(never)]
     fn land(
         &mut self,
         qp: &mut Qp,
@@ -292,7 +320,6 @@ impl Transport {
         Verdict::Accepted
     }
 
-    #[inline(always)]
     fn land_in_buffer(
         &mut self,
         qp: &mut Qp,
@@ -330,7 +357,6 @@ impl Transport {
     }
 
     /// Reports on a matched entry, and frees its slot if that was the last word on it.
-    #[inline(never)]
     pub(super) fn report_match(&mut self, qp: &Qp, slot: u16, stage: Stage) {
         let Some(list) = self.list_of(qp) else { return };
         if !matches!(stage, Stage::Consumed(_) | Stage::LeftToHost { last: false, .. }) {

@@ -2,7 +2,7 @@
 
 use std::collections::VecDeque;
 
-use tagwire_hal::Access;
+use tagwire_hal::{Access, Fifo};
 use tagwire_ring::Malformed;
 use tagwire_ring::codes::doorbell;
 use tagwire_ring::counter::{Psn, WorkCounter};
@@ -60,7 +60,7 @@ pub(crate) struct SendQueue {
     pub(crate) next: WorkCounter,
     pub(crate) sent: u32,
     pub(crate) psn: Psn,
-    pub(crate) in_flight: VecDeque<Work>,
+    pub(crate) in_flight: Fifo<Work>,
     /// How many requests have left the front of `in_flight`, which numbers the rest.
     pub(crate) finished: u32,
     pub(crate) reads: u32,
@@ -68,9 +68,7 @@ pub(crate) struct SendQueue {
 
 impl SendQueue {
     pub(crate) fn new(source: Source) -> Self {
-        let capacity = if let Source::Host { blocks, .. } = source { blocks as usize } else { 0 };
-        let (announced, next, psn) = Default::default();
-        let in_flight = VecDeque::with_capacity(capacity);
+        let (announced, next, psn, in_flight) = Default::default();
         Self { source, announced, next, sent: 0, psn, in_flight, finished: 0, reads: 0 }
     }
 
@@ -79,7 +77,7 @@ impl SendQueue {
         if let Source::Own(requests) = &mut self.source {
             requests.clear();
         }
-        self.in_flight.clear();
+        self.in_flight.truncate(0);
         (self.announced, self.next, self.sent, self.psn, self.reads) = Default::default();
     }
 

@@ -99,13 +99,13 @@ impl TagList {
         Ok(success)
     }
 
-    /// Takes the oldest entry that may match `tag`. Its slot is busy until [`TagList::release`].
     #[inline(always)]
-    pub(crate) fn consume(&mut self, tag: u64) -> Option<TagEntry> {
-        if self.live == 0 { None } else { self.search(tag) }
+    pub(crate) fn matches_nothing(&self) -> bool {
+        self.live == 0
     }
 
-    fn search(&mut self, tag: u64) -> Option<TagEntry> {
+    /// Takes the oldest entry that may match `tag`. Its slot is busy until [`TagList::release`].
+    pub(crate) fn consume(&mut self, tag: u64) -> Option<TagEntry> {
         if self.race == Race::SuspendWholeList && self.handled != self.delivered {
             return None;
         }

@@ -21,7 +21,7 @@ fn rnr_delay(code: u8) -> Duration {
 }
 
 impl Transport {
-    #[inline]
+    #[inline(always)]
     pub(crate) fn judge(&mut self, qp: &mut Qp, sent: Sent, verdict: Verdict) {
         let index = sent.work.wrapping_sub(qp.send.finished) as usize;
         let Some(work) = qp.send.in_flight.get_mut(index).filter(|_| sent.epoch == qp.epoch) else {
@@ -69,7 +69,7 @@ impl Transport {
     }
 
     /// Completes the finished requests at the front, so that completions keep their order.
-    #[inline]
+    #[inline(always)]
     pub(super) fn complete_requests(&mut self, qp: &mut Qp) {
         while let Some(work) = qp.send.in_flight.pop_front_if(|work| work.done) {
             qp.send.finished = qp.send.finished.wrapping_add(1);
@@ -137,7 +137,7 @@ impl Transport {
             });
         match placed {
             Ok(true) => {
-                let work = &mut qp.send.in_flight[index];
+                let Some(work) = qp.send.in_flight.get_mut(index) else { return };
                 (work.read, work.done) = (Some(end as u32), packet.header.last);
                 qp.send.reads -= u32::from(work.done);
                 self.complete_requests(qp);

@@ -5,17 +5,19 @@
 //! unless a verdict stands beside it. The other side may be broken, so all that
 //! it writes is checked, and a bad value ends this link alone.
 
-use std::collections::VecDeque;
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
 
 use rustix::net::SendFlags;
-use tagwire_hal::{Pages, Span, barrier};
+use tagwire_hal::{Fifo, Pages, Span, barrier};
 
 use super::packet::{Header, Packet, RawHeader, Target, Verdict};
 
 const SLOTS: u32 = 256;
 const SLOT: usize = 128;
+/// A stream keeps this many slots on their way between the cores, so that their misses overlap.
+const READ_AHEAD: u32 = 2;
+const WRITE_AHEAD: u32 = 4;
 const HEADER: usize = size_of::<RawHeader>();
 /// Larger payloads pass through the bulk area, eight at a time.
 pub(crate) const MAX_PAYLOAD: usize = 32 << 10;
@@ -101,7 +103,7 @@ impl Room {
     }
 }
 
-#[derive(Debug)]
+#[derive(Clone, Copy, Debug)]
 struct InFlight<N> {
     note: N,
     urgent: bool,
@@ -115,7 +117,7 @@ pub(crate) struct Producer<N> {
     produced: u32,
     /// How many packets may be in flight: none while the link is down.
     window: usize,
-    in_flight: VecDeque<InFlight<N>>,
+    in_flight: Fifo<InFlight<N>>,
     /// How many of those are known to be consumed.
     judged: usize,
     /// How many of those somebody is waiting to hear of.
@@ -126,13 +128,13 @@ pub(crate) struct Producer<N> {
     bulk_tail: u64,
 }
 
-impl<N> Producer<N> {
+impl<N: Copy> Producer<N> {
     pub(super) fn new(channel: Channel) -> Self {
         Self {
             channel,
             produced: 0,
             window: SLOTS as usize,
-            in_flight: VecDeque::with_capacity(SLOTS as usize),
+            in_flight: Fifo::default(),
             judged: 0,
             urgent: 0,
             refusals: 0,
@@ -174,10 +176,8 @@ impl<N> Producer<N> {
     pub(crate) fn commit(&mut self, room: Room, header: &Header, note: N, urgent: bool) {
         let slot = slot_at(self.produced);
         self.produced = self.produced.wrapping_add(1);
-        self.channel
-            .pages
-            .span()
-            .publish(slot, &header.encode(room.len, room.offset, self.produced));
+        self.channel.span().publish(slot, &header.encode(room.len, room.offset, self.produced));
+        self.channel.span().prefetch(slot_at(self.produced.wrapping_add(WRITE_AHEAD)), true);
         self.bulk_head = room.bulk_end;
         self.urgent += usize::from(urgent);
         self.in_flight.push_back(InFlight { note, urgent, bulk_end: room.bulk_end });
@@ -219,7 +219,7 @@ impl<N> Producer<N> {
     }
 
     /// The oldest packet's note and verdict, which frees its room.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn take_verdict(&mut self) -> Option<(N, Verdict)> {
         self.judged = self.judged.checked_sub(1)?;
         let place = verdict_at(self.produced.wrapping_sub(self.in_flight.len() as u32));
@@ -273,8 +273,9 @@ impl Consumer {
         let Some(raw) = span.acquire::<RawHeader>(slot, |last| self.is_next(last)) else {
             return Ok(None);
         };
+        span.prefetch(slot_at(self.consumed.wrapping_add(READ_AHEAD)), false);
         let (offset, len) = (raw.offset as usize, raw.len as usize);
-        let padded = len.max(1).next_multiple_of(32);
+        let padded = len.max(32);
         if len > MAX_PAYLOAD || !offset.is_multiple_of(32) || offset + padded > LINK_BYTES {
             return Err(Garbled);
         }

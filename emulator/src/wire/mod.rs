@@ -71,7 +71,7 @@ pub(crate) struct Port<N> {
     state: LinkState,
 }
 
-impl<N> Port<N> {
+impl<N: Copy> Port<N> {
     pub(crate) fn new(subnet: Box<dyn Subnet>) -> Self {
         let (incoming, outgoing, routes, silenced) = Default::default();
         Self {

@@ -120,7 +120,7 @@ impl Header {
 pub(crate) struct Packet<'a> {
     pub(crate) from_lid: u16,
     pub(crate) header: Header,
-    /// Aligned, and followed by readable memory up to the next multiple of 32 bytes.
+    /// Aligned, and with 32 readable bytes at least.
     pub(super) padded: Span<'a>,
     pub(super) len: usize,
     pub(super) slot_tail: Span<'a>,

@@ -28,6 +28,7 @@ struct Pin {
 }
 
 /// A buffer for as long as an operation has it.
+#[derive(Default)]
 pub(crate) struct Loan {
     // Fields drop in order: the NIC loses the pages before they can be freed.
     pin: Option<Box<Pin>>,
@@ -35,9 +36,10 @@ pub(crate) struct Loan {
 }
 
 impl Loan {
-    #[inline]
-    pub(crate) fn new(buffer: Buffer) -> Self {
-        Self { pin: None, buffer }
+    /// Takes `buffer`, and leaves it empty. Any earlier loan has ended.
+    #[inline(always)]
+    pub(crate) fn begin(&mut self, buffer: &mut Buffer) {
+        std::mem::forget(std::mem::replace(&mut self.buffer, buffer.take()));
     }
 
     /// Maps the buffer, which is not vectored.
@@ -67,18 +69,19 @@ impl Loan {
         })
     }
 
-    /// Unmaps the buffer, and says whether it was pinned.
-    #[inline]
-    pub(crate) fn unpin(&mut self) -> bool {
-        self.pin.is_some() && self.pin.take().is_some()
+    #[inline(always)]
+    pub(crate) fn is_pinned(&self) -> bool {
+        self.pin.is_some()
     }
 
-    /// Gives the buffer back.
-    #[inline]
-    pub(crate) fn end(self) -> Buffer {
-        if let Some(pin) = self.pin {
-            drop(pin);
-        }
-        self.buffer
+    pub(crate) fn unpin(&mut self) {
+        self.pin = None;
+    }
+
+    /// Gives the buffer back, once it is unpinned.
+    #[inline(always)]
+    pub(crate) fn end(&mut self) -> Buffer {
+        assert!(!self.is_pinned(), "the NIC can still reach the buffer");
+        self.buffer.take()
     }
 }

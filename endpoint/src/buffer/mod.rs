@@ -161,6 +161,14 @@ impl Buffer {
         unsafe { Vec::from_raw_parts(this.start.as_ptr(), this.len, this.capacity) }
     }
 
+    /// Leaves an empty buffer that owns nothing.
+    #[inline(always)]
+    fn take(&mut self) -> Self {
+        let owner = std::mem::replace(&mut self.owner, Owner::Caller);
+        let (len, capacity) = (std::mem::take(&mut self.len), std::mem::take(&mut self.capacity));
+        Self { start: self.start, len, capacity, owner }
+    }
+
     /// The length of all its parts, without a reference to bytes that the NIC may be writing.
     #[inline]
     pub(crate) fn size(&self) -> usize {
@@ -178,9 +186,9 @@ impl Buffer {
     }
 
     /// Copies `source` in, as much as fits after `offset`.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn fill(&mut self, offset: usize, source: Span<'_>) {
-        self.scatter(offset, source.size(), |from, place| source.read(from, place));
+        self.scatter(offset, source.size(), move |from, place| source.read(from, place));
     }
 
     /// Copies `source` in, as much as fits.
@@ -195,7 +203,7 @@ impl Buffer {
     #[inline(always)]
     fn scatter(&mut self, offset: usize, len: usize, copy: impl Fn(usize, &mut [u8])) {
         if let Owner::Parts(parts) = &mut self.owner {
-            parts.scatter(offset, len, &copy);
+            parts.scatter(offset, len, &{ copy });
         } else if let Some(rest) = self.get_mut(offset..) {
             let len = rest.len().min(len);
             copy(0, &mut rest[..len]);

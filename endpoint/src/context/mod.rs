@@ -5,6 +5,7 @@ mod future;
 mod waiting;
 
 use std::fmt;
+use std::mem::ManuallyDrop;
 use std::sync::{Arc, OnceLock};
 use std::task::Poll;
 
@@ -82,7 +83,7 @@ impl Context {
     ///
     /// A send of up to 8 KiB usually completes when the peer's NIC has it. A
     /// longer one, or one to a peer with no room, completes once it is received.
-    #[inline]
+    #[inline(always)]
     pub fn send(
         &self,
         peer: Peer,
@@ -90,29 +91,74 @@ impl Context {
         buffer: impl Into<Buffer>,
         token: u64,
     ) -> Result<(), Rejected> {
-        let (header, buffer) = (header.into(), buffer.into());
+        let (header, mut buffer) = (header.into(), ManuallyDrop::new(buffer.into()));
+        let ticket = self.ticket(token);
+        match self.domain.with(
+            #[inline(always)]
+            |engine| engine.send_express(peer, header, &mut buffer, ticket),
+        ) {
+            true => Ok(()),
+            false => self.send_any(peer, header, ManuallyDrop::into_inner(buffer), token),
+        }
+    }
+
+    #[inline(never)]
+    fn send_any(
+        &self,
+        peer: Peer,
+        header: Header,
+        buffer: Buffer,
+        token: u64,
+    ) -> Result<(), Rejected> {
         self.domain.with(|engine| engine.send(peer, header, buffer, self.ticket(token)))
     }
 
     /// Sends a copy of up to [`crate::MAX_INJECT`] bytes, with no completion.
     ///
     /// If the peer fails first, later calls for that peer and [`crate::Endpoint::close`] say so.
-    #[inline]
+    #[inline(always)]
     pub fn inject(&self, peer: Peer, header: impl Into<Header>, bytes: &[u8]) -> Result<(), Error> {
         let header = header.into();
-        self.domain.with(|engine| engine.inject(peer, header, bytes))
+        match self.domain.with(
+            #[inline(always)]
+            |engine| engine.inject_express(peer, header, bytes),
+        ) {
+            true => Ok(()),
+            false => self.inject_any(peer, &{ header }, bytes),
+        }
+    }
+
+    #[inline(never)]
+    fn inject_any(&self, peer: Peer, header: &Header, bytes: &[u8]) -> Result<(), Error> {
+        self.domain.with(|engine| engine.inject(peer, *header, bytes))
     }
 
     /// Posts `buffer` for the first message that fits `selector`. Its completion carries `token`.
-    #[inline]
+    #[inline(always)]
     pub fn receive(
         &self,
         selector: Selector,
         buffer: impl Into<Buffer>,
         token: u64,
     ) -> Result<Request, Rejected> {
-        let buffer = buffer.into();
-        self.domain.with(|engine| engine.receive(selector, buffer, self.ticket(token)))
+        let (mut buffer, ticket) = (ManuallyDrop::new(buffer.into()), self.ticket(token));
+        match self.domain.with(
+            #[inline(always)]
+            |engine| engine.receive_express(selector, &mut buffer, ticket),
+        ) {
+            Some(request) => Ok(request),
+            None => self.receive_any(&{ selector }, ManuallyDrop::into_inner(buffer), token),
+        }
+    }
+
+    #[inline(never)]
+    fn receive_any(
+        &self,
+        selector: &Selector,
+        buffer: Buffer,
+        token: u64,
+    ) -> Result<Request, Rejected> {
+        self.domain.with(|engine| engine.receive(*selector, buffer, self.ticket(token)))
     }
 
     /// Posts `buffer` for untagged messages from anyone, until less than `least` bytes are left
@@ -243,13 +289,7 @@ impl Context {
 
     #[inline(always)]
     fn after_progress<R>(&self, queue: Option<u32>, look: impl FnOnce(&mut Engine) -> R) -> R {
-        if self.in_task { self.without_progress(look) } else { self.domain.poll(queue, look) }
-    }
-
-    #[cold]
-    #[inline(never)]
-    fn without_progress<R>(&self, look: impl FnOnce(&mut Engine) -> R) -> R {
-        self.domain.with(look)
+        self.domain.poll(!self.in_task, queue, look)
     }
 }
 

@@ -26,13 +26,15 @@ impl Wake for Unpark {
 
 impl Context {
     /// Makes progress, and gives the oldest unread completion. It does not block.
-    #[inline]
+    #[inline(always)]
     pub fn poll(&self) -> Option<Completion> {
-        self.after_progress(
-            Some(self.queue),
+        let queue = self.queue;
+        let ended = self.after_progress(
+            Some(queue),
             #[inline(always)]
-            |engine| engine.next_completion(self.queue),
-        )
+            move |engine| engine.next_completion(queue),
+        )?;
+        Some(ended.into())
     }
 
     /// Like [`Context::poll`], but adds up to `most` completions to `batch`, and says how many.
@@ -40,7 +42,8 @@ impl Context {
     pub fn poll_many(&self, batch: &mut Vec<Completion>, most: usize) -> usize {
         let before = batch.len();
         self.after_progress(None, |engine| {
-            batch.extend(std::iter::from_fn(|| engine.next_completion(self.queue)).take(most));
+            let next = || engine.next_completion(self.queue).map(Completion::from);
+            batch.extend(std::iter::from_fn(next).take(most));
         });
         batch.len() - before
     }
@@ -60,7 +63,8 @@ impl Context {
                     next
                 },
             );
-            more &= next.is_some_and(&mut each);
+            let Some(next) = next else { return };
+            more &= each(next.into());
         }
     }
 

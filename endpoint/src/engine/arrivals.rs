@@ -43,7 +43,7 @@ struct Parcel {
 
 impl Engine {
     /// Handles the message in a shared buffer that has been taken from the NIC.
-    #[inline(always)]
+    #[inline(never)]
     pub(super) fn accept_buffer(
         &mut self,
         index: usize,
@@ -55,15 +55,10 @@ impl Engine {
         let parcel = Parcel { index, buffer, payload, counted, tagged: true };
         let head: [u8; Headers::MAX] = self.shared.buffer(buffer).load(0);
         let head = &head[..head.len().min(payload.len as usize)];
-        let outcome = match (Headers::parse(head), payload.immediate) {
-            _ if self.connections[index].phase == Phase::Failed(PeerFailure::Protocol) => {
-                Err(Violation("it goes on after an earlier mistake"))
-            }
-            (Ok(Headers::Eager(header)), None | Some(WITH_DATA)) => {
-                self.accept_eager(parcel, header)
-            }
-            _ => self.accept_rarer(parcel, head),
-        };
+        self.confirm(index);
+        let blameless = self.connections[index].phase != Phase::Failed(PeerFailure::Protocol);
+        let outcome = require(blameless, "it goes on after an earlier mistake")
+            .and_then(|()| self.accept_parcel(parcel, head));
         if let Err(violation) = outcome {
             if counted {
                 self.matcher.discard();
@@ -72,8 +67,7 @@ impl Engine {
         }
     }
 
-    #[inline(never)]
-    fn accept_rarer(&mut self, parcel: Parcel, head: &[u8]) -> Result<(), Violation> {
+    fn accept_parcel(&mut self, parcel: Parcel, head: &[u8]) -> Result<(), Violation> {
         let headers =
             Headers::parse(head).map_err(|_| Violation("a message has no valid header"))?;
         match (headers, parcel.payload.immediate) {
@@ -98,7 +92,7 @@ impl Engine {
                 let unmasked = &mut [0; Headers::MAX][..head.len()];
                 unmasked.copy_from_slice(head);
                 match unmask(unmasked) {
-                    true => self.accept_rarer(Parcel { tagged: false, ..parcel }, unmasked),
+                    true => self.accept_parcel(Parcel { tagged: false, ..parcel }, unmasked),
                     false => self.accept_control(parcel, head),
                 }
             }
@@ -112,7 +106,6 @@ impl Engine {
     }
 
     /// A message's label, and if it is for a receive of many, the receive for its piece.
-    #[inline(always)]
     fn identify(&mut self, parcel: Parcel, header: TagHeader, len: usize) -> (Label, Option<u32>) {
         let source = self.connections[parcel.index].peer.0;
         if parcel.tagged {
@@ -122,7 +115,6 @@ impl Engine {
         (label, self.piece_for(label, len))
     }
 
-    #[inline(always)]
     fn accept_eager(&mut self, parcel: Parcel, header: TagHeader) -> Result<(), Violation> {
         let Parcel { index, counted, .. } = parcel;
         let len = parcel.payload.len as usize - HEADER;
@@ -143,15 +135,16 @@ impl Engine {
             self.budget.refund(cost(len));
             self.stats.matched_software += 1;
         } else {
-            self.connections[index].account.held += cost(len);
-            self.count_unexpected(cost(len));
+            self.hold(index, cost(len));
         }
         self.top_up(index);
         Ok(())
     }
 
-    #[inline]
-    fn count_unexpected(&mut self, cost: usize) {
+    /// Counts a message that has to wait.
+    #[inline(never)]
+    pub(super) fn hold(&mut self, index: usize, cost: usize) {
+        self.connections[index].account.held += cost;
         let stats = &mut self.stats;
         stats.unexpected += 1;
         stats.held_bytes += cost as u64;
@@ -197,7 +190,7 @@ impl Engine {
                 self.stats.matched_software += 1;
                 self.fetch_payload(id, &Claimed(label, message));
             }
-            Arrival::Queued => self.count_unexpected(0),
+            Arrival::Queued => self.hold(parcel.index, 0),
         }
         self.top_up(parcel.index);
         Ok(())

@@ -3,9 +3,11 @@
 //! Such an operation stays in its table, which is how it holds its place under
 //! the limits, and its buffer is moved only once.
 
+use std::mem::ManuallyDrop;
+
 use super::queues::{Reader, Ticket};
 use super::{Engine, receiving, sending};
-use crate::{Completion, Error, Kind};
+use crate::{Buffer, Completion, Envelope, Error, Kind};
 
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Finished {
@@ -13,14 +15,55 @@ pub(super) struct Finished {
     pub(super) id: u32,
 }
 
+/// A [`Completion`] in plain fields with no destructor, so that they can stay in
+/// registers while the lock is released. It must be turned into one, or it leaks.
+pub(crate) struct Ended {
+    kind: Kind,
+    token: u64,
+    message: Envelope,
+    error: ManuallyDrop<Option<Box<Error>>>,
+    buffer: ManuallyDrop<Buffer>,
+}
+
+impl Ended {
+    #[inline(always)]
+    pub(super) fn new(
+        kind: Kind,
+        token: u64,
+        message: Envelope,
+        error: &mut Option<Box<Error>>,
+        buffer: Buffer,
+    ) -> Self {
+        let (error, buffer) = (ManuallyDrop::new(error.take()), ManuallyDrop::new(buffer));
+        Self { kind, token, message, error, buffer }
+    }
+}
+
+impl From<Ended> for Completion {
+    #[inline(always)]
+    fn from(Ended { kind, token, message, error, buffer }: Ended) -> Self {
+        let result = match ManuallyDrop::into_inner(error) {
+            None => Ok(message),
+            Some(error) => Err(*error),
+        };
+        Self { kind, token, result, buffer: ManuallyDrop::into_inner(buffer) }
+    }
+}
+
 impl Engine {
     /// Ends a receive whose buffer the NIC has finished with.
-    #[inline(always)]
     pub(super) fn finish_receive(&mut self, id: u32) {
         let receive = &mut self.receives.table[id as usize];
         if let Some(index) = receive.peer.take().and_then(|peer| self.links.connection(peer)) {
             self.connections[index].awaited -= 1;
         }
+        self.end_receive(id);
+    }
+
+    /// The same, once it counts as waiting for no peer.
+    #[inline(always)]
+    pub(super) fn end_receive(&mut self, id: u32) {
+        let receive = &mut self.receives.table[id as usize];
         self.receives.pins.release(&mut receive.loan);
         receive.step = receiving::Step::Done;
         let ticket = receive.ticket;
@@ -34,7 +77,7 @@ impl Engine {
     }
 
     /// Ends a send or a transfer whose buffer the NIC has finished with.
-    #[inline]
+    #[inline(always)]
     pub(super) fn finish_send(&mut self, id: u32, index: usize) {
         let (send, connection) = (&mut self.sends[id as usize], &mut self.connections[index]);
         self.receives.pins.release(&mut send.loan);
@@ -44,10 +87,17 @@ impl Engine {
         let (kind, ticket) = (send.kind, send.ticket);
         if ticket.reader == Reader::Inject {
             connection.injects_kept -= 1;
-            self.undelivered += u64::from(self.sends.remove(id as usize).error.is_some());
+            self.forget_inject(id);
         } else {
             self.deliver(Finished { kind, id }, ticket);
         }
+    }
+
+    #[cold]
+    fn forget_inject(&mut self, id: u32) {
+        let send = self.sends.vacate(id);
+        drop(send.loan.end());
+        self.undelivered += u64::from(send.error.take().is_some());
     }
 
     #[cold]
@@ -79,7 +129,7 @@ impl Engine {
 
     /// Takes an operation that has ended out of its table.
     #[inline(always)]
-    pub(super) fn take(&mut self, Finished { kind, id }: Finished) -> Completion {
+    pub(super) fn take(&mut self, Finished { kind, id }: Finished) -> Ended {
         match kind {
             Kind::Receive | Kind::Release => self.take_receive(kind, id),
             Kind::Send | Kind::Read | Kind::Write => self.take_send(id),
@@ -89,32 +139,30 @@ impl Engine {
     }
 
     #[inline(always)]
-    fn take_receive(&mut self, kind: Kind, id: u32) -> Completion {
-        let receiving::Receive { loan, ticket, message, error, .. } =
-            self.receives.table.remove(id as usize);
-        self.queues[ticket.queue as usize].receives -= usize::from(ticket.reader != Reader::Piece);
-        let buffer = loan.end();
-        let result = match error {
-            Some(error) => Err(*error),
-            None if message.len > buffer.size() => {
-                Err(Error::Truncated { message, capacity: buffer.size() })
-            }
-            None => Ok(message),
-        };
-        Completion { kind, token: ticket.token, result, buffer }
+    fn take_receive(&mut self, kind: Kind, id: u32) -> Ended {
+        let receive = self.receives.table.vacate(id);
+        let Ticket { token, queue, reader } = receive.ticket;
+        self.queues[queue as usize].receives -= usize::from(reader != Reader::Piece);
+        if receive.message.len > receive.loan.buffer.size() {
+            note_truncation(receive);
+        }
+        Ended::new(kind, token, receive.message, &mut receive.error, receive.loan.end())
     }
 
-    #[inline]
-    fn take_send(&mut self, id: u32) -> Completion {
-        let sending::Send { loan, ticket, kind, peer, header, error, .. } =
-            self.sends.remove(id as usize);
-        self.queues[ticket.queue as usize].others -= 1;
-        if let Some(index) = self.links.connection(peer) {
+    #[inline(always)]
+    fn take_send(&mut self, id: u32) -> Ended {
+        let send = self.sends.vacate(id);
+        self.queues[send.ticket.queue as usize].others -= 1;
+        if let Some(index) = self.links.connection(send.peer) {
             self.connections[index].sends_unread -= 1;
         }
-        let buffer = loan.end();
-        let message = header.envelope(peer, buffer.size());
-        let result = error.map_or(Ok(message), |error| Err(*error));
-        Completion { kind, token: ticket.token, result, buffer }
+        let message = send.header.envelope(send.peer, send.loan.buffer.size());
+        Ended::new(send.kind, send.ticket.token, message, &mut send.error, send.loan.end())
     }
+}
+
+#[cold]
+fn note_truncation(receive: &mut receiving::Receive) {
+    let (message, capacity) = (receive.message, receive.loan.buffer.size());
+    receive.error.get_or_insert_with(|| Box::new(Error::Truncated { message, capacity }));
 }

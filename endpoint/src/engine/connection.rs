@@ -112,6 +112,13 @@ impl Connection {
         matches!(self.phase, Phase::Ready | Phase::Parting)
     }
 
+    /// Whether anything may be waiting to be posted.
+    #[inline(always)]
+    pub(super) fn has_work(&self) -> bool {
+        !(self.errands.is_empty() && self.backlog.is_empty() && self.pushes.is_empty())
+            || self.channel.is_some()
+    }
+
     /// The queue pairs that have send rings.
     pub(super) fn outboxes(&mut self) -> impl Iterator<Item = &mut Outbox> {
         let channel = self.channel.as_deref_mut().and_then(|channel| channel.outbox.as_mut());
@@ -120,20 +127,32 @@ impl Connection {
 }
 
 /// The connection that each queue pair belongs to.
-#[derive(Default)]
 pub(super) struct Directory {
     all: HashMap<u32, u16>,
-    /// Completions come in runs.
-    last: Option<(u32, u16)>,
+    /// The last that was asked for, among those with the same low bits.
+    recent: Box<[(u32, u16); RECENT]>,
 }
 
+const RECENT: usize = 256;
+/// No queue pair has this number.
+const NO_PAIR: (u32, u16) = (u32::MAX, 0);
+
 impl Directory {
-    #[inline]
+    pub(super) fn new() -> Self {
+        Self { all: HashMap::new(), recent: Box::new([NO_PAIR; _]) }
+    }
+
+    #[inline(always)]
     pub(super) fn get(&mut self, qpn: u32) -> Option<usize> {
-        if self.last.is_none_or(|last| last.0 != qpn) {
-            self.last = Some((qpn, *self.all.get(&qpn)?));
-        }
-        self.last.map(|last| last.1.into())
+        let (known, index) = self.recent[qpn as usize % RECENT];
+        if known == qpn { Some(index.into()) } else { self.look_up(qpn) }
+    }
+
+    #[cold]
+    fn look_up(&mut self, qpn: u32) -> Option<usize> {
+        let index = *self.all.get(&qpn)?;
+        self.recent[qpn as usize % RECENT] = (qpn, index);
+        Some(index.into())
     }
 
     pub(super) fn add(&mut self, qpn: u32, index: usize) {
@@ -142,6 +161,6 @@ impl Directory {
 
     pub(super) fn remove(&mut self, qpn: u32) {
         self.all.remove(&qpn);
-        self.last = None;
+        self.recent[qpn as usize % RECENT] = NO_PAIR;
     }
 }

@@ -65,6 +65,14 @@ impl Account {
         self.granted.checked_sub(cost).map(|left| self.granted = left).is_some()
     }
 
+    /// Like [`Account::charge`], but only if the sender need not be told anything afterwards.
+    #[inline(always)]
+    pub(super) fn charge_if_ample(&mut self, cost: usize) -> bool {
+        let ample = self.granted >= self.window / 2 + cost;
+        self.granted -= if ample { cost } else { 0 };
+        ample
+    }
+
     /// What the sender must now be told, if anything.
     #[inline]
     pub(super) fn top_up(&mut self, budget: &mut Budget) -> Option<Control> {

@@ -32,21 +32,30 @@ impl Links {
         self.all.get(&peer).copied()
     }
 
+    /// The index of the connection to `peer`, if it has one that is quick to find.
+    #[inline(always)]
+    pub(super) fn shortcut(&self, peer: Peer) -> Option<usize> {
+        let (known, index) = self.shortcuts[Self::place(peer)];
+        (known == peer).then_some(index.into())
+    }
+
     /// The index of the connection to `peer`, if it has one.
-    #[inline]
+    #[inline(always)]
     pub(super) fn connection(&self, peer: Peer) -> Option<usize> {
-        match self.shortcuts[peer.0 as usize % SHORTCUTS] {
-            (known, index) if known == peer => Some(index.into()),
-            _ => match self.get(peer)? {
-                Link::Open(index) => Some(index.into()),
-                Link::Failed(_) => None,
-            },
-        }
+        self.shortcut(peer).or_else(|| match self.get(peer)? {
+            Link::Open(index) => Some(index.into()),
+            Link::Failed(_) => None,
+        })
+    }
+
+    #[inline(always)]
+    fn place(peer: Peer) -> usize {
+        peer.0 as usize % SHORTCUTS
     }
 
     pub(super) fn set(&mut self, peer: Peer, link: Link) {
         self.all.insert(peer, link);
-        let shortcut = &mut self.shortcuts[peer.0 as usize % SHORTCUTS];
+        let shortcut = &mut self.shortcuts[Self::place(peer)];
         match link {
             Link::Open(index) => *shortcut = (peer, index),
             Link::Failed(_) if shortcut.0 == peer => *shortcut = Self::VACANT,

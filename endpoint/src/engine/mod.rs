@@ -7,6 +7,7 @@ mod closing;
 mod completions;
 mod connection;
 mod credit;
+mod express;
 mod handshake;
 mod landings;
 mod links;
@@ -21,6 +22,7 @@ mod protocol;
 mod queues;
 mod receiving;
 mod sending;
+mod table;
 mod tasks;
 mod tokens;
 mod transfers;
@@ -50,6 +52,7 @@ use self::queues::Queue;
 pub(crate) use self::queues::Ticket;
 pub(crate) use self::receiving::Claimed;
 use self::sending::{MAX_KEPT_INJECTS, Send};
+use self::table::Table;
 use self::tasks::Tasks;
 pub(crate) use self::tasks::{Callback, Turn};
 use self::tokens::Tokens;
@@ -92,7 +95,7 @@ pub(crate) struct Engine {
     // Fields drop in order: queue pairs go before the buffers and queues that they use.
     connections: Slab<Connection>,
     receives: Receives,
-    sends: Slab<Send>,
+    sends: Table<Send>,
     datagrams: DatagramQueue<Backend>,
     shared: SharedQueue<Backend>,
     cq: CompletionQueue<Backend>,
@@ -199,7 +202,7 @@ impl Engine {
             matcher: Matcher::new(shared.tags())
                 .counting_from(nic.device().counter_origin() as u16),
             receives,
-            sends: Slab::new(),
+            sends: Table::new(),
             datagrams,
             shared,
             cq,
@@ -209,7 +212,7 @@ impl Engine {
             context: 0,
             siblings: Vec::new(),
             links: Links::new(),
-            connection_of_qp: Directory::default(),
+            connection_of_qp: Directory::new(),
             free_numbers: (1..=numbers).rev().collect(),
             stale_numbers: Vec::new(),
             storage: Storage::new(),
@@ -238,7 +241,10 @@ impl Engine {
 
     pub(crate) fn stats(&self) -> Stats {
         let declines = self.matcher.declines();
+        let (declined_small, declined_no_list) = self.receives.declined_at_once();
         Stats {
+            declined_small,
+            declined_no_list,
             declined_mapping: self.receives.unmappable,
             declined_list_full: declines.list_full,
             declined_order: declines.order,
@@ -272,9 +278,15 @@ impl Engine {
     }
 
     /// Fails if the device has, or the endpoint is closing.
-    #[inline]
+    #[inline(always)]
     fn check(&self) -> Result<(), Error> {
-        self.refusal.as_ref().map_or(Ok(()), |refusal| Err(refusal.clone()))
+        if self.refusal.is_some() { self.refused() } else { Ok(()) }
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn refused(&self) -> Result<(), Error> {
+        self.refusal.clone().map_or(Ok(()), Err)
     }
 }
 

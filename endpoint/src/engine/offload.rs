@@ -2,7 +2,6 @@
 
 use std::sync::Arc;
 
-use slab::Slab;
 use tagwire_driver::TagList;
 use tagwire_hal::{DmaBuffer, Span};
 use tagwire_matching::{ListOp, Offloader, Pattern};
@@ -11,19 +10,23 @@ use tagwire_ring::wqe::{DataSegment, ListAction};
 use super::pins::{Pins, WORTH_PINNING};
 use super::protocol::{EAGER_MAX, wire_tag};
 use super::receiving::Receive;
+use super::table::Table;
 use crate::backend::{Backend, Nic};
 use crate::buffer::Purpose;
 use crate::{Offload, Stats};
 
 pub(super) struct Receives {
     pub(super) list: Option<TagList<Backend>>,
-    pub(super) table: Slab<Receive>,
+    pub(super) table: Table<Receive>,
     /// An eager message that overflowed its buffer would break the connection,
     /// so a shorter receive stands in the list with its slot's part of this.
     bounce: Option<DmaBuffer<Backend>>,
     pub(super) pins: Pins,
     nic: Arc<Nic>,
     policy: Offload,
+    /// No shorter receive goes to the NIC.
+    shortest: usize,
+    too_short: u64,
     /// The serial number of the newest receive.
     pub(super) posted: u64,
     pub(super) unmappable: u64,
@@ -43,18 +46,32 @@ impl Receives {
         let (pins, nic) = (Pins::new(nic), Arc::clone(nic));
         // A request of another domain is then not taken for one of ours.
         let posted = fastrand::u64(..1 << 62);
-        Ok(Self { list, table: Slab::new(), bounce, pins, nic, policy, posted, unmappable: 0 })
+        let shortest = match policy {
+            _ if list.is_none() => usize::MAX,
+            Offload::Auto => EAGER_MAX,
+            _ => 0,
+        };
+        let (table, too_short, unmappable) = (Table::new(), 0, 0);
+        Ok(Self { list, table, bounce, pins, nic, policy, shortest, too_short, posted, unmappable })
     }
 
-    /// Whether a receive should go to the NIC. If not, the reason is counted.
-    #[inline]
+    /// Whether a receive of `len` bytes stays in software for that alone, which is then counted.
+    #[inline(always)]
+    pub(super) fn declines_at_once(&mut self, len: usize) -> bool {
+        let declines = len < self.shortest;
+        self.too_short += u64::from(declines);
+        declines
+    }
+
+    /// How many were declined as small, and how many for want of a list.
+    pub(super) fn declined_at_once(&self) -> (u64, u64) {
+        if self.list.is_some() { (self.too_short, 0) } else { (0, self.too_short) }
+    }
+
+    /// Whether any other receive should go to the NIC. If not, the reason is counted.
     pub(super) fn wants_offload(&self, receive: &Receive, stats: &mut Stats) -> bool {
         let (len, choosy) = (receive.loan.buffer.size(), self.policy == Offload::Auto);
-        let declined = if self.list.is_none() {
-            &mut stats.declined_no_list
-        } else if choosy && len < EAGER_MAX {
-            &mut stats.declined_small
-        } else if (len >= EAGER_MAX && receive.loan.buffer.is_vectored())
+        let declined = if (len >= EAGER_MAX && receive.loan.buffer.is_vectored())
             || (choosy && len < WORTH_PINNING && receive.loan.registration(&self.nic).is_none())
         {
             &mut stats.declined_unregistered
@@ -81,7 +98,7 @@ impl Receives {
     }
 
     /// Starts the list operations that have been posted.
-    #[inline]
+    #[inline(always)]
     pub(super) fn ring(&mut self) {
         if let Some(list) = &mut self.list {
             list.ring();

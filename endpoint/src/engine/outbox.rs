@@ -8,6 +8,7 @@ use std::sync::Arc;
 
 use tagwire_driver::{Data, Error, QueuePair};
 use tagwire_hal::{DmaBuffer, Span};
+use tagwire_ring::tag_header::TagHeader;
 use tagwire_ring::wqe::{DataSegment, Operation, Request};
 
 use super::protocol::EAGER_MAX;
@@ -49,6 +50,13 @@ enum Chunk {
 pub(super) struct Note {
     meaning: Meaning,
     chunk: Option<Chunk>,
+}
+
+impl Default for Note {
+    /// That of a short inject, which is not stored.
+    fn default() -> Self {
+        Self { meaning: Meaning::Injected, chunk: None }
+    }
 }
 
 /// The bytes that follow a message's header.
@@ -115,6 +123,27 @@ impl Outbox {
     pub(super) fn has_room(&self, pools: &Pools) -> bool {
         self.pair.has_room()
             && (self.may_borrow_place(pools) || self.reserved_places < RESERVED_PLACES)
+    }
+
+    /// Whether there is room, and places are not scarce.
+    #[inline(always)]
+    pub(super) fn has_ample_room(&self, pools: &Pools) -> bool {
+        self.pair.has_room() && pools.places > SHARED_PLACES / 2
+    }
+
+    /// Starts an eager message of one block, for a `send` or an inject. There must be ample room.
+    #[inline(always)]
+    pub(super) fn send_short(
+        &mut self,
+        pools: &mut Pools,
+        head: (Option<u32>, TagHeader),
+        payload: &[u8],
+        send: Option<u32>,
+    ) {
+        pools.places -= 1;
+        self.unsignalled = if send.is_some() { 0 } else { (self.unsignalled + 1) % SIGNAL_EVERY };
+        let note = send.map(|id| Note { meaning: Meaning::Sent(id), chunk: None });
+        self.pair.send_short(head, payload, self.unsignalled == 0, note);
     }
 
     /// Whether `body` can be posted, given room. If not, a completion is on its way.
@@ -196,8 +225,18 @@ impl Outbox {
         Some((note.meaning, note.chunk.map(|chunk| self.locate(pools, chunk).0)))
     }
 
+    /// Retires up to `most` of the oldest requests while they are short injects. Says how many.
+    #[inline(always)]
+    pub(super) fn retire_short_injects(&mut self, pools: &mut Pools, most: usize) -> usize {
+        let count = self.pair.retire_unnoted(most);
+        let reserved = count.min(self.reserved_places);
+        self.reserved_places -= reserved;
+        pools.places += count - reserved;
+        count
+    }
+
     /// Frees all that the oldest request held, and says what it was for.
-    #[inline]
+    #[inline(always)]
     pub(super) fn retire(&mut self, pools: &mut Pools) -> Option<Meaning> {
         let note = self.pair.retire()?;
         match self.reserved_places {

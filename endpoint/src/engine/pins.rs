@@ -49,10 +49,16 @@ impl Pins {
         loan.registration(&self.nic)
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn release(&mut self, loan: &mut Loan) {
-        if loan.unpin() {
-            self.pinned -= loan.buffer.size();
+        if loan.is_pinned() {
+            self.unpin(loan);
         }
+    }
+
+    #[inline(never)]
+    fn unpin(&mut self, loan: &mut Loan) {
+        loan.unpin();
+        self.pinned -= loan.buffer.size();
     }
 }

@@ -5,7 +5,7 @@ use std::time::Duration;
 use tagwire_hal::{Device, Idle};
 use tagwire_matching::OutOfStep;
 use tagwire_ring::codes::{syndrome, tag_op};
-use tagwire_ring::cqe::{Cqe, Outcome, RawCqe};
+use tagwire_ring::cqe::{Cqe, Outcome};
 
 use super::Engine;
 use super::connection::{Errand, Phase};
@@ -47,9 +47,12 @@ impl Engine {
         if !overdue && queue.is_some_and(|id| !self.queues[id as usize].completions.is_empty()) {
             return Idle::Poll;
         }
-        let idle =
-            if overdue || !self.cq.is_ready() { self.nic.device().idle() } else { Idle::Poll };
-        if self.cq.is_ready() {
+        let (mut ready, mut idle) = (!overdue && self.cq.is_ready(), Idle::Poll);
+        if !ready {
+            idle = self.nic.device().idle();
+            ready = self.cq.is_ready();
+        }
+        if ready {
             self.progress();
         }
         if polls.is_multiple_of(POLLS_PER_CLOCK) {
@@ -93,24 +96,27 @@ impl Engine {
     #[inline(always)]
     fn try_drain(&mut self, most: usize) -> Result<(), Fault> {
         for _ in 0..most {
-            let Some(raw) = self.cq.poll() else { break };
+            let Some(raw) = self.cq.glance() else { break };
             self.stats.nic_completions += 1;
             let connection = self.connection_of_qp.get(raw.origin.qpn());
             if let Some(index) = connection
                 && let Some((buffer, payload, route)) = raw.as_received()
             {
+                self.cq.pass();
                 self.shared.take(buffer, payload.len)?;
-                self.confirm(index);
-                self.accept_buffer(index, buffer, payload, route);
+                if !self.accept_express(index, buffer, payload, route) {
+                    self.accept_buffer(index, buffer, payload, route);
+                }
                 self.shared.give_back(buffer);
             } else if let Some(index) = connection
                 && let Some(counter) = raw.as_sent()
                 && let pair = &self.connections[index].outbox.pair
                 && pair.number() == raw.origin.qpn()
             {
+                self.cq.pass();
                 self.retire(index, pair.ended_by(counter)?);
             } else {
-                self.complete_rarer(&{ raw }, connection)?;
+                self.complete_rarer()?;
             }
         }
         Ok(())
@@ -139,7 +145,7 @@ impl Engine {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn settle_list(&mut self) {
         if self.failure.is_none() {
             self.matcher.settle(&mut self.receives);
@@ -148,8 +154,10 @@ impl Engine {
     }
 
     #[inline(never)]
-    fn complete_rarer(&mut self, raw: &RawCqe, connection: Option<usize>) -> Result<(), Fault> {
-        let cqe = Cqe::parse(raw).map_err(tagwire_driver::Error::from)?;
+    fn complete_rarer(&mut self) -> Result<(), Fault> {
+        let raw = self.cq.poll().ok_or_else(|| Fault("it took a completion back".into()))?;
+        let cqe = Cqe::parse(&raw).map_err(tagwire_driver::Error::from)?;
+        let connection = self.connection_of_qp.get(cqe.qpn);
         let Some(index) = connection else { return self.complete_elsewhere(cqe) };
         if let Outcome::Sent { counter, .. } | Outcome::SendFailed { counter, .. } = cqe.outcome
             && self.connections[index].outboxes().skip(1).any(|own| own.pair.number() == cqe.qpn)
@@ -193,9 +201,15 @@ impl Engine {
 
     /// Acts on the success of a connection's oldest `count` requests.
     #[inline(never)]
-    fn retire(&mut self, index: usize, count: usize) {
-        for _ in 0..count {
-            match self.connections[index].outbox.retire(&mut self.pools) {
+    fn retire(&mut self, index: usize, mut count: usize) {
+        while count > 0 {
+            let outbox = &mut self.connections[index].outbox;
+            if outbox.pair.oldest().is_none() {
+                count -= outbox.retire_short_injects(&mut self.pools, count).max(1);
+                continue;
+            }
+            count -= 1;
+            match outbox.retire(&mut self.pools) {
                 Some(Meaning::Sent(send)) => self.finish_send(send, index),
                 Some(Meaning::Read(receive)) => self.finish_read(receive, index),
                 Some(Meaning::Parted) => {
@@ -205,7 +219,9 @@ impl Engine {
                 Some(Meaning::Nothing | Meaning::Injected | Meaning::Moved(_)) | None => {}
             }
         }
-        self.flag(index);
+        if self.connections[index].has_work() {
+            self.flag(index);
+        }
     }
 
     /// Every failed request gets a completion, so those before it that got none have succeeded.

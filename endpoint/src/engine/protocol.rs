@@ -16,7 +16,6 @@
 
 use tagwire_ring::codes::header_op;
 use tagwire_ring::tag_header::TagHeader;
-use tagwire_ring::wqe::Operation;
 use zerocopy::big_endian::{U32, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
@@ -54,11 +53,13 @@ pub(super) fn wire_header(opcode: u8, context: u32, header: Header, number: u8) 
     TagHeader { reserved: [UNTAGGED, opcode, 0], ..TagHeader::new(header_op::NO_TAG, context, 0) }
 }
 
-/// The request and the header of an eager message.
-#[inline]
-pub(super) fn eager(header: Header, number: u8) -> (Operation, TagHeader) {
-    let operation = Operation::Send(header.has_data.then_some(WITH_DATA));
-    (operation, wire_header(header_op::EAGER, header.data, header, number))
+/// The immediate and the header of an eager message.
+#[inline(always)]
+pub(super) fn eager(header: Header, number: u8) -> (Option<u32>, TagHeader) {
+    (
+        header.has_data.then_some(WITH_DATA),
+        wire_header(header_op::EAGER, header.data, header, number),
+    )
 }
 
 /// Gives an untagged message its true opcode back, and says whether it is one.

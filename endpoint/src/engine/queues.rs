@@ -3,14 +3,13 @@
 //! Wakers run foreign code, even when they are dropped. So they are only moved
 //! here, and whoever holds the lock deals with them after leaving it.
 
-use std::collections::VecDeque;
 use std::sync::Arc;
 use std::task::Waker;
 
-use tagwire_hal::Signal;
+use tagwire_hal::{Fifo, Signal};
 
 use super::Engine;
-use super::completions::Finished;
+use super::completions::{Ended, Finished};
 use crate::{Completion, Kind};
 
 /// Who reads an operation's completion.
@@ -50,7 +49,7 @@ impl Ticket {
 
 #[derive(Default)]
 pub(super) struct Queue {
-    pub(super) completions: VecDeque<Finished>,
+    pub(super) completions: Fifo<Finished>,
     /// Receives and claims whose completions have not been read.
     pub(super) receives: usize,
     /// All its other such operations.
@@ -125,7 +124,7 @@ impl Engine {
 
     /// Hands out a queue's oldest completion.
     #[inline(always)]
-    pub(crate) fn next_completion(&mut self, queue: u32) -> Option<Completion> {
+    pub(crate) fn next_completion(&mut self, queue: u32) -> Option<Ended> {
         let queue = &mut self.queues[queue as usize];
         let Some(finished) = queue.completions.pop_front() else {
             if queue.raised {
@@ -159,7 +158,7 @@ impl Engine {
     /// Ends an operation whose completion nobody will read. A failure to deliver is still told.
     pub(super) fn discard(&mut self, finished: Finished, queue: u32) {
         if let Completion { kind: Kind::Send | Kind::Write, result: Err(error), .. } =
-            self.take(finished)
+            self.take(finished).into()
         {
             match self.queues[queue as usize].task {
                 Some(task) => self.spoil_task(task, error),
@@ -184,7 +183,7 @@ impl Engine {
         id: u32,
         waker: &mut Option<Waker>,
     ) -> Option<Completion> {
-        let found = self.next_completion(id);
+        let found = self.next_completion(id).map(Completion::from);
         let queue = &mut self.queues[id as usize];
         let is_new = |new: &mut Waker| !queue.wakers.iter().any(|old| old.will_wake(new));
         if found.is_none() {

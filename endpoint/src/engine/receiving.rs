@@ -52,6 +52,14 @@ pub(super) struct Receive {
     pub(super) message: Envelope,
 }
 
+impl Default for Receive {
+    fn default() -> Self {
+        let (loan, error, serial, peer, number) = Default::default();
+        let (ticket, message) = (Ticket::for_nobody(0), Envelope::BLANK);
+        Self { loan, ticket, error, serial, step: Step::Done, peer, number, message }
+    }
+}
+
 /// A message that has left the queue of waiting ones.
 pub(crate) struct Claimed(pub(super) Label, pub(super) Waiting);
 
@@ -62,7 +70,15 @@ impl Claimed {
 }
 
 impl Engine {
-    #[inline]
+    #[inline(always)]
+    pub(super) fn note_posted(&mut self) {
+        // No more can be posted than have ever had a number at once.
+        if self.receives.table.capacity() as u64 > self.stats.posted_receives_peak {
+            let peak = &mut self.stats.posted_receives_peak;
+            *peak = (self.matcher.posted() as u64).max(*peak);
+        }
+    }
+
     pub(crate) fn receive(
         &mut self,
         selector: Selector,
@@ -89,15 +105,13 @@ impl Engine {
             self.connections[index].awaited += 1;
             self.connections[index].our_terms.number
         });
+        let may_offload = selector.tagged && !self.receives.declines_at_once(buffer.size());
         let request = self.add_receive(buffer, ticket, selector.source, number);
         let receive = &self.receives.table[request.index as usize];
-        let offload = selector.tagged && self.receives.wants_offload(receive, &mut self.stats);
+        let offload = may_offload && self.receives.wants_offload(receive, &mut self.stats);
         self.matcher.post(request.index, pattern, offload, &mut self.receives);
         self.receives.ring();
-        let peak = &mut self.stats.posted_receives_peak;
-        if self.receives.table.len() as u64 > *peak {
-            *peak = (self.matcher.posted() as u64).max(*peak);
-        }
+        self.note_posted();
         Ok(request)
     }
 
@@ -112,7 +126,6 @@ impl Engine {
         if self.receive_room(queue) == 0 { Err(self.try_again(Limit::Receives)) } else { Ok(()) }
     }
 
-    #[inline(always)]
     pub(super) fn add_receive(
         &mut self,
         buffer: Buffer,
@@ -120,21 +133,27 @@ impl Engine {
         peer: Option<Peer>,
         number: u8,
     ) -> Request {
+        self.fill_in_receive(&mut { buffer }, ticket, peer, number)
+    }
+
+    /// Leaves `buffer` empty.
+    #[inline(always)]
+    pub(super) fn fill_in_receive(
+        &mut self,
+        buffer: &mut Buffer,
+        ticket: Ticket,
+        peer: Option<Peer>,
+        number: u8,
+    ) -> Request {
         self.receives.posted += 1;
         let serial = self.receives.posted;
-        let receive = Receive {
-            loan: Loan::new(buffer),
-            ticket,
-            error: None,
-            serial,
-            step: Step::Posted(None),
-            peer,
-            number,
-            message: Envelope::BLANK,
-        };
-        let index = self.receives.table.insert(receive) as u32;
+        let (index, receive) = self.receives.table.occupy();
+        receive.loan.begin(buffer);
+        (receive.ticket, receive.serial, receive.peer, receive.number) =
+            (ticket, serial, peer, number);
+        (receive.step, receive.message) = (Step::Posted(None), Envelope::BLANK);
         if self.tokens.is_some() {
-            self.note_token(ticket, index);
+            self.note_token(index);
         }
         Request { index, serial }
     }

@@ -1,5 +1,6 @@
 //! A send, from its posting to its completion.
 
+use tagwire_ring::wqe::Operation;
 use zerocopy::IntoBytes;
 
 use super::Engine;
@@ -38,6 +39,38 @@ pub(super) struct Send {
     pub(super) peer: Peer,
     pub(super) header: Header,
     pub(super) step: Step,
+}
+
+impl Default for Send {
+    fn default() -> Self {
+        let (loan, ticket, header) = (Loan::default(), Ticket::for_nobody(0), Header::untagged());
+        Self {
+            loan,
+            ticket,
+            error: None,
+            kind: Kind::Send,
+            peer: Peer::NOBODY,
+            header,
+            step: Step::Done,
+        }
+    }
+}
+
+impl Send {
+    /// Fills in a vacant record, and leaves `buffer` empty.
+    #[inline(always)]
+    pub(super) fn begin(
+        &mut self,
+        kind: Kind,
+        peer: Peer,
+        header: Header,
+        buffer: &mut Buffer,
+        ticket: Ticket,
+    ) {
+        self.loan.begin(buffer);
+        (self.ticket, self.kind, self.peer, self.header) = (ticket, kind, peer, header);
+        self.step = Step::Ours;
+    }
 }
 
 impl Engine {
@@ -105,10 +138,10 @@ impl Engine {
             && connection.purse.covers(bytes.len())
             && connection.outbox.has_room(&self.pools);
         if clear {
-            let (operation, header) = eager(header, connection.our_number);
+            let (immediate, header) = eager(header, connection.our_number);
             connection.outbox.post(
                 &mut self.pools,
-                operation,
+                Operation::Send(immediate),
                 header.as_bytes(),
                 Body::Inline(bytes),
                 Meaning::Injected,
@@ -174,9 +207,9 @@ impl Engine {
         let connection = &mut self.connections[index];
         connection.awaited += 1;
         self.stats.unfinished_sends += 1;
-        let (loan, peer) = (Loan::new(buffer), connection.peer);
-        self.sends.insert(Send { loan, ticket, error: None, kind, peer, header, step: Step::Ours })
-            as u32
+        let (id, send) = self.sends.occupy();
+        send.begin(kind, connection.peer, header, &mut { buffer }, ticket);
+        id
     }
 
     /// The send that a peer names, if it is one that was offered to that peer.

@@ -25,11 +25,11 @@ fn can_be_cancelled(receive: &Receive) -> bool {
 
 impl Engine {
     #[cold]
-    pub(super) fn note_token(&mut self, ticket: Ticket, id: u32) {
+    pub(super) fn note_token(&mut self, id: u32) {
         let most = 2 * self.receives.table.capacity();
         self.tokens.take_if(|tokens| tokens.len() > most);
         if let Some(tokens) = &mut self.tokens {
-            tokens.insert(key(ticket), id);
+            tokens.insert(key(self.receives.table[id as usize].ticket), id);
         }
     }
 

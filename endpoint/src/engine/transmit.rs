@@ -131,10 +131,10 @@ impl Engine {
             if !connection.outbox.can_carry(&self.pools, body) {
                 return false;
             }
-            let (operation, header) = eager(send.header, connection.our_number);
+            let (immediate, header) = eager(send.header, connection.our_number);
             connection.outbox.post(
                 &mut self.pools,
-                operation,
+                Operation::Send(immediate),
                 header.as_bytes(),
                 body,
                 Meaning::Sent(id),

@@ -31,7 +31,13 @@ impl Port {
     ) -> Result {
         let (side, selector) = (self.side(RX)?, self.select(selector, from)?);
         let flags = flags.unwrap_or_else(|| self.default_flags(RX));
-        side.post(context, flags, 0, |own, token| own.receive(selector, buffer, token))
+        side.post(
+            context,
+            flags,
+            0,
+            #[inline(always)]
+            |own, token| own.receive(selector, buffer, token),
+        )
     }
 
     pub(super) fn receive_untagged(

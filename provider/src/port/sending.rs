@@ -55,7 +55,13 @@ impl Port {
             header = header.synchronous();
         }
         let marks = if label.tag.is_some() { 0 } else { UNTAGGED };
-        side.post(context, flags, marks, |own, token| own.send(peer, header, buffer, token))
+        side.post(
+            context,
+            flags,
+            marks,
+            #[inline(always)]
+            |own, token| own.send(peer, header, buffer, token),
+        )
     }
 
     #[inline(always)]

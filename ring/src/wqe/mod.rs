@@ -7,6 +7,7 @@ use zerocopy::big_endian::U32;
 use zerocopy::{FromZeros, Immutable, IntoBytes};
 
 use crate::codes::{control, list_flag, list_op, segment, work};
+use crate::tag_header::TagHeader;
 use crate::{Malformed, split};
 
 /// The unit of a work request's size.
@@ -169,6 +170,8 @@ pub struct ShortSend<'a> {
     pub heading: Heading,
     /// Whether success gives a completion.
     pub signalled: bool,
+    /// Its immediate.
+    pub immediate: Option<u32>,
     /// Its data.
     pub bytes: &'a [u8],
 }
@@ -177,14 +180,59 @@ impl<'a> ShortSend<'a> {
     /// Reads a copy of a block from a connected queue pair, as [`Wqe::parse`] would, if it is one.
     #[inline(always)]
     pub fn parse(block: &'a [u8; BLOCK]) -> Option<Self> {
-        let (ControlSegment { heading, flags, .. }, rest) = split(block, "").ok()?;
+        let (ControlSegment { heading, flags, immediate, .. }, rest) = split(block, "").ok()?;
         let (count, rest) = split::<U32>(rest, "").ok()?;
         let bytes = rest.get(..(count.get() ^ segment::INLINE_SEG) as usize)?;
         let segments = 1 + (size_of::<U32>() + bytes.len()).div_ceil(SEGMENT);
-        let is_one = heading.opcode() == work::SEND
+        let immediate = (heading.opcode() == work::SEND_IMM).then(|| immediate.get());
+        let is_one = matches!(heading.opcode(), work::SEND | work::SEND_IMM)
             && flags & (control::FENCE | control::SOLICITED) == 0
             && usize::from(heading.segments()) == segments;
-        is_one.then_some(Self { heading, signalled: flags & control::CQ_UPDATE != 0, bytes })
+        is_one.then_some(Self {
+            heading,
+            signalled: flags & control::CQ_UPDATE != 0,
+            immediate,
+            bytes,
+        })
+    }
+}
+
+/// What a host writes before the payload of a [`ShortSend`] that begins with a tag header.
+#[derive(Clone, Copy, Debug, IntoBytes, Immutable)]
+#[repr(C)]
+pub struct ShortHead {
+    /// The first segment.
+    pub control: ControlSegment,
+    count: U32,
+    header: TagHeader,
+}
+
+impl ShortHead {
+    /// The room that is left in the block.
+    pub const MAX_PAYLOAD: usize = BLOCK - size_of::<Self>();
+
+    /// What a [`Writer`] would make of `header` and `len` bytes, at most [`Self::MAX_PAYLOAD`].
+    #[inline(always)]
+    pub fn new(
+        (qpn, counter): (u32, u16),
+        immediate: Option<u32>,
+        signalled: bool,
+        header: TagHeader,
+        len: usize,
+    ) -> Self {
+        let heading = Heading::new()
+            .with_counter(counter)
+            .with_opcode(if immediate.is_some() { work::SEND_IMM } else { work::SEND })
+            .with_qpn(qpn & 0xff_ffff)
+            .with_segments((size_of::<Self>() + len).div_ceil(SEGMENT) as u8);
+        let (flags, immediate) =
+            (flag(signalled, control::CQ_UPDATE), immediate.unwrap_or(0).into());
+        let count = ((size_of::<TagHeader>() + len) as u32 | segment::INLINE_SEG).into();
+        Self {
+            control: ControlSegment { heading, reserved: [0; 3], flags, immediate },
+            count,
+            header,
+        }
     }
 }
 

@@ -1,0 +1,119 @@
+//! A queue for the data path. With a power of two of slots it takes half of `VecDeque`'s instructions.
+
+/// A queue of plain values, which grows and never shrinks.
+#[derive(Debug)]
+pub struct Fifo<T> {
+    slots: Box<[T]>,
+    /// These count for ever, and their low bits choose a slot.
+    first: usize,
+    end: usize,
+}
+
+impl<T> Default for Fifo<T> {
+    fn default() -> Self {
+        Self { slots: Box::default(), first: 0, end: 0 }
+    }
+}
+
+impl<T: Copy> Fifo<T> {
+    const FIRST_SIZE: usize = 256;
+
+    /// How many values it holds.
+    #[inline(always)]
+    pub fn len(&self) -> usize {
+        self.end - self.first
+    }
+
+    /// Whether it holds none.
+    #[inline(always)]
+    pub fn is_empty(&self) -> bool {
+        self.first == self.end
+    }
+
+    #[inline(always)]
+    fn slot(&self, count: usize) -> usize {
+        count & self.slots.len().wrapping_sub(1)
+    }
+
+    /// Adds the newest value.
+    #[inline(always)]
+    pub fn push_back(&mut self, value: T) {
+        if self.len() == self.slots.len() {
+            self.grow(&{ value });
+        }
+        self.slots[self.slot(self.end)] = value;
+        self.end += 1;
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn grow(&mut self, filler: &T) {
+        // Two copies of a full ring have each value wherever one more bit of its count may point.
+        self.slots = match self.slots.len() {
+            0 => vec![*filler; Self::FIRST_SIZE].into(),
+            _ => self.slots.repeat(2).into(),
+        };
+    }
+
+    /// The oldest value.
+    #[inline(always)]
+    pub fn front(&self) -> Option<&T> {
+        (!self.is_empty()).then(|| &self.slots[self.slot(self.first)])
+    }
+
+    /// The value that has `position` older ones before it.
+    #[inline(always)]
+    pub fn get_mut(&mut self, position: usize) -> Option<&mut T> {
+        (position < self.len()).then(|| &mut self.slots[self.slot(self.first + position)])
+    }
+
+    /// Takes the oldest value.
+    #[inline(always)]
+    pub fn pop_front(&mut self) -> Option<T> {
+        self.pop_front_if(|_| true)
+    }
+
+    /// Takes the oldest value, if it is `wanted`.
+    #[inline(always)]
+    pub fn pop_front_if(&mut self, wanted: impl FnOnce(&T) -> bool) -> Option<T> {
+        let value = *self.front().filter(|value| wanted(value))?;
+        self.first += 1;
+        Some(value)
+    }
+
+    /// Keeps only the oldest `len` values.
+    pub fn truncate(&mut self, len: usize) {
+        self.end = self.first + len.min(self.len());
+    }
+
+    /// The values, oldest first.
+    #[inline]
+    pub fn iter(&self) -> impl Iterator<Item = &T> {
+        (self.first..self.end).map(|count| &self.slots[self.slot(count)])
+    }
+}
+
+impl<T: Copy> std::ops::Index<usize> for Fifo<T> {
+    type Output = T;
+
+    fn index(&self, position: usize) -> &T {
+        assert!(position < self.len(), "past the end of the queue");
+        &self.slots[self.slot(self.first + position)]
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn order_survives_growth_at_any_offset() {
+        for taken in [0, 1, 255, 256, 700] {
+            let mut fifo = super::Fifo::default();
+            for value in 0..taken {
+                fifo.push_back(value);
+                assert_eq!(fifo.pop_front(), Some(value));
+            }
+            (0..2000).for_each(|value| fifo.push_back(value));
+            assert!(std::iter::from_fn(|| fifo.pop_front()).eq(0..2000), "after {taken}");
+        }
+    }
+}

@@ -114,7 +114,7 @@ impl Nic {
             }
         }
         for link in 0..self.port.outgoing_bound {
-            if self.port.outgoing.get(link).is_some_and(|producer| producer.needs_verdicts()) {
+            if self.port.outgoing.get_mut(link).is_some_and(|producer| producer.needs_verdicts()) {
                 progress |= self.judge(link, usize::MAX);
             }
         }

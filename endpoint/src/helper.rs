@@ -91,6 +91,7 @@ impl Shared {
     }
 
     fn run(&self) {
+        tagwire_hal::ask_for_short_turns();
         let device = self.nic.device();
         let mut with_tasks = Vec::new();
         while !self.stop.load(Ordering::Acquire) {

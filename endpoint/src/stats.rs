@@ -38,11 +38,15 @@ counters! {
     writes,
     /// Entries that the NIC has written to the completion queue.
     nic_completions,
+    /// Unregistered buffers that were mapped for one operation.
+    mappings,
+    /// The time that mapping and unmapping them took.
+    mapping_microseconds,
     /// Receives kept in software because there is no tag list, or offload is off.
     declined_no_list,
     /// Receives kept in software as too small to gain.
     declined_small,
-    /// Receives kept in software as vectored, or as unregistered and too small to be worth mapping.
+    /// Receives kept in software as vectored, or as unregistered and quicker to copy than to map.
     declined_unregistered,
     /// Receives kept in software because their buffer could not be mapped.
     declined_mapping,

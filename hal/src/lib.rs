@@ -4,6 +4,7 @@
 //! This crate is a part of `tagwire`, which pins its exact version.
 
 pub mod barrier;
+mod copy;
 mod dma;
 mod dma_ring;
 mod error;
@@ -14,6 +15,7 @@ mod lock;
 mod memory;
 mod pci;
 mod signal;
+mod turns;
 mod vfio;
 
 use std::ptr::NonNull;
@@ -28,6 +30,7 @@ pub use lock::BiasedLock;
 pub use memory::{Pages, Span};
 pub use pci::{Function, KernelPort, MELLANOX, PciAddress, Plan, Sysfs};
 pub use signal::Signal;
+pub use turns::ask_for_short_turns;
 pub use vfio::Vfio;
 
 /// What a device may do with mapped memory.

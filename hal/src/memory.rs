@@ -4,7 +4,6 @@
 
 #![allow(unsafe_code)]
 
-use std::arch::asm;
 use std::io;
 use std::marker::PhantomData;
 use std::os::fd::AsFd;
@@ -14,6 +13,7 @@ use std::sync::atomic::{AtomicU32, AtomicU64, Ordering};
 use rustix::mm::{self, MapFlags, ProtFlags};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
+use crate::copy::{copy, copy_away, prefetch};
 use crate::{Access, hand_over};
 
 const WORD: usize = size_of::<u64>();
@@ -147,28 +147,7 @@ impl Span<'_> {
     /// Starts to fetch the cache line at `offset`, to be read or to be `written`.
     #[inline(always)]
     pub fn prefetch(self, offset: usize, written: bool) {
-        let line = self.part(offset, 1).start.as_ptr();
-        // SAFETY: a prefetch changes no register and no memory.
-        unsafe {
-            #[cfg(target_arch = "x86_64")]
-            match written {
-                true => {
-                    asm!("prefetchw [{}]", in(reg) line, options(nostack, readonly, preserves_flags))
-                }
-                false => {
-                    asm!("prefetcht0 [{}]", in(reg) line, options(nostack, readonly, preserves_flags))
-                }
-            }
-            #[cfg(target_arch = "aarch64")]
-            match written {
-                true => {
-                    asm!("prfm pstl1keep, [{}]", in(reg) line, options(nostack, readonly, preserves_flags))
-                }
-                false => {
-                    asm!("prfm pldl1keep, [{}]", in(reg) line, options(nostack, readonly, preserves_flags))
-                }
-            }
-        }
+        prefetch(self.start.as_ptr().wrapping_add(offset), written);
     }
 
     /// Copies out payload.
@@ -191,37 +170,16 @@ impl Span<'_> {
     #[inline(always)]
     pub fn copy_from(self, offset: usize, source: Span<'_>) {
         let target = self.part(offset, source.len);
-        // SAFETY: both are mapped, the target is writable, and they may overlap.
+        // SAFETY: both are mapped, and the target is writable.
         unsafe { copy(source.start.as_ptr(), target.start.as_ptr(), source.len) }
     }
-}
 
-/// [`ptr::copy`], but short runs go as words. The C library moves them with
-/// masked vector stores, which the loads that follow must wait for.
-///
-/// # Safety
-/// As for [`ptr::copy`].
-#[inline(always)]
-unsafe fn copy(from: *const u8, to: *mut u8, len: usize) {
-    // SAFETY: every word lies within the `len` bytes, and all are read before any is written.
-    unsafe {
-        // Reads two words, and gives the step that writes them.
-        let fetch = |offsets: [usize; 2]| {
-            let words = offsets.map(|offset| from.add(offset).cast::<u64>().read_unaligned());
-            move || {
-                to.add(offsets[0]).cast::<u64>().write_unaligned(words[0]);
-                to.add(offsets[1]).cast::<u64>().write_unaligned(words[1]);
-            }
-        };
-        match len.wrapping_sub(WORD) {
-            last @ 0..=WORD => fetch([0, last])(),
-            last @ 0..=24 => {
-                let (front, back) = (fetch([0, WORD]), fetch([last - WORD, last]));
-                front();
-                back();
-            }
-            _ => ptr::copy(from, to, len),
-        }
+    /// Like [`Span::copy_from`], for bytes that another core will read next.
+    #[inline(always)]
+    pub fn copy_for_another_core(self, source: Span<'_>) {
+        let target = self.part(0, source.len);
+        // SAFETY: both are mapped, and the target is writable.
+        unsafe { copy_away(source.start.as_ptr(), target.start.as_ptr(), source.len) }
     }
 }
 
@@ -297,18 +255,6 @@ mod tests {
         assert_eq!(pages.span().acquire::<[u8; 64]>(64, ready), None);
         pages.span().publish(64, &[7u8; 64]);
         assert_eq!(pages.span().acquire(64, ready), Some([7u8; 64]));
-    }
-
-    #[test]
-    fn a_copy_of_any_short_length_moves_its_bytes_and_no_others() {
-        let source: [u8; 40] = std::array::from_fn(|at| at as u8 + 1);
-        for len in 0..=source.len() {
-            let (pages, mut seen, mut wanted) = (Pages::zeroed(1).unwrap(), [0; 48], [0; 48]);
-            pages.span().write(3, &source[..len]);
-            pages.span().read(0, &mut seen);
-            wanted[3..][..len].copy_from_slice(&source[..len]);
-            assert_eq!(seen, wanted);
-        }
     }
 
     #[test]

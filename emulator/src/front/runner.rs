@@ -20,11 +20,14 @@ use crate::wire::SocketSubnet;
 /// How often a waiter checks that the polling goes on.
 const TICK: Duration = Duration::from_millis(1);
 /// How long a waiter keeps looking after its last piece of work. An answer is usually that close.
+/// It does not yield meanwhile: a thread that computes would keep the core for a whole turn.
 const LINGER: Duration = Duration::from_micros(50);
 /// A peer that missed our new flag wrote its packet well within this time.
 const SECOND_LOOK: Duration = Duration::from_micros(200);
 /// After this many empty polls, about 40 µs, a poller begins to share its core.
 const PATIENT_POLLS: u32 = 2048;
+/// A yield costs as much as fifty polls.
+const POLLS_PER_YIELD: u32 = 256;
 
 pub(super) struct State {
     pub(super) nic: Nic,
@@ -119,8 +122,8 @@ impl Runner {
                 }
                 state.empty_polls =
                     if state.nic.run() { 0 } else { state.empty_polls.wrapping_add(1) };
-                let yields =
-                    state.empty_polls >= PATIENT_POLLS && state.empty_polls.is_multiple_of(32);
+                let yields = state.empty_polls >= PATIENT_POLLS
+                    && state.empty_polls.is_multiple_of(POLLS_PER_YIELD);
                 if yields && state.empty_polls.is_multiple_of(PATIENT_POLLS) {
                     state.nic.read_news();
                 }
@@ -166,8 +169,6 @@ impl Runner {
         });
         if worked {
             *last_work = Some(Instant::now());
-        } else if lingering {
-            std::thread::yield_now();
         }
         nap
     }

@@ -15,9 +15,9 @@ use super::packet::{Header, Packet, RawHeader, Target, Verdict};
 
 const SLOTS: u32 = 256;
 const SLOT: usize = 128;
-/// A stream keeps this many slots on their way between the cores, so that their misses overlap.
-const READ_AHEAD: u32 = 2;
-const WRITE_AHEAD: u32 = 4;
+/// In a stream, each end fetches this many slots ahead, so that their misses overlap.
+/// Otherwise it would only take them from the other end.
+const AHEAD: u32 = 4;
 const HEADER: usize = size_of::<RawHeader>();
 /// Larger payloads pass through the bulk area, eight at a time.
 pub(crate) const MAX_PAYLOAD: usize = 32 << 10;
@@ -65,6 +65,20 @@ impl Channel {
                 // A full socket already holds a wake-up, and a closed one is reported by epoll.
                 let _ = rustix::net::send(socket, &[0], SendFlags::DONTWAIT | SendFlags::NOSIGNAL);
             }
+        }
+    }
+
+    /// Counts a packet that has followed `streak` others at once, and is followed by `next`.
+    #[inline(always)]
+    fn fetch_ahead(&self, streak: &mut u8, next: u32, written: bool) {
+        let fetch = |step| self.span().prefetch(slot_at(next.wrapping_add(step)), written);
+        match *streak {
+            0 => *streak = 1,
+            1 => {
+                (0..AHEAD).for_each(fetch);
+                *streak = 2;
+            }
+            _ => fetch(AHEAD - 1),
         }
     }
 
@@ -124,6 +138,8 @@ pub(crate) struct Producer<N> {
     urgent: usize,
     refusals: u32,
     starved: bool,
+    /// Packets since the NIC last looked for other work, up to 2.
+    streak: u8,
     bulk_head: u64,
     bulk_tail: u64,
 }
@@ -139,6 +155,7 @@ impl<N: Copy> Producer<N> {
             urgent: 0,
             refusals: 0,
             starved: false,
+            streak: 0,
             bulk_head: 0,
             bulk_tail: 0,
         }
@@ -177,7 +194,7 @@ impl<N: Copy> Producer<N> {
         let slot = slot_at(self.produced);
         self.produced = self.produced.wrapping_add(1);
         self.channel.span().publish(slot, &header.encode(room.len, room.offset, self.produced));
-        self.channel.span().prefetch(slot_at(self.produced.wrapping_add(WRITE_AHEAD)), true);
+        self.channel.fetch_ahead(&mut self.streak, self.produced, true);
         self.bulk_head = room.bulk_end;
         self.urgent += usize::from(urgent);
         self.in_flight.push_back(InFlight { note, urgent, bulk_end: room.bulk_end });
@@ -186,7 +203,7 @@ impl<N: Copy> Producer<N> {
 
     /// Makes the last packet urgent after all.
     pub(super) fn hasten(&mut self) {
-        if let Some(packet) = self.in_flight.back_mut() {
+        if let Some(packet) = self.in_flight.get_mut(self.in_flight.len().wrapping_sub(1)) {
             self.urgent += usize::from(!std::mem::replace(&mut packet.urgent, true));
         }
     }
@@ -201,7 +218,8 @@ impl<N: Copy> Producer<N> {
 
     /// Whether the consumer's index is worth the cache miss of reading it.
     #[inline]
-    pub(crate) fn needs_verdicts(&self) -> bool {
+    pub(crate) fn needs_verdicts(&mut self) -> bool {
+        self.streak = 0;
         self.urgent > 0
             || self.starved
             || self.in_flight.len() > SLOTS as usize / 2
@@ -247,13 +265,15 @@ pub(crate) struct Consumer {
     pub(super) from_lid: u16,
     consumed: u32,
     refusals: u32,
+    /// Packets since the link was last found empty, up to 2.
+    streak: u8,
     /// Set when the producer has gone; what it left is still delivered.
     pub(super) closed: bool,
 }
 
 impl Consumer {
     pub(super) fn new(channel: Channel, from_lid: u16) -> Self {
-        Self { channel, from_lid, consumed: 0, refusals: 0, closed: false }
+        Self { channel, from_lid, consumed: 0, refusals: 0, streak: 0, closed: false }
     }
 
     #[inline]
@@ -268,12 +288,13 @@ impl Consumer {
 
     /// The next packet, which stays until [`Consumer::pass`].
     #[inline(always)]
-    pub(crate) fn peek(&self) -> Result<Option<Packet<'_>>, Garbled> {
+    pub(crate) fn peek(&mut self) -> Result<Option<Packet<'_>>, Garbled> {
         let (span, slot) = (self.channel.span(), slot_at(self.consumed));
         let Some(raw) = span.acquire::<RawHeader>(slot, |last| self.is_next(last)) else {
+            self.streak = 0;
             return Ok(None);
         };
-        span.prefetch(slot_at(self.consumed.wrapping_add(READ_AHEAD)), false);
+        self.channel.fetch_ahead(&mut self.streak, self.consumed.wrapping_add(1), false);
         let (offset, len) = (raw.offset as usize, raw.len as usize);
         let padded = len.max(32);
         if len > MAX_PAYLOAD || !offset.is_multiple_of(32) || offset + padded > LINK_BYTES {
@@ -373,7 +394,7 @@ mod tests {
 
     #[test]
     fn garbage_from_the_other_end_is_an_error() {
-        let (mut producer, consumer) = link();
+        let (mut producer, mut consumer) = link();
         let pages = Arc::clone(&producer.channel.pages);
         pages.span().store(slot_at(0), &header(0).encode(64, LINK_BYTES - 32, 1));
         assert!(consumer.peek().is_err());

@@ -3,9 +3,10 @@
 #![allow(unsafe_code)]
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use tagwire_driver::{RemoteKey, Rights};
-use tagwire_hal::{Access, Mapping};
+use tagwire_hal::{Access, Device, Mapping};
 
 use super::{Buffer, Registration};
 use crate::backend::{Backend, Nic};
@@ -25,6 +26,8 @@ pub(crate) enum Purpose {
 struct Pin {
     key: Option<RemoteKey<Backend>>,
     mapping: Mapping<Backend>,
+    purpose: Purpose,
+    took: Duration,
 }
 
 /// A buffer for as long as an operation has it.
@@ -48,14 +51,15 @@ impl Loan {
         nic: &Arc<Nic>,
         purpose: Purpose,
     ) -> Result<(), tagwire_driver::Error> {
-        let Buffer { start, len, .. } = self.buffer;
+        let (start, len, began) = (self.buffer.start, self.buffer.len, nic.device().now());
         let access = if purpose == Purpose::Landing { Access::ReadWrite } else { Access::Read };
         // SAFETY: the loan owns the bytes and drops the mapping first. Only
         // writable buffers are landed in, and the NIC is given exact lengths.
         let mapping = unsafe { Mapping::new(nic.device(), start, len, access) }?;
         let key = (purpose == Purpose::Offer)
             .then(|| RemoteKey::new(nic, mapping.iova(), len, Rights::Read));
-        self.pin = Some(Box::new(Pin { key: key.transpose()?, mapping }));
+        let (key, took) = (key.transpose()?, nic.device().now() - began);
+        self.pin = Some(Box::new(Pin { key, mapping, purpose, took }));
         Ok(())
     }
 
@@ -74,8 +78,9 @@ impl Loan {
         self.pin.is_some()
     }
 
-    pub(crate) fn unpin(&mut self) {
-        self.pin = None;
+    /// Unmaps the buffer. Says why it was mapped, and how long that took.
+    pub(crate) fn unpin(&mut self) -> Option<(Purpose, Duration)> {
+        self.pin.take().map(|pin| (pin.purpose, pin.took))
     }
 
     /// Gives the buffer back, once it is unpinned.

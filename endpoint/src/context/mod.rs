@@ -190,8 +190,21 @@ impl Context {
     }
 
     /// The message that a receive for `selector` would take now, if one is waiting.
+    #[inline(always)]
     pub fn probe(&self, selector: Selector) -> Result<Option<Envelope>, Error> {
-        self.after_progress(None, |engine| engine.probe(selector))
+        match self.after_progress(
+            None,
+            #[inline(always)]
+            |engine| engine.probe_express(selector),
+        ) {
+            Some(found) => Ok(found),
+            None => self.probe_any(&{ selector }),
+        }
+    }
+
+    #[inline(never)]
+    fn probe_any(&self, selector: &Selector) -> Result<Option<Envelope>, Error> {
+        self.domain.with(|engine| engine.probe(*selector))
     }
 
     /// Like [`Context::probe`], but takes the message, so that no other receive can.

@@ -107,6 +107,22 @@ impl Engine {
         Some(request)
     }
 
+    /// What a probe finds, unless it names a source that has no connection.
+    #[inline(always)]
+    pub(crate) fn probe_express(&mut self, selector: Selector) -> Option<Option<Envelope>> {
+        if self.refusal.is_some() || !selector.is_within(self.options.max_tag) {
+            return None;
+        }
+        if let Some((label, message)) = self.matcher.peek(&selector.masked(self.options.max_tag)) {
+            return Some(Some(Envelope::new(label, message.len(), message.data)));
+        }
+        if let Some(peer) = selector.source {
+            self.connections[self.links.shortcut(peer)?].probed = true;
+        }
+        self.misses += 1;
+        Some(None)
+    }
+
     /// Takes in a tagged eager message that leaves its sender plenty of credit.
     #[inline(always)]
     pub(super) fn accept_express(

@@ -255,6 +255,8 @@ impl Engine {
                 .iter()
                 .map(|(_, own)| own.completions.len() as u64)
                 .sum(),
+            mappings: self.receives.pins.mappings,
+            mapping_microseconds: self.receives.pins.time.as_micros() as u64,
             pinned_bytes: self.receives.pins.pinned as u64,
             connections: self.connections.len() as u64,
             ..self.stats

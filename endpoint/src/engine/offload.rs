@@ -7,7 +7,7 @@ use tagwire_hal::{DmaBuffer, Span};
 use tagwire_matching::{ListOp, Offloader, Pattern};
 use tagwire_ring::wqe::{DataSegment, ListAction};
 
-use super::pins::{Pins, WORTH_PINNING};
+use super::pins::Pins;
 use super::protocol::{EAGER_MAX, wire_tag};
 use super::receiving::Receive;
 use super::table::Table;
@@ -69,10 +69,13 @@ impl Receives {
     }
 
     /// Whether any other receive should go to the NIC. If not, the reason is counted.
-    pub(super) fn wants_offload(&self, receive: &Receive, stats: &mut Stats) -> bool {
+    pub(super) fn wants_offload(&mut self, id: u32, stats: &mut Stats) -> bool {
+        let receive = &self.table[id as usize];
         let (len, choosy) = (receive.loan.buffer.size(), self.policy == Offload::Auto);
         let declined = if (len >= EAGER_MAX && receive.loan.buffer.is_vectored())
-            || (choosy && len < WORTH_PINNING && receive.loan.registration(&self.nic).is_none())
+            || (choosy
+                && receive.loan.registration(&self.nic).is_none()
+                && !self.pins.pays(Purpose::Landing, len))
         {
             &mut stats.declined_unregistered
         } else if receive.peer.is_some() && receive.number == 0 {
@@ -127,7 +130,7 @@ impl Offloader for Receives {
         let buffer = if len < EAGER_MAX {
             self.nic.segment(part_for(self.bounce.as_ref()?, slot).1, EAGER_MAX)
         } else {
-            let place = self.pins.reach(&mut receive.loan, Purpose::Landing, 0);
+            let place = self.pins.reach(&mut receive.loan, Purpose::Landing);
             self.unmappable += u64::from(place.is_none());
             self.nic.segment(place?.iova, len.min(self.nic.capabilities().max_message as usize))
         };

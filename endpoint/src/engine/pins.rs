@@ -1,41 +1,71 @@
-//! Mapping unregistered buffers for one operation each, under a budget.
+//! Mapping unregistered buffers for one operation each, under a budget, where that pays.
 //!
-//! It only saves copies: whatever is not mapped is copied instead.
+//! It only saves copies: whatever is not mapped is copied instead. A mapping takes
+//! microseconds on the emulator, and can take a millisecond through VFIO and a card's
+//! firmware. So each is timed, and sizes for which they prove too slow are copied.
 
 use std::sync::Arc;
+use std::time::Duration;
+
+use tagwire_hal::Device;
 
 use crate::backend::Nic;
 use crate::buffer::{Loan, Purpose, Registration};
 
-/// Below this, a system call and a firmware command cost more than copying.
-pub(super) const WORTH_PINNING: usize = 256 << 10;
+/// Below this, no device maps a buffer in the time of copying it.
+const SHORTEST: usize = 16 << 10;
 const BUDGET: usize = 256 << 20;
+/// What one side spends on a payload that goes through registered chunks.
+const COPIED_PER_MICROSECOND: usize = 3000;
+/// After this many slow mappings in a row, only one buffer in [`RETRY_EVERY`] is mapped.
+const PATIENCE: u32 = 3;
+const RETRY_EVERY: u32 = 256;
 
 pub(super) struct Pins {
     nic: Arc<Nic>,
     pub(super) pinned: usize,
     budget: usize,
+    /// Slow mappings in a row and buffers copied since, by purpose and by the logarithm of the size.
+    doubts: Box<[[u32; usize::BITS as usize]; 3]>,
+    pub(super) mappings: u64,
+    pub(super) time: Duration,
 }
 
 impl Pins {
     pub(super) fn new(nic: &Arc<Nic>) -> Self {
-        Self { nic: Arc::clone(nic), pinned: 0, budget: BUDGET }
+        let (pinned, mappings, time) = Default::default();
+        let doubts = Box::new([[0; _]; _]);
+        Self { nic: Arc::clone(nic), pinned, budget: BUDGET, doubts, mappings, time }
     }
 
-    /// Where the NIC finds a buffer, mapping it first if it has `least` bytes or more.
-    #[inline]
-    pub(super) fn reach(
+    fn doubts(&mut self, purpose: Purpose, len: usize) -> &mut u32 {
+        &mut self.doubts[purpose as usize][len.max(1).ilog2() as usize]
+    }
+
+    /// Whether to map an unregistered buffer of `len` bytes, rather than to copy them.
+    pub(super) fn pays(&mut self, purpose: Purpose, len: usize) -> bool {
+        let doubts = self.doubts(purpose, len);
+        if *doubts >= PATIENCE {
+            *doubts = if *doubts < RETRY_EVERY { *doubts + 1 } else { PATIENCE - 1 };
+        }
+        len >= SHORTEST && *doubts < PATIENCE
+    }
+
+    /// Where the NIC finds a buffer, mapping it first if that pays for the `len` bytes to be moved.
+    pub(super) fn reach_if_it_pays(
         &mut self,
         loan: &mut Loan,
         purpose: Purpose,
-        least: usize,
+        len: usize,
     ) -> Option<Registration> {
+        let known = loan.registration(&self.nic);
+        known.or_else(|| self.pays(purpose, len).then(|| self.reach(loan, purpose))?)
+    }
+
+    /// Where the NIC finds a buffer, mapping it first if it can.
+    pub(super) fn reach(&mut self, loan: &mut Loan, purpose: Purpose) -> Option<Registration> {
         let (known, len) = (loan.registration(&self.nic), loan.buffer.size());
-        if known.is_some()
-            || len < least
-            || loan.buffer.is_vectored()
-            || self.pinned + len > self.budget
-        {
+        if known.is_some() || loan.buffer.is_vectored() || self.pinned + len > self.budget {
             return known;
         }
         match loan.pin(&self.nic, purpose) {
@@ -58,7 +88,14 @@ impl Pins {
 
     #[inline(never)]
     fn unpin(&mut self, loan: &mut Loan) {
-        loan.unpin();
-        self.pinned -= loan.buffer.size();
+        let (len, start) = (loan.buffer.size(), self.nic.device().now());
+        let Some((purpose, pinning)) = loan.unpin() else { return };
+        let time = pinning + (self.nic.device().now() - start);
+        self.pinned -= len;
+        self.mappings += 1;
+        self.time += time;
+        let slow = time > Duration::from_nanos((1000 * len / COPIED_PER_MICROSECOND) as u64);
+        let doubts = self.doubts(purpose, len);
+        *doubts = if slow { doubts.saturating_add(1) } else { 0 };
     }
 }

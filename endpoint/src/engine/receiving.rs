@@ -7,7 +7,6 @@ use super::Engine;
 use super::connection::Errand;
 use super::credit::cost;
 use super::links::Link;
-use super::pins::WORTH_PINNING;
 use super::protocol::Control;
 use super::queues::Ticket;
 use super::waiting::{Content, Waiting};
@@ -107,8 +106,7 @@ impl Engine {
         });
         let may_offload = selector.tagged && !self.receives.declines_at_once(buffer.size());
         let request = self.add_receive(buffer, ticket, selector.source, number);
-        let receive = &self.receives.table[request.index as usize];
-        let offload = may_offload && self.receives.wants_offload(receive, &mut self.stats);
+        let offload = may_offload && self.receives.wants_offload(request.index, &mut self.stats);
         self.matcher.post(request.index, pattern, offload, &mut self.receives);
         self.receives.ring();
         self.note_posted();
@@ -234,11 +232,10 @@ impl Engine {
             Content::Rendezvous { send, len, key, address }
                 if wanted > 0 && len <= self.nic.capabilities().max_message =>
             {
-                let Some(place) = self.receives.pins.reach(
-                    &mut receive.loan,
-                    Purpose::Landing,
-                    if wanted < WORTH_PINNING { usize::MAX } else { 0 },
-                ) else {
+                let pins = &mut self.receives.pins;
+                let Some(place) =
+                    pins.reach_if_it_pays(&mut receive.loan, Purpose::Landing, wanted)
+                else {
                     return self.pull(id, index, send);
                 };
                 receive.step = Step::Reading { send };

@@ -15,7 +15,6 @@ use super::Engine;
 use super::arrivals::{Violation, require};
 use super::connection::Errand;
 use super::outbox::{Body, Meaning, Outbox, SEND_BLOCKS};
-use super::pins::WORTH_PINNING;
 use super::progress::Fault;
 use super::protocol::{Control, EAGER_MAX};
 use super::queues::Ticket;
@@ -83,7 +82,8 @@ impl Engine {
         *count += 1;
         let send = &mut self.sends[id as usize];
         send.step = Step::Moving { key, offset, posted: 0, done: 0 };
-        self.receives.pins.reach(&mut send.loan, purpose, WORTH_PINNING);
+        let len = send.loan.buffer.size();
+        self.receives.pins.reach_if_it_pays(&mut send.loan, purpose, len);
         self.channel(index).transfers.push_back(id);
         self.pump(index);
         Ok(())

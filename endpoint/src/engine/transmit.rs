@@ -11,7 +11,6 @@ use zerocopy::IntoBytes;
 use super::Engine;
 use super::connection::{Errand, Phase};
 use super::outbox::{Body, Meaning};
-use super::pins::WORTH_PINNING;
 use super::protocol::{
     Control, EAGER_MAX, LONG_LENGTH, REMARKED, RawControl, WITH_DATA, eager, wire_header,
 };
@@ -164,10 +163,11 @@ impl Engine {
         let one_read =
             (EAGER_MAX + 1..=self.nic.capabilities().max_message as usize).contains(&len);
         // A peer with no room is far behind, and may leave the pages pinned for long.
-        let least = if connection.purse.dry { usize::MAX } else { WORTH_PINNING };
-        let place = one_read
-            .then(|| self.receives.pins.reach(&mut send.loan, Purpose::Offer, least))
-            .flatten();
+        let place = match one_read {
+            true if connection.purse.dry => send.loan.registration(&self.nic),
+            true => self.receives.pins.reach_if_it_pays(&mut send.loan, Purpose::Offer, len),
+            false => None,
+        };
         send.step = Step::Offered { readable: place.is_some() };
 
         let mut post = |operation, opcode, rest: &[u8]| {

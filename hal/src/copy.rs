@@ -41,8 +41,8 @@ pub(crate) unsafe fn copy(from: *const u8, to: *mut u8, len: usize) {
     // SAFETY: each piece lies within the `len` bytes.
     unsafe {
         match len.wrapping_sub(WORD) {
-            ..=WORD => copy_both_ends::<u64>(from, to, len),
-            ..=24 => copy_both_ends::<u128>(from, to, len),
+            ..=8 => copy_both_ends::<u64>(from, to, len),
+            9..=24 => copy_both_ends::<u128>(from, to, len),
             _ => copy_any(from, to, len),
         }
     }

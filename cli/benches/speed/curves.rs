@@ -29,7 +29,9 @@ const PLOTS: [Plot; 3] = [
 ];
 
 /// One run's points for each of [`PLOTS`].
-fn run(folder: &Path, transport: Transport) -> Result<[Vec<(f64, f64)>; 3]> {
+type Run = [Vec<(f64, f64)>; 3];
+
+fn run(folder: &Path, transport: Transport) -> Result<Run> {
     let sweep = transport.run(folder, "sweep")?;
     let by_size = |key| anyhow::Ok(sweep.all("bytes")?.into_iter().zip(sweep.all(key)?).collect());
     let at_depth = |depth| {
@@ -48,7 +50,7 @@ pub fn measure(folder: &Path, report: &mut Report) -> Result<()> {
         }
     }
     for (number, plot) in PLOTS.iter().enumerate() {
-        let curve = |(transport, runs): (Transport, &Vec<[Vec<(f64, f64)>; 3]>)| {
+        let curve = |(transport, runs): (Transport, &Vec<Run>)| {
             let spread = |at: usize| Spread::of(runs.iter().map(|run| run[number][at].1));
             let points = runs[0][number].iter().enumerate().map(|(at, &(x, _))| (x, spread(at)));
             Curve { plot: plot.name, transport: transport.name(), points: points.collect() }

@@ -41,7 +41,7 @@ impl<D: Device> DatagramQueue<D> {
             pair.memory.memory().span().store(index * SEGMENT, &cq.nic().segment(iova, BUFFER_LEN));
         }
         pair.common.set(qpc::MTU, qp::MTU_4K_BYTES).set(qpc::LOG_MSG_MAX, LOG_MAX_LEN);
-        let record = pair.memory.iova() + pair.send.end() as u64;
+        let record = pair.memory.record_iova();
         pair.initialise(&[(qpc::Q_KEY, qkey.into()), (qpc::DBR_ADDR, record)])?;
         let received = WorkCounter::new(cq.nic().device().counter_origin());
         let queue = Self { pair, buffers, qkey, received };

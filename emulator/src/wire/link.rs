@@ -71,15 +71,15 @@ impl Channel {
     /// Counts a packet that has followed `streak` others at once, and is followed by `next`.
     #[inline(always)]
     fn fetch_ahead(&self, streak: &mut u8, next: u32, written: bool) {
-        let fetch = |step| self.span().prefetch(slot_at(next.wrapping_add(step)), written);
-        match *streak {
-            0 => *streak = 1,
-            1 => {
-                (0..AHEAD).for_each(fetch);
-                *streak = 2;
+        let span = self.span();
+        if *streak == 1 {
+            for step in 0..AHEAD {
+                span.prefetch(slot_at(next.wrapping_add(step)), written);
             }
-            _ => fetch(AHEAD - 1),
+        } else if *streak > 1 {
+            span.prefetch(slot_at(next.wrapping_add(AHEAD - 1)), written);
         }
+        *streak = (*streak + 1).min(2);
     }
 
     /// Sets our own flag, and says whether that changed it.

@@ -47,7 +47,7 @@ pub struct Buffer {
     start: NonNull<u8>,
     len: usize,
     capacity: usize,
-    owner: Owner,
+    owner: ManuallyDrop<Owner>,
 }
 
 // SAFETY: a buffer is the only way to its bytes, like a `Vec`, and its owners are `Send`.
@@ -69,7 +69,7 @@ impl Buffer {
             .map_err(Error::device)?;
         let start = memory.span().start();
         let owner = Owner::Registered(Arc::new(Registered { key, memory, host: Arc::clone(host) }));
-        Ok(Self { start, len, capacity: len, owner })
+        Ok(Self { start, len, capacity: len, owner: ManuallyDrop::new(owner) })
     }
 
     /// A buffer over memory that the caller manages, for runtimes that are handed pointers.
@@ -84,7 +84,7 @@ impl Buffer {
     /// `len` is 0.
     pub unsafe fn from_raw_parts(start: *mut u8, len: usize) -> Self {
         let start = NonNull::new(start).unwrap_or(NonNull::dangling());
-        Self { start, len, capacity: len, owner: Owner::Caller }
+        Self { start, len, capacity: len, owner: ManuallyDrop::new(Owner::Caller) }
     }
 
     /// One buffer that is sent from, or received into, all of `parts` in turn.
@@ -93,12 +93,12 @@ impl Buffer {
     pub fn vectored(parts: impl IntoIterator<Item = impl Into<Self>>) -> Self {
         let parts = Parts::new(parts.into_iter().flat_map(|part| part.into().into_parts()));
         let owner = Owner::Parts(Box::new(parts));
-        Self { start: NonNull::dangling(), len: 0, capacity: 0, owner }
+        Self { start: NonNull::dangling(), len: 0, capacity: 0, owner: ManuallyDrop::new(owner) }
     }
 
     /// The parts of a vectored buffer. Any other is its own one part.
     pub fn parts(&self) -> &[Self] {
-        match &self.owner {
+        match &*self.owner {
             Owner::Parts(parts) => &parts.buffers,
             _ => std::slice::from_ref(self),
         }
@@ -106,7 +106,7 @@ impl Buffer {
 
     /// Takes the buffer apart into its [`Buffer::parts`].
     pub fn into_parts(mut self) -> Vec<Self> {
-        match &mut self.owner {
+        match &mut *self.owner {
             Owner::Parts(parts) => std::mem::take(&mut parts.buffers),
             _ => vec![self],
         }
@@ -115,19 +115,19 @@ impl Buffer {
     /// The buffer of [`crate::Context::receive_many`] that this is the last piece of.
     /// While other pieces exist, or if it is no piece, it is given back as the error.
     pub fn reclaim(mut self) -> Result<Self, Self> {
-        match std::mem::replace(&mut self.owner, Owner::Caller) {
+        match std::mem::replace(&mut *self.owner, Owner::Caller) {
             Owner::Whole(whole) => Arc::try_unwrap(whole).map_err(Owner::Whole),
             other => Err(other),
         }
         .map_err(|owner| {
-            self.owner = owner;
+            *self.owner = owner;
             self
         })
     }
 
     /// Whether its memory came from [`crate::Context::allocate`].
     pub fn is_registered(&self) -> bool {
-        match &self.owner {
+        match &*self.owner {
             Owner::Whole(whole) => whole.is_registered(),
             owner => matches!(owner, Owner::Registered(_)),
         }
@@ -144,7 +144,7 @@ impl Buffer {
     /// If `len` is above [`Buffer::capacity`].
     pub fn resize(&mut self, len: usize) {
         assert!(len <= self.capacity, "a buffer of {} bytes cannot hold {len}", self.capacity);
-        if matches!(self.owner, Owner::Vec) && len > self.len {
+        if matches!(*self.owner, Owner::Vec) && len > self.len {
             // SAFETY: this is the vector's own spare room, which may be uninitialised.
             unsafe { self.start.add(self.len).write_bytes(0, len - self.len) };
         }
@@ -153,7 +153,7 @@ impl Buffer {
 
     /// The bytes as a vector. That costs a copy unless the buffer was one.
     pub fn into_vec(self) -> Vec<u8> {
-        if !matches!(self.owner, Owner::Vec) {
+        if !matches!(*self.owner, Owner::Vec) {
             return self.parts().iter().map(Deref::deref).collect::<Vec<_>>().concat();
         }
         let this = ManuallyDrop::new(self);
@@ -164,20 +164,20 @@ impl Buffer {
     /// Leaves an empty buffer that owns nothing.
     #[inline(always)]
     fn take(&mut self) -> Self {
-        let owner = std::mem::replace(&mut self.owner, Owner::Caller);
+        let owner = std::mem::replace(&mut *self.owner, Owner::Caller);
         let (len, capacity) = (std::mem::take(&mut self.len), std::mem::take(&mut self.capacity));
-        Self { start: self.start, len, capacity, owner }
+        Self { start: self.start, len, capacity, owner: ManuallyDrop::new(owner) }
     }
 
     /// The length of all its parts, without a reference to bytes that the NIC may be writing.
     #[inline]
     pub(crate) fn size(&self) -> usize {
-        if let Owner::Parts(parts) = &self.owner { parts.len() } else { self.len }
+        if let Owner::Parts(parts) = &*self.owner { parts.len() } else { self.len }
     }
 
     #[inline]
     pub(crate) fn is_vectored(&self) -> bool {
-        matches!(self.owner, Owner::Parts(_))
+        matches!(*self.owner, Owner::Parts(_))
     }
 
     /// Where its bytes begin.
@@ -202,7 +202,7 @@ impl Buffer {
     /// Has `copy` fill each stretch of `len` bytes after `offset`, given how many came before it.
     #[inline(always)]
     fn scatter(&mut self, offset: usize, len: usize, copy: impl Fn(usize, &mut [u8])) {
-        if let Owner::Parts(parts) = &mut self.owner {
+        if let Owner::Parts(parts) = &mut *self.owner {
             parts.scatter(offset, len, &{ copy });
         } else if let Some(rest) = self.get_mut(offset..) {
             let len = rest.len().min(len);
@@ -213,7 +213,7 @@ impl Buffer {
     /// The bytes in `range`, which are gathered in `scratch` if the buffer is vectored.
     #[inline]
     pub(crate) fn stretch<'a>(&'a self, range: Range<usize>, scratch: &'a mut Vec<u8>) -> &'a [u8] {
-        match &self.owner {
+        match &*self.owner {
             Owner::Parts(parts) => parts.gather(range, scratch),
             _ => &self[range],
         }
@@ -222,7 +222,7 @@ impl Buffer {
     /// Where `nic` finds it, if it is registered with that NIC.
     #[inline]
     pub(crate) fn registration(&self, nic: &Arc<Nic>) -> Option<Registration> {
-        match &self.owner {
+        match &*self.owner {
             Owner::Registered(pages) if Arc::ptr_eq(&pages.host.nic, nic) => {
                 Some(Registration { iova: pages.memory.iova(), key: pages.key.value() })
             }
@@ -261,7 +261,8 @@ impl Cutter {
     pub(crate) fn stub(&self) -> Buffer {
         let owner = Owner::Whole(Arc::clone(&self.whole));
         // SAFETY: `used` is at most the whole buffer's length.
-        Buffer { start: unsafe { self.whole.start.add(self.used) }, len: 0, capacity: 0, owner }
+        let start = unsafe { self.whole.start.add(self.used) };
+        Buffer { start, len: 0, capacity: 0, owner: ManuallyDrop::new(owner) }
     }
 
     /// The next `len` bytes, or as many as are left.
@@ -281,7 +282,7 @@ impl From<Vec<u8>> for Buffer {
             start: NonNull::new(start).unwrap_or(NonNull::dangling()),
             len,
             capacity,
-            owner: Owner::Vec,
+            owner: ManuallyDrop::new(Owner::Vec),
         }
     }
 }
@@ -312,11 +313,18 @@ impl DerefMut for Buffer {
 }
 
 impl Drop for Buffer {
-    #[inline]
+    #[inline(always)]
     fn drop(&mut self) {
-        if matches!(self.owner, Owner::Vec) {
-            // SAFETY: these are a vector's parts, which nothing else owns.
-            drop(unsafe { Vec::from_raw_parts(self.start.as_ptr(), 0, self.capacity) });
+        // By value, so that a buffer which owns nothing can live in registers.
+        #[inline(never)]
+        fn release(owner: Owner, start: NonNull<u8>, capacity: usize) {
+            if matches!(owner, Owner::Vec) {
+                // SAFETY: these are a vector's parts, which nothing else owns.
+                drop(unsafe { Vec::from_raw_parts(start.as_ptr(), 0, capacity) });
+            }
+        }
+        if !matches!(*self.owner, Owner::Caller) {
+            release(std::mem::replace(&mut *self.owner, Owner::Caller), self.start, self.capacity);
         }
     }
 }

@@ -1,5 +1,6 @@
 //! The ways to read a context's completions.
 
+use std::mem::ManuallyDrop;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
 use std::task::{Poll, Wake, Waker};
@@ -28,44 +29,46 @@ impl Context {
     /// Makes progress, and gives the oldest unread completion. It does not block.
     #[inline(always)]
     pub fn poll(&self) -> Option<Completion> {
-        let queue = self.queue;
-        let ended = self.after_progress(
-            Some(queue),
+        // Nothing is ever replaced, and with no destructor it needs no place in memory.
+        let mut found = ManuallyDrop::new(None);
+        self.poll_each(
             #[inline(always)]
-            move |engine| engine.next_completion(queue),
-        )?;
-        Some(ended.into())
+            |completion| {
+                found = ManuallyDrop::new(Some(completion));
+                false
+            },
+        );
+        ManuallyDrop::into_inner(found)
     }
 
     /// Like [`Context::poll`], but adds up to `most` completions to `batch`, and says how many.
     #[inline]
     pub fn poll_many(&self, batch: &mut Vec<Completion>, most: usize) -> usize {
         let before = batch.len();
-        self.after_progress(None, |engine| {
-            let next = || engine.next_completion(self.queue).map(Completion::from);
-            batch.extend(std::iter::from_fn(next).take(most));
-        });
+        if most == 0 {
+            self.after_progress(None, |_| ());
+        } else {
+            self.poll_each(|completion| {
+                batch.push(completion);
+                batch.len() - before < most
+            });
+        }
         batch.len() - before
     }
 
     /// Like [`Context::poll`], but gives completions to `each` while there are any and it says
-    /// to go on. It may make any call.
+    /// to go on. This is the cheapest way to read many.
+    ///
+    /// `each` runs under the endpoint's lock. A call from it on this endpoint's contexts or for
+    /// its counters deadlocks, and a panic in it fails the endpoint.
     #[inline(always)]
-    pub fn poll_each(&self, mut each: impl FnMut(Completion) -> bool) {
-        let mut more = true;
-        while more {
-            let next = self.after_progress(
-                Some(self.queue),
-                #[inline(always)]
-                |engine| {
-                    let next = engine.next_completion(self.queue);
-                    more = engine.has_completions(self.queue);
-                    next
-                },
-            );
-            let Some(next) = next else { return };
-            more &= each(next.into());
-        }
+    pub fn poll_each(&self, each: impl FnMut(Completion) -> bool) {
+        let queue = self.queue;
+        self.after_progress(
+            Some(queue),
+            #[inline(always)]
+            move |engine| engine.hand_out(queue, each),
+        );
     }
 
     /// Like [`Context::poll`], but waits up to `timeout`, asleep after the first half

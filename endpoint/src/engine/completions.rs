@@ -3,51 +3,14 @@
 //! Such an operation stays in its table, which is how it holds its place under
 //! the limits, and its buffer is moved only once.
 
-use std::mem::ManuallyDrop;
-
 use super::queues::{Reader, Ticket};
 use super::{Engine, receiving, sending};
-use crate::{Buffer, Completion, Envelope, Error, Kind};
+use crate::{Completion, Envelope, Error, Kind};
 
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Finished {
     pub(super) kind: Kind,
     pub(super) id: u32,
-}
-
-/// A [`Completion`] in plain fields with no destructor, so that they can stay in
-/// registers while the lock is released. It must be turned into one, or it leaks.
-pub(crate) struct Ended {
-    kind: Kind,
-    token: u64,
-    message: Envelope,
-    error: ManuallyDrop<Option<Box<Error>>>,
-    buffer: ManuallyDrop<Buffer>,
-}
-
-impl Ended {
-    #[inline(always)]
-    pub(super) fn new(
-        kind: Kind,
-        token: u64,
-        message: Envelope,
-        error: &mut Option<Box<Error>>,
-        buffer: Buffer,
-    ) -> Self {
-        let (error, buffer) = (ManuallyDrop::new(error.take()), ManuallyDrop::new(buffer));
-        Self { kind, token, message, error, buffer }
-    }
-}
-
-impl From<Ended> for Completion {
-    #[inline(always)]
-    fn from(Ended { kind, token, message, error, buffer }: Ended) -> Self {
-        let result = match ManuallyDrop::into_inner(error) {
-            None => Ok(message),
-            Some(error) => Err(*error),
-        };
-        Self { kind, token, result, buffer: ManuallyDrop::into_inner(buffer) }
-    }
 }
 
 impl Engine {
@@ -128,36 +91,66 @@ impl Engine {
     }
 
     /// Takes an operation that has ended out of its table.
-    #[inline(always)]
-    pub(super) fn take(&mut self, Finished { kind, id }: Finished) -> Ended {
+    #[inline(never)]
+    pub(super) fn take(&mut self, Finished { kind, id }: Finished) -> Completion {
         match kind {
             Kind::Receive | Kind::Release => self.take_receive(kind, id),
-            Kind::Send | Kind::Read | Kind::Write => self.take_send(id),
+            Kind::Send | Kind::Read | Kind::Write => self.take_send(kind, id),
             Kind::Task => self.take_task(id),
             Kind::Notice => self.take_notice(id),
         }
     }
 
+    /// Gives a queue's completions to `each`, oldest first, while it says to go on.
+    ///
+    /// A completion is large, and copying it stalls on the stores that made it. So the
+    /// common kinds each have a call of their own, into which their fields go directly.
     #[inline(always)]
-    fn take_receive(&mut self, kind: Kind, id: u32) -> Ended {
+    pub(crate) fn hand_out(&mut self, queue: u32, mut each: impl FnMut(Completion) -> bool) {
+        while let Some(finished) = self.next_finished(queue) {
+            let goes_on = match finished.kind {
+                Kind::Receive => each(self.take_receive(Kind::Receive, finished.id)),
+                Kind::Send => each(self.take_send(Kind::Send, finished.id)),
+                _ => each(self.take(finished)),
+            };
+            if !goes_on {
+                return;
+            }
+        }
+    }
+
+    #[inline(always)]
+    fn take_receive(&mut self, kind: Kind, id: u32) -> Completion {
         let receive = self.receives.table.vacate(id);
         let Ticket { token, queue, reader } = receive.ticket;
         self.queues[queue as usize].receives -= usize::from(reader != Reader::Piece);
         if receive.message.len > receive.loan.buffer.size() {
             note_truncation(receive);
         }
-        Ended::new(kind, token, receive.message, &mut receive.error, receive.loan.end())
+        let Envelope { peer, tag, len, data, tagged } = receive.message;
+        let buffer = receive.loan.end();
+        let result = outcome(&mut receive.error, Envelope { peer, tag, len, data, tagged });
+        Completion { kind, token, result, buffer }
     }
 
     #[inline(always)]
-    fn take_send(&mut self, id: u32) -> Ended {
+    fn take_send(&mut self, kind: Kind, id: u32) -> Completion {
         let send = self.sends.vacate(id);
         self.queues[send.ticket.queue as usize].others -= 1;
         if let Some(index) = self.links.connection(send.peer) {
             self.connections[index].sends_unread -= 1;
         }
-        let message = send.header.envelope(send.peer, send.loan.buffer.size());
-        Ended::new(send.kind, send.ticket.token, message, &mut send.error, send.loan.end())
+        let buffer = send.loan.end();
+        let result = outcome(&mut send.error, send.header.envelope(send.peer, buffer.size()));
+        Completion { kind, token: send.ticket.token, result, buffer }
+    }
+}
+
+#[inline(always)]
+fn outcome(error: &mut Option<Box<Error>>, message: Envelope) -> Result<Envelope, Error> {
+    match error.take() {
+        None => Ok(message),
+        Some(error) => Err(*error),
     }
 }
 

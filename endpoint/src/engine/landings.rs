@@ -233,7 +233,7 @@ mod tests {
                 after.iter().for_each(|&stage| engine.accept_match(0, 0, stage).unwrap());
                 engine.next_completion(0)
             });
-            assert_eq!(crate::Completion::from(done.unwrap()).result.unwrap().data, Some(77));
+            assert_eq!(done.unwrap().result.unwrap().data, Some(77));
         }
     }
 }

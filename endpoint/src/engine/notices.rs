@@ -9,12 +9,12 @@ use slab::Slab;
 
 use super::Engine;
 use super::arrivals::{Violation, require};
-use super::completions::{Ended, Finished};
+use super::completions::Finished;
 use super::connection::Errand;
 use super::protocol::Control;
 use super::queues::Ticket;
 use super::sending::Step;
-use crate::{Buffer, Envelope, Header, Kind};
+use crate::{Buffer, Completion, Envelope, Header, Kind};
 
 const WINDOW: usize = 4096;
 /// How many notices one [`Control::Noted`] stands for.
@@ -106,7 +106,7 @@ impl Engine {
     }
 
     #[inline(never)]
-    pub(super) fn take_notice(&mut self, id: u32) -> Ended {
+    pub(super) fn take_notice(&mut self, id: u32) -> Completion {
         let (notice, token) = self.notices.unread.remove(id as usize);
         if let Some(index) = self.links.connection(notice.peer) {
             let window = self.window(index);
@@ -117,6 +117,6 @@ impl Engine {
                 self.pump_flagged();
             }
         }
-        Ended::new(Kind::Notice, token, notice, &mut None, Buffer::default())
+        Completion { kind: Kind::Notice, token, result: Ok(notice), buffer: Buffer::default() }
     }
 }

@@ -40,7 +40,7 @@ impl Engine {
             Promise::Awaited(old) => std::mem::swap(old, waker),
             &mut Promise::Kept(finished, queue) => {
                 self.promises.remove(id as usize);
-                let completion = Completion { token: 0, ..self.take(finished).into() };
+                let completion = Completion { token: 0, ..self.take(finished) };
                 self.release_if_unused(queue);
                 return Some(completion);
             }

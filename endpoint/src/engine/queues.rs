@@ -9,7 +9,7 @@ use std::task::Waker;
 use tagwire_hal::{Fifo, Signal};
 
 use super::Engine;
-use super::completions::{Ended, Finished};
+use super::completions::Finished;
 use crate::{Completion, Kind};
 
 /// Who reads an operation's completion.
@@ -123,21 +123,18 @@ impl Engine {
     }
 
     /// Hands out a queue's oldest completion.
-    #[inline(always)]
-    pub(crate) fn next_completion(&mut self, queue: u32) -> Option<Ended> {
-        let queue = &mut self.queues[queue as usize];
-        let Some(finished) = queue.completions.pop_front() else {
-            if queue.raised {
-                queue.lower();
-            }
-            return None;
-        };
-        Some(self.take(finished))
+    pub(super) fn next_completion(&mut self, queue: u32) -> Option<Completion> {
+        self.next_finished(queue).map(|finished| self.take(finished))
     }
 
     #[inline(always)]
-    pub(crate) fn has_completions(&self, queue: u32) -> bool {
-        !self.queues[queue as usize].completions.is_empty()
+    pub(super) fn next_finished(&mut self, queue: u32) -> Option<Finished> {
+        let queue = &mut self.queues[queue as usize];
+        let finished = queue.completions.pop_front();
+        if finished.is_none() && queue.raised {
+            queue.lower();
+        }
+        finished
     }
 
     /// Queues a completion, and tells whoever waits for one.
@@ -158,7 +155,7 @@ impl Engine {
     /// Ends an operation whose completion nobody will read. A failure to deliver is still told.
     pub(super) fn discard(&mut self, finished: Finished, queue: u32) {
         if let Completion { kind: Kind::Send | Kind::Write, result: Err(error), .. } =
-            self.take(finished).into()
+            self.take(finished)
         {
             match self.queues[queue as usize].task {
                 Some(task) => self.spoil_task(task, error),
@@ -183,7 +180,7 @@ impl Engine {
         id: u32,
         waker: &mut Option<Waker>,
     ) -> Option<Completion> {
-        let found = self.next_completion(id).map(Completion::from);
+        let found = self.next_completion(id);
         let queue = &mut self.queues[id as usize];
         let is_new = |new: &mut Waker| !queue.wakers.iter().any(|old| old.will_wake(new));
         if found.is_none() {

@@ -9,9 +9,9 @@ use slab::Slab;
 use tagwire_hal::Device;
 
 use super::Engine;
-use super::completions::{Ended, Finished};
+use super::completions::Finished;
 use super::queues::Ticket;
-use crate::{Buffer, Context, Envelope, Error, Kind};
+use crate::{Buffer, Completion, Context, Envelope, Error, Kind};
 
 pub(crate) type Outcome = Result<Buffer, Error>;
 pub(crate) type Callback = Box<dyn FnMut(&Context) -> Poll<Outcome> + Send>;
@@ -131,14 +131,13 @@ impl Engine {
     }
 
     #[inline(never)]
-    pub(super) fn take_task(&mut self, id: u32) -> Ended {
+    pub(super) fn take_task(&mut self, id: u32) -> Completion {
         let Task { ticket, outcome, .. } = self.tasks.table.remove(id as usize);
         self.queues[ticket.queue as usize].others -= 1;
-        let (mut error, buffer) = match outcome {
-            Ok(buffer) => (None, buffer),
-            Err(error) => (Some(Box::new(error)), Buffer::default()),
+        let (result, buffer) = match outcome {
+            Ok(buffer) => (Ok(Envelope { len: buffer.size(), ..Envelope::BLANK }), buffer),
+            Err(error) => (Err(error), Buffer::default()),
         };
-        let message = Envelope { len: buffer.size(), ..Envelope::BLANK };
-        Ended::new(Kind::Task, ticket.token, message, &mut error, buffer)
+        Completion { kind: Kind::Task, token: ticket.token, result, buffer }
     }
 }

@@ -43,13 +43,10 @@ impl Side {
     ) -> Result {
         let silent = if flags & FI_COMPLETION == 0 { self.unasked } else { 0 };
         let token = self.source.tokens.issue(context, marks | silent);
-        match start(&self.source.context, token) {
-            Ok(_) => Ok(()),
-            Err(rejected) => {
-                self.source.tokens.redeem(token, true);
-                Err(rejected.into())
-            }
-        }
+        start(&self.source.context, token).map(drop).map_err(|rejected| {
+            self.source.tokens.redeem(token, true);
+            rejected.into()
+        })
     }
 }
 

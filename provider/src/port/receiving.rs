@@ -62,6 +62,7 @@ impl Port {
     }
 
     /// Its result is ready at once, and is reported even if completions are selective.
+    #[inline(always)]
     pub(super) fn peek(&self, message: &fi_msg_tagged, flags: u64) -> Result {
         let side = self.side(RX)?;
         let selector =

@@ -58,13 +58,28 @@ impl Wake for Bell {
 struct Descriptor {
     epoll: OwnedFd,
     own: Signal,
+    raised: Mutex<bool>,
 }
 
 impl Descriptor {
     fn new() -> std::io::Result<Self> {
-        let this = Self { epoll: epoll::create(epoll::CreateFlags::CLOEXEC)?, own: Signal::new()? };
+        let this = Self {
+            epoll: epoll::create(epoll::CreateFlags::CLOEXEC)?,
+            own: Signal::new()?,
+            raised: false.into(),
+        };
         this.include(&this.own)?;
         Ok(this)
+    }
+
+    #[inline(never)]
+    fn set(&self, up: bool) {
+        let mut raised = lock(&self.raised);
+        match (std::mem::replace(&mut *raised, up), up) {
+            (false, true) => self.own.raise(),
+            (true, false) => self.own.lower(),
+            _ => {}
+        }
     }
 
     fn include(&self, other: impl std::os::fd::AsFd) -> std::io::Result<()> {
@@ -104,14 +119,14 @@ impl Alarm {
     pub fn ring(&self) {
         if self.kind != FI_WAIT_NONE {
             self.bell.ring();
-            self.descriptor.iter().for_each(|descriptor| descriptor.own.raise());
+            self.descriptor.iter().for_each(|descriptor| descriptor.set(true));
         }
     }
 
     /// Takes back what [`Alarm::ring`] did to the descriptor.
     #[inline]
     pub fn quieten(&self) {
-        self.descriptor.iter().for_each(|descriptor| descriptor.own.lower());
+        self.descriptor.iter().for_each(|descriptor| descriptor.set(false));
     }
 
     /// Calls `look` until it finds something, or `timeout` milliseconds pass. If it is given a

@@ -28,6 +28,9 @@ struct State {
     first: usize,
     /// Failures, the results of peeks, and whatever was taken from a context for a counter's sake.
     backlog: VecDeque<Report>,
+    /// The backlog has had only peeks since it was empty, and the sources no turn. They get the
+    /// next, or a loop of peeks would starve them.
+    overdue: bool,
     /// That of the last failure, for a caller who gave no room for it.
     text: Box<[c_char; MAX_ERROR_TEXT]>,
 }
@@ -91,7 +94,7 @@ impl Queue {
         let (sources, backlog, text) = (Vec::new(), VecDeque::new(), Box::new([0; MAX_ERROR_TEXT]));
         Ok(Self {
             head: Head::new(head),
-            state: BiasedLock::new(State { sources, first: 0, backlog, text }),
+            state: BiasedLock::new(State { sources, first: 0, backlog, overdue: false, text }),
             alarm: Alarm::new(wait)?,
             signalled: false.into(),
             unread: head.ops.is_null(),
@@ -136,7 +139,10 @@ impl Queue {
     /// Makes progress, and moves all of a source's completions to the backlog.
     /// Its next one will wake `waker`.
     pub fn collect(&self, source: &Source, waker: Option<&Waker>) {
-        self.state.with(|state| while self.collect_one(&mut state.backlog, source, waker) {});
+        self.state.with(|state| {
+            state.overdue = false;
+            while self.collect_one(&mut state.backlog, source, waker) {}
+        });
     }
 
     fn collect_one(
@@ -155,7 +161,9 @@ impl Queue {
     }
 
     /// Whether there is an entry to read. If not, the next will wake `waker`.
-    fn has_entry(&self, State { sources, backlog, .. }: &mut State, waker: Option<&Waker>) -> bool {
+    fn has_entry(&self, state: &mut State, waker: Option<&Waker>) -> bool {
+        let State { sources, backlog, overdue, .. } = state;
+        *overdue &= !backlog.is_empty();
         for source in sources {
             while backlog.is_empty() && self.collect_one(backlog, source, waker) {}
         }
@@ -165,8 +173,11 @@ impl Queue {
     /// Says whether the caller may sleep on the descriptor.
     pub fn prepare_to_sleep(&self) -> bool {
         self.state.with(|state| {
-            self.alarm.quieten();
-            let idle = !self.has_entry(state, None);
+            if state.backlog.is_empty() {
+                self.alarm.quieten();
+            }
+            let idle =
+                !self.has_entry(state, None) && !self.signalled.swap(false, Ordering::AcqRel);
             state.sources.iter().filter(|_| idle).for_each(|source| source.context.hand_over());
             idle
         })
@@ -179,13 +190,17 @@ impl Queue {
             |state| {
                 match &state.sources[..] {
                     [only] if state.backlog.is_empty() && output.room > 0 => {
+                        state.overdue = false;
                         self.read_source(only, &mut state.backlog, output);
                     }
                     _ => self.read_all(state, output),
                 }
                 match state.backlog.front() {
                     _ if output.filled > 0 => Ok(output.filled),
-                    None => Err(Errno(FI_EAGAIN)),
+                    None => {
+                        self.alarm.quieten();
+                        Err(Errno(FI_EAGAIN))
+                    }
                     Some(Report { failure: Some(_), .. }) => Err(Errno(FI_EAVAIL)),
                     Some(_) => Ok(0),
                 }
@@ -220,28 +235,34 @@ impl Queue {
     fn read_all<F: Copy>(&self, state: &mut State, output: &mut Output<F>) {
         if output.room == 0 {
             self.has_entry(state, None);
-        } else if state.backlog.is_empty() {
+            return;
+        }
+        let held = state.backlog.len();
+        if std::mem::take(&mut state.overdue) || held == 0 {
             for _ in 0..state.sources.len() {
                 state.first = (state.first + 1) % state.sources.len();
                 self.read_source(&state.sources[state.first], &mut state.backlog, output);
-                if output.is_full() || !state.backlog.is_empty() {
+                if output.is_full() || state.backlog.len() > held {
                     break;
                 }
             }
-        } else {
-            while !output.is_full()
-                && let Some(report) = state.backlog.pop_front_if(|next| next.failure.is_none())
-            {
-                output.push(report.entry, || report.sender);
-            }
-            self.quieten_if_read(state);
+        }
+        while !output.is_full()
+            && let Some(report) = self.pop(state, false)
+        {
+            output.push(report.entry, || report.sender);
         }
     }
 
-    fn quieten_if_read(&self, state: &State) {
+    /// Takes the oldest of the backlog, if whether it has `failed` is as given.
+    #[inline(always)]
+    fn pop(&self, state: &mut State, failed: bool) -> Option<Report> {
+        let report = state.backlog.pop_front_if(|next| next.failure.is_some() == failed)?;
         if state.backlog.is_empty() {
+            state.overdue = true;
             self.alarm.quieten();
         }
+        Some(report)
     }
 
     fn wait<F: Copy>(&self, output: &mut Output<F>, timeout: c_int) -> Result<usize> {
@@ -267,12 +288,9 @@ impl Queue {
         if state.backlog.is_empty() {
             self.has_entry(state, None);
         }
-        let Some(Report { entry, sender, failure: Some(failure) }) =
-            state.backlog.pop_front_if(|next| next.failure.is_some())
-        else {
+        let Some(Report { entry, sender, failure: Some(failure) }) = self.pop(state, true) else {
             return Err(Errno(FI_EAGAIN));
         };
-        self.quieten_if_read(state);
         let (version, Errno(number)) = (self.domain.fabric.version, failure.number());
         let error = if let Failure::Other(error) = &failure { Some(&**error) } else { None };
         let overflow = match error {

@@ -51,8 +51,10 @@ impl Side {
 }
 
 impl Port {
-    fn works_in(&self, wanted: usize) -> bool {
-        !matches!(self.role, Role::Context { direction, .. } if direction != wanted)
+    /// Whether it works in a direction, and is yet to be enabled in it.
+    fn lacks(&self, wanted: usize) -> bool {
+        self.sides[wanted].get().is_none()
+            && !matches!(self.role, Role::Context { direction, .. } if direction != wanted)
     }
 
     /// # Safety
@@ -90,7 +92,7 @@ impl Port {
             self.directory.addresses()?;
         }
         if !bindings.enabled && !matches!(self.role, Role::Scalable(_)) {
-            for direction in [TX, RX].into_iter().filter(|&direction| self.works_in(direction)) {
+            for direction in [TX, RX].into_iter().filter(|&direction| self.lacks(direction)) {
                 self.enable_side(&bindings, direction)?;
             }
             let any = self.sides.iter().any(|side| side.get().is_some());
@@ -114,16 +116,17 @@ impl Port {
         // One context serves both directions of one queue, so their completions stay in order.
         let shared = self.sides[TX].get().filter(|tx| Arc::ptr_eq(&tx.queue, &queue));
         let source = shared.map_or_else(|| self.source(bindings), |tx| Arc::clone(&tx.source));
-        let (is_new, unasked) = (shared.is_none(), if selective { SILENT } else { 0 });
-        let Side { source, queue, .. } =
-            self.sides[direction].get_or_init(|| Side { source, queue, unasked });
-        if is_new {
-            queue.attach(source)?;
-        }
+        let attach = || {
+            counters.clone().try_for_each(|counter| counter.attach(&source, &queue))?;
+            if shared.is_none() { queue.attach(&source) } else { Ok(()) }
+        };
+        attach().inspect_err(|_| counters.clone().for_each(|counter| counter.detach(&source)))?;
         if direction == RX && self.directory.caps & FI_REMOTE_WRITE != 0 {
             source.context.take_notices(0);
         }
-        counters.into_iter().try_for_each(|counter| counter.attach(source, queue))
+        let unasked = if selective { SILENT } else { 0 };
+        self.sides[direction].get_or_init(|| Side { source, queue, unasked });
+        Ok(())
     }
 
     fn source(&self, bindings: &Bindings) -> Arc<Source> {

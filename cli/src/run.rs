@@ -1,5 +1,6 @@
 //! `tagwire run`: an MPI job, or any libfabric program, on the provider.
 
+use std::collections::BTreeSet;
 use std::ffi::OsString;
 use std::io::ErrorKind;
 use std::os::linux::net::SocketAddrExt;
@@ -19,14 +20,17 @@ use tagwire::{Device, Offload};
 use crate::report::Report;
 
 /// Each MPI takes another transport, and says nothing, if one of its settings is missing.
-const SETTINGS: [(&str, &str); 8] = [
+const SETTINGS: [(&str, &str); 10] = [
     ("FI_PROVIDER", "tagwire"),
     ("OMPI_MCA_pml", "cm"),
     ("OMPI_MCA_mtl", "ofi"),
     ("OMPI_MCA_mtl_ofi_provider_include", "tagwire"),
     // Open MPI's windows do not go through libfabric's tagged calls, and need a transport.
     ("OMPI_MCA_btl", "^ofi,openib,uct,usnic"),
+    ("OMPI_MCA_osc", "^ucx"),
     ("OMPI_MCA_coll", "^hcoll,ucc"),
+    // What Open MPI 5 passes on to other hosts.
+    ("PMIX_MCA_pmdl_ompi_include_envars", "OMPI_*,OPAL_*,FI_*,TAGWIRE_*"),
     ("MPIR_CVAR_CH4_NETMOD", "ofi"),
     ("MPIR_CVAR_NOLOCAL", "1"),
 ];
@@ -52,6 +56,7 @@ pub fn run(arguments: &Arguments) -> Result<Report> {
     settings.extend(SETTINGS.map(|(name, value)| (name, value.into())));
     settings.extend(arguments.device.iter().map(|own| ("TAGWIRE_DEVICE", own.to_string().into())));
     settings.extend(arguments.offload.map(|own| ("TAGWIRE_OFFLOAD", own.to_string().into())));
+    settings.extend(forwarding(&settings));
     let Some((program, rest)) = arguments.command.split_first() else { return print(&settings) };
 
     // A process that opens an endpoint sends a byte here.
@@ -82,6 +87,17 @@ pub fn run(arguments: &Arguments) -> Result<Report> {
         );
     }
     Ok(Report::status(status.code().or(status.signal().map(|own| 128 + own)).unwrap_or(1) as u8))
+}
+
+/// Has Open MPI 4 pass our variables on to other hosts, as its tuning files do. Its documented
+/// setting would make `mpirun -x` an error, and a user who has set that one is left to it.
+fn forwarding(settings: &[(&str, OsString)]) -> Option<(&'static str, OsString)> {
+    let inherited = std::env::vars_os().filter_map(|(name, _)| name.into_string().ok());
+    let names = settings.iter().map(|(name, _)| name.to_string()).chain(inherited);
+    let ours = |name: &String| ["FI_", "TAGWIRE_"].iter().any(|start| name.starts_with(start));
+    let list = Vec::from_iter(names.filter(ours).collect::<BTreeSet<_>>()).join(";");
+    let is_free = std::env::var_os("OMPI_MCA_mca_base_env_list").is_none();
+    is_free.then(|| ("OMPI_MCA_mca_base_env_list_internal", list.into()))
 }
 
 /// Where `make install` puts the provider, or else beside this program, as Cargo does.

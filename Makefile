@@ -3,11 +3,12 @@
 RELEASE := $(or $(CARGO_TARGET_DIR),target)/release
 BENCH := $(abspath $(RELEASE)/../bench)
 BENCH_CFLAGS := -std=gnu11 -O2 -Wall -Wextra
-SCRIPTS := .ci/run provider/*.sh tests/*.sh tests/guest/*.sh tests/guest/suites/*.sh tests/guest/init
+TRIAL := $(abspath $(RELEASE)/../mpi-test/prefix)
+SCRIPTS := .ci/run provider/*.sh tests/*.sh tests/mpi/*.sh tests/guest/*.sh tests/guest/suites/*.sh tests/guest/init
 
 PREFIX ?= /usr/local
 
-.PHONY: run test fuzz soak lint bench guest-test release install
+.PHONY: run test fuzz soak lint bench guest-test release install mpi-test mpi-test-conda
 
 # Two processes exchange tagged messages. ARGS passes flags on.
 run:
@@ -63,6 +64,21 @@ bench:
 	cargo bench --package tagwire-cli --bench speed -- $(BENCH) $(SECTIONS)
 
 # Needs Debian on x86-64, and root the first time, to build the guest. SUITES picks some.
-guest-test:
-	cargo build --release --package tagwire-cli
+guest-test: release $(RELEASE)/mpi_checks
 	tests/guest/run.sh $(RELEASE)/tagwire $(SUITES)
+
+$(RELEASE)/mpi_checks: tests/mpi/mpi_checks.c
+	command -v mpicc || { apt-get update && apt-get install -y openmpi-bin libopenmpi-dev; }
+	mkdir -p $(@D)
+	mpicc -std=c11 -O2 -Wall -Wextra -pthread $< -o $@
+
+# Needs Debian, and root the first time, to install Open MPI and the tools.
+mpi-test:
+	$(MAKE) install DESTDIR= PREFIX="$(TRIAL)"
+	tests/mpi/run.sh "$(TRIAL)"
+
+# The same on conda-forge's MPICH 5 and Open MPI 5, with libfabric 2. Needs micromamba too.
+mpi-test-conda:
+	$(MAKE) install DESTDIR= PREFIX="$(TRIAL)"
+	tests/mpi/run.sh "$(TRIAL)" mpich
+	tests/mpi/run.sh "$(TRIAL)" openmpi

@@ -1,0 +1,133 @@
+/* Registered memory, reads and writes. */
+#include "rig.h"
+
+#include <sys/mman.h>
+
+enum { LEN = 400000, BOTH = FI_REMOTE_READ | FI_REMOTE_WRITE };
+
+static void ask_for_rma(int modes)
+{
+    hints->caps |= FI_RMA;
+    hints->domain_attr->mr_mode = FI_MR_PROV_KEY | FI_MR_ALLOCATED | modes;
+}
+
+static uint64_t expose(void *bytes, size_t len, uint64_t access)
+{
+    struct fi_mr_attr attr = {.mr_iov = &(struct iovec){bytes, len}, .iov_count = 1, .access = access};
+    struct fid_mr *region;
+    OK(fi_mr_regattr(domain, &attr, 0, &region));
+    close_later(&region->fid);
+    return fi_mr_key(region);
+}
+
+static void write_and_read_back(int modes)
+{
+    static const size_t sizes[] = {0, 8, 5000, 20000, 300000};
+    unsigned char *memory = filled(LEN, -1);
+
+    ask_for_rma(modes);
+    open_domain();
+    SAME(info->domain_attr->mr_mode, FI_MR_PROV_KEY | FI_MR_ALLOCATED | (modes & FI_MR_VIRT_ADDR));
+    uint64_t key = expose(memory, LEN, BOTH); /* before there is any endpoint */
+    a = open_port(open_cq());
+    b = open_port(open_cq());
+    OK(fi_enable(a.ep) || fi_enable(b.ep));
+
+    for (size_t i = 0; i < 3 * COUNT(sizes); i++) {
+        size_t len = sizes[i / 3], offset = LEN - len - i;
+        unsigned char *out = filled(len, i), *in = filled(len, -1);
+        struct fi_rma_iov far = {(modes & FI_MR_VIRT_ADDR ? (uintptr_t)memory : 0) + offset, len, key};
+        struct iovec from[] = {{out, len / 3}, {out + len / 3, len - len / 3}};
+        struct iovec into[] = {{in, len / 2}, {in + len / 2, len - len / 2}};
+        struct fi_msg_rma message = {from, NULL, 2, b.address, &far, 1, CONTEXT(1), 0};
+
+        OK(i % 3 == 0   ? fi_write(a.ep, out, len, NULL, b.address, far.addr, key, CONTEXT(1))
+           : i % 3 == 1 ? fi_writev(a.ep, from, NULL, 2, b.address, far.addr, key, CONTEXT(1))
+                        : fi_writemsg(a.ep, &message, FI_DELIVERY_COMPLETE));
+        SAME(done(a, CONTEXT(1)).flags, FI_RMA | FI_WRITE);
+        TRUE(holds(memory + offset, len, i));
+        message.msg_iov = into;
+        OK(i % 3 == 0   ? fi_read(a.ep, in, len, NULL, b.address, far.addr, key, CONTEXT(1))
+           : i % 3 == 1 ? fi_readv(a.ep, into, NULL, 2, b.address, far.addr, key, CONTEXT(1))
+                        : fi_readmsg(a.ep, &message, 0));
+        SAME(done(a, CONTEXT(1)).flags, FI_RMA | FI_READ);
+        TRUE(holds(in, len, i));
+    }
+    nothing_left(b);
+    close_all();
+}
+
+CASE(regions_are_reached_by_offset_or_by_address)
+{
+    write_and_read_back(0);
+    write_and_read_back(FI_MR_VIRT_ADDR | FI_MR_LOCAL | FI_MR_ENDPOINT);
+}
+
+CASE(remote_data_follows_its_bytes_and_takes_no_receive)
+{
+    unsigned char *memory = filled(LEN, -1), *small = filled(8, 2);
+
+    ask_for_rma(0);
+    start();
+    uint64_t key = expose(memory, LEN, FI_REMOTE_WRITE);
+    OK(fi_recv(b.ep, NULL, 0, NULL, ANY, CONTEXT(9)));
+    OK(fi_writedata(a.ep, filled(LEN, 1), LEN, NULL, 41, b.address, 0, key, CONTEXT(1)));
+    struct fi_cq_tagged_entry entry = done(b, NULL);
+    SAME(entry.flags, FI_RMA | FI_REMOTE_WRITE | FI_REMOTE_CQ_DATA);
+    TRUE(entry.data == 41 && entry.len == LEN && holds(memory, LEN, 1));
+    done(a, CONTEXT(1));
+
+    OK(fi_inject_writedata(a.ep, small, 8, 42, b.address, 0, key));
+    memset(small, 0, 8);
+    TRUE(done(b, NULL).data == 42 && holds(memory, 8, 2));
+    nothing_left(a);
+    nothing_left(b);
+}
+
+CASE(reads_and_injected_writes_are_counted)
+{
+    uint64_t memory[100] = {0}, word;
+
+    ask_for_rma(0);
+    bind_flags |= FI_SELECTIVE_COMPLETION;
+    open_domain();
+    struct fid_cntr *counter = open_counter(FI_WAIT_UNSPEC);
+    a = open_port(open_cq());
+    OK(fi_ep_bind(a.ep, &counter->fid, FI_READ | FI_WRITE));
+    OK(fi_enable(a.ep));
+    uint64_t key = expose(memory, sizeof memory, BOTH);
+    for (word = 0; word < COUNT(memory); word++)
+        OK(fi_inject_write(a.ep, &word, 8, a.address, 8 * word, key));
+    OK(fi_cntr_wait(counter, COUNT(memory), PATIENCE_MS));
+    for (word = 0; word < COUNT(memory); word++)
+        SAME(memory[word], word);
+    OK(fi_read(a.ep, &word, 8, NULL, a.address, 8 * 7, key, NULL));
+    OK(fi_cntr_wait(counter, COUNT(memory) + 1, PATIENCE_MS));
+    SAME(word, 7);
+    nothing_left(a);
+}
+
+CASE(an_access_without_the_right_fails_alone)
+{
+    char *pages = mmap(NULL, 4096, PROT_READ, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0), word[8] = "full";
+    struct fid_mr *closed;
+
+    ask_for_rma(0);
+    start();
+    uint64_t key = expose(pages, 4096, FI_REMOTE_READ), local = expose(word, 8, FI_SEND | FI_RECV);
+    OK(fi_mr_reg(domain, word, 8, BOTH, 0, 0, 0, &closed, NULL));
+    uint64_t stale = fi_mr_key(closed);
+    OK(fi_close(&closed->fid));
+
+    OK(fi_write(a.ep, word, 8, NULL, b.address, 0, key, CONTEXT(1)));
+    SAME(failed(a, CONTEXT(1), FI_EACCES).flags, FI_RMA | FI_WRITE);
+    OK(fi_read(a.ep, word, 8, NULL, b.address, 4090, key, CONTEXT(2)));
+    failed(a, CONTEXT(2), FI_EACCES);
+    OK(fi_read(a.ep, word, 8, NULL, b.address, 0, local, CONTEXT(3)));
+    failed(a, CONTEXT(3), FI_EACCES);
+    OK(fi_inject_write(a.ep, word, 8, b.address, 0, stale));
+    failed(a, NULL, FI_EACCES);
+    OK(fi_read(a.ep, word, 8, NULL, b.address, 4088, key, CONTEXT(4)));
+    done(a, CONTEXT(4));
+    SAME(word[0], 0);
+}

@@ -62,7 +62,7 @@ boot() {
         -virtfs "local,mount_tag=suite,path=$programs,security_model=none,readonly=on" \
         -virtfs "local,mount_tag=results,path=$results,security_model=none" \
         -kernel "$root/boot/vmlinuz" -initrd "$work/initrd.cpio" \
-        -append "console=ttyS0 quiet panic=-1 no_timer_check intel_iommu=on" </dev/null
+        -append "console=ttyS0 quiet panic=-1 no_timer_check nosoftlockup intel_iommu=on" </dev/null
 }
 
 start_nics() {

@@ -276,3 +276,50 @@ impl Nic {
         done()
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use tagwire_ring::codes::other_opcode;
+    use tagwire_ring::command;
+    use tagwire_ring::ifc::{alloc_pd_in, create_uctx_in, create_uctx_out, destroy_uctx_in};
+
+    use super::*;
+    use crate::Config;
+    use crate::clock::Clock;
+    use crate::wire::PrivateSubnet;
+
+    fn running() -> Nic {
+        let subnet = Box::new(PrivateSubnet::join(&Arc::default()));
+        let mut nic = Nic::new(Config::default(), subnet, Clock::Virtual(Arc::default()));
+        nic.firmware.stage = Stage::Running;
+        nic
+    }
+
+    fn execute(nic: &mut Nic, code: u16, fields: &[(Field, u64)]) -> Reply {
+        let fields = [fields, &[(nop_in::OPCODE, code.into())]].concat();
+        nic.execute(&reply(create_uctx_in::BYTES, &fields)?, usize::MAX)
+    }
+
+    #[test]
+    fn a_command_is_either_emulated_or_refused_as_unknown() {
+        let mut nic = running();
+        for code in 0..=u16::MAX {
+            let emulated = opcode::name(code) != "unknown" || any_state_to::name(code) != "unknown";
+            nic.firmware.stage = Stage::Running;
+            let outcome = execute(&mut nic, code, &[]);
+            let refused = matches!(outcome, Err(Failure::NotEmulated(status::BAD_OP_ERR, _)));
+            assert_eq!(refused, !emulated, "{code:#x}");
+        }
+        assert_eq!(command::name(other_opcode::ATTACH_TO_MCG), "ATTACH_TO_MCG");
+    }
+
+    #[test]
+    fn a_user_context_serves_until_it_is_destroyed() {
+        let nic = &mut running();
+        let user = create_uctx_out::UID.get(&execute(nic, opcode::CREATE_UCTX, &[]).unwrap());
+        let allocate = |nic: &mut Nic| execute(nic, opcode::ALLOC_PD, &[(alloc_pd_in::UID, user)]);
+        allocate(nic).unwrap();
+        execute(nic, opcode::DESTROY_UCTX, &[(destroy_uctx_in::UID, user)]).unwrap();
+        assert!(matches!(allocate(nic), Err(Failure::Wrong(status::BAD_RES_ERR, _))));
+    }
+}

@@ -46,3 +46,6 @@ passes "mlx5_core unbinds" '' unbind_both
 passes "mlx5_core and mlx5_ib probe again" mlx5_ probe_again
 passes "ibv_rc_pingpong, after the second probe" '^200 iters' ping_pong ibv_rc_pingpong
 passes "no command of the kernel's failed" '^none$' failed_commands
+
+fails "ibv_uc_pingpong is refused" "Couldn't create QP" ibv_uc_pingpong -d "$(verbs_device "$first")"
+passes "the emulator names what it refused" 'not emulated: .* CREATE_QP' cat /media/nic0.log

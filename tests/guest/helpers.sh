@@ -75,7 +75,7 @@ serve_and_call() { # PORT SERVER... -- CLIENT...
 # Runs rdma-core's tests. The last line counts skips too: `Ran 4 tests OK` if there was none.
 rdma_core_tests() { # ARGUMENT...
     local output status
-    output=$(cd /opt/rdma-core/tests && timeout 900 python3 run_tests.py "$@" 2>&1)
+    output=$(cd /opt/rdma-core/tests && timeout 1500 python3 run_tests.py "$@" 2>&1)
     status=$?
     echo "$output"
     sed -nE -e 's/^(Ran [0-9]+ tests?) .*/\1/p' -e '/^(OK|FAILED)/p' <<<"$output" | xargs

@@ -106,7 +106,8 @@ impl Nic {
             (caps::GENERAL_DEVICE, query_caps::GET_CUR) => self.capabilities(self.firmware.choices),
             (caps::GENERAL_DEVICE, _) => self.capabilities(Choices::default()),
             (caps::ATOMIC, _) => ATOMIC.to_vec(),
-            _ => return Err(not_emulated("this group of capabilities")),
+            // UCX and rdma-core's tests ask for any group, and read zeros as a lack of it.
+            _ => Vec::new(),
         };
         // rdma-core's tests leave room for one group only, and not for the whole union.
         let groups = query_hca_cap_out::CAPABILITY;

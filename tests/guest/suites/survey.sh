@@ -18,8 +18,10 @@ by_module() {
     ' /media/survey.log | sort
 }
 
-# These use UC queue pairs, or the NIC's clock, without asking whether there are any.
-other_failures() { grep -E '^(ERROR|FAIL): ' /media/survey.log | grep -vE '_uc_qp|test_mlx5_timestamp' || echo none; }
+# These use UC queue pairs, indirect keys or the NIC's clock without asking whether there are any.
+other_failures() {
+    grep -E '^(ERROR|FAIL): ' /media/survey.log | grep -vE '_uc_qp|test_mlx5_(mkey|timestamp)' || echo none
+}
 
 echo "module passed skipped failed"
 by_module

@@ -18,6 +18,7 @@ use crate::wire::{Garbled, Port, Subnet, Verdict};
 const BATCH: usize = 32;
 /// Once this much has been copied out of a link, its producer is told at once, so that the two overlap.
 const PIPELINED: usize = 4096;
+const STREAM: usize = 3;
 
 pub(crate) struct Nic {
     pub(crate) config: Config,
@@ -27,6 +28,8 @@ pub(crate) struct Nic {
     pub(crate) port: Port<Note>,
     pub(crate) faults: Option<Box<Faults>>,
     scratch: Box<Scratch>,
+    /// Small packets that have come since the host last rang for a send.
+    unanswered: usize,
 }
 
 /// One thing that a stepped NIC could do next.
@@ -46,6 +49,7 @@ impl Nic {
             firmware: Firmware::default(),
             qps: Table::default(),
             port: Port::new(subnet),
+            unanswered: 0,
             faults: None,
             scratch: Box::new([[0; _]; _]),
         }
@@ -84,6 +88,7 @@ impl Nic {
                 .host
                 .breach(format_args!("UAR {uar} has no queue pair {:#x}", heading.qpn()));
         };
+        self.unanswered = 0;
         self.transport.ring_send_queue(qp, heading);
         if !at_once {
             return self.transport.schedule(qp);
@@ -125,6 +130,18 @@ impl Nic {
             progress |= self.send_from_ready(0, BATCH);
         }
         progress
+    }
+
+    /// Whether it is in a stream, and has taken all that has come.
+    #[inline(always)]
+    pub(crate) fn has_caught_up_with_a_stream(&self) -> bool {
+        self.is_in_a_stream() && !self.port.incoming.iter().any(|link| link.has_packet())
+    }
+
+    /// Whether small packets keep coming, and the host does not answer.
+    #[inline(always)]
+    pub(crate) fn is_in_a_stream(&self) -> bool {
+        self.unanswered >= STREAM
     }
 
     /// Does one small thing, chosen by `rng`, and says whether there was any.
@@ -176,6 +193,7 @@ impl Nic {
             };
             let large = packet.payload().size() >= PIPELINED;
             consumer.pass(verdict);
+            self.unanswered = if large { 0 } else { self.unanswered + 1 };
             if large {
                 consumer.report();
             }

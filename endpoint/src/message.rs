@@ -55,12 +55,14 @@ pub struct Header {
     pub(crate) has_data: bool,
     pub(crate) tagged: bool,
     pub(crate) synchronous: bool,
+    /// Copying padding along with the byte before it would stall on that byte's store.
+    spare: u8,
 }
 
 impl Header {
     /// A message with this tag.
     pub const fn tag(tag: u64) -> Self {
-        Self { tag, data: 0, has_data: false, tagged: true, synchronous: false }
+        Self { tag, data: 0, has_data: false, tagged: true, synchronous: false, spare: 0 }
     }
 
     /// A message for the oldest receive of [`Selector::untagged`].

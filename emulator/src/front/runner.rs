@@ -24,6 +24,9 @@ const TICK: Duration = Duration::from_millis(1);
 const LINGER: Duration = Duration::from_micros(50);
 /// A peer that missed our new flag wrote its packet well within this time.
 const SECOND_LOOK: Duration = Duration::from_micros(200);
+/// A poller that has caught up with a stream stays away for this long, as a card moderates its
+/// completions. Each look at the slot that is being written stalls the sender on a cache miss.
+const REST: Duration = Duration::from_nanos(1200);
 /// After this many empty polls, about 40 µs, a poller begins to share its core.
 const PATIENT_POLLS: u32 = 2048;
 /// A yield costs as much as fifty polls.
@@ -36,6 +39,7 @@ pub(super) struct State {
     /// Whether the waiter has asked peers to wake it, and looks for nothing else.
     asleep: bool,
     empty_polls: u32,
+    resting_since: Option<Instant>,
 }
 
 pub(super) struct Runner {
@@ -52,7 +56,13 @@ pub(super) struct Runner {
 impl Runner {
     pub(super) fn new(nic: Nic, news: Option<OwnedFd>) -> io::Result<Self> {
         Ok(Self {
-            state: BiasedLock::new(State { nic, vectors: None, asleep: false, empty_polls: 0 }),
+            state: BiasedLock::new(State {
+                nic,
+                vectors: None,
+                asleep: false,
+                empty_polls: 0,
+                resting_since: None,
+            }),
             signal: Signal::new()?,
             news,
             interrupted: Latch::default(),
@@ -120,8 +130,14 @@ impl Runner {
                 if state.asleep {
                     self.rouse(state);
                 }
+                if state.resting_since.is_some() && state.goes_on_resting() {
+                    return Idle::Poll;
+                }
                 state.empty_polls =
                     if state.nic.run() { 0 } else { state.empty_polls.wrapping_add(1) };
+                if state.empty_polls == 0 && state.nic.has_caught_up_with_a_stream() {
+                    state.resting_since = Some(Instant::now());
+                }
                 let yields = state.empty_polls >= PATIENT_POLLS
                     && state.empty_polls.is_multiple_of(POLLS_PER_YIELD);
                 if yields && state.empty_polls.is_multiple_of(PATIENT_POLLS) {
@@ -188,6 +204,12 @@ impl State {
         }
         self.wake_up();
         (true, Duration::ZERO)
+    }
+
+    #[inline(never)]
+    fn goes_on_resting(&mut self) -> bool {
+        self.resting_since.take_if(|since| !self.nic.is_in_a_stream() || since.elapsed() >= REST);
+        self.resting_since.is_some()
     }
 
     fn wake_up(&mut self) {

@@ -17,7 +17,7 @@ const SLOTS: u32 = 256;
 const SLOT: usize = 128;
 /// In a stream, each end fetches this many slots ahead, so that their misses overlap.
 /// Otherwise it would only take them from the other end.
-const AHEAD: u32 = 4;
+const AHEAD: u32 = 3;
 const HEADER: usize = size_of::<RawHeader>();
 /// Larger payloads pass through the bulk area, eight at a time.
 pub(crate) const MAX_PAYLOAD: usize = 32 << 10;
@@ -68,18 +68,15 @@ impl Channel {
         }
     }
 
-    /// Counts a packet that has followed `streak` others at once, and is followed by `next`.
+    /// Takes note of a packet. If it has followed another at once, the slots from `next` are fetched.
     #[inline(always)]
-    fn fetch_ahead(&self, streak: &mut u8, next: u32, written: bool) {
-        let span = self.span();
-        if *streak == 1 {
+    fn fetch_ahead(&self, streaming: &mut bool, next: u32, written: bool) {
+        if std::mem::replace(streaming, true) {
+            let span = self.span();
             for step in 0..AHEAD {
                 span.prefetch(slot_at(next.wrapping_add(step)), written);
             }
-        } else if *streak > 1 {
-            span.prefetch(slot_at(next.wrapping_add(AHEAD - 1)), written);
         }
-        *streak = (*streak + 1).min(2);
     }
 
     /// Sets our own flag, and says whether that changed it.
@@ -138,8 +135,8 @@ pub(crate) struct Producer<N> {
     urgent: usize,
     refusals: u32,
     starved: bool,
-    /// Packets since the NIC last looked for other work, up to 2.
-    streak: u8,
+    /// Whether it has sent since the NIC last looked for other work.
+    streaming: bool,
     bulk_head: u64,
     bulk_tail: u64,
 }
@@ -155,7 +152,7 @@ impl<N: Copy> Producer<N> {
             urgent: 0,
             refusals: 0,
             starved: false,
-            streak: 0,
+            streaming: false,
             bulk_head: 0,
             bulk_tail: 0,
         }
@@ -194,7 +191,7 @@ impl<N: Copy> Producer<N> {
         let slot = slot_at(self.produced);
         self.produced = self.produced.wrapping_add(1);
         self.channel.span().publish(slot, &header.encode(room.len, room.offset, self.produced));
-        self.channel.fetch_ahead(&mut self.streak, self.produced, true);
+        self.channel.fetch_ahead(&mut self.streaming, self.produced, true);
         self.bulk_head = room.bulk_end;
         self.urgent += usize::from(urgent);
         self.in_flight.push_back(InFlight { note, urgent, bulk_end: room.bulk_end });
@@ -219,7 +216,7 @@ impl<N: Copy> Producer<N> {
     /// Whether the consumer's index is worth the cache miss of reading it.
     #[inline]
     pub(crate) fn needs_verdicts(&mut self) -> bool {
-        self.streak = 0;
+        self.streaming = false;
         self.urgent > 0
             || self.starved
             || self.in_flight.len() > SLOTS as usize / 2
@@ -265,15 +262,15 @@ pub(crate) struct Consumer {
     pub(super) from_lid: u16,
     consumed: u32,
     refusals: u32,
-    /// Packets since the link was last found empty, up to 2.
-    streak: u8,
+    /// Whether it has had a packet since the link was last found empty.
+    streaming: bool,
     /// Set when the producer has gone; what it left is still delivered.
     pub(super) closed: bool,
 }
 
 impl Consumer {
     pub(super) fn new(channel: Channel, from_lid: u16) -> Self {
-        Self { channel, from_lid, consumed: 0, refusals: 0, streak: 0, closed: false }
+        Self { channel, from_lid, consumed: 0, refusals: 0, streaming: false, closed: false }
     }
 
     #[inline]
@@ -291,10 +288,10 @@ impl Consumer {
     pub(crate) fn peek(&mut self) -> Result<Option<Packet<'_>>, Garbled> {
         let (span, slot) = (self.channel.span(), slot_at(self.consumed));
         let Some(raw) = span.acquire::<RawHeader>(slot, |last| self.is_next(last)) else {
-            self.streak = 0;
+            self.streaming = false;
             return Ok(None);
         };
-        self.channel.fetch_ahead(&mut self.streak, self.consumed.wrapping_add(1), false);
+        self.channel.fetch_ahead(&mut self.streaming, self.consumed.wrapping_add(1), false);
         let (offset, len) = (raw.offset as usize, raw.len as usize);
         let padded = len.max(32);
         if len > MAX_PAYLOAD || !offset.is_multiple_of(32) || offset + padded > LINK_BYTES {

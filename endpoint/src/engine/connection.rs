@@ -46,6 +46,8 @@ pub(super) enum Errand {
     },
     /// An empty WRITE, which fails if the peer has died.
     Knock,
+    /// A NOP, whose completion stands for the requests before it.
+    Signal,
 }
 
 #[derive(Clone, Copy, Debug, Default)]

@@ -97,6 +97,8 @@ pub(super) struct Outbox {
     reserved_places: usize,
     /// Requests since the last that asked for a completion.
     unsignalled: usize,
+    /// Whether a send is among those.
+    send_is_unsignalled: bool,
 }
 
 impl Outbox {
@@ -109,6 +111,7 @@ impl Outbox {
             shared_chunks: 0,
             reserved_places: 0,
             unsignalled: 0,
+            send_is_unsignalled: false,
         })
     }
 
@@ -141,9 +144,32 @@ impl Outbox {
         send: Option<u32>,
     ) {
         pools.places -= 1;
-        self.unsignalled = if send.is_some() { 0 } else { (self.unsignalled + 1) % SIGNAL_EVERY };
+        // A send shares a later completion while an earlier one is on its way.
+        let signalled = (send.is_some() && !self.expects_completion()) || self.is_due_a_signal();
+        self.count(signalled);
+        self.send_is_unsignalled |= send.is_some() && !signalled;
         let note = send.map(|id| Note { meaning: Meaning::Sent(id), chunk: None });
-        self.pair.send_short(head, payload, self.unsignalled == 0, note);
+        self.pair.send_short(head, payload, signalled, note);
+    }
+
+    #[inline(always)]
+    fn is_due_a_signal(&self) -> bool {
+        self.unsignalled + 1 == SIGNAL_EVERY
+    }
+
+    #[inline(always)]
+    fn count(&mut self, signalled: bool) {
+        if signalled {
+            (self.unsignalled, self.send_is_unsignalled) = (0, false);
+        } else {
+            self.unsignalled += 1;
+        }
+    }
+
+    /// Says, once, that a send is waiting for a completion that no request has asked for.
+    #[inline(always)]
+    pub(super) fn lacks_a_signal(&mut self) -> bool {
+        !self.expects_completion() && std::mem::take(&mut self.send_is_unsignalled)
     }
 
     /// Whether `body` can be posted, given room. If not, a completion is on its way.
@@ -155,6 +181,7 @@ impl Outbox {
     }
 
     /// Whether a completion is on its way, or would be if the peer were dead.
+    #[inline(always)]
     pub(super) fn expects_completion(&self) -> bool {
         self.pair.outstanding() > self.unsignalled
     }
@@ -187,10 +214,10 @@ impl Outbox {
         // Places come back only with a completion, so an idle peer must not sit on scarce ones.
         let scarce = !borrowed || pools.places < SHARED_PLACES / 2;
         let awaited = chunk.is_some()
-            || matches!(operation, Operation::Write(_))
+            || matches!(operation, Operation::Write(_) | Operation::Nop)
             || !matches!(meaning, Meaning::Nothing | Meaning::Injected);
-        let signalled = awaited || scarce || self.unsignalled + 1 == SIGNAL_EVERY;
-        self.unsignalled = if signalled { 0 } else { self.unsignalled + 1 };
+        let signalled = awaited || scarce || self.is_due_a_signal();
+        self.count(signalled);
         self.pair.post(
             &Request { operation, signalled, fenced: false },
             data,

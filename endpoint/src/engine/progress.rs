@@ -219,7 +219,11 @@ impl Engine {
                 Some(Meaning::Nothing | Meaning::Injected | Meaning::Moved(_)) | None => {}
             }
         }
-        if self.connections[index].has_work() {
+        let connection = &mut self.connections[index];
+        if connection.outbox.lacks_a_signal() {
+            connection.errands.push_back(Errand::Signal);
+        }
+        if connection.has_work() {
             self.flag(index);
         }
     }

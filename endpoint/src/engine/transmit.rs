@@ -107,6 +107,7 @@ impl Engine {
                     Control::Notice { data: send.header.data, len: send.loan.buffer.size() as u64 };
                 post(SEND, notice.encode().as_bytes(), empty, Meaning::Sent(id));
             }
+            Errand::Signal => post(Operation::Nop, &[], empty, Meaning::Nothing),
             Errand::Knock => {
                 post(Operation::Write(RemoteSegment::new(0, 0)), &[], empty, Meaning::Nothing)
             }

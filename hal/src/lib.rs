@@ -27,7 +27,7 @@ pub use error::{Error, remedy};
 pub use fifo::Fifo;
 pub use iova::IovaSpace;
 pub use lock::BiasedLock;
-pub use memory::{Pages, Span};
+pub use memory::{Pages, Span, Window};
 pub use pci::{Function, KernelPort, MELLANOX, PciAddress, Plan, Sysfs};
 pub use signal::Signal;
 pub use turns::ask_for_short_turns;

@@ -8,6 +8,7 @@ use std::io;
 use std::marker::PhantomData;
 use std::os::fd::AsFd;
 use std::ptr::{self, NonNull};
+use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, AtomicU64, Ordering};
 
 use rustix::mm::{self, MapFlags, ProtFlags};
@@ -231,6 +232,35 @@ impl Pages {
         unsafe {
             std::hint::assert_unchecked(self.start.addr().get().is_multiple_of(64));
             Span::from_raw(self.start, self.len)
+        }
+    }
+}
+
+/// The first `LEN` bytes of pages that have several owners. With its start at hand and its
+/// size a constant, the checks on offsets within it fold away.
+#[derive(Clone, Debug)]
+pub struct Window<const LEN: usize> {
+    start: NonNull<u8>,
+    _pages: Arc<Pages>,
+}
+
+// SAFETY: as for the pages.
+unsafe impl<const LEN: usize> Send for Window<LEN> {}
+
+impl<const LEN: usize> Window<LEN> {
+    /// # Panics
+    /// If `pages` are shorter.
+    pub fn new(pages: Pages) -> Self {
+        Self { start: pages.span().part(0, LEN).start, _pages: Arc::new(pages) }
+    }
+
+    /// All of it.
+    #[inline(always)]
+    pub fn span(&self) -> Span<'_> {
+        // SAFETY: as for `Pages::span`, and `new` has checked the length.
+        unsafe {
+            std::hint::assert_unchecked(self.start.addr().get().is_multiple_of(64));
+            Span::from_raw(self.start, LEN)
         }
     }
 }

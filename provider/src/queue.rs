@@ -11,12 +11,13 @@ use std::task::{Poll, Waker};
 use tagwire::Error;
 use tagwire::plumbing::BiasedLock;
 
+use crate::addresses::NOBODY;
 use crate::alarm::Alarm;
 use crate::boundary::{Errno, Result, counted, explain, give_text, given, refuse, require, status};
 use crate::domain::Domain;
 use crate::info::MAX_ERROR_TEXT;
 use crate::object::{Head, Object, table};
-use crate::source::{Entry, Failure, Report, Source};
+use crate::source::{Entry, Failure, Report, Source, bare};
 use crate::sys::*;
 
 const VERSION_WITH_ERROR_SIZE: u32 = 1 << 16 | 5;
@@ -126,6 +127,23 @@ impl Queue {
     #[inline]
     pub fn push(&self, report: Report) {
         self.state.with(|state| self.keep(&mut state.backlog, report));
+    }
+
+    /// Adds the entry of a peek that found nothing. A loop of them is common, and copying
+    /// an entry that has just been put together stalls, so this one starts as a constant.
+    #[inline(always)]
+    pub fn push_miss(&self, context: *mut c_void) {
+        const MISS: Report = Report {
+            entry: bare(null_mut(), FI_RECV | FI_TAGGED),
+            sender: NOBODY,
+            failure: Some(Failure::NoMessage),
+        };
+        if !self.unread {
+            self.state.with(|state| {
+                state.backlog.push_back_mut(MISS).entry.op_context = context;
+                self.alarm.ring();
+            });
+        }
     }
 
     #[inline]

@@ -57,7 +57,7 @@ pub struct Source {
 
 /// An entry that says no more than which operation it is for.
 #[inline(always)]
-pub fn bare(op_context: *mut std::ffi::c_void, flags: u64) -> Entry {
+pub const fn bare(op_context: *mut std::ffi::c_void, flags: u64) -> Entry {
     Entry { op_context, flags, len: 0, buf: null_mut(), data: 0, tag: 0 }
 }
 

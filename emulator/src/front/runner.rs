@@ -30,7 +30,7 @@ const REST: Duration = Duration::from_nanos(1200);
 /// After this many empty polls, about 40 µs, a poller begins to share its core.
 const PATIENT_POLLS: u32 = 2048;
 /// A yield costs as much as fifty polls.
-const POLLS_PER_YIELD: u32 = 256;
+const POLLS_PER_YIELD: u32 = 512;
 
 pub(super) struct State {
     pub(super) nic: Nic,

@@ -9,7 +9,7 @@ use std::os::fd::OwnedFd;
 use std::sync::Arc;
 
 use rustix::net::SendFlags;
-use tagwire_hal::{Fifo, Pages, Span, barrier};
+use tagwire_hal::{Fifo, Span, Window, barrier};
 
 use super::packet::{Header, Packet, RawHeader, Target, Verdict};
 
@@ -42,15 +42,14 @@ pub(crate) struct Garbled;
 #[derive(Clone, Debug)]
 pub(crate) struct Channel {
     pub(super) id: usize,
-    pub(super) pages: Arc<Pages>,
+    pub(super) pages: Window<LINK_BYTES>,
     pub(super) socket: Option<Arc<OwnedFd>>,
 }
 
 impl Channel {
-    /// With its size a constant, the checks on offsets within it fold away.
     #[inline(always)]
     pub(super) fn span(&self) -> Span<'_> {
-        self.pages.span().part(0, LINK_BYTES)
+        self.pages.span()
     }
 
     /// Wakes the other end, if its flag says that it sleeps.
@@ -331,12 +330,14 @@ impl Consumer {
 
 #[cfg(test)]
 mod tests {
+    use tagwire_hal::Pages;
+
     use super::*;
     use crate::wire::Kind;
 
     fn link() -> (Producer<u32>, Consumer) {
         let channel =
-            Channel { id: 0, pages: Arc::new(Pages::zeroed(LINK_BYTES).unwrap()), socket: None };
+            Channel { id: 0, pages: Window::new(Pages::zeroed(LINK_BYTES).unwrap()), socket: None };
         (Producer::new(channel.clone()), Consumer::new(channel, 1))
     }
 
@@ -392,7 +393,7 @@ mod tests {
     #[test]
     fn garbage_from_the_other_end_is_an_error() {
         let (mut producer, mut consumer) = link();
-        let pages = Arc::clone(&producer.channel.pages);
+        let pages = producer.channel.pages.clone();
         pages.span().store(slot_at(0), &header(0).encode(64, LINK_BYTES - 32, 1));
         assert!(consumer.peek().is_err());
         pages.span().store_be32(CONSUMED_AT, 1);

@@ -7,7 +7,6 @@ mod sockets;
 
 use std::collections::HashMap;
 use std::io;
-use std::sync::Arc;
 
 use link::{Channel, LINK_BYTES};
 pub(crate) use link::{Consumer, Garbled, MAX_PAYLOAD, Producer, Room};
@@ -15,7 +14,7 @@ pub(crate) use packet::{Header, Kind, Packet, Target, Verdict};
 pub(crate) use private::{PrivateSubnet, Switch};
 use slab::Slab;
 pub(crate) use sockets::SocketSubnet;
-use tagwire_hal::{Pages, Span, remedy};
+use tagwire_hal::{Pages, Span, Window, remedy};
 
 /// The top half of an emulated subnet's GID prefix, from the range for local use.
 const EMULATED: [u8; 4] = *b"\xfdemu";
@@ -129,7 +128,7 @@ impl<N: Copy> Port<N> {
 
     fn loop_back(&mut self) -> io::Result<Channel> {
         let channel =
-            Channel { id: LOOPBACK, pages: Arc::new(Pages::zeroed(LINK_BYTES)?), socket: None };
+            Channel { id: LOOPBACK, pages: Window::new(Pages::zeroed(LINK_BYTES)?), socket: None };
         self.incoming.push(Consumer::new(channel.clone(), self.lid()));
         Ok(channel)
     }

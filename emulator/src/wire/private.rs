@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::io;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
-use tagwire_hal::Pages;
+use tagwire_hal::{Pages, Window};
 
 use super::link::{Channel, LINK_BYTES};
 use super::{News, Subnet};
@@ -51,7 +51,7 @@ impl Subnet for PrivateSubnet {
 
     fn connect(&mut self, lid: u16) -> io::Result<Channel> {
         let mut switch = self.switch();
-        let pages = Arc::new(Pages::zeroed(LINK_BYTES)?);
+        let pages = Window::new(Pages::zeroed(LINK_BYTES)?);
         let channel = Channel { id: switch.links.len(), pages, socket: None };
         let mailbox = switch.mailboxes.get_mut(&lid).ok_or(io::ErrorKind::ConnectionRefused)?;
         mailbox.push(News::Opened(channel.clone(), self.lid));

@@ -19,7 +19,7 @@ use rustix::net::{
 };
 use rustix::process::geteuid;
 use slab::Slab;
-use tagwire_hal::{Access, Pages};
+use tagwire_hal::{Access, Pages, Window};
 
 use super::link::{Channel, LINK_BYTES};
 use super::{News, Subnet};
@@ -110,7 +110,7 @@ impl SocketSubnet {
     fn channel(&self, id: usize, pages: Pages) -> Channel {
         Channel {
             id,
-            pages: Arc::new(pages),
+            pages: Window::new(pages),
             socket: Some(Arc::clone(&self.connections[id].socket)),
         }
     }

@@ -8,9 +8,8 @@ use tagwire::{Buffer, Envelope, Error, Selector};
 
 use super::binding::Side;
 use super::{Port, RX};
-use crate::addresses::NOBODY;
 use crate::boundary::{Result, lock, refuse, require};
-use crate::source::{Failure, Report, bare, failed, with_message};
+use crate::source::{Report, bare, failed, with_message};
 use crate::sys::*;
 use crate::token::{MANY, UNTAGGED};
 
@@ -81,7 +80,10 @@ impl Port {
         let entry = bare(message.context, FI_RECV | FI_TAGGED);
         side.queue.push(match found {
             Ok(Some(envelope)) => seen(side, message.context, &envelope),
-            Ok(None) => Report { entry, sender: NOBODY, failure: Some(Failure::NoMessage) },
+            Ok(None) => {
+                side.queue.push_miss(message.context);
+                return Ok(());
+            }
             Err(error @ Error::Peer { .. }) => failed(entry, error),
             Err(error) => return Err(error.into()),
         });

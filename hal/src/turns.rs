@@ -2,8 +2,8 @@
 
 #![allow(unsafe_code)]
 
-/// The least that Linux accepts.
-const SHORT_TURN_NS: u64 = 100_000;
+/// Shorter than any default turn on two cores or more, and long enough for most of its jobs.
+const SHORT_TURN_NS: u64 = 1_000_000;
 
 /// Asks for short turns on the core. From Linux 6.12, a thread that has them displaces one
 /// with longer turns as soon as it wakes. Its share of the time stays the same.

@@ -12,8 +12,10 @@ use std::ptr;
 const WORD: usize = 8;
 const LINE: usize = 64;
 /// From this length on, the lines are fetched ahead of the copy, by this much.
-const LONG: usize = 1024;
+const LONG: usize = 2048;
 const AHEAD: usize = 2048;
+/// Below this, the detour through memory adds more to the latency than it saves.
+const STREAMED: usize = 16 << 10;
 
 /// Starts to fetch a cache line, to be read or to be `written`. Any address will do.
 #[inline(always)]
@@ -93,7 +95,7 @@ pub(crate) unsafe fn copy_away(from: *const u8, to: *mut u8, len: usize) {
     // SAFETY: as the caller promises.
     unsafe {
         #[cfg(target_arch = "x86_64")]
-        if len >= 4 * LONG {
+        if len >= STREAMED {
             return stream(from, to, len);
         }
         copy(from, to, len);
@@ -114,6 +116,7 @@ unsafe fn stream(from: *const u8, to: *mut u8, len: usize) {
         ptr::copy(from, to, first);
         ptr::copy(from.add(end), to.add(end), len - end);
         for line in (first..end).step_by(LINE) {
+            prefetch(from.wrapping_add(line + AHEAD), false);
             let parts = from.add(line).cast::<[__m128i; 4]>().read_unaligned();
             for (number, part) in parts.into_iter().enumerate() {
                 _mm_stream_si128(to.add(line).cast::<__m128i>().add(number), part);
@@ -127,8 +130,8 @@ unsafe fn stream(from: *const u8, to: *mut u8, len: usize) {
 mod tests {
     #[test]
     fn a_copy_of_any_length_and_alignment_moves_its_bytes_and_no_others() {
-        let source: Vec<u8> = (0..9000).map(|at| (at % 251 + 1) as u8).collect();
-        let lens = (0..=70).chain([1023, 1024, 2047, 2111, 4095, 4096, 4159, 8208]);
+        let source: Vec<u8> = (0..17_000).map(|at| (at % 251 + 1) as u8).collect();
+        let lens = (0..=70).chain([2047, 2048, 2111, 4159, 16_383, 16_384, 16_447]);
         for (len, offset) in lens.flat_map(|len| (0..=64).map(move |offset| (len, offset))) {
             for copy in [super::copy, super::copy_away] {
                 let (mut seen, mut wanted) = (vec![0; len + 130], vec![0; len + 130]);

@@ -6,7 +6,7 @@ use crate::command::{Entry, MailboxLink, Refusal};
 use crate::cqe::{Cqe, Outcome, RawCqe};
 use crate::eqe::Event;
 use crate::tag_header::Headers;
-use crate::wqe::{MAX_BYTES, Operation, Piece, Request, Service, ShortSend, Wqe, Writer};
+use crate::wqe::{BLOCK, MAX_BYTES, Operation, Piece, Request, Service, ShortSend, Wqe, Writer};
 
 /// Gives `bytes` to every parser, and says how many took them for a descriptor.
 ///
@@ -68,8 +68,9 @@ fn work_request(bytes: &[u8], service: Service) -> Option<()> {
 }
 
 fn short_send(bytes: &[u8]) -> Option<()> {
-    let ShortSend { heading, signalled, immediate, bytes: data } =
-        ShortSend::parse(bytes.first_chunk()?)?;
+    let block: &[u8; BLOCK] = bytes.first_chunk()?;
+    let ShortSend { heading, signalled, immediate, len } = ShortSend::parse(block.first_chunk()?)?;
+    let data = &block[ShortSend::DATA..][..len];
     let wqe = Wqe::parse(bytes, Service::Connected).expect("a short send is a work request");
     assert_eq!(
         (wqe.heading, wqe.request),

@@ -6,7 +6,7 @@ use tagwire_ring::eqe::Event;
 use tagwire_ring::tag_header::{Headers, TagHeader};
 use tagwire_ring::wqe::{
     AtomicSegment, DataSegment, KeyChange, ListAction, MAX_BYTES, Operation, RemoteSegment,
-    Request, Service, ShortSend, Wqe, Writer,
+    Request, Service, ShortHead, ShortSend, Wqe, Writer,
 };
 use tagwire_ring::{Malformed, round_trip};
 use zerocopy::IntoBytes;
@@ -112,4 +112,23 @@ fn malformed_completions_events_and_headers_are_errors() {
     assert!(Event::parse(&[0xff; 64]).is_err());
     assert_eq!(Headers::parse(&[1; 31]), Err(Malformed::Short("a rendezvous header")));
     assert_eq!(Headers::parse(&[]), Err(Malformed::Short("a tag header")));
+}
+
+#[test]
+fn a_short_head_is_what_the_writer_makes() {
+    let header = TagHeader::new(3, 0x0102_0304, 0x0506_0708_090a_0b0c);
+    for len in 0..=ShortHead::MAX_PAYLOAD {
+        for (immediate, signalled) in [(None, true), (Some(0xa1b2_c3d4), false)] {
+            let request =
+                Request { operation: Operation::Send(immediate), signalled, fenced: false };
+            let mut scratch = [0; MAX_BYTES];
+            let mut writer = Writer::new(&mut scratch, &request);
+            writer.inline(header.as_bytes(), &[9; 64][..len]);
+            let [block] = writer.finish(0xab_cdef, 0xfedc).1 else {
+                panic!("{len} bytes need more")
+            };
+            let head = ShortHead::new((0xab_cdef, 0xfedc), immediate, signalled, header, len);
+            assert!(block.starts_with(head.as_bytes()), "{len} bytes, {request:?}");
+        }
+    }
 }

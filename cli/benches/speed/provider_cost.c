@@ -64,6 +64,11 @@ static void complete(struct side *side)
         MUST((got = fi_cq_read(side->cq, entries, WIDEST)) > 0 || got == -FI_EAGAIN);
 }
 
+static int finds_nothing(struct side *side)
+{
+    return fi_cq_read(side->cq, &(struct fi_cq_tagged_entry){0}, 1) == -FI_EAGAIN;
+}
+
 static void complete_receives(void) { complete(&receiver); }
 static void complete_sends(void) { complete(&sender); }
 
@@ -102,6 +107,8 @@ int main(int argc, char **argv)
         for (int i = 0; i < window; i++)
             sender.words[i] = (uint64_t)(first + i);
         step(first >= 0 && receives, post_receives);
+        /* A receiver polls in vain while it waits, which no message is charged for. */
+        MUST(finds_nothing(&receiver) && (!sends || finds_nothing(&sender)));
         step(first >= 0 && !receives, sends ? post_sends : inject);
         step(first >= 0 && receives, complete_receives);
         if (sends)

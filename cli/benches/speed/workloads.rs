@@ -82,6 +82,8 @@ fn pass_messages(part: &str, window: usize) -> Result<u64> {
                 receiver.receive(Selector::tag(7).from(from), buffer, 0).unwrap();
             }
         });
+        // A receiver polls in vain while it waits, which no message is charged for.
+        assert!(receiver.poll().is_none() && (part != "send" || sender.poll().is_none()));
         if part == "send" {
             step("send", &mut || {
                 while let Some(buffer) = full.pop() {

@@ -3,8 +3,7 @@
 use tagwire_ring::codes::{syndrome, tag_op};
 use tagwire_ring::cqe::Outcome;
 use tagwire_ring::wqe::{
-    BLOCK, DataSegment, Heading, ListAction, Operation, Piece, RemoteSegment, Service, ShortSend,
-    Wqe,
+    DataSegment, Heading, ListAction, Operation, Piece, RemoteSegment, Service, ShortSend, Wqe,
 };
 use zerocopy::IntoBytes;
 
@@ -58,19 +57,18 @@ impl Transport {
     /// way of, and says whether it did. [`Transport::take_turn`] deals with all else.
     #[inline(always)]
     pub(crate) fn send_short(&mut self, qp: &mut Qp, port: &mut Port<Note>) -> bool {
-        let mut block = [0; BLOCK];
         if qp.may_send()
             && qp.service == Service::Connected
             && qp.send.sent == 0
-            && qp.send.read_block(&self.host.memory, qp.send.next, &mut block).is_ok()
-            && let Some(ShortSend { heading, signalled, immediate, bytes }) =
-                ShortSend::parse(&block)
+            && let Some(block) = qp.send.next_block_of_host(&self.host.memory)
+            && let Some(ShortSend { heading, signalled, immediate, len }) =
+                ShortSend::parse(&block.load(0))
             && (heading.qpn(), u32::from(heading.counter())) == (qp.number, qp.send.next.get())
-            && bytes.len() as u64 <= qp.settings.max_message
+            && len as u64 <= qp.settings.max_message
             && let Some(link) = qp.link.and_then(|link| port.outgoing.get_mut(link))
-            && let Some(room) = link.reserve(bytes.len(), None)
+            && let Some(room) = link.reserve(len, None)
         {
-            link.payload(room).write(0, bytes);
+            link.payload(room).copy_from(0, block.part(ShortSend::DATA, len));
             let header = Header { immediate, ..qp.header(Kind::Send, qp.send.psn) };
             dispatch(qp, link, room, &header, heading, signalled);
             return true;

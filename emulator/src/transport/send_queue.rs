@@ -2,7 +2,7 @@
 
 use std::collections::VecDeque;
 
-use tagwire_hal::{Access, Fifo};
+use tagwire_hal::{Access, Fifo, Span};
 use tagwire_ring::Malformed;
 use tagwire_ring::codes::doorbell;
 use tagwire_ring::counter::{Psn, WorkCounter};
@@ -127,8 +127,14 @@ impl SendQueue {
         self.announced = self.announced.plus(1);
     }
 
-    /// Reads one block. It is read anew for each packet, as late as a card may.
+    /// The block that is to be sent next, if it is in a host's ring.
     #[inline(always)]
+    pub(crate) fn next_block_of_host<'a>(&self, memory: &'a Memory) -> Option<Span<'a>> {
+        let Source::Host { ring, start, blocks } = &self.source else { return None };
+        ring.entry(memory, start + self.next.index(*blocks) * BLOCK, BLOCK, Access::Read).ok()
+    }
+
+    /// Reads one block. It is read anew for each packet, as late as a card may.
     pub(crate) fn read_block(
         &self,
         memory: &Memory,

@@ -133,6 +133,8 @@ pub(crate) struct Engine {
     /// Calls that came to nothing, and that only trying again will help.
     misses: u64,
     helper_awaits_interrupt: bool,
+    /// Whether the last poll that looked found completions of the NIC.
+    had_news: bool,
 
     /// Connections that may have something to post.
     flagged: Vec<u16>,
@@ -227,6 +229,7 @@ impl Engine {
             tasks: Tasks::default(),
             misses: 0,
             helper_awaits_interrupt: false,
+            had_news: false,
             flagged: Vec::new(),
             doomed: Vec::new(),
             hellos: Vec::new(),

@@ -13,20 +13,38 @@ use crate::backend::Nic;
 use crate::buffer::{Loan, Purpose, Registration};
 
 /// Below this, no device maps a buffer in the time of copying it.
-const SHORTEST: usize = 16 << 10;
+const SHORTEST: usize = 64 << 10;
 const BUDGET: usize = 256 << 20;
 /// What one side spends on a payload that goes through registered chunks.
-const COPIED_PER_MICROSECOND: usize = 3000;
+const COPIED_PER_MICROSECOND: usize = 8000;
 /// After this many slow mappings in a row, only one buffer in [`RETRY_EVERY`] is mapped.
 const PATIENCE: u32 = 3;
 const RETRY_EVERY: u32 = 256;
+
+/// Slow mappings in a row, and then the buffers that were copied since.
+#[derive(Clone, Copy, Default)]
+struct Doubts(u32);
+
+impl Doubts {
+    fn allow_another(&mut self) -> bool {
+        if self.0 >= PATIENCE {
+            self.0 = if self.0 < PATIENCE + RETRY_EVERY - 1 { self.0 + 1 } else { PATIENCE - 1 };
+        }
+        self.0 < PATIENCE
+    }
+
+    fn note(&mut self, len: usize, took: Duration) {
+        let slow = took > Duration::from_micros((len / COPIED_PER_MICROSECOND) as u64);
+        self.0 = if slow { self.0.saturating_add(1) } else { 0 };
+    }
+}
 
 pub(super) struct Pins {
     nic: Arc<Nic>,
     pub(super) pinned: usize,
     budget: usize,
-    /// Slow mappings in a row and buffers copied since, by purpose and by the logarithm of the size.
-    doubts: Box<[[u32; usize::BITS as usize]; 3]>,
+    /// By purpose, and by the logarithm of the size.
+    doubts: Box<[[Doubts; usize::BITS as usize]; 3]>,
     pub(super) mappings: u64,
     pub(super) time: Duration,
 }
@@ -34,21 +52,17 @@ pub(super) struct Pins {
 impl Pins {
     pub(super) fn new(nic: &Arc<Nic>) -> Self {
         let (pinned, mappings, time) = Default::default();
-        let doubts = Box::new([[0; _]; _]);
+        let doubts = Box::new([[Doubts::default(); _]; _]);
         Self { nic: Arc::clone(nic), pinned, budget: BUDGET, doubts, mappings, time }
     }
 
-    fn doubts(&mut self, purpose: Purpose, len: usize) -> &mut u32 {
+    fn doubts(&mut self, purpose: Purpose, len: usize) -> &mut Doubts {
         &mut self.doubts[purpose as usize][len.max(1).ilog2() as usize]
     }
 
     /// Whether to map an unregistered buffer of `len` bytes, rather than to copy them.
     pub(super) fn pays(&mut self, purpose: Purpose, len: usize) -> bool {
-        let doubts = self.doubts(purpose, len);
-        if *doubts >= PATIENCE {
-            *doubts = if *doubts < RETRY_EVERY { *doubts + 1 } else { PATIENCE - 1 };
-        }
-        len >= SHORTEST && *doubts < PATIENCE
+        len >= SHORTEST && self.doubts(purpose, len).allow_another()
     }
 
     /// Where the NIC finds a buffer, mapping it first if that pays for the `len` bytes to be moved.
@@ -94,8 +108,25 @@ impl Pins {
         self.pinned -= len;
         self.mappings += 1;
         self.time += time;
-        let slow = time > Duration::from_nanos((1000 * len / COPIED_PER_MICROSECOND) as u64);
-        let doubts = self.doubts(purpose, len);
-        *doubts = if slow { doubts.saturating_add(1) } else { 0 };
+        self.doubts(purpose, len).note(len, time);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn slow_mappings_become_rare_until_one_is_quick() {
+        let mut doubts = Doubts::default();
+        let mut mapped = |buffers, microseconds| {
+            let took = Duration::from_micros(microseconds);
+            let map =
+                |_: &u32| doubts.allow_another().then(|| doubts.note(1 << 20, took)).is_some();
+            (0..buffers).filter(map).count() as u32
+        };
+        assert_eq!(mapped(1000, 10), 1000);
+        assert_eq!(mapped(PATIENCE + 4 * RETRY_EVERY, 1000), PATIENCE + 4);
+        assert_eq!(mapped(RETRY_EVERY + 1000, 10), 1001);
     }
 }

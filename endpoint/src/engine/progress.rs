@@ -48,11 +48,14 @@ impl Engine {
             return Idle::Poll;
         }
         let (mut ready, mut idle) = (!overdue && self.cq.is_ready(), Idle::Poll);
-        if !ready {
+        // Callers poll until they find nothing before they act, so that one poll is kept short.
+        let follows_news = std::mem::take(&mut self.had_news) && queue.is_some() && !overdue;
+        if !ready && !follows_news {
             idle = self.nic.device().idle();
             ready = self.cq.is_ready();
         }
         if ready {
+            self.had_news = true;
             self.progress();
         }
         if polls.is_multiple_of(POLLS_PER_CLOCK) {

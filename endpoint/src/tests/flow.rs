@@ -162,3 +162,20 @@ fn directed_receives_tell_300_peers_apart_though_the_nic_knows_only_255() {
     );
     world.finish("many peers");
 }
+
+#[test]
+fn a_burst_of_short_sends_shares_completions_and_its_last_needs_no_follower() {
+    let mut world = World::pair(Offload::Off);
+    let peer = world.peer(0, 1);
+    world.endpoints[0].inject(peer, 0, &[]).unwrap();
+    world.settle();
+    for count in [1, 2, 31, 32, 33, 100] {
+        let before = world.endpoints[0].stats().nic_completions;
+        (0..count).for_each(|token| world.endpoints[0].send(peer, 1, vec![1; 8], token).unwrap());
+        (0..count).for_each(|token| assert_eq!(world.next(0).token, token));
+        // The first, each 32nd, the one that closes the burst, and perhaps a grant of credit.
+        let entries = world.endpoints[0].stats().nic_completions - before;
+        assert!(entries <= 3 + count / 32, "{entries} entries for {count} sends");
+    }
+    world.finish("bursts");
+}

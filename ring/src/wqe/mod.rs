@@ -165,35 +165,33 @@ impl<'a> Iterator for Pieces<'a> {
 
 /// The most common work request: a SEND of one block, whose data is one inline piece.
 #[derive(Clone, Copy, Debug)]
-pub struct ShortSend<'a> {
+pub struct ShortSend {
     /// Its number, queue pair and size.
     pub heading: Heading,
     /// Whether success gives a completion.
     pub signalled: bool,
     /// Its immediate.
     pub immediate: Option<u32>,
-    /// Its data.
-    pub bytes: &'a [u8],
+    /// How many bytes of data lie at [`ShortSend::DATA`] in the block.
+    pub len: usize,
 }
 
-impl<'a> ShortSend<'a> {
-    /// Reads a copy of a block from a connected queue pair, as [`Wqe::parse`] would, if it is one.
+impl ShortSend {
+    /// Where the data begins.
+    pub const DATA: usize = SEGMENT + size_of::<U32>();
+
+    /// Reads a copy of a block's start from a connected queue pair, as [`Wqe::parse`] would, if it is one.
     #[inline(always)]
-    pub fn parse(block: &'a [u8; BLOCK]) -> Option<Self> {
-        let (ControlSegment { heading, flags, immediate, .. }, rest) = split(block, "").ok()?;
-        let (count, rest) = split::<U32>(rest, "").ok()?;
-        let bytes = rest.get(..(count.get() ^ segment::INLINE_SEG) as usize)?;
-        let segments = 1 + (size_of::<U32>() + bytes.len()).div_ceil(SEGMENT);
+    pub fn parse(start: &[u8; 24]) -> Option<Self> {
+        let (ControlSegment { heading, flags, immediate, .. }, rest) = split(start, "").ok()?;
+        let len = (split::<U32>(rest, "").ok()?.0.get() ^ segment::INLINE_SEG) as usize;
         let immediate = (heading.opcode() == work::SEND_IMM).then(|| immediate.get());
-        let is_one = matches!(heading.opcode(), work::SEND | work::SEND_IMM)
+        let is_one = len <= BLOCK - Self::DATA
+            && matches!(heading.opcode(), work::SEND | work::SEND_IMM)
             && flags & (control::FENCE | control::SOLICITED) == 0
-            && usize::from(heading.segments()) == segments;
-        is_one.then_some(Self {
-            heading,
-            signalled: flags & control::CQ_UPDATE != 0,
-            immediate,
-            bytes,
-        })
+            && usize::from(heading.segments()) == (Self::DATA + len).div_ceil(SEGMENT);
+        let signalled = flags & control::CQ_UPDATE != 0;
+        is_one.then_some(Self { heading, signalled, immediate, len })
     }
 }
 

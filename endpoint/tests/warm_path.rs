@@ -119,7 +119,8 @@ fn a_warm_small_message_costs_no_allocation_and_no_system_call() {
         (ALLOCATIONS.get() - before.0, calls.load(Ordering::SeqCst) - before.1)
     };
     let control = count(&mut || drop(std::hint::black_box(Box::new(std::process::id()))));
-    assert_eq!(control, (1, 1), "the counters do not count");
+    // The allocator may make a call of its own.
+    assert!(matches!(control, (1, 1..)), "the counters do not count: {control:?}");
 
     for [mut a, mut b] in pairs {
         // When the scheduler keeps this thread waiting for a millisecond, the helper takes

@@ -133,8 +133,8 @@ pub(crate) struct Engine {
     /// Calls that came to nothing, and that only trying again will help.
     misses: u64,
     helper_awaits_interrupt: bool,
-    /// Whether the last poll that looked found completions of the NIC.
-    had_news: bool,
+    /// Whether the last poll that looked was a probe, or found completions of the NIC.
+    device_had_turn: bool,
 
     /// Connections that may have something to post.
     flagged: Vec<u16>,
@@ -229,7 +229,7 @@ impl Engine {
             tasks: Tasks::default(),
             misses: 0,
             helper_awaits_interrupt: false,
-            had_news: false,
+            device_had_turn: false,
             flagged: Vec::new(),
             doomed: Vec::new(),
             hellos: Vec::new(),

@@ -13,10 +13,10 @@ use crate::backend::Nic;
 use crate::buffer::{Loan, Purpose, Registration};
 
 /// Below this, no device maps a buffer in the time of copying it.
-const SHORTEST: usize = 64 << 10;
+const SHORTEST: usize = 32 << 10;
 const BUDGET: usize = 256 << 20;
 /// What one side spends on a payload that goes through registered chunks.
-const COPIED_PER_MICROSECOND: usize = 8000;
+const COPIED_PER_MICROSECOND: usize = 4000;
 /// After this many slow mappings in a row, only one buffer in [`RETRY_EVERY`] is mapped.
 const PATIENCE: u32 = 3;
 const RETRY_EVERY: u32 = 256;

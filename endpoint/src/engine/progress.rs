@@ -48,14 +48,15 @@ impl Engine {
             return Idle::Poll;
         }
         let (mut ready, mut idle) = (!overdue && self.cq.is_ready(), Idle::Poll);
-        // Callers poll until they find nothing before they act, so that one poll is kept short.
-        let follows_news = std::mem::take(&mut self.had_news) && queue.is_some() && !overdue;
-        if !ready && !follows_news {
+        // After news or a probe, callers read until they find nothing before they act.
+        // The device has just had its turn then, so one such poll is kept short.
+        let is_short = std::mem::take(&mut self.device_had_turn) && queue.is_some() && !overdue;
+        if !ready && !is_short {
             idle = self.nic.device().idle();
             ready = self.cq.is_ready();
         }
+        self.device_had_turn = ready || queue.is_none();
         if ready {
-            self.had_news = true;
             self.progress();
         }
         if polls.is_multiple_of(POLLS_PER_CLOCK) {

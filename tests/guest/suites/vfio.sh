@@ -20,6 +20,11 @@ passes "exchange, offload always" "$matched_by_both" exchange "${both[@]}" --mes
 passes "exchange, offload off" '"matched_hardware":0,.*"errors":0' exchange "${both[@]}" --messages 300 --seed 3 --offload off
 passes "auto takes one free function each" "\"device\":\"$first\",\"peer_device\":\"$second\"" exchange --messages 20
 passes "bench" '"us":[0-9]' timeout 300 tagwire bench latency --json --device 1:0.0
+for buffers in registered unregistered; do
+    figures=$(TAGWIRE_STATS=1 timeout 300 tagwire bench bandwidth --json "${both[@]}" --buffers $buffers 2>&1)
+    passes "bandwidth, $buffers" '"mib_per_s":[0-9]' echo "$figures"
+    grep -oE '"(mib_per_s|sent_rendezvous|sent_announced|mappings|mapping_microseconds)":[0-9.]+' <<<"$figures" | xargs
+done
 
 fails "the function is in use" 'is in use.*of its own' exchange --device "$first" --peer-device "$first"
 fails "the peer is on another host's emulator" 'another host.*run both sides there' exchange --device emu --peer-device "$second"

@@ -14,7 +14,8 @@ use tagwire_hal::{Fifo, Span, Window, barrier};
 use super::packet::{Header, Packet, RawHeader, Target, Verdict};
 
 const SLOTS: u32 = 256;
-const SLOT: usize = 128;
+const LINE: usize = 64;
+const SLOT: usize = 2 * LINE;
 /// In a stream, each end fetches this many slots ahead, so that their misses overlap.
 /// Otherwise it would only take them from the other end.
 const AHEAD: u32 = 3;
@@ -279,6 +280,8 @@ impl Consumer {
 
     #[inline]
     pub(crate) fn has_packet(&self) -> bool {
+        // A packet that fills both lines of its slot then costs one wait, and not two.
+        self.channel.span().prefetch(slot_at(self.consumed) + LINE, false);
         self.is_next(self.channel.span().load(slot_at(self.consumed) + HEADER - 8))
     }
 
@@ -295,6 +298,9 @@ impl Consumer {
         let padded = len.max(32);
         if len > MAX_PAYLOAD || !offset.is_multiple_of(32) || offset + padded > LINK_BYTES {
             return Err(Garbled);
+        }
+        if len > SLOT - HEADER {
+            (0..len.min(32 * LINE)).step_by(LINE).for_each(|at| span.prefetch(offset + at, false));
         }
         Ok(Some(Packet {
             from_lid: self.from_lid,

@@ -1,6 +1,7 @@
 //! Limits, credit, and long runs.
 
 use tagwire_emulator::Config;
+use tagwire_hal::Device;
 
 use super::{World, bytes, config};
 use crate::{Endpoint, Error, Limit, Offload, Selector};
@@ -169,12 +170,15 @@ fn a_burst_of_short_sends_shares_completions_and_its_last_needs_no_follower() {
     let peer = world.peer(0, 1);
     world.endpoints[0].inject(peer, 0, &[]).unwrap();
     world.settle();
-    let before = world.endpoints[0].stats().nic_completions;
+    let now = |world: &World| world.endpoints[0].domain.host.nic.device().now();
+    let (before, began) = (world.endpoints[0].stats().nic_completions, now(&world));
     for count in [1, 2, 31, 32, 33, 101] {
         (0..count).for_each(|token| world.endpoints[0].send(peer, 1, vec![1; 8], token).unwrap());
         (0..count).for_each(|token| assert_eq!(world.next(0).token, token));
     }
     let entries = world.endpoints[0].stats().nic_completions - before;
     assert!(entries <= 25, "{entries} entries for 200 sends");
+    // On the simulation's clock. A knock would close each burst too, but a second later.
+    assert!((now(&world) - began).as_secs() < 1, "the bursts took {:?}", now(&world) - began);
     world.finish("bursts");
 }

@@ -10,7 +10,7 @@ use crate::fabric::Fabric;
 use crate::info::Attributes;
 use crate::object::{Head, Object, table};
 use crate::sys::*;
-use crate::{addresses, counter, memory, port, queue, settings};
+use crate::{addresses, counter, job, memory, port, queue, settings};
 
 #[repr(C)]
 pub struct Domain {
@@ -38,7 +38,7 @@ impl Domain {
     pub fn open_endpoint(&self, choose: impl FnOnce(Builder) -> Builder) -> Result<Endpoint> {
         let endpoint = choose(self.builder()).open()?;
         self.device.get_or_init(|| endpoint.device());
-        settings::report_use();
+        job::join();
         Ok(endpoint)
     }
 }

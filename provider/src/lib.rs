@@ -15,6 +15,7 @@ mod domain;
 mod events;
 mod fabric;
 mod info;
+mod job;
 mod memory;
 mod object;
 mod port;

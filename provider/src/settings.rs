@@ -1,10 +1,7 @@
-//! The variables, the log, and word to `tagwire run`.
+//! The variables and the log.
 
 use std::ffi::CString;
 use std::io::Write;
-use std::os::linux::net::SocketAddrExt;
-use std::os::unix::net::{SocketAddr, UnixDatagram};
-use std::sync::Once;
 use std::time::Duration;
 
 use tagwire::{Builder, Endpoint};
@@ -71,7 +68,7 @@ pub unsafe fn define(provider: *const fi_provider) {
     }
 }
 
-fn variable(name: &str) -> Option<String> {
+pub fn variable(name: &str) -> Option<String> {
     Some(std::env::var_os(name)?.to_string_lossy().trim().to_owned())
         .filter(|text| !text.is_empty())
 }
@@ -99,15 +96,4 @@ pub fn start_logging() -> Result {
         .format(|out, record| writeln!(out, "tagwire: {}", record.args()))
         .try_init();
     level.map(drop).map_err(|error| refuse(FI_EINVAL, error))
-}
-
-/// Tells `tagwire run`, if it started this process on this host, that the provider is in use.
-pub fn report_use() {
-    static REPORTED: Once = Once::new();
-    let report = |name: String| {
-        let socket = UnixDatagram::unbound()?;
-        socket.set_nonblocking(true)?;
-        socket.send_to_addr(&[0], &SocketAddr::from_abstract_name(format!("tagwire-run-{name}"))?)
-    };
-    REPORTED.call_once(|| drop(variable("TAGWIRE_RUN").map(report)));
 }

@@ -117,6 +117,12 @@ described() { run fi_info -p tagwire -v && run fi_info -e && printed 'prov_name:
 bypassed() { run "$launcher" -n 2 env OMPI_MCA_pml=ob1 ./mpi_checks sizes && printed 'no process .* used tagwire'; }
 misconfigured() { ! TAGWIRE_CONNECT_TIMEOUT=soon job 2 ./mpi_checks sizes && printed 'TIMEOUT cannot be' && ! printed result=; }
 
+warned_if_faulty() {
+    local faulty=0
+    ! "$launcher" --version | grep -E ' 4\.(0\.[0-9]+|1\.[0-5])$' || faulty=1
+    job 2 ./mpi_checks sizes && [ "$(grep -c 'before 4.1.6' log)" = $faulty ]
+}
+
 job_script() (
     eval "$("$prefix/bin/tagwire" run --print-env)"
     LD_LIBRARY_PATH=${libraries:-} timeout 300 "$launcher" -n 2 ./mpi_checks sizes && went_through 2
@@ -159,6 +165,7 @@ for TAGWIRE_OFFLOAD in auto always off; do
 done
 
 check "$flavour: fi_info" described
+check "$flavour: one warning if the MPI is faulty, and else none" warned_if_faulty
 check "$flavour: a job script" job_script
 check "$flavour: a bad setting stops the job" misconfigured
 if [ "$flavour" != mpich ]; then

@@ -150,6 +150,11 @@ impl Device for Vfio {
     fn reset(&self) -> Result<(), Error> {
         // First, so that DMA stays off even if the reset fails.
         self.set_command(MEMORY_SPACE)?;
+        // The kernel would wait a minute for a function that has left the bus.
+        if self.read32(0) == u32::MAX {
+            let cause = io::Error::from_raw_os_error(libc::ENODEV);
+            return Err(Error::System { action: "reset the device", cause });
+        }
         // SAFETY: the request takes no argument.
         if unsafe { libc::ioctl(self.file.as_raw_fd(), request::RESET) } != 0 {
             return Err(Error::System {

@@ -86,9 +86,11 @@ run_suite() {
     mkdir -p "$programs" "$results"
     cp "$tagwire" "$programs/tagwire"
 
-    emulator_arguments=() emulator_log=${TAGWIRE_LOG:-warn} qemu_arguments=() expected_breaches='^$'
+    emulator_arguments=() emulator_log=${TAGWIRE_LOG:-warn} qemu_arguments=() expected_breaches='^$' qemu_errors=/dev/stdout
     # shellcheck disable=SC2317 # a suite's host file may replace it
     after_guest() { :; }
+    # shellcheck disable=SC2317
+    before_guest() { :; }
     # shellcheck source=/dev/null
     [ ! -f "$here/suites/$suite.host.sh" ] || source "$here/suites/$suite.host.sh"
     [ -f "$here/suites/$suite.sh" ] || return 0
@@ -99,7 +101,8 @@ run_suite() {
         echo 'passes "the kernel has no complaint" "^none$" kernel_complaints; touch /media/finished'
     } >"$programs/suite.sh"
     start_nics
-    boot 2>&1 | sed --unbuffered -e 's/\r//' -e '/Could not enable error recovery/d' -e '/^$/d' || true
+    before_guest
+    boot 2>"$qemu_errors" | sed --unbuffered -e 's/\r//' -e '/Could not enable error recovery/d' -e '/^$/d' || true
 
     # QEMU's exit status says nothing of the cases.
     verdict "the guest ran to the end" test -e "$results/finished"

@@ -27,7 +27,7 @@ fuzz:
 	set -e; for target in $(FUZZ_TARGETS); do \
 		mkdir -p fuzz/corpus/$$target; \
 		RUSTC_BOOTSTRAP=1 cargo fuzz run $$target fuzz/corpus/$$target fuzz/seeds/$$target -- \
-			-max_total_time=$(FUZZ_SECONDS) -max_len=1024 -timeout=60 -print_final_stats=1; \
+			-max_total_time=$(FUZZ_SECONDS) -max_len=1024 -timeout=60 -entropic=0 -print_final_stats=1; \
 	done
 
 # 10,000 seeded runs under fault plans. It keeps the checks of overflow that a release build drops.

@@ -152,7 +152,9 @@ impl Nic {
         let Some(faults) = &mut self.faults else { return };
         let now = self.transport.clock.now();
         for fault in OF_THE_DEVICE {
-            if faults.is_overdue(fault, now) {
+            // With no queue to fail yet, it strikes on a later occasion.
+            let possible = fault != Fault::CqError || self.transport.host.cqs.len() > 0;
+            if possible && faults.is_overdue(fault, now) {
                 faults.count(fault);
                 faults.due.push(fault);
             }

@@ -46,16 +46,27 @@ struct Contest {
     model: Linear,
     /// Receives that the list has been asked to give up.
     cancelled: VecDeque<u32>,
+    /// Each number that a receive has had, and whether it still has it. They are reused, as an endpoint's are.
+    numbers: Vec<bool>,
     next: u32,
     pairs: usize,
 }
 
 impl Contest {
     fn post(&mut self, pattern: Pattern, offload: bool) {
+        let receive = self.numbers.iter().position(|used| !used).unwrap_or(self.numbers.len());
+        self.numbers.resize(self.numbers.len().max(receive + 1), false);
+        let waits = self.matcher.has_message_for(pattern);
         let taken = self.matcher.take(&pattern).map(|(_, message)| message);
-        assert_eq!(taken, self.model.post(self.next, pattern), "a receive took the wrong message");
+        self.numbers[receive] = taken.is_none();
+        assert_eq!(waits, taken.is_some());
+        assert_eq!(
+            taken,
+            self.model.post(receive as u32, pattern),
+            "a receive took the wrong message"
+        );
         if taken.is_none() {
-            self.matcher.post(self.next, pattern, offload, &mut self.list);
+            self.matcher.post(receive as u32, pattern, offload, &mut self.list);
         }
         self.pairs += usize::from(taken.is_some());
     }
@@ -74,6 +85,7 @@ impl Contest {
             }
         };
         assert_eq!(taken, self.model.arrive(self.next, label), "a message took the wrong receive");
+        taken.inspect(|&receive| self.numbers[receive as usize] = false);
         self.pairs += usize::from(taken.is_some());
     }
 
@@ -87,7 +99,11 @@ impl Contest {
         let posted = self.model.receives.extract_if(.., |posted| posted.0 == receive).count();
         let outcome = self.matcher.cancel(receive, &mut self.list);
         assert_eq!(outcome == Cancel::TooLate, posted == 0, "a cancel gave {outcome:?}");
-        self.cancelled.extend((outcome == Cancel::Pending).then_some(receive));
+        match outcome {
+            Cancel::Done => self.numbers[receive as usize] = false,
+            Cancel::Pending => self.cancelled.push_back(receive),
+            Cancel::TooLate => {}
+        }
     }
 
     fn answer(&mut self) {
@@ -97,6 +113,7 @@ impl Contest {
             Some(Some(found)) => {
                 if let Some(receive) = self.matcher.removal_done(found).expect("it was asked for") {
                     assert_eq!(self.cancelled.pop_front(), Some(receive));
+                    self.numbers[receive as usize] = false;
                 }
             }
         }
@@ -107,8 +124,8 @@ impl Contest {
 pub fn matching(input: &[u8]) -> usize {
     let mut script = Script(input);
     let matcher = Matcher::new(script.pick(&[4, 0, 1, 127]));
-    let (list, model, cancelled) = Default::default();
-    let mut contest = Contest { matcher, list, model, cancelled, next: 0, pairs: 0 };
+    let (list, model, cancelled, numbers) = Default::default();
+    let mut contest = Contest { matcher, list, model, cancelled, numbers, next: 0, pairs: 0 };
     while !script.is_over() && contest.next < MAX_OPERATIONS {
         let (action, choice) = (script.below(8), script.flag());
         let (first, ignore, source) = (script.number(), script.number(), script.below(8) as u32);
@@ -131,7 +148,7 @@ pub fn matching(input: &[u8]) -> usize {
                 0 | 1 => contest.post(pattern, choice),
                 2 | 3 => contest.arrive(label, choice),
                 4 => contest.probe(pattern),
-                5 => contest.cancel(contest.next.saturating_sub(tag as u32)),
+                5 => contest.cancel(tag as u32 % (contest.numbers.len() as u32 + 1)),
                 _ => contest.answer(),
             }
             contest.matcher.settle(&mut contest.list);

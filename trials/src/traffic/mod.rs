@@ -256,11 +256,14 @@ impl Traffic {
         }
     }
 
-    /// Runs until every send and transfer has completed, and says whether that came.
+    /// Runs until every send, transfer and waiting inject has ended, and says whether that came.
     pub(crate) fn finish_sending(&mut self) -> bool {
         let sends = self.messages.iter().filter_map(|message| message.token);
         let tokens = sends.chain(self.transfers.iter().map(|transfer| transfer.token));
-        self.world.run_until(|world| tokens.clone().all(|token| world.record(token).is_some()))
+        self.world.run_until(|world| {
+            tokens.clone().all(|token| world.record(token).is_some())
+                && world.endpoints.iter().all(|endpoint| endpoint.stats().unfinished_sends == 0)
+        })
     }
 
     pub(crate) fn revoke_regions(&mut self) -> Vec<Option<Vec<u8>>> {

@@ -2,6 +2,8 @@
 //!
 //! The impostor is the bare driver, and encodes the protocol by itself.
 
+mod speech;
+
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -13,24 +15,20 @@ use tagwire_driver::{
 };
 use tagwire_emulator::{Config, EmulatedDevice, Fault, Inspector};
 use tagwire_hal::DmaBuffer;
-use tagwire_ring::codes::header_op;
 use tagwire_ring::counter::Psn;
 use tagwire_ring::cqe::{Cqe, Outcome};
-use tagwire_ring::tag_header::TagHeader;
+use tagwire_ring::tag_header::RendezvousHeader;
 use tagwire_ring::wqe::{self, Operation, RemoteSegment};
-use zerocopy::IntoBytes;
 
+use self::speech::{Speech, Told};
 use super::script::Script;
 use crate::World;
 use crate::traffic::any_setup;
 
 const VICTIM: usize = 0;
 const QKEY: u32 = 0x7461_6777;
-const MAX_ACTIONS: usize = 64;
+const MAX_ACTIONS: usize = 32;
 const SIZES: [usize; 8] = [0, 8, 100, 4096, 8192, 8193, 8300, 20_000];
-/// The immediates that mean "the length follows" and "with remote data".
-const SPECIAL_IMMEDIATES: [u32; 2] = [u32::MAX, u32::MAX - 1];
-const REMARKED: u32 = 1 << 31;
 /// Where a link's memory has its packets.
 const FIRST_PACKET: usize = 4096;
 
@@ -53,6 +51,8 @@ struct Impostor {
     victim: [u8; Address::LEN],
     /// What the victim calls it, once that has answered.
     number: Option<u8>,
+    /// What the victim has sent that asks for an answer.
+    told: Vec<Told>,
     /// Messages that the victim's NIC has taken.
     heard: usize,
 }
@@ -73,6 +73,7 @@ impl Impostor {
             key: RemoteKey::new(&nic, memory.iova(), 32 << 10, Rights::Read)?,
             victim: world.endpoints[VICTIM].address().to_bytes(),
             number: None,
+            told: Vec::new(),
             heard: 0,
             shared,
             cq,
@@ -139,48 +140,16 @@ impl Impostor {
                 }
                 Outcome::Received { counter, .. } | Outcome::ReceiveFailed { counter, .. } => {
                     self.shared.take(counter, 0).expect("a sound NIC");
+                    if let Outcome::Received { payload, .. } = outcome {
+                        let head = self.shared.buffer(counter).load(0);
+                        self.told.extend(Told::parse(head, payload.immediate));
+                    }
                     self.shared.give_back(counter);
                 }
                 _ => {
                     self.heard += usize::from(matches!(outcome, Outcome::Sent { .. }));
                     self.sending.retire();
                 }
-            }
-        }
-    }
-
-    /// The headers of a message of any kind, and its immediate.
-    fn compose(&self, script: &mut Script<'_>, number: u8) -> (Vec<u8>, Option<u32>) {
-        let send = script.number() as u32 | script.pick(&[0, 0, 0, REMARKED]);
-        let tag = u64::from(script.pick(&[number, number, 0, 1, 2])) << 56 | script.number();
-        let mut header = |opcode| match script.below(4) {
-            0 => TagHeader {
-                reserved: [0x80, opcode, 0],
-                ..TagHeader::new(header_op::NO_TAG, send, 0)
-            },
-            _ => TagHeader::new(opcode, send, tag),
-        };
-        let [eager, rendezvous, fin] =
-            [header_op::EAGER, header_op::RNDV, header_op::FIN].map(&mut header);
-        let len = script.pick(&SIZES) as u32;
-        match script.below(12) {
-            0 => (eager.as_bytes().into(), None),
-            1 => (eager.as_bytes().into(), Some(len)),
-            2 => {
-                let bytes = [eager.as_bytes(), &script.number().to_be_bytes()].concat();
-                (bytes, Some(script.pick(&SPECIAL_IMMEDIATES)))
-            }
-            3 => {
-                let (iova, key) =
-                    (self.memory.iova().to_be_bytes(), self.key.value().to_be_bytes());
-                ([rendezvous.as_bytes(), &iova, &key, &len.to_be_bytes()].concat(), None)
-            }
-            4 => (fin.as_bytes().into(), None),
-            kind => {
-                let second = if script.flag() { script.number() } else { len.into() };
-                let words = [script.number(), second].map(u64::to_be_bytes);
-                let start = [header_op::NO_TAG, kind as u8 - 4, 0, 0];
-                ([&start[..], &send.to_be_bytes(), words.as_flattened()].concat(), None)
             }
         }
     }
@@ -196,27 +165,32 @@ impl Impostor {
         });
     }
 
+    /// The first mistake ends a connection, so most of what it says is right, or right but repeated.
     fn say(&mut self, script: &mut Script<'_>) {
         let Some(number) = self.number.filter(|_| self.sending.has_room()) else { return };
-        let (mut head, immediate) = self.compose(script, number);
-        script.damage(&mut head);
-        head.truncate(script.pick(&[
-            usize::MAX,
-            usize::MAX,
-            usize::MAX,
-            usize::MAX,
-            usize::MAX,
-            15,
-            1,
-            0,
-        ]));
-        let len = if script.flag() { script.pick(&SIZES) } else { 0 };
+        let source = RendezvousHeader {
+            address: self.memory.iova().into(),
+            key: self.key.value().into(),
+            len: (script.pick(&SIZES) as u32).into(),
+        };
+        let recent = self.told.iter().rev().nth(script.number() as usize % self.told.len().max(1));
+        let manner = script.below(16);
+        let Speech { mut head, immediate, mut len } = match (manner, recent) {
+            (0..=6, Some(told)) => speech::answer(told, script),
+            (..=12 | 15, _) => speech::message(number, source, script),
+            _ => speech::any_control(script),
+        };
+        if matches!(manner, 6 | 12) {
+            script.damage(&mut head);
+            head.truncate(script.pick(&[usize::MAX, usize::MAX, 23, 15, 1, 0]));
+            len = script.pick(&SIZES);
+        }
         let pointer = (len > 0).then(|| self.nic.segment(self.memory.iova(), len));
-        let far =
-            |script: &mut Script<'_>| RemoteSegment::new(script.number(), script.number() as u32);
-        let (operation, header) = match script.below(16) {
-            14 => (Operation::Write(far(script)), &[][..]),
-            15 => (Operation::Read(far(script)), &[][..]),
+        let (operation, header) = match manner {
+            15 if script.flag() => {
+                let far = RemoteSegment::new(script.number(), script.number() as u32);
+                (script.pick(&[Operation::Write(far), Operation::Read(far)]), &[][..])
+            }
             _ => (Operation::Send(immediate), &head[..]),
         };
         let request = wqe::Request { operation, signalled: true, fenced: false };
@@ -300,13 +274,17 @@ pub fn faulty_peer(input: &[u8]) -> usize {
         if script.is_over() {
             break;
         }
-        match script.below(16) {
-            0..=5 => impostor.say(&mut script),
-            6..=10 => drop(call(&mut world, peer, &mut requests, &mut script)),
+        let action = script.byte();
+        match action % 16 {
+            0..=6 => impostor.say(&mut script),
+            7..=10 => drop(call(&mut world, peer, &mut requests, &mut script)),
             11 => impostor.say_hello(&mut script),
             12 => world.simulation.pass(Duration::from_millis(script.pick(&[0, 300, 1100]))),
-            13 if script.flag() => impostor.scribble(&mut world, &mut script),
-            _ => settle(&mut world, &mut impostor),
+            13 => impostor.scribble(&mut world, &mut script),
+            _ => {}
+        }
+        if action % 16 >= 14 || action < 0xa0 {
+            settle(&mut world, &mut impostor);
         }
     }
     settle(&mut world, &mut impostor);

@@ -1,0 +1,119 @@
+//! The messages of the protocol, as the impostor makes them up.
+
+use tagwire_ring::codes::header_op;
+use tagwire_ring::tag_header::{RendezvousHeader, TagHeader};
+use zerocopy::{IntoBytes, transmute};
+
+use super::SIZES;
+use crate::fuzz::script::Script;
+
+/// The immediates that mean "the length follows" and "with remote data".
+const LONG_LENGTH: u32 = u32::MAX;
+const WITH_DATA: u32 = u32::MAX - 1;
+const REMARKED: u32 = 1 << 31;
+const UNTAGGED: u8 = 0x80;
+
+// The kinds of control message.
+const PULL: u8 = 1;
+const DATA: u8 = 2;
+const CREDIT: u8 = 3;
+const BYE: u8 = 4;
+const REMARK: u8 = 5;
+const CHANNEL: u8 = 6;
+const GATE: u8 = 7;
+const KINDS: usize = 10;
+
+pub(super) struct Speech {
+    pub(super) head: Vec<u8>,
+    pub(super) immediate: Option<u32>,
+    /// Of the payload that follows.
+    pub(super) len: usize,
+}
+
+/// Something that the victim has said, and that asks for an answer.
+pub(super) enum Told {
+    Offer { send: u32 },
+    Pull { receive: u32, capacity: u64 },
+    Channel,
+    Bye,
+}
+
+impl Told {
+    pub(super) fn parse(head: [u8; 24], immediate: Option<u32>) -> Option<Self> {
+        let words: [[u8; 8]; 3] = transmute!(head);
+        let [start, first, second] = words.map(u64::from_be_bytes);
+        let opcode = if head[1] == UNTAGGED { head[2] } else { head[0] };
+        match (opcode, head[1], immediate) {
+            (header_op::RNDV, ..) | (header_op::EAGER, _, Some(..WITH_DATA)) => {
+                Some(Self::Offer { send: start as u32 })
+            }
+            (header_op::NO_TAG, PULL, _) => {
+                Some(Self::Pull { receive: first as u32, capacity: second })
+            }
+            (header_op::NO_TAG, CHANNEL, _) => Some(Self::Channel),
+            (header_op::NO_TAG, BYE, _) => Some(Self::Bye),
+            _ => None,
+        }
+    }
+}
+
+fn plain(head: &[&[u8]]) -> Speech {
+    Speech { head: head.concat(), immediate: None, len: 0 }
+}
+
+fn control(kind: u8, small: u32, first: u64, second: u64) -> Speech {
+    let start = [header_op::NO_TAG, kind, 0, 0];
+    plain(&[&start, &small.to_be_bytes(), &first.to_be_bytes(), &second.to_be_bytes()])
+}
+
+pub(super) fn any_control(script: &mut Script<'_>) -> Speech {
+    let small = script.number() as u32 | script.pick(&[0, REMARKED]);
+    control(script.below(KINDS) as u8, small, script.number(), script.number())
+}
+
+pub(super) fn answer(told: &Told, script: &mut Script<'_>) -> Speech {
+    let size = script.pick(&SIZES) as u64;
+    match *told {
+        Told::Offer { send } if script.flag() => {
+            plain(&[TagHeader::new(header_op::FIN, send, 0).as_bytes()])
+        }
+        Told::Offer { send } => control(PULL, send, 0, size),
+        Told::Pull { receive, capacity } => {
+            let offset = script.pick(&[0, 0, 8192, 16_384]);
+            let len = size.min(capacity).saturating_sub(offset).min(8192) as usize;
+            Speech { len, ..control(DATA, receive, offset, size) }
+        }
+        Told::Channel => control(GATE, 0x100 + script.number() as u32 % 8, script.flag().into(), 0),
+        Told::Bye => control(BYE, 0, script.number(), 0),
+    }
+}
+
+/// Something that a peer may say unasked. `number` is what the victim calls it.
+pub(super) fn message(number: u8, source: RendezvousHeader, script: &mut Script<'_>) -> Speech {
+    let (kind, manner) = (script.below(8), script.below(16));
+    let send = (script.number() as u32 % 2) | if manner == 15 { REMARKED } else { 0 };
+    let tag =
+        u64::from(if manner == 14 { script.byte() % 3 } else { number }) << 56 | script.number();
+    let header = |opcode| match manner {
+        12 | 13 => TagHeader {
+            reserved: [UNTAGGED, opcode, 0],
+            ..TagHeader::new(header_op::NO_TAG, send, 0)
+        },
+        _ => TagHeader::new(opcode, send, tag),
+    };
+    let (eager, len) = (header(header_op::EAGER), source.len.get());
+    match kind {
+        0 | 1 => {
+            let immediate = (kind == 1).then_some(WITH_DATA);
+            Speech { immediate, len: len.min(8192) as usize, ..plain(&[eager.as_bytes()]) }
+        }
+        2 | 3 => Speech { immediate: Some(len), ..plain(&[eager.as_bytes()]) },
+        4 => Speech {
+            immediate: Some(LONG_LENGTH),
+            ..plain(&[eager.as_bytes(), &script.number().to_be_bytes()])
+        },
+        5 | 6 => plain(&[header(header_op::RNDV).as_bytes(), source.as_bytes()]),
+        _ if script.flag() => control(REMARK, send | REMARKED, 1, 0),
+        _ => control(CREDIT, len, script.flag().into(), 0),
+    }
+}

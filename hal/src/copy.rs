@@ -15,6 +15,7 @@ const LINE: usize = 64;
 const LONG: usize = 2048;
 const AHEAD: usize = 2048;
 /// Below this, the detour through memory adds more to the latency than it saves.
+#[cfg(target_arch = "x86_64")]
 const STREAMED: usize = 16 << 10;
 
 /// Starts to fetch a cache line, to be read or to be `written`. Any address will do.

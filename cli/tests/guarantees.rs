@@ -35,8 +35,9 @@ fn either_side_finishes_while_the_other_sleeps_or_computes_on_its_one_core() {
 
 #[test]
 fn a_flood_fills_the_budget_and_no_more_and_arrives_in_order() {
-    let mut pair = Puppet::pair([Setup::default(), Setup::default()]);
-    for (len, count) in FLOODS {
+    let floods = |setup: Setup| FLOODS.map(|flood| (setup.clone(), flood));
+    for (setup, (len, count)) in with_and_without_offload().into_iter().flat_map(floods) {
+        let mut pair = Puppet::pair([setup.clone(), setup]);
         puppet::flood(&mut pair, len, count);
         let receiver = &mut pair[1];
         assert!((32 << 20..=64 << 20).contains(&receiver.counter("held_bytes_peak")));

@@ -11,6 +11,9 @@ use crate::engine::{Engine, Turn};
 use crate::host::Host;
 use crate::{Context, Error, Limits};
 
+pub(crate) const POISONED: &str =
+    "an earlier call panicked inside this endpoint, so messages may be lost; report that panic";
+
 pub(crate) struct Domain {
     // Fields drop in order: the queues go before their device.
     engine: BiasedLock<Engine>,
@@ -67,7 +70,7 @@ impl Domain {
         let result = self.engine.with(
             #[inline(always)]
             |engine| {
-                assert!(!self.is_poisoned(), "an earlier call panicked inside this endpoint");
+                assert!(!self.is_poisoned(), "{POISONED}");
                 let result = action(engine);
                 has_wakers = engine.has_wakers();
                 result
@@ -79,9 +82,14 @@ impl Domain {
         result
     }
 
-    /// For a destructor, which must not panic again.
+    /// For the helper, and for a destructor, which must not panic too.
     pub(crate) fn unless_poisoned<R>(&self, action: impl FnOnce(&mut Engine) -> R) -> Option<R> {
-        (!self.is_poisoned()).then(|| self.with(action))
+        // The panic may come while this waits for the lock.
+        let act = |engine: &mut Engine| (action(engine), engine.take_wakers());
+        let (result, wakers) =
+            self.engine.with(|engine| (!self.is_poisoned()).then(|| act(engine)))?;
+        wakers.into_iter().for_each(Waker::wake);
+        Some(result)
     }
 
     #[cold]

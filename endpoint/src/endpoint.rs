@@ -10,7 +10,7 @@ use std::time::Duration;
 use tagwire_hal::Device as _;
 
 use crate::book::Book;
-use crate::domain::Domain;
+use crate::domain::{Domain, POISONED};
 use crate::engine::{Engine, Options};
 use crate::host::Host;
 use crate::{Address, Builder, Context, Device, Error, Peer, Stats};
@@ -128,7 +128,8 @@ impl Endpoint {
     fn shut_down(&mut self) -> Result<(), Error> {
         let Some(timeout) = self.close_timeout.take() else { return Ok(()) };
         let mut undelivered = 0;
-        if !self.domains().any(|domain| domain.is_poisoned()) {
+        let poisoned = self.domains().any(|domain| domain.is_poisoned());
+        if !poisoned {
             self.domains().for_each(|domain| domain.with(Engine::begin_close));
             self.drain(timeout);
             undelivered = self.domains().map(|domain| domain.with(Engine::finish_close)).sum();
@@ -139,7 +140,11 @@ impl Endpoint {
         if let Some(helper) = &self.domain.host.helper {
             self.domains().for_each(|domain| helper.dismiss(domain));
         }
-        if undelivered == 0 { Ok(()) } else { Err(Error::Undelivered(undelivered)) }
+        match undelivered {
+            _ if poisoned => Err(Error::Invalid(POISONED)),
+            0 => Ok(()),
+            _ => Err(Error::Undelivered(undelivered)),
+        }
     }
 
     /// Makes progress until every domain has closed, or `timeout` passes.

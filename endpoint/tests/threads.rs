@@ -146,9 +146,10 @@ fn four_threads_with_a_context_each_get_exactly_their_own_messages() {
 fn sixteen_threads_that_each_want_128_sends_in_flight_share_any_limit() {
     const THREADS: u64 = 16;
     const WINDOW: u64 = 128;
-    for (limit, each) in [(500, 1000), (8, 300), (1, 130)] {
+    let cases = |offload| [(500, 1000, offload), (8, 300, offload), (1, 130, offload)];
+    for (limit, each, offload) in [Offload::Off, Offload::Always].into_iter().flat_map(cases) {
         let sender = on_nic(80).send_limit(limit).open().unwrap();
-        let receiver = on_nic(81).receive_limit(limit).open().unwrap();
+        let receiver = on_nic(81).offload(offload).receive_limit(limit).open().unwrap();
         let peer = sender.insert(&receiver.address()).unwrap();
         let send_all = |context: Context, thread: u64| {
             let (mut posted, mut done) = (0, 0);

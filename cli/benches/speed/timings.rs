@@ -90,6 +90,12 @@ pub fn guarantees_through_mpi(folder: &Path, report: &mut Report) -> Result<()> 
     let name = format!("wait for a rank that sleeps, ms: 95th percentile of {}", waits.len());
     report.value(&name, [percentile(&mut waits, 95)], AtMost(5.0));
 
+    for peer in [Transport::Ob1, Transport::Ucx] {
+        let mut waits = peer.run(folder, "mpi_probe progress")?.all("wait_ms")?;
+        let name = format!("  the longest with {}, where the sleep is 300", peer.name());
+        report.value(&name, [percentile(&mut waits, 100)], Target::None);
+    }
+
     let floods = rounds(3, || probe("flood"))?;
     for (side, most) in [("receiver", 80.0), ("sender", 16.0)] {
         let growths = floods.iter().map(|flood| flood.last(&format!("{side}_growth_mib")));

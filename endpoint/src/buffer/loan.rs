@@ -27,6 +27,7 @@ struct Pin {
     key: Option<RemoteKey<Backend>>,
     mapping: Mapping<Backend>,
     purpose: Purpose,
+    len: usize,
     took: Duration,
 }
 
@@ -45,13 +46,14 @@ impl Loan {
         std::mem::forget(std::mem::replace(&mut self.buffer, buffer.take()));
     }
 
-    /// Maps the buffer, which is not vectored.
+    /// Maps the first `len` bytes of the buffer, which is not vectored.
     pub(crate) fn pin(
         &mut self,
         nic: &Arc<Nic>,
         purpose: Purpose,
+        len: usize,
     ) -> Result<(), tagwire_driver::Error> {
-        let (start, len, began) = (self.buffer.start, self.buffer.len, nic.device().now());
+        let (start, len, began) = (self.buffer.start, len.min(self.buffer.len), nic.device().now());
         let access = if purpose == Purpose::Landing { Access::ReadWrite } else { Access::Read };
         // SAFETY: the loan owns the bytes and drops the mapping first. Only
         // writable buffers are landed in, and the NIC is given exact lengths.
@@ -59,7 +61,7 @@ impl Loan {
         let key = (purpose == Purpose::Offer)
             .then(|| RemoteKey::new(nic, mapping.iova(), len, Rights::Read));
         let (key, took) = (key.transpose()?, nic.device().now() - began);
-        self.pin = Some(Box::new(Pin { key, mapping, purpose, took }));
+        self.pin = Some(Box::new(Pin { key, mapping, purpose, len, took }));
         Ok(())
     }
 
@@ -78,9 +80,9 @@ impl Loan {
         self.pin.is_some()
     }
 
-    /// Unmaps the buffer. Says why it was mapped, and how long that took.
-    pub(crate) fn unpin(&mut self) -> Option<(Purpose, Duration)> {
-        self.pin.take().map(|pin| (pin.purpose, pin.took))
+    /// Unmaps the buffer. Says why it was mapped, how much of it, and how long that took.
+    pub(crate) fn unpin(&mut self) -> Option<(Purpose, usize, Duration)> {
+        self.pin.take().map(|pin| (pin.purpose, pin.len, pin.took))
     }
 
     /// Gives the buffer back, once it is unpinned.

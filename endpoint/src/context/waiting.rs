@@ -2,6 +2,7 @@
 
 use std::mem::ManuallyDrop;
 use std::os::fd::{AsFd, BorrowedFd};
+use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::sync::Arc;
 use std::task::{Poll, Wake, Waker};
 use std::thread::Thread;
@@ -31,7 +32,7 @@ impl Context {
     pub fn poll(&self) -> Option<Completion> {
         // Nothing is ever replaced, and with no destructor it needs no place in memory.
         let mut found = ManuallyDrop::new(None);
-        self.poll_each(
+        self.hand_out(
             #[inline(always)]
             |completion| {
                 found = ManuallyDrop::new(Some(completion));
@@ -48,7 +49,7 @@ impl Context {
         if most == 0 {
             self.after_progress(None, |_| ());
         } else {
-            self.poll_each(|completion| {
+            self.hand_out(|completion| {
                 batch.push(completion);
                 batch.len() - before < most
             });
@@ -59,10 +60,31 @@ impl Context {
     /// Like [`Context::poll`], but gives completions to `each` while there are any and it says
     /// to go on. This is the cheapest way to read many.
     ///
-    /// `each` runs under the endpoint's lock. A call from it on this endpoint's contexts or for
-    /// its counters deadlocks, and a panic in it fails the endpoint.
+    /// `each` runs under the endpoint's lock, which the helper thread may be waiting for. So it
+    /// must be brief, and it deadlocks if it uses, opens or drops any endpoint, context, claim
+    /// or operation. If it panics, only the completion that it had is lost.
     #[inline(always)]
-    pub fn poll_each(&self, each: impl FnMut(Completion) -> bool) {
+    pub fn poll_each(&self, mut each: impl FnMut(Completion) -> bool) {
+        // The engine is whole between completions, so the panic goes on once the lock is free.
+        let mut panic = None;
+        self.hand_out(
+            #[inline(always)]
+            |completion| {
+                catch_unwind(AssertUnwindSafe(
+                    #[inline(always)]
+                    || each(completion),
+                ))
+                .map_err(|payload| panic = Some(payload))
+                .unwrap_or(false)
+            },
+        );
+        if let Some(payload) = panic {
+            resume_unwind(payload);
+        }
+    }
+
+    #[inline(always)]
+    fn hand_out(&self, each: impl FnMut(Completion) -> bool) {
         let queue = self.queue;
         self.after_progress(
             Some(queue),

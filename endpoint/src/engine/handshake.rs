@@ -29,7 +29,7 @@ impl Engine {
     /// The connection to `peer`, which is begun if there is none.
     #[inline]
     pub(super) fn connection_to(&mut self, peer: Peer) -> Result<usize, Error> {
-        self.links.connection(peer).map_or_else(|| self.call(peer), Ok)
+        self.links.recall(peer).map_or_else(|| self.call(peer), Ok)
     }
 
     #[cold]

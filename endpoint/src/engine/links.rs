@@ -50,7 +50,14 @@ impl Links {
 
     #[inline(always)]
     fn place(peer: Peer) -> usize {
-        peer.0 as usize % SHORTCUTS
+        (peer.0 as usize + 67 * peer.context()) % SHORTCUTS
+    }
+
+    /// Like [`Links::connection`], and makes it quick to find, in place of another.
+    pub(super) fn recall(&mut self, peer: Peer) -> Option<usize> {
+        let index = self.connection(peer)?;
+        self.shortcuts[Self::place(peer)] = (peer, index as u16);
+        Some(index)
     }
 
     pub(super) fn set(&mut self, peer: Peer, link: Link) {

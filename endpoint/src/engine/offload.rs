@@ -130,7 +130,7 @@ impl Offloader for Receives {
         let buffer = if len < EAGER_MAX {
             self.nic.segment(part_for(self.bounce.as_ref()?, slot).1, EAGER_MAX)
         } else {
-            let place = self.pins.reach(&mut receive.loan, Purpose::Landing);
+            let place = self.pins.reach(&mut receive.loan, Purpose::Landing, len);
             self.unmappable += u64::from(place.is_none());
             self.nic.segment(place?.iova, len.min(self.nic.capabilities().max_message as usize))
         };

@@ -98,7 +98,7 @@ pub(super) struct Outbox {
     /// Requests since the last that asked for a completion.
     unsignalled: usize,
     /// Whether a send is among those.
-    send_is_unsignalled: bool,
+    pub(super) send_is_unsignalled: bool,
 }
 
 impl Outbox {

@@ -43,6 +43,8 @@ pub(super) struct Pins {
     nic: Arc<Nic>,
     pub(super) pinned: usize,
     budget: usize,
+    /// Buffers that the budget had no room for.
+    held_back: u64,
     /// By purpose, and by the logarithm of the size.
     doubts: Box<[[Doubts; usize::BITS as usize]; 3]>,
     pub(super) mappings: u64,
@@ -51,9 +53,9 @@ pub(super) struct Pins {
 
 impl Pins {
     pub(super) fn new(nic: &Arc<Nic>) -> Self {
-        let (pinned, mappings, time) = Default::default();
+        let (pinned, held_back, mappings, time) = Default::default();
         let doubts = Box::new([[Doubts::default(); _]; _]);
-        Self { nic: Arc::clone(nic), pinned, budget: BUDGET, doubts, mappings, time }
+        Self { nic: Arc::clone(nic), pinned, budget: BUDGET, held_back, doubts, mappings, time }
     }
 
     fn doubts(&mut self, purpose: Purpose, len: usize) -> &mut Doubts {
@@ -73,17 +75,25 @@ impl Pins {
         len: usize,
     ) -> Option<Registration> {
         let known = loan.registration(&self.nic);
-        known.or_else(|| self.pays(purpose, len).then(|| self.reach(loan, purpose))?)
+        known.or_else(|| self.pays(purpose, len).then(|| self.reach(loan, purpose, len))?)
     }
 
-    /// Where the NIC finds a buffer, mapping it first if it can.
-    pub(super) fn reach(&mut self, loan: &mut Loan, purpose: Purpose) -> Option<Registration> {
-        let (known, len) = (loan.registration(&self.nic), loan.buffer.size());
-        if known.is_some() || loan.buffer.is_vectored() || self.pinned + len > self.budget {
+    /// Where the NIC finds a buffer, mapping `len` bytes of it first if it can.
+    pub(super) fn reach(
+        &mut self,
+        loan: &mut Loan,
+        purpose: Purpose,
+        len: usize,
+    ) -> Option<Registration> {
+        let known = loan.registration(&self.nic);
+        if known.is_some() || loan.buffer.is_vectored() || !self.has_room(len) {
             return known;
         }
-        match loan.pin(&self.nic, purpose) {
-            Ok(()) => self.pinned += len,
+        match loan.pin(&self.nic, purpose, len) {
+            Ok(()) => {
+                self.pinned += len;
+                self.budget = self.budget.max(self.pinned);
+            }
             Err(error) => {
                 log::debug!("copying a buffer instead of mapping it: {error}");
                 // Stay well below the host's limit, which new connections need room under too.
@@ -91,6 +101,15 @@ impl Pins {
             }
         }
         loan.registration(&self.nic)
+    }
+
+    fn has_room(&mut self, len: usize) -> bool {
+        if self.pinned + len <= self.budget {
+            return true;
+        }
+        // What made the host refuse may have passed.
+        self.held_back += 1;
+        self.held_back.is_multiple_of(RETRY_EVERY.into()) && self.pinned + len <= BUDGET
     }
 
     #[inline(always)]
@@ -102,8 +121,8 @@ impl Pins {
 
     #[inline(never)]
     fn unpin(&mut self, loan: &mut Loan) {
-        let (len, start) = (loan.buffer.size(), self.nic.device().now());
-        let Some((purpose, pinning)) = loan.unpin() else { return };
+        let start = self.nic.device().now();
+        let Some((purpose, len, pinning)) = loan.unpin() else { return };
         let time = pinning + (self.nic.device().now() - start);
         self.pinned -= len;
         self.mappings += 1;

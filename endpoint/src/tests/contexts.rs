@@ -187,3 +187,16 @@ fn completions_are_given_until_the_reader_has_enough() {
     }
     world.finish("each");
 }
+
+#[test]
+fn a_reader_that_panics_loses_only_the_completion_that_it_had() {
+    let world = World::pair(Offload::Off);
+    let endpoint = &world.endpoints[0];
+    for token in 0..2 {
+        endpoint.cancel(endpoint.receive(Selector::any(), vec![], token).unwrap());
+    }
+    let read = std::panic::AssertUnwindSafe(|| endpoint.poll_each(|_| panic!("in the reader")));
+    assert!(std::panic::catch_unwind(read).is_err());
+    assert_eq!(endpoint.poll().unwrap().token, 1);
+    world.finish("panic");
+}

@@ -182,3 +182,16 @@ fn a_burst_of_short_sends_shares_completions_and_its_last_needs_no_follower() {
     assert!((now(&world) - began).as_secs() < 1, "the bursts took {:?}", now(&world) - began);
     world.finish("bursts");
 }
+
+#[test]
+fn no_more_of_a_buffer_is_mapped_than_its_message_fills() {
+    const LEN: usize = 100_000;
+    let mut world = World::pair(Offload::Off);
+    world.endpoints[0].send(world.peer(0, 1), 1, bytes(1, LEN), 0).unwrap();
+    world.run_until(|world| world.endpoints[1].stats().unexpected == 1);
+    world.endpoints[1].receive(Selector::any(), vec![0; 16 << 20], 0).unwrap();
+    assert_eq!(world.endpoints[1].stats().pinned_bytes, LEN as u64);
+    assert!(world.next(1).bytes().unwrap() == bytes(1, LEN));
+    assert!(world.next(0).result.is_ok());
+    world.finish("part");
+}

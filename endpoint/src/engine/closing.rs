@@ -148,7 +148,9 @@ impl Engine {
             }
         }
         self.tidy_up();
-        self.connections.is_empty() && self.tasks.alive == 0
+        // Nobody may poll later, to finish a receive that the NIC has yet to give up.
+        let withdrawn = !self.matcher.has_removals_pending() || self.failure.is_some();
+        self.connections.is_empty() && self.tasks.alive == 0 && withdrawn
     }
 
     /// Gives up on the peers that are left, and counts the messages that may not have arrived.

@@ -92,6 +92,12 @@ impl Domain {
         Some(result)
     }
 
+    /// Runs a caller's code under the lock, at a point where its panic does the engine no harm.
+    #[inline(always)]
+    pub(crate) fn excusing<R>(&self, foreign: impl FnOnce() -> R) -> R {
+        self.engine.excusing(foreign)
+    }
+
     #[cold]
     fn wake(&self) {
         self.engine.with(Engine::take_wakers).into_iter().for_each(Waker::wake);

@@ -56,6 +56,8 @@ pub struct BiasedLock<T> {
     favourite: AtomicUsize,
     inside: [AtomicBool; SEATS],
     poisoned: AtomicBool,
+    /// Whether the panic that is under way has left the value whole.
+    excused: AtomicBool,
     lobby: Mutex<Lobby>,
     value: UnsafeCell<T>,
 }
@@ -76,7 +78,9 @@ impl<T> Drop for Poison<'_, T> {
     #[inline(always)]
     fn drop(&mut self) {
         if let Some(turn) = self.1.take() {
-            self.0.poisoned.store(true, Ordering::Relaxed);
+            if !self.0.excused.swap(false, Ordering::Relaxed) {
+                self.0.poisoned.store(true, Ordering::Relaxed);
+            }
             self.0.leave(turn);
         }
     }
@@ -87,14 +91,30 @@ impl<T> BiasedLock<T> {
     pub fn new(value: T) -> Self {
         // Registering is quick only while a process has one thread.
         LazyLock::force(&CAN_BIAS);
-        let (favourite, inside, poisoned, lobby) = Default::default();
-        Self { favourite, inside, poisoned, lobby, value: UnsafeCell::new(value) }
+        let (favourite, inside, poisoned, excused, lobby) = Default::default();
+        Self { favourite, inside, poisoned, excused, lobby, value: UnsafeCell::new(value) }
     }
 
     /// Whether an `action` has panicked, and may have left the value half changed.
     #[inline]
     pub fn is_poisoned(&self) -> bool {
         self.poisoned.load(Ordering::Relaxed)
+    }
+
+    /// For use within an action, while the value is whole: a panic in `foreign` poisons nothing.
+    #[inline(always)]
+    pub fn excusing<R>(&self, foreign: impl FnOnce() -> R) -> R {
+        struct Excuse<'a>(&'a AtomicBool);
+        impl Drop for Excuse<'_> {
+            #[inline(always)]
+            fn drop(&mut self) {
+                self.0.store(true, Ordering::Relaxed);
+            }
+        }
+        let excuse = Excuse(&self.excused);
+        let result = foreign();
+        std::mem::forget(excuse);
+        result
     }
 
     /// Runs `action` on the value, alone. Calling this from within `action` deadlocks.

@@ -108,9 +108,10 @@ impl<D: Device, T: Copy + Default> QueuePair<D, T> {
     }
 
     /// Writes a SEND of one block and starts it. Without a `note`, it has the default one.
+    /// The caller has checked [`QueuePair::has_room`].
     ///
     /// # Panics
-    /// Without [`QueuePair::has_room`], or with more than [`ShortHead::MAX_PAYLOAD`] bytes.
+    /// With more than [`ShortHead::MAX_PAYLOAD`] bytes.
     #[inline(always)]
     pub fn send_short(
         &mut self,
@@ -119,7 +120,7 @@ impl<D: Device, T: Copy + Default> QueuePair<D, T> {
         signalled: bool,
         note: Option<T>,
     ) {
-        assert!(self.has_room(), "the request does not fit");
+        debug_assert!(self.has_room(), "the request does not fit");
         let start = self.send.head;
         let number = (self.object.number, start.get() as u16);
         let head = ShortHead::new(number, immediate, signalled, header, payload.len());

@@ -2,7 +2,6 @@
 
 use std::mem::ManuallyDrop;
 use std::os::fd::{AsFd, BorrowedFd};
-use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::sync::Arc;
 use std::task::{Poll, Wake, Waker};
 use std::thread::Thread;
@@ -65,22 +64,15 @@ impl Context {
     /// or operation. If it panics, only the completion that it had is lost.
     #[inline(always)]
     pub fn poll_each(&self, mut each: impl FnMut(Completion) -> bool) {
-        // The engine is whole between completions, so the panic goes on once the lock is free.
-        let mut panic = None;
         self.hand_out(
             #[inline(always)]
             |completion| {
-                catch_unwind(AssertUnwindSafe(
+                self.domain.excusing(
                     #[inline(always)]
                     || each(completion),
-                ))
-                .map_err(|payload| panic = Some(payload))
-                .unwrap_or(false)
+                )
             },
         );
-        if let Some(payload) = panic {
-            resume_unwind(payload);
-        }
     }
 
     #[inline(always)]

@@ -205,3 +205,20 @@ fn a_completion_names_only_the_start_of_a_request_in_flight() {
     );
     assert!(test.pair.ended_by(5).is_err());
 }
+
+#[test]
+fn a_device_that_vanishes_under_any_command_is_missed_within_seconds() {
+    let mut failures = 0;
+    for (seed, microseconds) in (0..400).map(|seed| (seed, seed / 4 + 1)) {
+        let mut config = Config::default();
+        config.faults = format!("vanish@{microseconds}us").parse().unwrap();
+        let simulation = Simulation::new(seed);
+        let (device, clock) =
+            [config, Config::default()].map(|it| simulation.add_nic(it).unwrap()).into();
+        // Bring-up, the pages that firmware then asks for, and teardown.
+        let life = Nic::open(device).and_then(|nic| CompletionQueue::new(&nic, 64).map(drop));
+        failures += u32::from(life.is_err());
+        assert!(clock.now().as_secs() < 3, "seed {seed}: {life:?} after {:?}", clock.now());
+    }
+    assert!(failures > 0, "the device never vanished in time");
+}

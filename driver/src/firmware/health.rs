@@ -11,6 +11,7 @@ use tagwire_ring::registers::INTERFACE_STATE;
 const INTERVAL: Duration = Duration::from_secs(1);
 /// Linux allows the counter six seconds too.
 const MAX_STALLS: u32 = 6;
+pub(super) const VANISHED: &str = "it has vanished from the PCI bus";
 
 #[derive(Default)]
 pub(super) struct Health {
@@ -38,7 +39,7 @@ impl Health {
         }
         self.next_check = now + INTERVAL;
         if has_vanished(device) {
-            return Some("it has vanished from the PCI bus".into());
+            return Some(VANISHED.into());
         }
         let state = read(device, INTERFACE_STATE) as u8;
         if matches!(state, interface::DISABLED | interface::SW_RESET) {

@@ -16,7 +16,7 @@ use tagwire_hal::Device;
 use self::channel::{Channel, Lane};
 pub(crate) use self::command::Command;
 use self::events::{EventQueue, Notices};
-use self::health::Health;
+use self::health::{Health, VANISHED, has_vanished};
 pub(crate) use self::lifecycle::Resources;
 use self::pages::PagePool;
 use crate::Error;
@@ -102,6 +102,8 @@ impl<D: Device> Firmware<D> {
             // A page command is itself the answer to an event.
             if lane == Lane::General {
                 self.serve()?;
+            } else {
+                self.check_health()?;
             }
             in_time = patience.wait(&*self.device);
         }
@@ -110,9 +112,15 @@ impl<D: Device> Firmware<D> {
     /// Handles events, and now and then checks the firmware's health.
     pub(crate) fn serve(&mut self) -> Result<(), Error> {
         self.verdict.check()?;
-        let trouble = match self.serve_events() {
-            Ok(()) => self.health.as_mut().and_then(|health| health.diagnose(&*self.device)),
-            Err(error) => Some(error.to_string()),
+        self.serve_events().map_err(|error| self.stop(error.to_string()))?;
+        self.check_health()
+    }
+
+    fn check_health(&mut self) -> Result<(), Error> {
+        let trouble = match &mut self.health {
+            Some(health) => health.diagnose(&*self.device),
+            // Firmware that is starting or ending has no heartbeat.
+            None => has_vanished(&*self.device).then(|| VANISHED.into()),
         };
         trouble.map_or(Ok(()), |reason| Err(self.stop(reason)))
     }

@@ -8,7 +8,8 @@ use super::protocol::EAGER_MAX;
 const TINY: usize = 22;
 /// Longer payloads are stored in multiples of this.
 const GRAIN: usize = 64;
-/// Freed storage is kept, up to this much, so that a warm endpoint allocates nothing.
+/// Freed storage is kept, up to this much, so that a warm endpoint allocates nothing. During a
+/// flood all is kept: an allocator would not give one thread what it got back for another.
 const SPARE_BYTES: usize = 1 << 20;
 
 /// The bytes that a payload of `len` takes outside its record.
@@ -73,19 +74,56 @@ impl Storage {
             return Content::Tiny { len: len as u8, bytes };
         }
         let reused = self.spare[stored / GRAIN].pop().inspect(|_| self.spare_bytes -= stored);
-        let mut bytes = reused.unwrap_or_else(|| vec![0; stored].into());
+        let mut bytes = reused.unwrap_or_else(|| self.allocate(stored));
         payload.read(0, &mut bytes[..len]);
         Content::Stored { len: len as u16, bytes }
     }
 
-    pub(super) fn recycle(&mut self, message: Waiting) {
-        if let Content::Stored { bytes, .. } = message.content
-            && self.spare_bytes + bytes.len() <= SPARE_BYTES
-        {
+    /// New storage, in place of any surplus of other sizes.
+    fn allocate(&mut self, len: usize) -> Box<[u8]> {
+        let most = SPARE_BYTES.max(self.spare_bytes.saturating_sub(len));
+        for size in &mut self.spare {
+            while self.spare_bytes > most
+                && let Some(bytes) = size.pop()
+            {
+                self.spare_bytes -= bytes.len();
+            }
+        }
+        vec![0; len].into()
+    }
+
+    /// Takes a message's storage back, when others of `held` bytes are still waiting.
+    pub(super) fn recycle(&mut self, message: Waiting, held: u64) {
+        if let Content::Stored { bytes, .. } = message.content {
             self.spare_bytes += bytes.len();
             self.spare[bytes.len() / GRAIN].push(bytes);
+        }
+        if self.spare_bytes > 2 * SPARE_BYTES && held <= SPARE_BYTES as u64 {
+            *self = Self::new();
         }
     }
 }
 
 const _: () = assert!(size_of::<Waiting>() <= 32);
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn storage_is_reused_during_a_flood_and_given_up_after_it() {
+        let (pages, mut storage) = (tagwire_hal::Pages::zeroed(EAGER_MAX).unwrap(), Storage::new());
+        let keep = |storage: &mut Storage, count, len| -> Vec<_> {
+            let content = |_| storage.keep(pages.span().part(0, len));
+            (0..count).map(content).map(|content| Waiting { data: None, content }).collect()
+        };
+        keep(&mut storage, 2048, 4096).into_iter().for_each(|it| storage.recycle(it, u64::MAX));
+        assert_eq!(storage.spare_bytes, 8 << 20);
+        // Neither the same size nor another adds to the total.
+        let mut waiting = keep(&mut storage, 256, 4096);
+        waiting.extend(keep(&mut storage, 128, 8192));
+        assert_eq!(storage.spare_bytes, 6 << 20);
+        storage.recycle(waiting.remove(0), 0);
+        assert_eq!(storage.spare_bytes, 0);
+    }
+}

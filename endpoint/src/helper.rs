@@ -91,7 +91,7 @@ impl Shared {
     }
 
     fn run(&self) {
-        tagwire_hal::ask_for_short_turns();
+        tagwire_hal::ask_for_prompt_turns();
         let device = self.nic.device();
         let mut with_tasks = Vec::new();
         while !self.stop.load(Ordering::Acquire) {

@@ -30,7 +30,7 @@ pub use lock::BiasedLock;
 pub use memory::{Pages, Span, Window};
 pub use pci::{Function, KernelPort, MELLANOX, PciAddress, Plan, Sysfs};
 pub use signal::Signal;
-pub use turns::ask_for_short_turns;
+pub use turns::ask_for_prompt_turns;
 pub use vfio::Vfio;
 
 /// What a device may do with mapped memory.

@@ -216,7 +216,7 @@ impl Engine {
             self.connections[index].account.held -= cost;
             self.top_up(index);
         }
-        self.storage.recycle(claimed.1, self.stats.held_bytes);
+        self.storage.recycle(claimed.1);
     }
 
     /// Starts to get the payload of a message that its sender still holds.

@@ -8,8 +8,8 @@ use super::protocol::EAGER_MAX;
 const TINY: usize = 22;
 /// Longer payloads are stored in multiples of this.
 const GRAIN: usize = 64;
-/// Freed storage is kept, up to this much, so that a warm endpoint allocates nothing. During a
-/// flood all is kept: an allocator would not give one thread what it got back for another.
+/// Freed storage is kept, and so stays within the budget: an allocator would not give one thread
+/// what it got back for another. Past this much, new storage takes the place of other sizes.
 const SPARE_BYTES: usize = 1 << 20;
 
 /// The bytes that a payload of `len` takes outside its record.
@@ -92,14 +92,10 @@ impl Storage {
         vec![0; len].into()
     }
 
-    /// Takes a message's storage back, when others of `held` bytes are still waiting.
-    pub(super) fn recycle(&mut self, message: Waiting, held: u64) {
+    pub(super) fn recycle(&mut self, message: Waiting) {
         if let Content::Stored { bytes, .. } = message.content {
             self.spare_bytes += bytes.len();
             self.spare[bytes.len() / GRAIN].push(bytes);
-        }
-        if self.spare_bytes > 2 * SPARE_BYTES && held <= SPARE_BYTES as u64 {
-            *self = Self::new();
         }
     }
 }
@@ -111,19 +107,16 @@ mod tests {
     use super::*;
 
     #[test]
-    fn storage_is_reused_during_a_flood_and_given_up_after_it() {
+    fn the_storage_of_one_flood_serves_the_next() {
         let (pages, mut storage) = (tagwire_hal::Pages::zeroed(EAGER_MAX).unwrap(), Storage::new());
         let keep = |storage: &mut Storage, count, len| -> Vec<_> {
             let content = |_| storage.keep(pages.span().part(0, len));
             (0..count).map(content).map(|content| Waiting { data: None, content }).collect()
         };
-        keep(&mut storage, 2048, 4096).into_iter().for_each(|it| storage.recycle(it, u64::MAX));
+        keep(&mut storage, 2048, 4096).into_iter().for_each(|it| storage.recycle(it));
         assert_eq!(storage.spare_bytes, 8 << 20);
         // Neither the same size nor another adds to the total.
-        let mut waiting = keep(&mut storage, 256, 4096);
-        waiting.extend(keep(&mut storage, 128, 8192));
+        let _waiting = [keep(&mut storage, 256, 4096), keep(&mut storage, 128, 8192)];
         assert_eq!(storage.spare_bytes, 6 << 20);
-        storage.recycle(waiting.remove(0), 0);
-        assert_eq!(storage.spare_bytes, 0);
     }
 }

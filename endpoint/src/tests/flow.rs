@@ -185,7 +185,7 @@ fn a_burst_of_short_sends_shares_completions_and_its_last_needs_no_follower() {
 
 #[test]
 fn no_more_of_a_buffer_is_mapped_than_its_message_fills() {
-    const LEN: usize = 100_000;
+    const LEN: usize = 200_000;
     let mut world = World::pair(Offload::Off);
     world.endpoints[0].send(world.peer(0, 1), 1, bytes(1, LEN), 0).unwrap();
     world.run_until(|world| world.endpoints[1].stats().unexpected == 1);

@@ -15,12 +15,12 @@ use zerocopy::big_endian::U64;
 use super::Engine;
 use super::connection::{Errand, Phase};
 use super::credit::cost;
-use super::protocol::{Control, EAGER_MAX, LONG_LENGTH, REMARKED, RawControl, WITH_DATA, unmask};
+use super::protocol::{
+    Control, EAGER_MAX, HEADER, LONG_LENGTH, REMARKED, RawControl, WITH_DATA, unmask,
+};
 use super::receiving::{Claimed, Step};
 use super::waiting::{Content, Waiting};
 use crate::{Envelope, PeerFailure};
-
-const HEADER: usize = size_of::<TagHeader>();
 
 /// A peer sent something that the protocol does not allow.
 pub(super) struct Violation(pub(super) &'static str);

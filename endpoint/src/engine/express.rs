@@ -12,12 +12,10 @@ use tagwire_ring::wqe::ShortHead;
 use super::Engine;
 use super::connection::Phase;
 use super::credit::cost;
-use super::protocol::{EAGER_MAX, WITH_DATA, eager};
+use super::protocol::{EAGER_MAX, HEADER, WITH_DATA, eager};
 use super::queues::Ticket;
 use super::waiting::Waiting;
 use crate::{Buffer, Envelope, Header, Kind, Peer, Request, Selector};
-
-const HEADER: usize = size_of::<TagHeader>();
 
 impl Engine {
     /// The connection to `peer`, if a message of `len` bytes can leave on it now, in one block.

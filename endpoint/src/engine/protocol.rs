@@ -22,6 +22,8 @@ use zerocopy::{FromBytes, Immutable, IntoBytes};
 use crate::address::Nonce;
 use crate::{Address, Header, MAX_TAG};
 
+/// The length of what begins every message.
+pub(super) const HEADER: usize = size_of::<TagHeader>();
 /// The longest eager payload, and the longest piece of an announced message.
 pub(super) const EAGER_MAX: usize = 8192;
 /// Room for that and any header. An odd number of cache lines spreads buffers over the cache's sets.

@@ -78,12 +78,12 @@ impl Engine {
     #[inline]
     fn post_errand(&mut self, index: usize) -> bool {
         let connection = &mut self.connections[index];
-        let errand = match connection.errands.front() {
-            None => return false,
-            // A READ may take long, and sends that have arrived should not wait for it.
-            Some(Errand::Read { .. }) if connection.outbox.send_is_unsignalled => Errand::Signal,
-            Some(&next) => connection.errands.pop_front().unwrap_or(next),
-        };
+        let Some(mut errand) = connection.errands.pop_front() else { return false };
+        // A READ may take long, and sends that have arrived should not wait for it.
+        if matches!(errand, Errand::Read { .. }) && connection.outbox.send_is_unsignalled {
+            connection.errands.push_front(errand);
+            errand = Errand::Signal;
+        }
         let mut post = |operation, header: &[u8], body, meaning| {
             connection.outbox.post(&mut self.pools, operation, header, body, meaning);
         };

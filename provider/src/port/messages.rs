@@ -9,9 +9,9 @@ use super::sending::{Label, remote_data};
 use crate::boundary::{Result, array, given, require};
 use crate::sys::*;
 
-type Bytes = *const c_void;
+pub(super) type Bytes = *const c_void;
 /// The caller's context, or a descriptor, of which none is needed.
-type Opaque = *mut c_void;
+pub(super) type Opaque = *mut c_void;
 
 pub static TAGGED_CALLS: fi_ops_tagged = fi_ops_tagged {
     size: size_of::<fi_ops_tagged>(),

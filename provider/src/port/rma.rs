@@ -1,20 +1,16 @@
 //! One-sided reads and writes. Each completes once its bytes are in place.
 
-use std::ffi::c_void;
 use std::ptr::null_mut;
 
 use tagwire::Buffer;
 
 use super::buffers::{self, single, vector};
+use super::messages::{Bytes, Opaque};
 use super::sending::remote_data;
 use super::{Port, TX};
 use crate::boundary::{Result, array, given, refuse, require};
 use crate::sys::*;
 use crate::token::SILENT;
-
-type Bytes = *const c_void;
-/// The caller's context, or a descriptor, of which none is needed.
-type Opaque = *mut c_void;
 
 pub static CALLS: fi_ops_rma = fi_ops_rma {
     size: size_of::<fi_ops_rma>(),

@@ -18,6 +18,8 @@ pub struct Nic<D: Device> {
     firmware: Mutex<Firmware<D>>,
     device: Arc<D>,
     pub(crate) resources: Resources,
+    /// Where its UAR page lies in the BAR.
+    doorbells: usize,
     port: Port,
     verdict: Verdict,
     key_variant: AtomicU8,
@@ -38,7 +40,8 @@ impl<D: Device> Nic<D> {
         let verdict = firmware.verdict.clone();
         let (firmware, key_variant) =
             (Mutex::new(firmware), AtomicU8::new(device.counter_origin() as u8));
-        Ok(Arc::new(Self { firmware, device, resources, port, verdict, key_variant }))
+        let doorbells = resources.uar as usize * PAGE;
+        Ok(Arc::new(Self { firmware, device, resources, doorbells, port, verdict, key_variant }))
     }
 
     /// The device underneath.
@@ -94,7 +97,7 @@ impl<D: Device> Nic<D> {
 
     #[inline(always)]
     pub(crate) fn ring(&self, doorbell: usize, value: u64) {
-        self.device.write64(self.resources.uar as usize * PAGE + doorbell, value);
+        self.device.write64(self.doorbells + doorbell, value);
     }
 
     /// Makes a key differ from the last that had its index.

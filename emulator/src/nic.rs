@@ -11,7 +11,7 @@ use crate::clock::Clock;
 use crate::faults::Faults;
 use crate::firmware::Firmware;
 use crate::table::Table;
-use crate::transport::{Note, Qp, Scratch, State, Transport, Turn};
+use crate::transport::{Note, Qp, Scratch, Sent, State, Transport, Turn};
 use crate::wire::{Garbled, Port, Subnet, Verdict};
 
 /// Packets that one link or queue pair handles before the others, and the host, get a turn.
@@ -88,18 +88,25 @@ impl Nic {
                 .host
                 .breach(format_args!("UAR {uar} has no queue pair {:#x}", heading.qpn()));
         };
+        if let Some(link) = qp.link.and_then(|link| self.port.outgoing.get(link)) {
+            link.expect_to_send();
+        }
         self.unanswered = 0;
         self.transport.ring_send_queue(qp, heading);
         if !at_once {
             return self.transport.schedule(qp);
         }
-        if self.transport.send_short(qp, &mut self.port) && !qp.send.has_unsent() {
-            return;
+        if self.transport.send_short(qp, &mut self.port).is_none() || qp.send.has_unsent() {
+            self.send_all(heading.qpn());
         }
+    }
+
+    #[inline(never)]
+    fn send_all(&mut self, qpn: u32) {
         // A host that only sends never polls, so its verdicts are collected here.
-        if self.send(heading.qpn(), BATCH).1 == Turn::Blocked {
-            self.collect_verdicts(heading.qpn());
-            self.send(heading.qpn(), BATCH);
+        if self.send(qpn, BATCH).1 == Turn::Blocked {
+            self.collect_verdicts(qpn);
+            self.send(qpn, BATCH);
         }
     }
 
@@ -112,12 +119,25 @@ impl Nic {
     /// Does a batch of whatever there is to do, and says whether there was any.
     #[inline(always)]
     pub(crate) fn run(&mut self) -> bool {
+        self.take_packets() | self.do_the_rest()
+    }
+
+    /// The first half of [`Nic::run`].
+    #[inline(always)]
+    pub(crate) fn take_packets(&mut self) -> bool {
         let mut progress = false;
         for link in (0..self.port.incoming.len()).rev() {
             if self.port.incoming[link].has_packet() {
                 progress |= self.receive(link, BATCH);
             }
         }
+        progress
+    }
+
+    /// The second half.
+    #[inline(always)]
+    pub(crate) fn do_the_rest(&mut self) -> bool {
+        let mut progress = false;
         for link in 0..self.port.outgoing_bound {
             if self.port.outgoing.get_mut(link).is_some_and(|producer| producer.needs_verdicts()) {
                 progress |= self.judge(link, usize::MAX);
@@ -170,39 +190,63 @@ impl Nic {
         })
     }
 
-    #[inline(never)]
+    /// Takes up to `budget` packets from a link that has one.
+    #[inline(always)]
     pub(crate) fn receive(&mut self, link: usize, budget: usize) -> bool {
         if self.faults.is_some() {
             return self.receive_under_faults(link, budget);
         }
-        let consumer = &mut self.port.incoming[link];
-        for _ in 0..budget {
-            let packet = match consumer.peek() {
-                Ok(Some(packet)) => packet,
-                Ok(None) => break,
-                Err(Garbled) => {
-                    log::warn!("dropping a link whose sender wrote garbage");
-                    self.port.drop_incoming(link);
-                    self.fail_readers();
-                    return true;
-                }
-            };
-            let verdict = match self.qps.get_mut(packet.header.to_qpn) {
-                Some(qp) => self.transport.receive(qp, &packet, &mut self.scratch),
-                None => Verdict::Dropped,
-            };
-            let large = packet.payload().size() >= PIPELINED;
-            consumer.pass(verdict);
-            self.unanswered = if large { 0 } else { self.unanswered + 1 };
-            if large {
-                consumer.report();
+        for taken in 1.. {
+            if self.receive_whole(link).is_none() && self.receive_any(link).is_err() {
+                return true;
+            }
+            if taken == budget || !self.port.incoming[link].has_another() {
+                break;
             }
         }
-        consumer.report();
+        self.port.incoming[link].report();
         if !self.transport.limits.is_empty() {
             self.transport.check_limits();
         }
         true
+    }
+
+    #[inline(never)]
+    fn receive_whole(&mut self, link: usize) -> Option<()> {
+        let packet = self.port.incoming[link].peek_whole_send()?;
+        self.transport.receive_whole(self.qps.get_mut(packet.header.to_qpn)?, &packet)?;
+        let len = packet.payload().size();
+        self.pass(link, Verdict::Accepted, len);
+        Some(())
+    }
+
+    /// If it fails, the link is gone.
+    #[inline(never)]
+    fn receive_any(&mut self, link: usize) -> Result<(), Garbled> {
+        let Ok(packet) = self.port.incoming[link].peek() else {
+            log::warn!("dropping a link whose sender wrote garbage");
+            self.port.drop_incoming(link);
+            self.fail_readers();
+            return Err(Garbled);
+        };
+        let Some(packet) = packet else { return Ok(()) };
+        let verdict = match self.qps.get_mut(packet.header.to_qpn) {
+            Some(qp) => self.transport.receive(qp, &packet, &mut self.scratch),
+            None => Verdict::Dropped,
+        };
+        self.pass(link, verdict, packet.payload().size());
+        Ok(())
+    }
+
+    #[inline(always)]
+    fn pass(&mut self, link: usize, verdict: Verdict, len: usize) {
+        let consumer = &mut self.port.incoming[link];
+        consumer.pass(verdict);
+        self.unanswered += 1;
+        if len >= PIPELINED {
+            self.unanswered = 0;
+            consumer.report();
+        }
     }
 
     #[inline(never)]
@@ -213,6 +257,12 @@ impl Nic {
             self.lose_link(link);
             return true;
         };
+        if budget >= ready
+            && let Some(Some(Sent { qpn, .. })) = producer.next_judged()
+            && let Some(qp) = self.qps.get_mut(qpn)
+        {
+            self.transport.judge_accepted(qp, producer);
+        }
         for (note, verdict) in std::iter::from_fn(|| producer.take_verdict()).take(budget) {
             if let Some(sent) = note
                 && let Some(qp) = self.qps.get_mut(sent.qpn)
@@ -239,8 +289,8 @@ impl Nic {
         let (mut progress, mut turn) = (false, Turn::Idle);
         for _ in 0..budget {
             turn = match self.transport.send_short(qp, &mut self.port) {
-                true => Turn::Progress,
-                false => self.transport.take_turn(qp, &mut self.port, &mut self.scratch),
+                Some(()) => Turn::Progress,
+                None => self.transport.take_turn(qp, &mut self.port, &mut self.scratch),
             };
             if turn != Turn::Progress {
                 break;

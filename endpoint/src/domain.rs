@@ -7,9 +7,9 @@ use std::task::{Poll, Waker};
 
 use tagwire_hal::{BiasedLock, Idle};
 
-use crate::engine::{Engine, Turn};
+use crate::engine::{Engine, POLLS_PER_CLOCK, Turn};
 use crate::host::Host;
-use crate::{Context, Error, Limits};
+use crate::{Completion, Context, Error, Limits};
 
 pub(crate) const POISONED: &str =
     "an earlier call panicked inside this endpoint, so messages may be lost; report that panic";
@@ -63,14 +63,35 @@ impl Domain {
         self.engine.is_poisoned()
     }
 
-    /// Any call may finish something that another thread waits for, and then wakes that thread.
+    /// An express call, if this thread has the lock's bias.
+    #[inline(always)]
+    pub(crate) fn express<R>(&self, action: impl FnOnce(&mut Engine) -> Option<R>) -> Option<R> {
+        self.engine.with_bias(action)
+    }
+
+    /// A general call.
     #[inline(always)]
     pub(crate) fn with<R>(&self, action: impl FnOnce(&mut Engine) -> R) -> R {
+        self.sparing_lane(
+            #[inline(always)]
+            |engine| {
+                engine.merge_lane();
+                action(engine)
+            },
+        )
+    }
+
+    /// A general call that merges the lane only if it has to.
+    ///
+    /// Any call may finish something that another thread waits for, and then wakes that thread.
+    #[inline(always)]
+    pub(crate) fn sparing_lane<R>(&self, action: impl FnOnce(&mut Engine) -> R) -> R {
         let mut has_wakers = false;
         let result = self.engine.with(
             #[inline(always)]
             |engine| {
                 assert!(!self.is_poisoned(), "{POISONED}");
+                engine.close_express();
                 let result = action(engine);
                 has_wakers = engine.has_wakers();
                 result
@@ -85,7 +106,11 @@ impl Domain {
     /// For the helper, and for a destructor, which must not panic too.
     pub(crate) fn unless_poisoned<R>(&self, action: impl FnOnce(&mut Engine) -> R) -> Option<R> {
         // The panic may come while this waits for the lock.
-        let act = |engine: &mut Engine| (action(engine), engine.take_wakers());
+        let act = |engine: &mut Engine| {
+            engine.close_express();
+            engine.merge_lane();
+            (action(engine), engine.take_wakers())
+        };
         let (result, wakers) =
             self.engine.with(|engine| (!self.is_poisoned()).then(|| act(engine)))?;
         wakers.into_iter().for_each(Waker::wake);
@@ -103,12 +128,19 @@ impl Domain {
         self.engine.with(Engine::take_wakers).into_iter().for_each(Waker::wake);
     }
 
-    /// Makes progress if it `advances`, and then looks for something, perhaps in `queue`.
+    /// Counts a poll, and gives its number. The caller holds the lock.
+    #[inline(always)]
+    fn count_poll(&self) -> u64 {
+        let polls = self.polls() + 1;
+        self.polls.store(polls, Ordering::Relaxed);
+        polls
+    }
+
+    /// Makes progress if it `advances`, and then looks for something.
     #[inline(always)]
     pub(crate) fn poll<R>(
         self: &Arc<Self>,
         advances: bool,
-        queue: Option<u32>,
         look: impl FnOnce(&mut Engine) -> R,
     ) -> R {
         let (mut idle, mut tasks_due) = (Idle::Poll, 0);
@@ -116,21 +148,65 @@ impl Domain {
             #[inline(always)]
             |engine| {
                 if advances {
-                    let polls = self.polls() + 1;
-                    self.polls.store(polls, Ordering::Relaxed);
-                    idle = engine.poll(polls, queue);
+                    idle = engine.poll(self.count_poll());
                     tasks_due = engine.tasks_due();
                 }
                 look(engine)
             },
         );
+        self.end_poll(idle, tasks_due);
+        found
+    }
+
+    /// Makes progress if it `advances`, and gives a queue's completions to `each`.
+    #[inline(always)]
+    pub(crate) fn read(
+        self: &Arc<Self>,
+        advances: bool,
+        queue: u32,
+        each: impl FnMut(Completion) -> bool,
+    ) {
+        if !advances {
+            return self.read_in_task(queue, &mut { each });
+        }
+        let (idle, tasks_due) = self.sparing_lane(
+            #[inline(always)]
+            |engine| {
+                let idle = engine.read(self.count_poll(), queue, each);
+                engine.open_express(queue);
+                (idle, engine.tasks_due())
+            },
+        );
+        self.end_poll(idle, tasks_due);
+    }
+
+    #[cold]
+    fn read_in_task(&self, queue: u32, each: &mut dyn FnMut(Completion) -> bool) {
+        self.with(|engine| engine.hand_out(queue, each));
+    }
+
+    /// An express call that counts as a poll. Now and then it fails, so that the timers run.
+    #[inline(always)]
+    pub(crate) fn poll_express<R>(&self, poll: impl FnOnce(&mut Engine) -> Option<R>) -> Option<R> {
+        self.express(
+            #[inline(always)]
+            |engine| {
+                let polls =
+                    Some(self.polls() + 1).filter(|it| !it.is_multiple_of(POLLS_PER_CLOCK))?;
+                self.polls.store(polls, Ordering::Relaxed);
+                poll(engine)
+            },
+        )
+    }
+
+    #[inline(always)]
+    fn end_poll(self: &Arc<Self>, idle: Idle, tasks_due: usize) {
         if tasks_due > 0 {
             self.run_tasks();
         }
         if idle == Idle::Yield {
             std::thread::yield_now();
         }
-        found
     }
 
     /// Gives each task that is due one turn, unless another thread is doing so.

@@ -152,11 +152,7 @@ impl Endpoint {
         let device = self.domain.host.nic.device();
         let start = device.now();
         // Domains may be each other's peers, so each gets its turn.
-        while self
-            .domains()
-            .filter(|domain| !domain.poll(true, None, Engine::advance_close))
-            .count()
-            > 0
+        while self.domains().filter(|domain| !domain.poll(true, Engine::advance_close)).count() > 0
         {
             let waited = device.now() - start;
             if waited >= timeout {

@@ -32,7 +32,7 @@ pub fn begin_close(endpoint: &Endpoint) {
 
 /// Goes on with closing, and says whether [`Endpoint::close`] would return at once.
 pub fn advance_close(endpoint: &Endpoint) -> bool {
-    endpoint.domains().filter(|domain| !domain.poll(true, None, Engine::advance_close)).count() == 0
+    endpoint.domains().filter(|domain| !domain.poll(true, Engine::advance_close)).count() == 0
 }
 
 /// Does what [`Endpoint::close`] does at its deadline.

@@ -27,7 +27,7 @@ fn open(config: Config) -> (Arc<Nic<EmulatedDevice>>, Inspector) {
 /// A queue pair connected to itself, with a source full of ones and a target of zeros.
 struct Loop {
     pair: QueuePair<EmulatedDevice, ()>,
-    _shared: SharedQueue<EmulatedDevice>,
+    _shared: SharedQueue<EmulatedDevice, 64>,
     cq: CompletionQueue<EmulatedDevice>,
     source: DmaBuffer<EmulatedDevice>,
     target: DmaBuffer<EmulatedDevice>,
@@ -42,9 +42,7 @@ impl Loop {
 
     fn on((nic, inspector): (Arc<Nic<EmulatedDevice>>, Inspector), completions: usize) -> Self {
         let cq = CompletionQueue::new(&nic, completions).unwrap();
-        let shared =
-            SharedQueue::new(&cq, SharedQueueShape { buffers: 64, buffer_len: 64, tags: 0 })
-                .unwrap();
+        let shared = SharedQueue::new(&cq, SharedQueueShape { buffers: 64, tags: 0 }).unwrap();
         let mut pair = QueuePair::reliable(&cq, &shared, 64).unwrap();
         // The sequence number wraps within the first message.
         let (address, qpn, psn) = (nic.port().address, pair.number(), Psn::new(0xff_fffe));
@@ -156,7 +154,7 @@ fn a_request_that_sends_nothing_completes_behind_an_unsignalled_send() {
 #[test]
 fn an_overrun_completion_queue_stops_the_nic() {
     let mut test = Loop::new(3);
-    (0..5).for_each(|_| test.post(Operation::Nop, DataSegment::END));
+    (0..=test.cq.capacity()).for_each(|_| test.post(Operation::Nop, DataSegment::END));
     test.nic.device().pause(Duration::ZERO);
     assert!(test.nic.serve().unwrap_err().to_string().contains("CQ_OVERRUN"));
     assert!(matches!(CompletionQueue::new(&test.nic, 1), Err(Error::Stopped(_))));

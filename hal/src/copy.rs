@@ -51,6 +51,29 @@ pub(crate) unsafe fn copy(from: *const u8, to: *mut u8, len: usize) {
     }
 }
 
+/// Like [`copy`]. From two words to four, it loads a word at a time.
+///
+/// # Safety
+/// As for [`copy`].
+#[inline(always)]
+pub(crate) unsafe fn copy_words(from: *const u8, to: *mut u8, len: usize) {
+    #[derive(Clone, Copy)]
+    #[repr(C, packed)]
+    struct Unaligned(u64);
+    // SAFETY: each piece lies within the `len` bytes, and needs no alignment.
+    unsafe {
+        if !(2 * WORD..=4 * WORD).contains(&len) {
+            return copy(from, to, len);
+        }
+        for offset in [0, WORD, len - 2 * WORD, len - WORD] {
+            // Volatile, so that neighbours are not joined.
+            to.add(offset)
+                .cast::<Unaligned>()
+                .write(from.add(offset).cast::<Unaligned>().read_volatile());
+        }
+    }
+}
+
 /// # Safety
 /// As for [`copy`], and `len` is from one `T` to two.
 #[inline(always)]
@@ -134,7 +157,7 @@ mod tests {
         let source: Vec<u8> = (0..17_000).map(|at| (at % 251 + 1) as u8).collect();
         let lens = (0..=70).chain([2047, 2048, 2111, 4159, 16_383, 16_384, 16_447]);
         for (len, offset) in lens.flat_map(|len| (0..=64).map(move |offset| (len, offset))) {
-            for copy in [super::copy, super::copy_away] {
+            for copy in [super::copy, super::copy_away, super::copy_words] {
                 let (mut seen, mut wanted) = (vec![0; len + 130], vec![0; len + 130]);
                 // SAFETY: both have the bytes.
                 unsafe { copy(source[3..].as_ptr(), seen[offset..].as_mut_ptr(), len) };

@@ -27,11 +27,9 @@ unsafe impl<D: Device, const ENTRY: usize> Sync for DmaRing<D, ENTRY> {}
 impl<D: Device, const ENTRY: usize> DmaRing<D, ENTRY> {
     /// A ring of `entries`, which is a power of two or 0, after `before` bytes for other uses.
     pub fn new(device: &Arc<D>, before: usize, entries: u32) -> Result<Self, Error> {
-        const { assert!(ENTRY <= RECORD && ENTRY.is_multiple_of(8)) };
-        assert!(
-            before.is_multiple_of(ENTRY) && entries.count_ones() <= 1,
-            "no ring has that shape"
-        );
+        const { assert!(ENTRY.is_multiple_of(8)) };
+        let has_an_entry = entries.is_power_of_two() || (entries == 0 && ENTRY <= RECORD);
+        assert!(before.is_multiple_of(ENTRY) && has_an_entry, "no ring has that shape");
         let len = entries as usize * ENTRY;
         let memory = DmaBuffer::new(device, before + len + RECORD)?;
         let first = memory.span().part(before, len + RECORD).start().cast();

@@ -81,6 +81,12 @@ impl<T: Copy> Fifo<T> {
         Some(value)
     }
 
+    /// Forgets the oldest `count` values, or all.
+    #[inline(always)]
+    pub fn drop_front(&mut self, count: usize) {
+        self.first += count.min(self.len());
+    }
+
     /// Keeps only the oldest `len` values.
     pub fn truncate(&mut self, len: usize) {
         self.end = self.first + len.min(self.len());

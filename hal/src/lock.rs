@@ -10,26 +10,32 @@
 
 use std::cell::UnsafeCell;
 use std::mem::ManuallyDrop;
-use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering, compiler_fence};
-use std::sync::{LazyLock, Mutex, MutexGuard, PoisonError};
+use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicUsize, Ordering, compiler_fence};
+use std::sync::{Arc, LazyLock, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
 use rustix::thread::{MembarrierCommand, membarrier};
 
 /// Turns in a row that earn the bias. They pay for the system call that will end it.
 const STREAK: u32 = 512;
-/// Threads that can ever have the bias. Each keeps its flag for good, because a
-/// thread that has lost the bias may set its flag once more before it notices.
+/// Threads that can ever have the bias. Each keeps its seat for good, because a
+/// thread that has lost the bias may write to its seat once more before it notices.
 const SEATS: usize = 16;
-const NOBODY: usize = 0;
+
+/// A thread's flag. It holds [`this_thread`] while that is outside the lock.
+type Seat = AtomicUsize;
+/// No thread has these numbers.
+const INSIDE: usize = 0;
+const EMPTY: usize = 1;
+static NOBODY: Seat = Seat::new(EMPTY);
 
 /// Where the kernel forbids `membarrier`, no lock is ever biased.
 static CAN_BIAS: LazyLock<bool> =
     LazyLock::new(|| membarrier(MembarrierCommand::RegisterPrivateExpedited).is_ok());
 
-/// A number that no other live thread has, with room for a seat in its low bits.
+/// A number that no other live thread has.
 ///
-/// It comes from the thread pointer: in a shared library, a thread-local costs a call.
+/// It is the thread pointer: in a shared library, a thread-local costs a call.
 #[inline(always)]
 fn this_thread() -> usize {
     let pointer: usize;
@@ -40,7 +46,7 @@ fn this_thread() -> usize {
         #[cfg(target_arch = "aarch64")]
         std::arch::asm!("mrs {}, tpidr_el0", out(reg) pointer, options(pure, nomem, nostack));
     }
-    pointer * SEATS
+    pointer
 }
 
 #[derive(Default)]
@@ -52,9 +58,10 @@ struct Lobby {
 
 /// Guards a `T` that one thread uses far more than any other.
 pub struct BiasedLock<T> {
-    /// A thread and its seat, or [`NOBODY`]. It changes only under `lobby`.
-    favourite: AtomicUsize,
-    inside: [AtomicBool; SEATS],
+    /// One of `seats`, or [`NOBODY`]. It changes only under `lobby`.
+    favourite: AtomicPtr<Seat>,
+    /// Unlike a box, this may be moved while there are pointers into it.
+    seats: Arc<[Seat; SEATS]>,
     poisoned: AtomicBool,
     /// Whether the panic that is under way has left the value whole.
     excused: AtomicBool,
@@ -62,27 +69,16 @@ pub struct BiasedLock<T> {
     value: UnsafeCell<T>,
 }
 
-// SAFETY: `with` gives the value to one thread at a time.
+// SAFETY: the value is given to one thread at a time.
 unsafe impl<T: Send> Sync for BiasedLock<T> {}
 
-/// A thread's stay inside the lock.
-enum Turn<'a> {
-    Favourite(&'a AtomicBool),
-    Guest(MutexGuard<'a, Lobby>),
-}
-
-/// Ends a turn whose action has panicked.
-struct Poison<'a, T>(&'a BiasedLock<T>, Option<Turn<'a>>);
+/// Ends a turn whose action has panicked. Only a favourite has a seat.
+struct Poison<'a, T>(&'a BiasedLock<T>, Option<&'a Seat>);
 
 impl<T> Drop for Poison<'_, T> {
     #[inline(always)]
     fn drop(&mut self) {
-        if let Some(turn) = self.1.take() {
-            if !self.0.excused.swap(false, Ordering::Relaxed) {
-                self.0.poisoned.store(true, Ordering::Relaxed);
-            }
-            self.0.leave(turn);
-        }
+        self.0.note_panic(self.1);
     }
 }
 
@@ -91,8 +87,9 @@ impl<T> BiasedLock<T> {
     pub fn new(value: T) -> Self {
         // Registering is quick only while a process has one thread.
         LazyLock::force(&CAN_BIAS);
-        let (favourite, inside, poisoned, excused, lobby) = Default::default();
-        Self { favourite, inside, poisoned, excused, lobby, value: UnsafeCell::new(value) }
+        let (seats, poisoned, excused, lobby) = Default::default();
+        let (favourite, value) = (AtomicPtr::new(pointer_to(&NOBODY)), UnsafeCell::new(value));
+        Self { favourite, seats, poisoned, excused, lobby, value }
     }
 
     /// Whether an `action` has panicked, and may have left the value half changed.
@@ -120,43 +117,75 @@ impl<T> BiasedLock<T> {
     /// Runs `action` on the value, alone. Calling this from within `action` deadlocks.
     #[inline(always)]
     pub fn with<R>(&self, action: impl FnOnce(&mut T) -> R) -> R {
-        let turn = match self.enter_as_favourite() {
-            Some(seat) => Turn::Favourite(seat),
-            None => Turn::Guest(self.enter_by_lobby()),
-        };
-        let mut poison = Poison(self, Some(turn));
-        // SAFETY: a favourite has set its flag and then seen that it still is one, so any other
-        // will wait until the flag is clear. A guest holds the lobby, and the favourite has left.
-        let value = unsafe { &mut *self.value.get() };
+        let seat = self.enter_as_favourite();
+        let lobby = seat.is_none().then(|| self.enter_by_lobby());
         // With nothing to drop on a panic, the result can stay in registers.
-        let result = ManuallyDrop::new(action(value));
-        if let Some(turn) = poison.1.take() {
-            self.leave(turn);
-        }
+        let result = ManuallyDrop::new(self.act(seat, action));
+        seat.into_iter().for_each(leave);
+        lobby.into_iter().for_each(|lobby| self.reward(lobby));
         ManuallyDrop::into_inner(result)
     }
 
+    /// Like [`BiasedLock::with`], but only for the favourite, and for an `action` that mostly
+    /// succeeds. A poisoned lock has no favourite.
     #[inline(always)]
-    fn leave(&self, turn: Turn<'_>) {
-        match turn {
-            Turn::Favourite(seat) => seat.store(false, Ordering::Release),
-            Turn::Guest(lobby) => self.reward(lobby),
+    pub fn with_bias<R>(&self, action: impl FnOnce(&mut T) -> Option<R>) -> Option<R> {
+        // A call of its own keeps the two ways out apart, so that a success is not tested again.
+        #[cold]
+        #[inline(never)]
+        extern "C" fn give_up(seat: &Seat) {
+            leave(seat);
         }
+        let seat = self.enter_as_favourite()?;
+        let Some(result) = self.act(Some(seat), action) else {
+            give_up(seat);
+            return None;
+        };
+        leave(seat);
+        Some(result)
+    }
+
+    /// The caller has entered, with a `seat` or by the lobby.
+    #[inline(always)]
+    fn act<R>(&self, seat: Option<&Seat>, action: impl FnOnce(&mut T) -> R) -> R {
+        let poison = Poison(self, seat);
+        // SAFETY: a favourite has set its flag and then seen that it still is one, so any other
+        // will wait until the flag is clear. A guest holds the lobby, and the favourite has left.
+        let result = action(unsafe { &mut *self.value.get() });
+        std::mem::forget(poison);
+        result
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn note_panic(&self, seat: Option<&Seat>) {
+        if !self.excused.swap(false, Ordering::Relaxed) {
+            self.poisoned.store(true, Ordering::Relaxed);
+        }
+        // Its thread has to come by the lobby again.
+        seat.into_iter().for_each(|seat| seat.store(EMPTY, Ordering::Release));
     }
 
     #[inline(always)]
-    fn enter_as_favourite(&self) -> Option<&AtomicBool> {
-        let favourite = self.favourite.load(Ordering::Relaxed);
-        let seat = self.inside.get(favourite ^ this_thread())?;
-        if seat.load(Ordering::Relaxed) {
+    fn favourite(&self) -> &Seat {
+        // SAFETY: it points to a static, or to a seat that lives as long as the lock.
+        unsafe { &*self.favourite.load(Ordering::Acquire) }
+    }
+
+    #[inline(always)]
+    fn enter_as_favourite(&self) -> Option<&Seat> {
+        let seat = self.favourite();
+        if seat.load(Ordering::Relaxed) != this_thread() {
+            std::hint::cold_path();
             return None;
         }
-        seat.store(true, Ordering::Relaxed);
+        seat.store(INSIDE, Ordering::Relaxed);
         compiler_fence(Ordering::SeqCst);
-        if self.favourite.load(Ordering::Acquire) == favourite {
+        if std::ptr::eq(self.favourite(), seat) {
             return Some(seat);
         }
-        seat.store(false, Ordering::Release);
+        std::hint::cold_path();
+        leave(seat);
         None
     }
 
@@ -164,12 +193,13 @@ impl<T> BiasedLock<T> {
     #[inline(never)]
     fn enter_by_lobby(&self) -> MutexGuard<'_, Lobby> {
         let lobby = self.lobby.lock().unwrap_or_else(PoisonError::into_inner);
-        let favourite = self.favourite.swap(NOBODY, Ordering::SeqCst);
-        if favourite != NOBODY {
+        let seat = self.favourite();
+        if !std::ptr::eq(seat, &NOBODY) {
+            self.favourite.store(pointer_to(&NOBODY), Ordering::SeqCst);
             // After this, the favourite has either seen the change or shown us its flag.
             membarrier(MembarrierCommand::PrivateExpedited)
                 .expect("the process has registered for it");
-            while self.inside[favourite % SEATS].load(Ordering::Acquire) {
+            while seat.load(Ordering::Acquire) == INSIDE {
                 std::thread::sleep(Duration::from_micros(10));
             }
         }
@@ -185,13 +215,23 @@ impl<T> BiasedLock<T> {
         lobby.last = thread;
         if lobby.streak >= STREAK
             && *CAN_BIAS
-            && let Some(seat) =
-                lobby.seated.iter().position(|&seated| seated == thread || seated == NOBODY)
+            && !self.is_poisoned()
+            && let Some(place) = lobby.seated.iter().position(|&it| it == thread || it == 0)
         {
-            lobby.seated[seat] = thread;
-            self.favourite.store(thread | seat, Ordering::Release);
+            lobby.seated[place] = thread;
+            self.seats[place].store(thread, Ordering::Relaxed);
+            self.favourite.store(pointer_to(&self.seats[place]), Ordering::Release);
         }
     }
+}
+
+#[inline(always)]
+fn leave(seat: &Seat) {
+    seat.store(this_thread(), Ordering::Release);
+}
+
+fn pointer_to(seat: &Seat) -> *mut Seat {
+    std::ptr::from_ref(seat).cast_mut()
 }
 
 #[cfg(test)]
@@ -215,7 +255,7 @@ mod tests {
                 std::iter::repeat_with(bump).take_while(|()| !done.load(Ordering::Relaxed)).count()
             });
             for _ in 0..ROUNDS {
-                while lock.favourite.load(Ordering::Relaxed) == NOBODY && *CAN_BIAS {
+                while std::ptr::eq(lock.favourite(), &NOBODY) && *CAN_BIAS {
                     std::thread::yield_now();
                 }
                 bump();
@@ -230,9 +270,12 @@ mod tests {
     fn a_panic_inside_poisons_the_lock_and_frees_it() {
         let lock = BiasedLock::new(());
         (0..=STREAK).for_each(|_| lock.with(|()| {}));
-        assert!(!lock.is_poisoned());
+        assert_eq!(lock.with_bias(|()| Some(lock.is_poisoned())), CAN_BIAS.then_some(false));
         std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| lock.with(|()| panic!("inside"))))
             .unwrap_err();
-        assert!(lock.with(|()| lock.is_poisoned()));
+        for _ in 0..2 * STREAK {
+            assert_eq!(lock.with_bias(|()| Some(())), None);
+            assert!(lock.with(|()| lock.is_poisoned()));
+        }
     }
 }

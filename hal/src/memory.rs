@@ -14,7 +14,7 @@ use std::sync::atomic::{AtomicU32, AtomicU64, Ordering};
 use rustix::mm::{self, MapFlags, ProtFlags};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
-use crate::copy::{copy, copy_away, prefetch};
+use crate::copy::{copy, copy_away, copy_words, prefetch};
 use crate::{Access, hand_over};
 
 const WORD: usize = size_of::<u64>();
@@ -173,6 +173,15 @@ impl Span<'_> {
         let target = self.part(offset, source.len);
         // SAFETY: both are mapped, and the target is writable.
         unsafe { copy(source.start.as_ptr(), target.start.as_ptr(), source.len) }
+    }
+
+    /// Like [`Span::copy_from`], for a few bytes that were just written. A load that is wider
+    /// than their stores would wait for all earlier ones, cache misses included.
+    #[inline(always)]
+    pub fn copy_words_from(self, source: Span<'_>) {
+        let target = self.part(0, source.len);
+        // SAFETY: both are mapped, and the target is writable.
+        unsafe { copy_words(source.start.as_ptr(), target.start.as_ptr(), source.len) }
     }
 
     /// Like [`Span::copy_from`], for bytes that another core will read next.

@@ -141,6 +141,7 @@ impl<M> Matcher<M> {
     }
 
     /// How many receives are posted.
+    #[inline]
     pub fn posted(&self) -> usize {
         self.in_software.len() + self.in_nic.len()
     }
@@ -166,10 +167,11 @@ impl<M> Matcher<M> {
     #[inline(always)]
     pub fn has_message_for(&mut self, pattern: Pattern) -> bool {
         #[inline(never)]
-        fn search<M>(unexpected: &mut Unexpected<M>, pattern: &Pattern) -> bool {
-            unexpected.peek(pattern).is_some()
+        fn search<M>(unexpected: &mut Unexpected<M>, value: Label, mask: Label) -> bool {
+            unexpected.peek(&Pattern { value, mask }).is_some()
         }
-        self.waiting() > 0 && search(&mut self.unexpected, &{ pattern })
+        // In halves, the pattern stays in registers.
+        self.waiting() > 0 && search(&mut self.unexpected, pattern.value, pattern.mask)
     }
 
     /// Takes the oldest waiting message that fits.
@@ -268,9 +270,17 @@ impl<M> Matcher<M> {
         self.unexpected.push(label, keep(message));
     }
 
-    /// Takes note of a message that the NIC counted as unexpected, and that is thrown away.
-    pub fn discard(&mut self) {
-        self.handled = self.handled.wrapping_add(1);
+    /// Whether a posted receive fits.
+    #[inline]
+    pub fn has_receive_for(&mut self, label: Label) -> bool {
+        self.in_nic.find(label).or_else(|| self.in_software.find(label)).is_some()
+    }
+
+    /// Takes note of a message that is neither matched here nor queued.
+    /// It is `counted` if the NIC delivered it as unexpected.
+    #[inline(always)]
+    pub fn pass(&mut self, counted: bool) {
+        self.handled = self.handled.wrapping_add(counted.into());
     }
 
     #[inline]

@@ -169,6 +169,7 @@ impl Posted {
     }
 
     /// The oldest receive that fits `label`.
+    #[inline]
     pub(crate) fn find(&mut self, label: Label) -> Option<u32> {
         self.search(label).map(|(Found::Indexed(id) | Found::Young { id, .. })| id)
     }

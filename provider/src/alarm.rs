@@ -108,6 +108,10 @@ impl Alarm {
         Ok(Self { kind, bell: Arc::default(), descriptor })
     }
 
+    pub fn has_descriptor(&self) -> bool {
+        self.descriptor.is_some()
+    }
+
     /// Has the descriptor, if there is one, show the completions of `context` while that exists.
     pub fn watch(&self, context: &Context) -> Result {
         let Some(descriptor) = &self.descriptor else { return Ok(()) };

@@ -80,11 +80,12 @@ impl From<std::io::Error> for Errno {
 /// Runs a call that returns a count. No panic leaves it.
 #[inline(always)]
 pub fn counted(call: impl FnOnce() -> Result<usize>) -> isize {
-    match catch_unwind(AssertUnwindSafe(call)) {
-        Ok(Ok(count)) => count as isize,
-        Ok(Err(Errno(number))) => -(number as isize),
-        Err(_) => -(FI_EOTHER as isize),
-    }
+    // The result passes through memory, where a value of several fields would stall its reader.
+    let call = AssertUnwindSafe(
+        #[inline(always)]
+        || call().map_or_else(|Errno(number)| -(number as isize), |count| count as isize),
+    );
+    catch_unwind(call).unwrap_or(-(FI_EOTHER as isize))
 }
 
 /// Runs a call that returns only whether it worked. No panic leaves it.

@@ -9,36 +9,46 @@ use crate::addresses::{Addresses, MAX_ADDRESSES, NOBODY};
 use crate::boundary::{Result, lock, refuse, require};
 use crate::sys::*;
 
-/// Numbers by number, read without a lock. It grows by pages, each twice as long as the last.
-#[derive(Default)]
+/// Numbers by number, read without a lock. It grows by pages, each as long as all before it.
 struct Memo {
-    /// A cell is 0, or one more than its number.
-    pages: [OnceLock<Box<[AtomicU32]>>; (MAX_ADDRESSES / Self::FIRST_PAGE).ilog2() as usize + 1],
+    /// A cell is its number, or [`Memo::NONE`].
+    first: [AtomicU32; Self::FIRST_PAGE],
+    pages: [OnceLock<Box<[AtomicU32]>>; (MAX_ADDRESSES / Self::FIRST_PAGE).ilog2() as usize],
+}
+
+impl Default for Memo {
+    fn default() -> Self {
+        Self { first: [const { AtomicU32::new(Self::NONE) }; _], pages: Default::default() }
+    }
 }
 
 impl Memo {
     const FIRST_PAGE: usize = 256;
+    const NONE: u32 = u32::MAX;
 
+    /// For a key past the first page.
     #[inline(always)]
     fn locate(key: usize) -> (usize, usize) {
-        if key < Self::FIRST_PAGE {
-            return (0, key);
-        }
-        ((key / Self::FIRST_PAGE).ilog2() as usize + 1, key - (1 << key.ilog2()))
+        ((key / Self::FIRST_PAGE).ilog2() as usize, key - (1 << key.ilog2()))
     }
 
     #[inline(always)]
     fn get(&self, key: usize) -> Option<usize> {
-        let (page, place) = Self::locate(key);
-        let cell = self.pages.get(page)?.get()?.get(place)?;
-        (cell.load(Ordering::Relaxed) as usize).checked_sub(1)
+        let cell = self.first.get(key).or_else(|| {
+            std::hint::cold_path();
+            let (page, place) = Self::locate(key);
+            self.pages.get(page)?.get()?.get(place)
+        });
+        Some(cell?.load(Ordering::Relaxed) as usize).filter(|&value| value < MAX_ADDRESSES)
     }
 
     fn set(&self, key: usize, value: Option<usize>) {
-        let (page, place) = Self::locate(key);
-        let len = Self::FIRST_PAGE << page.saturating_sub(1);
-        let cells = self.pages[page].get_or_init(|| (0..len).map(|_| AtomicU32::new(0)).collect());
-        cells[place].store(value.map_or(0, |value| value as u32 + 1), Ordering::Relaxed);
+        let cell = self.first.get(key).unwrap_or_else(|| {
+            let (page, place) = Self::locate(key);
+            let new = || (0..Self::FIRST_PAGE << page).map(|_| Self::NONE.into()).collect();
+            &self.pages[page].get_or_init(new)[place]
+        });
+        cell.store(value.map_or(Self::NONE, |value| value as u32), Ordering::Relaxed);
     }
 }
 
@@ -89,8 +99,10 @@ impl Directory {
     /// The peer, and the context of it, that a message for `number` goes to.
     #[inline(always)]
     pub fn destination(&self, number: fi_addr_t) -> Result<Peer> {
-        self.known(number)
-            .map_or_else(|| self.look_up(number, self.caps & FI_NAMED_RX_CTX != 0), Ok)
+        Ok(match self.known(number) {
+            Some(peer) => peer,
+            None => self.look_up(number, self.caps & FI_NAMED_RX_CTX != 0)?,
+        })
     }
 
     /// The peer that a receive from `number` is kept for, if any.
@@ -99,9 +111,13 @@ impl Directory {
         if number == NOBODY || self.caps & FI_DIRECTED_RECV == 0 {
             return Ok(None);
         }
-        self.known(number).map_or_else(|| self.look_up(number, false), Ok).map(Some)
+        Ok(Some(match self.known(number) {
+            Some(peer) => peer,
+            None => self.look_up(number, false)?,
+        }))
     }
 
+    #[cold]
     #[inline(never)]
     fn look_up(&self, number: fi_addr_t, named: bool) -> Result<Peer> {
         let addresses = self.addresses()?;

@@ -8,8 +8,8 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::task::{Poll, Waker};
 
-use tagwire::Error;
 use tagwire::plumbing::BiasedLock;
+use tagwire::{Completion, Error};
 
 use crate::addresses::NOBODY;
 use crate::alarm::Alarm;
@@ -25,6 +25,8 @@ const VERSION_WITH_ERROR_SOURCE: u32 = 1 << 16 | 20;
 
 struct State {
     sources: Vec<Arc<Source>>,
+    /// The only source, if there is no descriptor to look after.
+    plain: Option<Arc<Source>>,
     /// The source that is read first, so that a busy one starves no other.
     first: usize,
     /// Failures, the results of peeks, and whatever was taken from a context for a counter's sake.
@@ -56,6 +58,7 @@ unsafe impl Object for Queue {
 }
 
 /// The caller's arrays, for entries of format `F`.
+#[derive(Clone, Copy)]
 struct Output<F> {
     entries: *mut F,
     senders: *mut fi_addr_t,
@@ -95,7 +98,14 @@ impl Queue {
         let (sources, backlog, text) = (Vec::new(), VecDeque::new(), Box::new([0; MAX_ERROR_TEXT]));
         Ok(Self {
             head: Head::new(head),
-            state: BiasedLock::new(State { sources, first: 0, backlog, overdue: false, text }),
+            state: BiasedLock::new(State {
+                sources,
+                plain: None,
+                first: 0,
+                backlog,
+                overdue: false,
+                text,
+            }),
             alarm: Alarm::new(wait)?,
             signalled: false.into(),
             unread: head.ops.is_null(),
@@ -111,7 +121,10 @@ impl Queue {
 
     pub fn attach(&self, source: &Arc<Source>) -> Result {
         self.alarm.watch(&source.context)?;
-        self.state.with(|state| state.sources.push(Arc::clone(source)));
+        self.state.with(|state| {
+            state.sources.push(Arc::clone(source));
+            self.note_sources(state);
+        });
         self.alarm.ring();
         Ok(())
     }
@@ -119,8 +132,13 @@ impl Queue {
     pub fn detach(&self, source: &Arc<Source>) {
         self.state.with(|state| {
             state.sources.retain(|other| !Arc::ptr_eq(other, source));
-            state.first = 0;
+            self.note_sources(state);
         });
+    }
+
+    fn note_sources(&self, state: &mut State) {
+        let is_plain = state.sources.len() == 1 && !self.alarm.has_descriptor();
+        (state.first, state.plain) = (0, is_plain.then(|| Arc::clone(&state.sources[0])));
     }
 
     /// Adds an entry that no context has.
@@ -201,18 +219,34 @@ impl Queue {
         })
     }
 
+    /// Like [`Queue::read`], where there is one source, no backlog and nothing unusual.
     #[inline(always)]
+    fn read_express<F: Copy>(&self, mut output: Output<F>) -> Option<Result<usize>> {
+        self.state.with_bias(
+            #[inline(always)]
+            |state| {
+                let source = state.plain.as_deref().filter(|_| output.room > 0)?;
+                let done = state.backlog.is_empty()
+                    && source.context.poll_each_express(
+                        #[inline(always)]
+                        |completion| self.put(source, completion, &mut state.backlog, &mut output),
+                    );
+                state.overdue &= !done;
+                done.then_some(if output.filled > 0 {
+                    Ok(output.filled)
+                } else {
+                    Err(Errno(FI_EAGAIN))
+                })
+            },
+        )
+    }
+
+    #[inline(never)]
     fn read<F: Copy>(&self, output: &mut Output<F>) -> Result<usize> {
         self.state.with(
             #[inline(always)]
             |state| {
-                match &state.sources[..] {
-                    [only] if state.backlog.is_empty() && output.room > 0 => {
-                        state.overdue = false;
-                        self.read_source(only, &mut state.backlog, output);
-                    }
-                    _ => self.read_all(state, output),
-                }
+                self.read_all(state, output);
                 match state.backlog.front() {
                     _ if output.filled > 0 => Ok(output.filled),
                     None => {
@@ -226,30 +260,26 @@ impl Queue {
         )
     }
 
-    /// Reads up to the first failure.
+    /// Gives the caller a completion, or keeps it if it is a failure. Says whether to go on.
     #[inline(always)]
-    fn read_source<F: Copy>(
+    fn put<F: Copy>(
         &self,
         source: &Source,
+        completion: Completion,
         backlog: &mut VecDeque<Report>,
         output: &mut Output<F>,
-    ) {
-        source.context.poll_each(
-            #[inline(always)]
-            |completion| {
-                let succeed = |entry, peer| output.push(entry, || source.number_of(peer));
-                match source.translate(completion, succeed) {
-                    Some(failure) => {
-                        self.keep(backlog, failure);
-                        false
-                    }
-                    None => !output.is_full(),
-                }
-            },
-        );
+    ) -> bool {
+        let succeed = |entry, peer| output.push(entry, || source.number_of(peer));
+        match source.translate(completion, succeed) {
+            Some(failure) => {
+                self.keep(backlog, failure);
+                false
+            }
+            None => !output.is_full(),
+        }
     }
 
-    #[inline(never)]
+    #[inline(always)]
     fn read_all<F: Copy>(&self, state: &mut State, output: &mut Output<F>) {
         if output.room == 0 {
             self.has_entry(state, None);
@@ -258,8 +288,13 @@ impl Queue {
         let held = state.backlog.len();
         if std::mem::take(&mut state.overdue) || held == 0 {
             for _ in 0..state.sources.len() {
-                state.first = (state.first + 1) % state.sources.len();
-                self.read_source(&state.sources[state.first], &mut state.backlog, output);
+                state.first =
+                    if state.first + 1 < state.sources.len() { state.first + 1 } else { 0 };
+                let source = &*state.sources[state.first];
+                source.context.poll_each_general(
+                    #[inline(always)]
+                    |completion| self.put(source, completion, &mut state.backlog, output),
+                );
                 if output.is_full() || state.backlog.len() > held {
                     break;
                 }
@@ -384,7 +419,12 @@ unsafe extern "C" fn read<F: Copy>(
     room: usize,
 ) -> isize {
     // SAFETY: by the contract.
-    counted(|| unsafe { Queue::at(handle).read(&mut Output::<F>::new(entries, null_mut(), room)) })
+    let (queue, output) =
+        unsafe { (Queue::at(handle), Output::<F>::new(entries, null_mut(), room)) };
+    counted(
+        #[inline(always)]
+        || queue.read_express(output).unwrap_or_else(|| queue.read(&mut { output })),
+    )
 }
 
 unsafe extern "C" fn read_from<F: Copy>(
@@ -394,7 +434,8 @@ unsafe extern "C" fn read_from<F: Copy>(
     senders: *mut fi_addr_t,
 ) -> isize {
     // SAFETY: by the contract.
-    counted(|| unsafe { Queue::at(handle).read(&mut Output::<F>::new(entries, senders, room)) })
+    let (queue, output) = unsafe { (Queue::at(handle), Output::<F>::new(entries, senders, room)) };
+    counted(|| queue.read_express(output).unwrap_or_else(|| queue.read(&mut { output })))
 }
 
 unsafe extern "C" fn wait<F: Copy>(

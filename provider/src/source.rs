@@ -53,6 +53,8 @@ pub struct Source {
     pub directory: Arc<Directory>,
     pub tokens: Tokens,
     pub tallies: [Option<Arc<Tally>>; COUNTED.len()],
+    /// Whether it has any of those.
+    pub is_counted: bool,
 }
 
 /// An entry that says no more than which operation it is for.
@@ -79,9 +81,41 @@ impl Source {
     #[inline(always)]
     pub fn translate(
         &self,
-        Completion { kind, token, result, buffer, .. }: Completion,
+        completion: Completion,
         succeed: impl FnOnce(Entry, Option<Peer>),
     ) -> Option<Report> {
+        // Taken apart, it needs no place in memory.
+        let Completion { kind, token, result, buffer, .. } = completion;
+        let message = match result {
+            Ok(message) => message,
+            Err(error) => {
+                return Some(failed(self.begin_entry(kind, token, buffer.as_ptr(), false), error));
+            }
+        };
+        match (Tokens::unmarked(token).filter(|_| !self.is_counted), kind) {
+            (Some(context), Kind::Receive) => {
+                succeed(
+                    with_message(bare(context, FI_RECV | FI_TAGGED), &message),
+                    Some(message.peer),
+                );
+            }
+            (Some(context), Kind::Send) => {
+                succeed(Entry { len: message.len, ..bare(context, FI_SEND | FI_TAGGED) }, None);
+            }
+            _ => match (self.begin_entry(kind, token, buffer.as_ptr(), true), kind) {
+                _ if token & SILENT != 0 && kind != Kind::Release => {}
+                (entry, Kind::Receive | Kind::Notice) => {
+                    succeed(with_message(entry, &message), Some(message.peer))
+                }
+                (entry, _) => succeed(Entry { len: message.len, ..entry }, None),
+            },
+        }
+        None
+    }
+
+    /// Counts an operation of any kind, and gives its entry as far as that says which it is.
+    #[cold]
+    fn begin_entry(&self, kind: Kind, token: u64, bytes: *const u8, succeeded: bool) -> Entry {
         let class = if token & UNTAGGED == 0 { FI_TAGGED } else { FI_MSG };
         let is_piece = kind == Kind::Receive && token & MANY != 0;
         let (flags, tally) = match kind {
@@ -94,20 +128,12 @@ impl Source {
         };
         let mut entry = bare(self.tokens.redeem(token, !is_piece), flags);
         if is_piece {
-            entry.buf = buffer.as_ptr().cast_mut().cast();
+            entry.buf = bytes.cast_mut().cast();
         }
         if let Some(tally) = tally {
-            tally.count(result.is_ok());
+            tally.count(succeeded);
         }
-        match result {
-            Ok(_) if token & SILENT != 0 && kind != Kind::Release => {}
-            Ok(message) if matches!(kind, Kind::Receive | Kind::Notice) => {
-                succeed(with_message(entry, &message), Some(message.peer));
-            }
-            Ok(message) => succeed(Entry { len: message.len, ..entry }, None),
-            Err(error) => return Some(failed(entry, error)),
-        }
-        None
+        entry
     }
 
     /// Counts a completion, and gives its entry if it has one.

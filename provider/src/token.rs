@@ -32,6 +32,12 @@ impl Tokens {
         FILED | lock(&self.0).insert(context) as u64
     }
 
+    /// The context of a token that is nothing more.
+    #[inline(always)]
+    pub fn unmarked(token: u64) -> Option<*mut c_void> {
+        (token <= CONTEXT).then(|| std::ptr::with_exposed_provenance_mut(token as usize))
+    }
+
     /// The context of a token. If this is the `last` use of it, the token ends.
     #[inline(always)]
     pub fn redeem(&self, token: u64, last: bool) -> *mut c_void {

@@ -30,8 +30,8 @@ const LIMIT: Duration = Duration::from_secs(120);
 pub struct Ours {
     pairs: [QueuePair<Vfio, ()>; 3],
     list: TagList<Vfio>,
-    buffers: SharedQueue<Vfio>,
-    tagged: SharedQueue<Vfio>,
+    buffers: SharedQueue<Vfio, BUFFER>,
+    tagged: SharedQueue<Vfio, BUFFER>,
     cq: CompletionQueue<Vfio>,
     key: RemoteKey<Vfio>,
     region: DmaBuffer<Vfio>,
@@ -49,7 +49,7 @@ impl Ours {
         let region = DmaBuffer::new(nic.device(), REGION)?;
         let key = RemoteKey::new(&nic, region.iova(), REGION, Rights::ReadWrite)?;
         let cq = CompletionQueue::new(&nic, 511)?;
-        let shape = |tags| SharedQueueShape { buffers: 64, buffer_len: BUFFER, tags };
+        let shape = |tags| SharedQueueShape { buffers: 64, tags };
         let (buffers, tagged) =
             (SharedQueue::new(&cq, shape(0))?, SharedQueue::new(&cq, shape(TAGS))?);
         let list = TagList::new(&cq, &tagged)?;
@@ -145,7 +145,7 @@ impl Ours {
             bail!("a buffer was due, and this came: {outcome:?}");
         };
         let queue = if route == Route::Plain { &mut self.buffers } else { &mut self.tagged };
-        queue.take(counter, len)?;
+        queue.check(counter, len)?;
         let mut bytes = vec![0; len as usize];
         queue.buffer(counter).read(0, &mut bytes);
         queue.give_back(counter);

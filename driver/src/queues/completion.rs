@@ -19,13 +19,17 @@ use crate::{Error, Nic};
 
 const ENTRY: usize = size_of::<RawCqe>();
 const LAST_WORD: usize = ENTRY - 8;
+/// The NIC is told of this many free entries at a time.
+const RELEASE: u32 = 16;
 
 /// Where the NIC reports finished work. Drop it after the queues that use it.
 pub struct CompletionQueue<D: Device> {
     object: Object<D>,
     memory: DmaRing<D, ENTRY>,
     entries: u32,
-    consumed: EntryCounter,
+    consumed: u32,
+    /// The ownership bit of the next entry, once it is ready.
+    lap: u8,
     events: Arc<AtomicU32>,
     /// The count of events when the queue was last armed.
     armed_at: Option<u32>,
@@ -34,12 +38,15 @@ pub struct CompletionQueue<D: Device> {
 impl<D: Device> CompletionQueue<D> {
     /// A queue that holds at least `entries`. The caller keeps it from overrunning.
     pub fn new(nic: &Arc<Nic<D>>, entries: usize) -> Result<Self, Error> {
-        let entries = (entries as u64 + 1).next_power_of_two();
+        let entries = (entries as u64 + u64::from(RELEASE)).next_power_of_two();
         Error::unless_within("a completion queue", entries, nic.capabilities().max_completions)?;
         let entries = entries as u32;
         let memory = DmaRing::new(nic.device(), 0, entries)?;
-        let empty = u64::from(Ownership::EMPTY.into_bits()).to_be_bytes();
-        (0..entries).for_each(|index| memory.entry(index).store(LAST_WORD, &empty));
+        let consumed = EntryCounter::new(nic.device().counter_origin());
+        for position in (0..entries).map(|step| consumed.plus(step)) {
+            let empty = u64::from(Ownership::empty(position.owner(entries)).into_bits());
+            memory.entry(position.get()).store(LAST_WORD, &empty.to_be_bytes());
+        }
 
         let context = |field: Field| field.within(create_cq_in::CQ_CONTEXT);
         let command = Command::new(opcode::CREATE_CQ, create_cq_in::BYTES)
@@ -51,8 +58,8 @@ impl<D: Device> CompletionQueue<D> {
         let object = Object::create(nic, &Kind::CQ, command)?;
         let events = Arc::default();
         nic.firmware().notices.completion_events.insert(object.number, Arc::clone(&events));
-        let consumed = EntryCounter::new(nic.device().counter_origin());
-        Ok(Self { object, memory, entries, consumed, events, armed_at: None })
+        let (consumed, lap) = (consumed.get(), consumed.owner(entries).into());
+        Ok(Self { object, memory, entries, consumed, lap, events, armed_at: None })
     }
 
     /// How many entries the ring has.
@@ -86,13 +93,26 @@ impl<D: Device> CompletionQueue<D> {
         Some(raw)
     }
 
-    /// Moves past the entry that [`Self::glance`] has found.
+    /// Moves past the entry of [`Self::glance`].
     #[inline(always)]
     pub fn pass(&mut self) {
-        self.consumed = self.consumed.plus(1);
-        // The entry is read before the NIC may write over it.
+        self.consumed = self.consumed.wrapping_add(1);
+        if self.consumed.is_multiple_of(RELEASE) {
+            self.release();
+        }
+    }
+
+    /// The ring is a multiple of [`RELEASE`] long, so a lap can only begin here.
+    #[inline(always)]
+    fn release(&mut self) {
+        self.lap = self.position().owner(self.entries).into();
+        // The entries are read before the NIC may write over them.
         barrier::from_device();
-        self.memory.record().store_be32(4 * doorbell::CQ_SET_CI, self.consumed.get());
+        self.memory.record().store_be32(4 * doorbell::CQ_SET_CI, self.position().get());
+    }
+
+    fn position(&self) -> EntryCounter {
+        EntryCounter::new(self.consumed)
     }
 
     /// Asks for an interrupt as soon as there is an entry that has not been polled.
@@ -103,7 +123,7 @@ impl<D: Device> CompletionQueue<D> {
         }
         let request = CqDoorbell::new()
             .with_sequence(events as u8 & 3)
-            .with_consumed(self.consumed.get())
+            .with_consumed(self.position().get())
             .with_cqn(self.object.number)
             .into_bits();
         self.memory.record().store_be32(4 * doorbell::CQ_ARM_DB, (request >> 32) as u32);
@@ -120,12 +140,12 @@ impl<D: Device> CompletionQueue<D> {
 
     #[inline]
     fn hands_over(&self, last_word: [u8; 8]) -> bool {
-        Ownership::from_bits(last_word[7]).is_ready(self.consumed.owner(self.entries))
+        !Ownership::from_bits(last_word[7] ^ self.lap).owner()
     }
 
     #[inline(always)]
     fn next(&self) -> Span<'_> {
-        self.memory.entry(self.consumed.get())
+        self.memory.entry(self.consumed)
     }
 }
 

@@ -88,9 +88,9 @@ impl<D: Device, T> QueuePair<D, T> {
     /// A reliable queue pair that receives into `shared`, and lets its peer use remote keys.
     ///
     /// With no `blocks` of send ring, and a tag list, the NIC uses the send side for rendezvous.
-    pub fn reliable(
+    pub fn reliable<const LEN: usize>(
         cq: &CompletionQueue<D>,
-        shared: &SharedQueue<D>,
+        shared: &SharedQueue<D, LEN>,
         blocks: u32,
     ) -> Result<Self, Error> {
         let mut context = Context::new(qp::ST_RC, cq);

@@ -131,7 +131,7 @@ impl<D: Device, T: Copy + Default> QueuePair<D, T> {
         if let Some(note) = note {
             self.send.posted.push_back(Posted { start, blocks: 1, note });
         }
-        self.announce(head.control.heading);
+        self.announce(head.heading());
     }
 
     /// Tells the NIC of all requests posted since the last call, with one doorbell.
@@ -145,8 +145,9 @@ impl<D: Device, T: Copy + Default> QueuePair<D, T> {
     #[inline(always)]
     fn announce(&mut self, newest: Heading) {
         self.send.unannounced = None;
+        let (record, head) = (self.memory.record(), self.send.head.get());
         barrier::to_device();
-        self.memory.record().store_be32(4 * doorbell::SND_DBR, self.send.head.get());
+        record.store_be32(4 * doorbell::SND_DBR, head);
         self.object.nic.ring(doorbell::BF_OFFSET, newest.into_bits().get());
     }
 

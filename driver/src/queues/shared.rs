@@ -1,14 +1,14 @@
 //! Receive buffers that many queue pairs share: an XRQ if there is a tag list,
 //! and otherwise an RMP.
 
-use tagwire_hal::{Device, DmaBuffer, DmaRing, Span, barrier};
+use tagwire_hal::{Device, DmaRing, Span, barrier};
 use tagwire_ring::Field;
 use tagwire_ring::codes::{opcode, shared_queue};
-use tagwire_ring::counter::WorkCounter;
 use tagwire_ring::ifc::{
     create_rmp_in, create_xrq_in, rmpc, tag_matching_topology_context, wq, xrqc,
 };
 use tagwire_ring::wqe::{LinkSegment, SEGMENT};
+use zerocopy::IntoBytes;
 
 use super::CompletionQueue;
 use crate::Error;
@@ -19,32 +19,30 @@ use crate::object::{Kind, Object};
 const ENTRY: usize = 2 * SEGMENT;
 /// A card with a tag list wants 33 buffers posted at least.
 const MIN_BUFFERS: usize = 64;
+/// The NIC is told of this many buffers at a time.
+const REFILL: u16 = 16;
 
 /// The size of a [`SharedQueue`].
 #[derive(Clone, Copy, Debug)]
 pub struct SharedQueueShape {
     /// Buffers, at least. One always stays back from the NIC.
     pub buffers: usize,
-    /// Bytes in each, a multiple of 8.
-    pub buffer_len: usize,
     /// Entries in the tag list, or 0 for none.
     pub tags: u16,
 }
 
-/// A ring of buffers, linked in the order in which the host gives them back.
-pub struct SharedQueue<D: Device> {
+/// A ring of buffers of `LEN` bytes, linked in the order in which the host gives them back.
+pub struct SharedQueue<D: Device, const LEN: usize> {
     object: Object<D>,
     ring: DmaRing<D, ENTRY>,
-    buffers: DmaBuffer<D>,
+    buffers: DmaRing<D, LEN>,
     shape: SharedQueueShape,
-    /// Whether the NIC may fill each buffer.
-    posted: Vec<bool>,
     /// The entry that stays back, so that the NIC never reads an unset link.
     tail: u16,
-    count: WorkCounter,
+    count: u16,
 }
 
-impl<D: Device> SharedQueue<D> {
+impl<D: Device, const LEN: usize> SharedQueue<D, LEN> {
     /// A queue with all its buffers posted.
     pub fn new(cq: &CompletionQueue<D>, shape: SharedQueueShape) -> Result<Self, Error> {
         let nic = cq.nic();
@@ -56,10 +54,10 @@ impl<D: Device> SharedQueue<D> {
         )?;
         Error::unless_within("a tag list", shape.tags.into(), nic.capabilities().tags.into())?;
         let ring = DmaRing::new(nic.device(), 0, count as u32)?;
-        let buffers = DmaBuffer::new(nic.device(), count * shape.buffer_len)?;
+        let buffers = DmaRing::new(nic.device(), 0, count as u32)?;
         for index in 0..count {
-            let iova = buffers.iova() + (index * shape.buffer_len) as u64;
-            ring.entry(index as u32).store(SEGMENT, &nic.segment(iova, shape.buffer_len));
+            let iova = buffers.memory().iova() + (index * LEN) as u64;
+            ring.entry(index as u32).store(SEGMENT, &nic.segment(iova, LEN));
         }
 
         let (kind, command, work_queue) =
@@ -75,9 +73,10 @@ impl<D: Device> SharedQueue<D> {
         let object = Object::create(nic, kind, command)?;
 
         let shape = SharedQueueShape { buffers: count, ..shape };
-        let (posted, count) = (vec![false; count], WorkCounter::new(nic.device().counter_origin()));
-        let mut queue = Self { object, ring, buffers, shape, posted, tail: 0, count };
+        let count = nic.device().counter_origin() as u16;
+        let mut queue = Self { object, ring, buffers, shape, tail: 0, count };
         (1..shape.buffers).for_each(|index| queue.give_back(index as u16));
+        queue.announce();
         Ok(queue)
     }
 
@@ -86,34 +85,47 @@ impl<D: Device> SharedQueue<D> {
         self.shape.tags
     }
 
-    /// Takes the buffer that a completion names from the NIC, until [`SharedQueue::give_back`].
+    /// Whether the NIC has the buffer `index`, given that each was given back once it was read.
     #[inline(always)]
-    pub fn take(&mut self, index: u16, len: u32) -> Result<(), Error> {
-        if len as usize > self.shape.buffer_len {
-            return Err(Error::impossible("a received length", len));
-        }
-        match self.posted.get_mut(usize::from(index)).map(std::mem::take) {
-            Some(true) => Ok(()),
-            _ => Err(Error::impossible("the buffer that a completion names", index)),
+    pub fn is_posted(&self, index: u16) -> bool {
+        usize::from(index) < self.shape.buffers && index != self.tail
+    }
+
+    /// Checks the buffer and the length that a completion names.
+    #[inline(always)]
+    pub fn check(&self, index: u16, len: u32) -> Result<(), Error> {
+        if len as usize > LEN {
+            Err(Error::impossible("a received length", len))
+        } else if !self.is_posted(index) {
+            Err(Error::impossible("the buffer that a completion names", index))
+        } else {
+            Ok(())
         }
     }
 
-    /// A buffer that has been taken.
-    #[inline]
+    /// A buffer that a completion has named.
+    #[inline(always)]
     pub fn buffer(&self, index: u16) -> Span<'_> {
-        self.buffers.span().part(usize::from(index) * self.shape.buffer_len, self.shape.buffer_len)
+        self.buffers.entry(index.into())
     }
 
-    /// Makes a taken buffer the tail, which frees the old tail for the NIC.
+    /// Makes a buffer that has been read the tail, which soon frees the old tail for the NIC.
     #[inline(always)]
     pub fn give_back(&mut self, index: u16) {
         let freed = std::mem::replace(&mut self.tail, index);
-        self.ring.entry(freed.into()).store(0, &LinkSegment::to(index));
-        self.posted[usize::from(freed)] = true;
-        self.count = self.count.plus(1);
+        // The rest of the segment is reserved, and stays zero.
+        self.ring.entry(freed.into()).store(0, &LinkSegment::to(index).as_bytes()[..8]);
+        self.count = self.count.wrapping_add(1);
+        if self.count.is_multiple_of(REFILL) {
+            self.announce();
+        }
+    }
+
+    #[inline(always)]
+    fn announce(&self) {
         barrier::from_device();
         barrier::to_device();
-        self.ring.record().store_be32(0, self.count.get());
+        self.ring.record().store_be32(0, self.count.into());
     }
 
     pub(super) fn number(&self) -> u32 {

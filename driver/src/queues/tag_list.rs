@@ -32,7 +32,10 @@ impl<D: Device> TagList<D> {
     }
 
     /// Connects a command queue pair for `shared` to itself.
-    pub fn new(cq: &CompletionQueue<D>, shared: &SharedQueue<D>) -> Result<Self, Error> {
+    pub fn new<const LEN: usize>(
+        cq: &CompletionQueue<D>,
+        shared: &SharedQueue<D, LEN>,
+    ) -> Result<Self, Error> {
         let mut pair = QueuePair::reliable(cq, shared, Self::blocks(shared.tags()))?;
         pair.connect(&Remote {
             address: cq.nic().port().address,

@@ -43,7 +43,7 @@ impl Nic {
 
     pub(super) fn destroy_key(&mut self, input: &[u8]) -> Reply {
         known(
-            self.transport.host.keys.remove(destroy_mkey_in::MKEY_INDEX.get32(input)),
+            self.transport.host.remove_key(destroy_mkey_in::MKEY_INDEX.get32(input)),
             "the key does not exist",
         )?;
         self.offer_spare_pages()

@@ -133,20 +133,11 @@ impl Runner {
                 if state.resting_since.is_some() && state.goes_on_resting() {
                     return Idle::Poll;
                 }
-                state.empty_polls =
-                    if state.nic.run() { 0 } else { state.empty_polls.wrapping_add(1) };
-                if state.empty_polls == 0 && state.nic.has_caught_up_with_a_stream() {
-                    state.resting_since = Some(Instant::now());
-                }
-                let yields = state.empty_polls >= PATIENT_POLLS
-                    && state.empty_polls.is_multiple_of(POLLS_PER_YIELD);
-                if yields && state.empty_polls.is_multiple_of(PATIENT_POLLS) {
-                    state.nic.read_news();
-                }
+                let idle = state.run();
                 if self.deliver(state) {
                     self.signal.raise();
                 }
-                if yields { Idle::Yield } else { Idle::Poll }
+                idle
             },
         )
     }
@@ -191,6 +182,29 @@ impl Runner {
 }
 
 impl State {
+    /// A poller's turn.
+    #[inline(always)]
+    fn run(&mut self) -> Idle {
+        let arrived = self.nic.take_packets();
+        // A host that has been waiting gets its message first.
+        let was_awaited = arrived && self.empty_polls > 0;
+        if was_awaited || (self.nic.do_the_rest() | arrived) {
+            self.empty_polls = 0;
+            if self.nic.has_caught_up_with_a_stream() {
+                self.resting_since = Some(Instant::now());
+            }
+            return Idle::Poll;
+        }
+        self.empty_polls = self.empty_polls.wrapping_add(1);
+        if self.empty_polls < PATIENT_POLLS || !self.empty_polls.is_multiple_of(POLLS_PER_YIELD) {
+            return Idle::Poll;
+        }
+        if self.empty_polls.is_multiple_of(PATIENT_POLLS) {
+            self.nic.read_news();
+        }
+        Idle::Yield
+    }
+
     /// Says whether there was work. If not, peers are asked to wake us, and it says how long to sleep.
     fn work_or_doze(&mut self) -> (bool, Duration) {
         if !self.nic.run() {

@@ -4,7 +4,7 @@ use tagwire_hal::{Access, Span};
 use tagwire_ring::codes::{key_mask, key_right, page_right};
 use tagwire_ring::wqe::{DataSegment, KeyChange, Piece, Pieces};
 
-use super::{Fault, Host, Tlb};
+use super::{Fault, Grant, Host, Tlb};
 
 /// What an access needs a key to allow.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -73,6 +73,11 @@ impl Key {
 }
 
 impl Host {
+    pub(crate) fn remove_key(&mut self, index: u32) -> Option<Key> {
+        self.memory.revoke_grants();
+        self.keys.remove(index)
+    }
+
     /// Gives a key other rights or another domain, or says why not.
     pub(crate) fn change_key(&mut self, change: KeyChange) -> Result<(), &'static str> {
         const RIGHTS: [(u64, Right); 5] = [
@@ -85,6 +90,7 @@ impl Host {
         if RIGHTS.iter().fold(change.mask & !key_mask::PD, |left, (bit, _)| left & !bit) != 0 {
             return Err("only a key's rights and domain can be changed");
         }
+        self.memory.revoke_grants();
         let key = self.keys.get_mut(change.key >> 8);
         let key = key.filter(|key| key.variant == change.key as u8 && key.changeable);
         let key = key.ok_or("the key does not exist, or may not be changed")?;
@@ -265,5 +271,40 @@ impl<'a> Cursor<'a> {
         let part = self.wire.part(0, len);
         self.wire = self.wire.part(len, self.wire.size() - len);
         (len > 0).then_some((skip, part))
+    }
+}
+
+/// The memory that a receive queue's last buffer lay in, as far as its key allows writing there.
+#[derive(Debug, Default)]
+pub(crate) struct LastBuffer {
+    key: u32,
+    start: u64,
+    grant: Grant,
+}
+
+impl LastBuffer {
+    /// Where `len` bytes for `segment` go, if they lie in that memory too.
+    #[inline(always)]
+    pub(crate) fn place<'a>(
+        &self,
+        host: &'a Host,
+        segment: DataSegment,
+        len: usize,
+    ) -> Option<Span<'a>> {
+        let offset = segment.address.get().wrapping_sub(self.start);
+        host.memory.granted(&self.grant, offset, len).filter(|_| segment.key.get() == self.key)
+    }
+
+    /// Becomes the memory around `segment`, if `accessor` may write there.
+    #[cold]
+    pub(crate) fn move_to(&mut self, host: &Host, accessor: &Accessor, segment: DataSegment) {
+        let (key, address) = (segment.key.get(), segment.address.get());
+        if let Ok(found @ Key { table: None, .. }) =
+            accessor.check(host, key, Right::LocalWrite, address, 1)
+            && let range = (found.start..found.start.saturating_add(found.len))
+            && let Some(start) = host.memory.grant(&self.grant, range, address)
+        {
+            (self.key, self.start) = (key, start);
+        }
     }
 }

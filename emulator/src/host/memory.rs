@@ -4,6 +4,7 @@
 
 use std::cell::Cell;
 use std::collections::BTreeMap;
+use std::ops::Range;
 use std::ptr::{self, NonNull};
 
 use tagwire_hal::{Access, Span};
@@ -38,6 +39,10 @@ struct Region {
 /// The last region that one user of memory reached, and the table's generation then.
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Tlb(Cell<(Region, u64)>);
+
+/// Writable memory that one user has been allowed, until the table's generation changes.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Grant(Cell<(Region, u64)>);
 
 #[derive(Debug, Default)]
 pub(crate) struct Memory {
@@ -133,6 +138,36 @@ impl Memory {
         // SAFETY: the bytes lie in a region that `map`'s caller keeps mapped, so
         // they are not at null, and `unmap` cannot run while the span borrows `self`.
         hit.then(|| unsafe {
+            let start = ptr::with_exposed_provenance_mut(region.host + offset as usize);
+            Span::from_raw(NonNull::new_unchecked(start), len)
+        })
+    }
+
+    /// Ends every grant.
+    pub(crate) fn revoke_grants(&mut self) {
+        self.generation += 1;
+    }
+
+    /// Grants as much of `range` as lies in the region of `iova`, if that is writable.
+    /// Says where that begins.
+    #[cold]
+    pub(crate) fn grant(&self, grant: &Grant, range: Range<u64>, iova: u64) -> Option<u64> {
+        let tlb = Tlb::default();
+        self.window(&tlb, iova, 1, Access::ReadWrite).ok().filter(|_| range.contains(&iova))?;
+        let (whole, generation) = tlb.0.get();
+        let (iova, end) = (range.start.max(whole.iova), range.end.min(whole.iova + whole.len));
+        let host = whole.host + (iova - whole.iova) as usize;
+        grant.0.set((Region { iova, len: end - iova, host, writable: true }, generation));
+        Some(iova)
+    }
+
+    /// All of `len` bytes, at least one, if they lie `offset` into what is granted.
+    #[inline(always)]
+    pub(crate) fn granted(&self, grant: &Grant, offset: u64, len: usize) -> Option<Span<'_>> {
+        let (region, generation) = grant.0.get();
+        let fits = len > 0 && offset.checked_add(len as u64)? <= region.len;
+        // SAFETY: as for `cached`.
+        (fits && generation == self.generation).then(|| unsafe {
             let start = ptr::with_exposed_provenance_mut(region.host + offset as usize);
             Span::from_raw(NonNull::new_unchecked(start), len)
         })

@@ -7,8 +7,8 @@ mod ring;
 
 use std::fmt;
 
-pub(crate) use keys::{Accessor, Key, PageTable, Right};
-pub(crate) use memory::{Fault, Memory, Tlb};
+pub(crate) use keys::{Accessor, Key, LastBuffer, PageTable, Right};
+pub(crate) use memory::{Fault, Grant, Memory, Tlb};
 pub(crate) use reports::{Cq, Eq, LOG_REPORT, ReportRing};
 pub(crate) use ring::{Placement, Ring};
 

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use tagwire_hal::{Access, Span, barrier};
 
-use super::{Fault, Memory, Tlb};
+use super::{Fault, Grant, Memory, Tlb};
 
 /// Keeps firmware from destroying a registered region.
 type Hold = Arc<dyn Debug + Send + Sync>;
@@ -23,14 +23,16 @@ pub(crate) struct Placement {
 
 #[derive(Clone, Debug)]
 pub(crate) struct Ring {
-    /// Where the ring begins, if its pages follow each other.
-    contiguous: Option<u64>,
+    /// How many bytes from its start on follow each other.
+    contiguous: usize,
+    /// Of those, and of the record.
+    grant: Grant,
+    record_grant: Grant,
     pages: Vec<u64>,
     shift: u32,
     skip: usize,
     record: u64,
     tlb: Tlb,
-    record_tlb: Tlb,
     regions: Vec<Hold>,
 }
 
@@ -49,17 +51,17 @@ impl Ring {
         if !record.is_multiple_of(8) {
             return Err("its doorbell record is misaligned");
         }
-        let (tlb, record_tlb) = Default::default();
+        let (tlb, grant, record_grant) = Default::default();
         let in_a_row =
             pages.windows(2).all(|pair| pair[0].checked_add(1 << shift) == Some(pair[1]));
-        let contiguous = pages.first().filter(|_| in_a_row).map(|first| first + skip as u64);
-        Ok(Self { contiguous, pages, shift, skip, record, tlb, record_tlb, regions })
+        let contiguous = if in_a_row { len } else { 0 };
+        Ok(Self { contiguous, grant, record_grant, pages, shift, skip, record, tlb, regions })
     }
 
     /// Moves to the pages of `other`, but keeps its own doorbell record.
     pub(crate) fn move_to(&mut self, mut other: Self) {
         other.regions.append(&mut self.regions);
-        *self = Self { record: self.record, ..other };
+        *self = Self { record: self.record, record_grant: Grant::default(), ..other };
     }
 
     /// An aligned entry of at most 64 bytes, inside the ring.
@@ -71,12 +73,38 @@ impl Ring {
         len: usize,
         access: Access,
     ) -> Result<Span<'a>, Fault> {
-        let iova =
-            self.contiguous.map_or_else(|| self.locate(offset), |start| start + offset as u64);
-        memory.exact(&self.tlb, iova, len, access)
+        match memory.granted(&self.grant, offset as u64, len) {
+            Some(entry) => Ok(entry),
+            None => Ok(self.look_up(memory, offset, len, access)?.part(0, len)),
+        }
+    }
+
+    /// Like [`Ring::entry`], if that needs no look at the IOMMU's table.
+    #[inline(always)]
+    pub(crate) fn known_entry<'a>(
+        &self,
+        memory: &'a Memory,
+        offset: usize,
+        len: usize,
+    ) -> Option<Span<'a>> {
+        memory.granted(&self.grant, offset as u64, len)
     }
 
     #[cold]
+    fn look_up<'a>(
+        &self,
+        memory: &'a Memory,
+        offset: usize,
+        len: usize,
+        access: Access,
+    ) -> Result<Span<'a>, Fault> {
+        if offset < self.contiguous {
+            let start = self.locate(0);
+            memory.grant(&self.grant, start..start.saturating_add(self.contiguous as u64), start);
+        }
+        memory.exact(&self.tlb, self.locate(offset), len, access)
+    }
+
     fn locate(&self, offset: usize) -> u64 {
         let offset = self.skip + offset;
         self.pages[offset >> self.shift] + (offset & ((1 << self.shift) - 1)) as u64
@@ -85,9 +113,18 @@ impl Ring {
     /// A word of the doorbell record. What it announces may be read afterwards.
     #[inline(always)]
     pub(crate) fn record(&self, memory: &Memory, word: usize) -> Result<u32, Fault> {
-        let value =
-            memory.exact(&self.record_tlb, self.record, 8, Access::Read)?.load_be32(4 * word);
+        let record = match memory.granted(&self.record_grant, 0, 8) {
+            Some(record) => record,
+            None => self.look_up_record(memory)?.part(0, 8),
+        };
+        let value = record.load_be32(4 * word);
         barrier::from_device();
         Ok(value)
+    }
+
+    #[cold]
+    fn look_up_record<'a>(&self, memory: &'a Memory) -> Result<Span<'a>, Fault> {
+        memory.grant(&self.record_grant, self.record..self.record.saturating_add(8), self.record);
+        memory.exact(&Tlb::default(), self.record, 8, Access::Read)
     }
 }

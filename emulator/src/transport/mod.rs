@@ -1,6 +1,7 @@
 //! Queue pairs at work: what a NIC does between a doorbell and a completion.
 
 mod datagrams;
+mod express;
 mod failure;
 mod qp;
 mod receive_queue;

@@ -7,7 +7,7 @@ use tagwire_ring::eqe::Event;
 use tagwire_ring::wqe::{DataSegment, LinkSegment, SEGMENT};
 
 use super::{Inbox, TagList, Transport};
-use crate::host::{Accessor, Fault, Host, Memory, Right, Ring};
+use crate::host::{Accessor, Fault, Host, LastBuffer, Memory, Ring};
 
 /// How a receive queue's entries follow each other.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -28,6 +28,7 @@ pub(crate) struct ReceiveQueue {
     /// The number of an entry's first data segment.
     first: usize,
     pub(crate) accessor: Accessor,
+    last: LastBuffer,
     pub(crate) taken: WorkCounter,
     /// The doorbell record, when it was last read.
     pub(crate) posted: WorkCounter,
@@ -90,6 +91,7 @@ impl ReceiveQueue {
             stride,
             first: usize::from(order != Order::Plain),
             accessor: Accessor::new(domain),
+            last: LastBuffer::default(),
             taken,
             posted,
             checked,
@@ -113,6 +115,7 @@ impl ReceiveQueue {
     #[inline(always)]
     fn has_buffer(&mut self, memory: &Memory) -> Result<bool, Fault> {
         if self.taken == self.posted {
+            std::hint::cold_path();
             let posted = WorkCounter::new(self.ring.record(memory, doorbell::RCV_DBR)?);
             // A linked list keeps one entry back as its tail.
             if posted.since(self.taken) > self.entries - u32::from(self.head.is_some()) {
@@ -129,8 +132,7 @@ impl ReceiveQueue {
     pub(crate) fn take_and_fill(&mut self, host: &Host, payload: Span<'_>) -> Option<u16> {
         let counter = self.head.filter(|_| self.stride >= 2 * SEGMENT)?;
         self.has_buffer(&host.memory).ok().filter(|&posted| posted)?;
-        let entry =
-            self.ring.entry(&host.memory, self.offset(counter), 2 * SEGMENT, Access::Read).ok()?;
+        let entry = self.ring.known_entry(&host.memory, self.offset(counter), 2 * SEGMENT)?;
         let (next, first) =
             (entry.load::<LinkSegment>(0).next.get(), entry.load::<DataSegment>(SEGMENT));
         if u32::from(next) >= self.entries
@@ -138,7 +140,11 @@ impl ReceiveQueue {
         {
             return None;
         }
-        self.accessor.copy_segment(host, first, Right::LocalWrite, 0, payload).ok()?;
+        let Some(place) = self.last.place(host, first, payload.size()) else {
+            self.last.move_to(host, &self.accessor, first);
+            return None;
+        };
+        place.copy_from(0, payload);
         (self.head, self.taken) = (Some(next), self.taken.plus(1));
         Some(counter)
     }

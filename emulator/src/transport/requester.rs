@@ -2,9 +2,7 @@
 
 use tagwire_ring::codes::{syndrome, tag_op};
 use tagwire_ring::cqe::Outcome;
-use tagwire_ring::wqe::{
-    DataSegment, Heading, ListAction, Operation, Piece, RemoteSegment, Service, ShortSend, Wqe,
-};
+use tagwire_ring::wqe::{DataSegment, Heading, ListAction, Operation, Piece, RemoteSegment, Wqe};
 use zerocopy::IntoBytes;
 
 use super::send_queue::{BadRequest, Work};
@@ -51,29 +49,6 @@ impl Transport {
         } else if qp.state == State::Failed {
             self.flush_requests(qp, syndrome::WR_FLUSH_ERR);
         }
-    }
-
-    /// Sends the next request if it is a [`ShortSend`] that nothing stands in the
-    /// way of, and says whether it did. [`Transport::take_turn`] deals with all else.
-    #[inline(always)]
-    pub(crate) fn send_short(&mut self, qp: &mut Qp, port: &mut Port<Note>) -> bool {
-        if qp.may_send()
-            && qp.service == Service::Connected
-            && qp.send.sent == 0
-            && let Some(block) = qp.send.next_block_of_host(&self.host.memory)
-            && let Some(ShortSend { heading, signalled, immediate, len }) =
-                ShortSend::parse(&block.load(0))
-            && (heading.qpn(), u32::from(heading.counter())) == (qp.number, qp.send.next.get())
-            && len as u64 <= qp.settings.max_message
-            && let Some(link) = qp.link.and_then(|link| port.outgoing.get_mut(link))
-            && let Some(room) = link.reserve(len, None)
-        {
-            link.payload(room).copy_from(0, block.part(ShortSend::DATA, len));
-            let header = Header { immediate, ..qp.header(Kind::Send, qp.send.psn) };
-            dispatch(qp, link, room, &header, heading, signalled);
-            return true;
-        }
-        false
     }
 
     /// Lets a queue pair send one packet, or carry out one request that needs none.
@@ -209,7 +184,14 @@ impl Transport {
             immediate,
             ..qp.header(kind, qp.send.psn)
         };
-        dispatch(qp, link, room, &header, wqe.heading, wqe.request.signalled);
+        dispatch(
+            qp,
+            link,
+            room,
+            &header,
+            (wqe.heading, wqe.heading.blocks()),
+            wqe.request.signalled,
+        );
         Ok(Turn::Progress)
     }
 
@@ -249,12 +231,12 @@ impl Transport {
 
 /// Sends the packet whose payload is in `room`, and moves the send queue on.
 #[inline(always)]
-fn dispatch(
+pub(super) fn dispatch(
     qp: &mut Qp,
     link: &mut Producer<Note>,
     room: Room,
     header: &Header,
-    heading: Heading,
+    (heading, blocks): (Heading, u32),
     signalled: bool,
 ) {
     let (offset, psn, is_read) = (qp.send.sent, qp.send.psn, header.kind.is_answered());
@@ -277,7 +259,7 @@ fn dispatch(
     }
     qp.send.psn = psn.plus(1);
     qp.send.sent = if header.last { 0 } else { offset + room.len() as u32 };
-    qp.send.next = qp.send.next.plus(if header.last { heading.blocks() } else { 0 });
+    qp.send.next = qp.send.next.plus(if header.last { blocks } else { 0 });
 }
 
 #[inline(always)]

@@ -28,53 +28,12 @@ pub(super) fn buffers_of<'a>(
 }
 
 impl Transport {
-    /// A rarer packet is copied, so that the common one can stay in registers.
-    #[inline(always)]
     pub(crate) fn receive(
         &mut self,
         qp: &mut Qp,
         packet: &Packet<'_>,
         scratch: &mut Scratch,
     ) -> Verdict {
-        match self.receive_whole(qp, packet) {
-            Some(()) => Verdict::Accepted,
-            None => self.receive_any(qp, &{ *packet }, scratch),
-        }
-    }
-
-    /// Takes a SEND of one packet into a shared buffer, if nothing stands in its way.
-    #[inline(always)]
-    fn receive_whole(&mut self, qp: &mut Qp, packet: &Packet<'_>) -> Option<()> {
-        let header = &packet.header;
-        let is_next = header.kind == Kind::Send
-            && header.first
-            && header.last
-            && qp.service == Service::Connected
-            && qp.listens_to(packet)
-            && header.psn() == qp.expected
-            && qp.landing.is_none();
-        let queue = self.shared_queues.get_mut(qp.shared_queue().filter(|_| is_next)?)?;
-        let (head, len) = packet.head();
-        let route = match (&queue.list, Headers::parse(&head[..len])) {
-            (None, _) => Route::Plain,
-            (Some(list), Ok(Headers::Eager(_) | Headers::Rendezvous(..))) => {
-                list.matches_nothing().then_some(Route::Unexpected)?
-            }
-            (Some(_), _) => Route::NoTag,
-        };
-        let counter = queue.buffers.take_and_fill(&self.host, packet.payload())?;
-        if let Some(list) = &mut queue.list {
-            list.delivered = list.delivered.wrapping_add((route == Route::Unexpected).into());
-        }
-        qp.expected = qp.expected.plus(1);
-        let payload = Payload { len: packet.payload().size() as u32, immediate: header.immediate };
-        let entry = qp.arrival(packet, Outcome::Received { counter, payload, route });
-        self.host.complete(qp.inbox.cqn, entry);
-        Some(())
-    }
-
-    #[inline(never)]
-    fn receive_any(&mut self, qp: &mut Qp, packet: &Packet<'_>, scratch: &mut Scratch) -> Verdict {
         if qp.service != Service::Connected
             && let Some(verdict) = self.intercept(qp, packet)
         {

@@ -131,7 +131,7 @@ impl SendQueue {
     #[inline(always)]
     pub(crate) fn next_block_of_host<'a>(&self, memory: &'a Memory) -> Option<Span<'a>> {
         let Source::Host { ring, start, blocks } = &self.source else { return None };
-        ring.entry(memory, start + self.next.index(*blocks) * BLOCK, BLOCK, Access::Read).ok()
+        ring.known_entry(memory, start + self.next.index(*blocks) * BLOCK, BLOCK)
     }
 
     /// Reads one block. It is read anew for each packet, as late as a card may.

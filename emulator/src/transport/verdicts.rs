@@ -9,8 +9,8 @@ use tagwire_ring::wqe::{Operation, Piece, Writer};
 use zerocopy::IntoBytes;
 
 use super::send_queue::Rendezvous;
-use super::{Qp, Scratch, Sent, Source, Timer, Transport};
-use crate::wire::{Kind, Packet, Verdict};
+use super::{Note, Qp, Scratch, Sent, Source, Timer, Transport};
+use crate::wire::{Kind, Packet, Producer, Verdict};
 
 const RNR_RETRY_FOR_EVER: u8 = 7;
 
@@ -35,6 +35,23 @@ impl Transport {
             work.done = true;
             self.complete_requests(qp);
         }
+    }
+
+    /// Acts on the acceptance of a link's oldest packets, while they are `qp`'s.
+    #[inline(always)]
+    pub(crate) fn judge_accepted(&mut self, qp: &mut Qp, link: &mut Producer<Note>) {
+        let Qp { number, epoch, send, retries_used, .. } = qp;
+        link.take_accepted(|note| {
+            let own = note.filter(|sent| (sent.qpn, sent.epoch) == (*number, *epoch));
+            let Some(sent) = own else { return false };
+            if let Some(work) =
+                send.in_flight.get_mut(sent.work.wrapping_sub(send.finished) as usize)
+            {
+                (work.done, *retries_used) = (work.done | sent.completes, 0);
+            }
+            true
+        });
+        self.complete_requests(qp);
     }
 
     #[cold]

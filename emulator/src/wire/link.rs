@@ -11,7 +11,7 @@ use std::sync::Arc;
 use rustix::net::SendFlags;
 use tagwire_hal::{Fifo, Span, Window, barrier};
 
-use super::packet::{Header, Packet, RawHeader, Target, Verdict};
+use super::packet::{Header, Kind, Packet, RawHeader, Target, Verdict};
 
 const SLOTS: u32 = 256;
 const LINE: usize = 64;
@@ -68,14 +68,11 @@ impl Channel {
         }
     }
 
-    /// Takes note of a packet. If it has followed another at once, the slots from `next` are fetched.
+    /// Starts to fetch the slots from `next` on.
     #[inline(always)]
-    fn fetch_ahead(&self, streaming: &mut bool, next: u32, written: bool) {
-        if std::mem::replace(streaming, true) {
-            let span = self.span();
-            for step in 0..AHEAD {
-                span.prefetch(slot_at(next.wrapping_add(step)), written);
-            }
+    fn fetch_ahead(&self, next: u32, written: bool) {
+        for step in 0..AHEAD {
+            self.span().prefetch(slot_at(next.wrapping_add(step)), written);
         }
     }
 
@@ -158,11 +155,18 @@ impl<N: Copy> Producer<N> {
         }
     }
 
+    /// Starts to take the next slot from the consumer, which the work on a request then overlaps.
+    #[inline(always)]
+    pub(crate) fn expect_to_send(&self) {
+        self.channel.span().prefetch(slot_at(self.produced), true);
+    }
+
     /// Room for `len` bytes of payload, at most [`MAX_PAYLOAD`].
     /// A `target` takes the place in the slot where a small payload would lie.
     #[inline(always)]
     pub(crate) fn reserve(&mut self, len: usize, target: Option<Target>) -> Option<Room> {
-        let room = if len <= SLOT - HEADER && target.is_none() {
+        let is_small = len <= SLOT - HEADER && target.is_none();
+        let room = if is_small {
             Room { offset: slot_at(self.produced) + HEADER, len, bulk_end: self.bulk_head }
         } else {
             let padded = len.max(1).next_multiple_of(64);
@@ -171,13 +175,16 @@ impl<N: Copy> Producer<N> {
                 if wraps { self.bulk_head.next_multiple_of(BULK as u64) } else { self.bulk_head };
             Room { offset: BULK_AT + start as usize % BULK, len, bulk_end: start + padded as u64 }
         };
-        let fits =
-            self.in_flight.len() < self.window && room.bulk_end - self.bulk_tail <= BULK as u64;
-        self.starved |= !fits;
-        if let Some(target) = target.filter(|_| fits) {
+        if self.in_flight.len() >= self.window
+            || (!is_small && room.bulk_end - self.bulk_tail > BULK as u64)
+        {
+            self.starved = true;
+            return None;
+        }
+        if let Some(target) = target {
             self.channel.span().store(slot_at(self.produced) + HEADER, &target);
         }
-        fits.then_some(room)
+        Some(room)
     }
 
     #[inline(always)]
@@ -191,7 +198,9 @@ impl<N: Copy> Producer<N> {
         let slot = slot_at(self.produced);
         self.produced = self.produced.wrapping_add(1);
         self.channel.span().publish(slot, &header.encode(room.len, room.offset, self.produced));
-        self.channel.fetch_ahead(&mut self.streaming, self.produced, true);
+        if std::mem::replace(&mut self.streaming, true) {
+            self.channel.fetch_ahead(self.produced, true);
+        }
         self.bulk_head = room.bulk_end;
         self.urgent += usize::from(urgent);
         self.in_flight.push_back(InFlight { note, urgent, bulk_end: room.bulk_end });
@@ -250,6 +259,31 @@ impl<N: Copy> Producer<N> {
         Some((packet.note, verdict))
     }
 
+    /// Like [`Producer::take_verdict`], while `take` wants the notes. It takes none if any of the
+    /// verdicts that are ready may be a refusal.
+    #[inline(always)]
+    pub(crate) fn take_accepted(&mut self, mut take: impl FnMut(N) -> bool) {
+        if self.channel.span().load_be32(REFUSALS_AT) != self.refusals {
+            return;
+        }
+        let (mut taken, mut urgent, mut bulk_tail) = (0, 0, self.bulk_tail);
+        for packet in self.in_flight.iter().take(self.judged).take_while(|packet| take(packet.note))
+        {
+            (taken, urgent, bulk_tail) =
+                (taken + 1, urgent + usize::from(packet.urgent), packet.bulk_end);
+        }
+        self.in_flight.drop_front(taken);
+        (self.judged, self.urgent, self.bulk_tail) =
+            (self.judged - taken, self.urgent - urgent, bulk_tail);
+        self.starved &= taken == 0;
+    }
+
+    /// The note of the oldest packet, if its verdict is ready.
+    #[inline(always)]
+    pub(crate) fn next_judged(&self) -> Option<N> {
+        self.in_flight.front().filter(|_| self.judged > 0).map(|packet| packet.note)
+    }
+
     pub(super) fn set_asleep(&self, asleep: bool) -> bool {
         self.channel.set_asleep(PRODUCER_ASLEEP_AT, asleep)
     }
@@ -262,15 +296,13 @@ pub(crate) struct Consumer {
     pub(super) from_lid: u16,
     consumed: u32,
     refusals: u32,
-    /// Whether it has had a packet since the link was last found empty.
-    streaming: bool,
     /// Set when the producer has gone; what it left is still delivered.
     pub(super) closed: bool,
 }
 
 impl Consumer {
     pub(super) fn new(channel: Channel, from_lid: u16) -> Self {
-        Self { channel, from_lid, consumed: 0, refusals: 0, streaming: false, closed: false }
+        Self { channel, from_lid, consumed: 0, refusals: 0, closed: false }
     }
 
     #[inline]
@@ -285,30 +317,54 @@ impl Consumer {
         self.is_next(self.channel.span().load(slot_at(self.consumed) + HEADER - 8))
     }
 
-    /// The next packet, which stays until [`Consumer::pass`].
     #[inline(always)]
-    pub(crate) fn peek(&mut self) -> Result<Option<Packet<'_>>, Garbled> {
-        let (span, slot) = (self.channel.span(), slot_at(self.consumed));
-        let Some(raw) = span.acquire::<RawHeader>(slot, |last| self.is_next(last)) else {
-            self.streaming = false;
-            return Ok(None);
-        };
-        self.channel.fetch_ahead(&mut self.streaming, self.consumed.wrapping_add(1), false);
-        let (offset, len) = (raw.offset as usize, raw.len as usize);
-        let padded = len.max(32);
-        if len > MAX_PAYLOAD || !offset.is_multiple_of(32) || offset + padded > LINK_BYTES {
-            return Err(Garbled);
+    fn next_header(&self) -> Option<RawHeader> {
+        self.channel.span().acquire(slot_at(self.consumed), |last| self.is_next(last))
+    }
+
+    /// The next packet, which stays until [`Consumer::pass`].
+    pub(crate) fn peek(&self) -> Result<Option<Packet<'_>>, Garbled> {
+        self.next_header()
+            .map(|raw| self.open(&raw, Header::parse(&raw)).ok_or(Garbled))
+            .transpose()
+    }
+
+    /// Like [`Consumer::peek`], if that would give all of a SEND that asks for no event.
+    #[inline(always)]
+    pub(crate) fn peek_whole_send(&self) -> Option<Packet<'_>> {
+        let raw = self.next_header().filter(RawHeader::is_whole_send)?;
+        let whole =
+            Header { first: true, last: true, solicited: false, ..Header::of(Kind::Send, &raw) };
+        self.open(&raw, Some(whole))
+    }
+
+    #[inline(always)]
+    fn open(&self, raw: &RawHeader, header: Option<Header>) -> Option<Packet<'_>> {
+        let (span, offset, len) = (self.channel.span(), raw.offset as usize, raw.len as usize);
+        if len > MAX_PAYLOAD || !offset.is_multiple_of(32) || offset + len.max(32) > LINK_BYTES {
+            return None;
         }
         if len > SLOT - HEADER {
+            std::hint::cold_path();
             (0..len.min(32 * LINE)).step_by(LINE).for_each(|at| span.prefetch(offset + at, false));
         }
-        Ok(Some(Packet {
+        Some(Packet {
             from_lid: self.from_lid,
-            header: Header::parse(&raw).ok_or(Garbled)?,
-            padded: span.part(offset, padded),
+            header: header?,
+            padded: span.part(offset, len.max(32)),
             len,
-            slot_tail: span.part(slot + HEADER, SLOT - HEADER),
-        }))
+            slot_tail: span.part(slot_at(self.consumed) + HEADER, SLOT - HEADER),
+        })
+    }
+
+    /// Says whether another packet has come. If so they are a stream, whose slots are fetched ahead.
+    #[inline(always)]
+    pub(crate) fn has_another(&self) -> bool {
+        let has = self.is_next(self.channel.span().load(slot_at(self.consumed) + HEADER - 8));
+        if has {
+            self.channel.fetch_ahead(self.consumed.wrapping_add(1), false);
+        }
+        has
     }
 
     /// Moves past the next packet. The producer learns of it at [`Consumer::report`].
@@ -339,7 +395,6 @@ mod tests {
     use tagwire_hal::Pages;
 
     use super::*;
-    use crate::wire::Kind;
 
     fn link() -> (Producer<u32>, Consumer) {
         let channel =
@@ -398,7 +453,7 @@ mod tests {
 
     #[test]
     fn garbage_from_the_other_end_is_an_error() {
-        let (mut producer, mut consumer) = link();
+        let (mut producer, consumer) = link();
         let pages = producer.channel.pages.clone();
         pages.span().store(slot_at(0), &header(0).encode(64, LINK_BYTES - 32, 1));
         assert!(consumer.peek().is_err());

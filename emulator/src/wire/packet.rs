@@ -77,6 +77,15 @@ pub(super) struct RawHeader {
     pub(super) number: u32,
 }
 
+impl RawHeader {
+    /// Whether it is all of a SEND that asks for no event.
+    #[inline(always)]
+    pub(super) fn is_whole_send(&self) -> bool {
+        let first = u32::from_ne_bytes([self.kind, self.flags, self.last, 0]);
+        first == u32::from_ne_bytes([Kind::Send as u8, 1, 1, 0])
+    }
+}
+
 impl Header {
     #[inline]
     pub(crate) fn psn(&self) -> Psn {
@@ -102,8 +111,13 @@ impl Header {
 
     #[inline(always)]
     pub(super) fn parse(raw: &RawHeader) -> Option<Self> {
-        Some(Self {
-            kind: zerocopy::try_transmute!(raw.kind).ok()?,
+        Some(Self::of(zerocopy::try_transmute!(raw.kind).ok()?, raw))
+    }
+
+    #[inline(always)]
+    pub(super) fn of(kind: Kind, raw: &RawHeader) -> Self {
+        Self {
+            kind,
             first: raw.flags & 1 != 0,
             solicited: raw.flags & 2 != 0,
             last: raw.last != 0,
@@ -111,7 +125,7 @@ impl Header {
             to_qpn: raw.to_qpn,
             ticket: raw.ticket,
             immediate: (raw.has_immediate != 0).then_some(raw.immediate),
-        })
+        }
     }
 }
 
@@ -136,6 +150,12 @@ impl<'a> Packet<'a> {
     #[inline]
     pub(crate) fn head(&self) -> ([u8; 32], usize) {
         (self.padded.load(0), self.len.min(32))
+    }
+
+    /// It means nothing if the payload is empty.
+    #[inline(always)]
+    pub(crate) fn first_byte(&self) -> u8 {
+        self.padded.load::<[u8; 8]>(0)[0]
     }
 
     /// A private copy of the target, which means nothing unless the sender gave one.

@@ -163,7 +163,7 @@ impl Buffer {
 
     /// Leaves an empty buffer that owns nothing.
     #[inline(always)]
-    fn take(&mut self) -> Self {
+    pub(crate) fn take(&mut self) -> Self {
         let owner = std::mem::replace(&mut *self.owner, Owner::Caller);
         let (len, capacity) = (std::mem::take(&mut self.len), std::mem::take(&mut self.capacity));
         Self { start: self.start, len, capacity, owner: ManuallyDrop::new(owner) }

@@ -106,8 +106,7 @@ impl Future for Operation {
     fn poll(mut self: Pin<&mut Self>, task: &mut task::Context<'_>) -> Poll<Completion> {
         let promise = self.promise.expect("an operation completes only once");
         let mut waker = Some(task.waker().clone());
-        let Some(completion) =
-            self.domain.poll(true, None, |engine| engine.collect(promise, &mut waker))
+        let Some(completion) = self.domain.poll(true, |engine| engine.collect(promise, &mut waker))
         else {
             self.domain.hand_over();
             return Poll::Pending;

@@ -93,12 +93,12 @@ impl Context {
     ) -> Result<(), Rejected> {
         let (header, mut buffer) = (header.into(), ManuallyDrop::new(buffer.into()));
         let ticket = self.ticket(token);
-        match self.domain.with(
+        match self.domain.express(
             #[inline(always)]
             |engine| engine.send_express(peer, header, &mut buffer, ticket),
         ) {
-            true => Ok(()),
-            false => self.send_any(peer, header, ManuallyDrop::into_inner(buffer), token),
+            Some(()) => Ok(()),
+            None => self.send_any(peer, header, ManuallyDrop::into_inner(buffer), token),
         }
     }
 
@@ -110,7 +110,13 @@ impl Context {
         buffer: Buffer,
         token: u64,
     ) -> Result<(), Rejected> {
-        self.domain.with(|engine| engine.send(peer, header, buffer, self.ticket(token)))
+        let (mut buffer, ticket) = (buffer, self.ticket(token));
+        self.domain.sparing_lane(|engine| {
+            match engine.send_express(peer, header, &mut buffer, ticket) {
+                Some(()) => Ok(()),
+                None => engine.send(peer, header, buffer, ticket),
+            }
+        })
     }
 
     /// Sends a copy of up to [`crate::MAX_INJECT`] bytes, with no completion.
@@ -119,18 +125,21 @@ impl Context {
     #[inline(always)]
     pub fn inject(&self, peer: Peer, header: impl Into<Header>, bytes: &[u8]) -> Result<(), Error> {
         let header = header.into();
-        match self.domain.with(
+        match self.domain.express(
             #[inline(always)]
             |engine| engine.inject_express(peer, header, bytes),
         ) {
-            true => Ok(()),
-            false => self.inject_any(peer, &{ header }, bytes),
+            Some(()) => Ok(()),
+            None => self.inject_any(peer, &{ header }, bytes),
         }
     }
 
     #[inline(never)]
     fn inject_any(&self, peer: Peer, header: &Header, bytes: &[u8]) -> Result<(), Error> {
-        self.domain.with(|engine| engine.inject(peer, *header, bytes))
+        self.domain.sparing_lane(|engine| match engine.inject_express(peer, *header, bytes) {
+            Some(()) => Ok(()),
+            None => engine.inject(peer, *header, bytes),
+        })
     }
 
     /// Posts `buffer` for the first message that fits `selector`. Its completion carries `token`.
@@ -142,7 +151,7 @@ impl Context {
         token: u64,
     ) -> Result<Request, Rejected> {
         let (mut buffer, ticket) = (ManuallyDrop::new(buffer.into()), self.ticket(token));
-        match self.domain.with(
+        match self.domain.express(
             #[inline(always)]
             |engine| engine.receive_express(selector, &mut buffer, ticket),
         ) {
@@ -158,7 +167,11 @@ impl Context {
         buffer: Buffer,
         token: u64,
     ) -> Result<Request, Rejected> {
-        self.domain.with(|engine| engine.receive(*selector, buffer, self.ticket(token)))
+        self.domain.sparing_lane(|engine| {
+            let outcome = engine.receive(*selector, buffer, self.ticket(token));
+            engine.open_express(self.queue);
+            outcome
+        })
     }
 
     /// Posts `buffer` for untagged messages from anyone, until less than `least` bytes are left
@@ -192,10 +205,9 @@ impl Context {
     /// The message that a receive for `selector` would take now, if one is waiting.
     #[inline(always)]
     pub fn probe(&self, selector: Selector) -> Result<Option<Envelope>, Error> {
-        match self.after_progress(
-            None,
+        match self.domain.poll_express(
             #[inline(always)]
-            |engine| engine.probe_express(selector),
+            |engine| engine.probe_express(self.queue, selector),
         ) {
             Some(found) => Ok(found),
             None => self.probe_any(&{ selector }),
@@ -204,12 +216,16 @@ impl Context {
 
     #[inline(never)]
     fn probe_any(&self, selector: &Selector) -> Result<Option<Envelope>, Error> {
-        self.domain.with(|engine| engine.probe(*selector))
+        self.after_progress(|engine| {
+            let found = engine.probe(*selector);
+            engine.open_express(self.queue);
+            found
+        })
     }
 
     /// Like [`Context::probe`], but takes the message, so that no other receive can.
     pub fn claim(&self, selector: Selector) -> Result<Option<Claim>, Error> {
-        let claimed = self.after_progress(None, |engine| engine.claim(selector, self.queue))?;
+        let claimed = self.after_progress(|engine| engine.claim(selector, self.queue))?;
         Ok(claimed.map(|claimed| Claim::new(self, claimed)))
     }
 
@@ -301,8 +317,8 @@ impl Context {
     }
 
     #[inline(always)]
-    fn after_progress<R>(&self, queue: Option<u32>, look: impl FnOnce(&mut Engine) -> R) -> R {
-        self.domain.poll(!self.in_task, queue, look)
+    fn after_progress<R>(&self, look: impl FnOnce(&mut Engine) -> R) -> R {
+        self.domain.poll(!self.in_task, look)
     }
 }
 

@@ -25,19 +25,35 @@ impl Wake for Unpark {
     }
 }
 
+#[inline(always)]
+fn keep_one(found: &mut ManuallyDrop<Option<Completion>>) -> impl FnMut(Completion) -> bool {
+    #[inline(always)]
+    |completion| {
+        *found = ManuallyDrop::new(Some(completion));
+        false
+    }
+}
+
 impl Context {
     /// Makes progress, and gives the oldest unread completion. It does not block.
     #[inline(always)]
     pub fn poll(&self) -> Option<Completion> {
         // Nothing is ever replaced, and with no destructor it needs no place in memory.
         let mut found = ManuallyDrop::new(None);
-        self.hand_out(
-            #[inline(always)]
-            |completion| {
-                found = ManuallyDrop::new(Some(completion));
-                false
-            },
-        );
+        match self.read_express(keep_one(&mut found)) {
+            true => ManuallyDrop::into_inner(found),
+            false => {
+                // If the call wrote the result in place, the express one would go through memory too.
+                let Completion { kind, token, result, buffer } = self.poll_any()?;
+                Some(Completion { kind, token, result, buffer })
+            }
+        }
+    }
+
+    #[inline(never)]
+    fn poll_any(&self) -> Option<Completion> {
+        let mut found = ManuallyDrop::new(None);
+        self.domain.read(!self.in_task, self.queue, keep_one(&mut found));
         ManuallyDrop::into_inner(found)
     }
 
@@ -46,9 +62,9 @@ impl Context {
     pub fn poll_many(&self, batch: &mut Vec<Completion>, most: usize) -> usize {
         let before = batch.len();
         if most == 0 {
-            self.after_progress(None, |_| ());
+            self.after_progress(|_| ());
         } else {
-            self.hand_out(|completion| {
+            self.poll_each(|completion| {
                 batch.push(completion);
                 batch.len() - before < most
             });
@@ -64,25 +80,44 @@ impl Context {
     /// or operation. If it panics, only the completion that it had is lost.
     #[inline(always)]
     pub fn poll_each(&self, mut each: impl FnMut(Completion) -> bool) {
-        self.hand_out(
-            #[inline(always)]
-            |completion| {
-                self.domain.excusing(
-                    #[inline(always)]
-                    || each(completion),
-                )
-            },
-        );
+        if !self.poll_each_express(&mut each) {
+            self.poll_each_general(each);
+        }
+    }
+
+    /// The first half of [`Context::poll_each`]. Unless it says that it has done, it gave nothing.
+    #[doc(hidden)]
+    #[inline(always)]
+    pub fn poll_each_express(&self, each: impl FnMut(Completion) -> bool) -> bool {
+        self.read_express(self.excused(each))
+    }
+
+    /// The second half of [`Context::poll_each`], which will also do by itself.
+    #[doc(hidden)]
+    #[inline(never)]
+    pub fn poll_each_general(&self, each: impl FnMut(Completion) -> bool) {
+        self.domain.read(!self.in_task, self.queue, self.excused(each));
     }
 
     #[inline(always)]
-    fn hand_out(&self, each: impl FnMut(Completion) -> bool) {
+    fn read_express(&self, each: impl FnMut(Completion) -> bool) -> bool {
         let queue = self.queue;
-        self.after_progress(
-            Some(queue),
+        let done = self.domain.poll_express(
             #[inline(always)]
-            move |engine| engine.hand_out(queue, each),
+            |engine| engine.read_express(queue, each),
         );
+        done.is_some()
+    }
+
+    #[inline(always)]
+    fn excused(&self, mut each: impl FnMut(Completion) -> bool) -> impl FnMut(Completion) -> bool {
+        #[inline(always)]
+        move |completion| {
+            self.domain.excusing(
+                #[inline(always)]
+                || each(completion),
+            )
+        }
     }
 
     /// Like [`Context::poll`], but waits up to `timeout`, asleep after the first half

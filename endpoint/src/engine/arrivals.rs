@@ -60,9 +60,7 @@ impl Engine {
         let outcome = require(blameless, "it goes on after an earlier mistake")
             .and_then(|()| self.accept_parcel(parcel, head));
         if let Err(violation) = outcome {
-            if counted {
-                self.matcher.discard();
-            }
+            self.matcher.pass(counted);
             self.blame(index, violation);
         }
     }

@@ -27,6 +27,7 @@ impl Engine {
     /// Tears down the doomed connections.
     pub(super) fn reap(&mut self) {
         while !self.doomed.is_empty() {
+            self.merge_lane();
             let doomed = std::mem::take(&mut self.doomed);
             for &index in &doomed {
                 let connection = &mut self.connections[index.into()];
@@ -112,6 +113,8 @@ impl Engine {
         let error = Error::device(self.nic.stop(reason));
         (self.failure, self.refusal) = (Some(error.clone()), Some(error.clone()));
         self.hellos.clear();
+        self.links.close();
+        self.merge_lane();
         self.schedule_all();
         for id in self.unfinished_receives(|_| true) {
             self.fail_receive(id, error.clone());
@@ -128,6 +131,7 @@ impl Engine {
 
     pub(crate) fn begin_close(&mut self) {
         self.refusal.get_or_insert(Error::Closed);
+        self.links.close();
         self.schedule_all();
         for id in self.unfinished_receives(|_| true) {
             self.withdraw(id, None);

@@ -3,6 +3,7 @@
 //! Such an operation stays in its table, which is how it holds its place under
 //! the limits, and its buffer is moved only once.
 
+use super::outbox::Meaning;
 use super::queues::{Reader, Ticket};
 use super::{Engine, receiving, sending};
 use crate::{Completion, Envelope, Error, Kind};
@@ -117,6 +118,66 @@ impl Engine {
                 return;
             }
         }
+    }
+
+    /// Gives `each` the sends that the NIC's next completion ends, while they are plainly for
+    /// `queue`, which has no others waiting. Says whether to go on, unless the rest is not so plain.
+    #[inline(always)]
+    pub(super) fn hand_out_sent(
+        &mut self,
+        qpn: u32,
+        counter: u16,
+        queue: u32,
+        mut each: impl FnMut(Completion) -> bool,
+    ) -> Option<bool> {
+        let index = self.connection_of_qp.recent(qpn)?;
+        let pair = &self.connections.get(index)?.outbox.pair;
+        // Until it is passed, the completion stands for whatever it has yet to end.
+        let mut left = pair.ended_by(counter).ok().filter(|_| pair.number() == qpn)?;
+        loop {
+            let connection = &mut self.connections[index];
+            let Some(meaning) = connection.outbox.oldest_meaning() else {
+                left -= connection.outbox.retire_short_injects(&mut self.pools, left).max(1);
+                if left == 0 {
+                    self.pass_sent(index);
+                    return Some(true);
+                }
+                continue;
+            };
+            let Meaning::Sent(id) = meaning else { return None };
+            let send = &self.sends[id as usize];
+            if (send.ticket.queue, send.ticket.reader, send.kind)
+                != (queue, Reader::Queue, Kind::Send)
+                || send.loan.is_pinned()
+            {
+                return None;
+            }
+            connection.outbox.retire(&mut self.pools);
+            connection.awaited -= 1;
+            connection.sends_unread -= 1;
+            self.stats.unfinished_sends -= 1;
+            self.queues[queue as usize].others -= 1;
+            left -= 1;
+            if left == 0 {
+                self.pass_sent(index);
+            }
+            let send = self.sends.vacate(id);
+            let buffer = send.loan.end();
+            let result = Ok(send.header.envelope(send.peer, buffer.size()));
+            let goes_on =
+                each(Completion { kind: Kind::Send, token: send.ticket.token, result, buffer });
+            if left == 0 || !goes_on {
+                return Some(goes_on);
+            }
+        }
+    }
+
+    #[inline(never)]
+    fn pass_sent(&mut self, index: usize) {
+        self.cq.pass();
+        self.stats.nic_completions += 1;
+        self.use_freed_room(index);
+        self.pump_flagged();
     }
 
     #[inline(always)]

@@ -132,7 +132,7 @@ impl Connection {
 pub(super) struct Directory {
     all: HashMap<u32, u16>,
     /// The last that was asked for, among those with the same low bits.
-    recent: Box<[(u32, u16); RECENT]>,
+    recent: [(u32, u16); RECENT],
 }
 
 const RECENT: usize = 256;
@@ -141,13 +141,18 @@ const NO_PAIR: (u32, u16) = (u32::MAX, 0);
 
 impl Directory {
     pub(super) fn new() -> Self {
-        Self { all: HashMap::new(), recent: Box::new([NO_PAIR; _]) }
+        Self { all: HashMap::new(), recent: [NO_PAIR; _] }
     }
 
     #[inline(always)]
     pub(super) fn get(&mut self, qpn: u32) -> Option<usize> {
+        self.recent(qpn).or_else(|| self.look_up(qpn))
+    }
+
+    #[inline(always)]
+    pub(super) fn recent(&self, qpn: u32) -> Option<usize> {
         let (known, index) = self.recent[qpn as usize % RECENT];
-        if known == qpn { Some(index.into()) } else { self.look_up(qpn) }
+        (known == qpn).then_some(index.into())
     }
 
     #[cold]

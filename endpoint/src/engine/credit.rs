@@ -47,13 +47,16 @@ pub(super) struct Account {
     pub(super) held: usize,
     /// Doubles with each grant, so that quiet peers tie up little.
     window: usize,
+    /// Half of that. With less granted, the sender is owed word of more.
+    low: usize,
     dry: bool,
 }
 
 impl Account {
     /// An account, and the credit that it starts with. That is none, or enough for any message.
     pub(super) fn open(budget: &mut Budget) -> (Self, u32) {
-        let mut account = Self { granted: 0, held: 0, window: FIRST_WINDOW, dry: false };
+        let mut account =
+            Self { granted: 0, held: 0, window: FIRST_WINDOW, low: FIRST_WINDOW / 2, dry: false };
         account.top_up(budget);
         let credit = account.granted as u32;
         (account, credit)
@@ -65,18 +68,22 @@ impl Account {
         self.granted.checked_sub(cost).map(|left| self.granted = left).is_some()
     }
 
-    /// Like [`Account::charge`], but only if the sender need not be told anything afterwards.
+    /// Whether the sender can be charged `cost`, and need not be told anything afterwards.
     #[inline(always)]
-    pub(super) fn charge_if_ample(&mut self, cost: usize) -> bool {
-        let ample = self.granted >= self.window / 2 + cost;
-        self.granted -= if ample { cost } else { 0 };
-        ample
+    pub(super) fn is_ample(&self, cost: usize) -> bool {
+        self.granted >= self.low + cost
+    }
+
+    /// Like [`Account::charge`], for one that [is ample](Account::is_ample).
+    #[inline(always)]
+    pub(super) fn spend(&mut self, cost: usize) {
+        self.granted -= cost;
     }
 
     /// What the sender must now be told, if anything.
     #[inline]
     pub(super) fn top_up(&mut self, budget: &mut Budget) -> Option<Control> {
-        if self.granted >= self.window / 2 {
+        if self.granted >= self.low {
             return None;
         }
         let allowed = (budget.free / 4).min(budget.cap.saturating_sub(self.held + self.granted));
@@ -87,6 +94,7 @@ impl Account {
         self.granted += amount;
         if self.granted == self.window {
             self.window = (2 * self.window).min(MAX_WINDOW);
+            self.low = self.window / 2;
         }
         let was_dry = std::mem::replace(&mut self.dry, amount == 0);
         (amount > 0 || !was_dry).then_some(Control::Credit { amount: amount as u32, dry: self.dry })
@@ -114,6 +122,13 @@ impl Purse {
     #[inline]
     pub(super) fn covers(&self, len: usize) -> bool {
         len <= EAGER_MAX && cost(len) <= self.credit
+    }
+
+    /// Spends the credit for `len` bytes, at most [`EAGER_MAX`], if there is that much.
+    #[inline(always)]
+    pub(super) fn pay(&mut self, len: usize) -> Option<()> {
+        self.credit = self.credit.checked_sub(cost(len))?;
+        Some(())
     }
 
     #[inline]

@@ -3,46 +3,156 @@
 //! Each checks first. If anything is unusual it changes nothing and says so, and
 //! its caller takes the general way, which would have given the same result.
 
+use slab::Slab;
+use tagwire_hal::{Device, Idle, Span};
 use tagwire_matching::{Arrival, Label};
 use tagwire_ring::codes::header_op;
 use tagwire_ring::cqe::{Payload, Route};
 use tagwire_ring::tag_header::TagHeader;
 use tagwire_ring::wqe::ShortHead;
 
-use super::Engine;
-use super::connection::Phase;
+use super::connection::{Connection, Phase};
 use super::credit::cost;
+use super::lane::LANE_SLOTS;
+use super::links::Links;
+use super::outbox::Pools;
 use super::protocol::{EAGER_MAX, HEADER, WITH_DATA, eager};
 use super::queues::Ticket;
 use super::waiting::Waiting;
-use crate::{Buffer, Envelope, Header, Kind, Peer, Request, Selector};
+use super::{Engine, Options};
+use crate::{Buffer, Completion, Envelope, Header, Kind, Peer, Request, Selector};
+
+/// What the last general call has found to be safe, for the express calls that follow it.
+pub(super) struct Express {
+    /// The context whose polls have only the lane to look at.
+    reader: u32,
+    /// How many receives the lane may hold.
+    room: usize,
+}
+
+impl Express {
+    pub(super) const CLOSED: Self = Self { reader: u32::MAX, room: 0 };
+}
+
+/// A tagged eager message that leaves its sender plenty of credit.
+pub(super) struct PlainEager<'a> {
+    pub(super) label: Label,
+    pub(super) data: Option<u32>,
+    pub(super) body: Span<'a>,
+    pub(super) cost: usize,
+}
+
+impl<'a> PlainEager<'a> {
+    #[inline(always)]
+    pub(super) fn parse(
+        from: &Connection,
+        bytes: Span<'a>,
+        payload: Payload,
+        options: &Options,
+    ) -> Option<Self> {
+        let len = Some(payload.len.wrapping_sub(HEADER as u32) as usize)
+            .filter(|&len| len <= EAGER_MAX)?;
+        let (header, cost): (TagHeader, _) = (bytes.load(0), cost(len));
+        let data = match payload.immediate {
+            None => None,
+            Some(WITH_DATA) => Some(header.context.get()),
+            Some(_) => return None,
+        };
+        let is_one = header.opcode == header_op::EAGER
+            && from.phase == Phase::Ready
+            && from.account.is_ample(cost);
+        let label = Label { tag: header.tag.get() & options.max_tag, source: from.peer.0 };
+        is_one.then(|| Self { label, data, body: bytes.part(HEADER, len), cost })
+    }
+}
 
 impl Engine {
+    /// Begins a general call, which may change anything.
+    #[inline(always)]
+    pub(crate) fn close_express(&mut self) {
+        (self.express, self.lane.is_alone) = (Express::CLOSED, false);
+    }
+
+    /// Ends a general call of the context `id`, whose next calls may then be express.
+    #[inline]
+    pub(crate) fn open_express(&mut self, id: u32) {
+        let queue = &self.queues[id as usize];
+        let lane_is_taken = self.lane.queue != id && !self.lane.is_empty();
+        if lane_is_taken || self.refusal.is_some() || queue.task.is_some() {
+            return;
+        }
+        let older = self.matcher.posted();
+        (self.lane.queue, self.lane.is_alone) = (id, older == 0);
+        // A new peak is left for a general call to count.
+        let below_peak = (self.stats.posted_receives_peak as usize).saturating_sub(older);
+        self.express.room =
+            LANE_SLOTS.min(self.options.receive_limit - queue.receives).min(below_peak);
+        if queue.completions.is_empty() && !queue.raised && self.tasks_due() == 0 {
+            self.express.reader = id;
+        }
+    }
+
+    /// Polls, and gives completions to `each` while it says to go on. If this fails, it gave none.
+    #[inline(always)]
+    pub(crate) fn read_express(
+        &mut self,
+        queue: u32,
+        mut each: impl FnMut(Completion) -> bool,
+    ) -> Option<()> {
+        if self.express.reader != queue {
+            return None;
+        }
+        if !self.device_had_turn && self.nic.device().idle() == Idle::Yield {
+            self.owed = Idle::Yield;
+            return None;
+        }
+        let Some(raw) = self.cq.glance() else {
+            self.device_had_turn = false;
+            return Some(());
+        };
+        self.device_had_turn = true;
+        let mut goes_on = each(self.take_from_lane(&raw)?);
+        while goes_on
+            && !self.lane.is_empty()
+            && let Some(raw) = self.cq.glance()
+        {
+            goes_on = self.take_from_lane(&raw).is_some_and(&mut each);
+        }
+        Some(())
+    }
+
     /// The connection to `peer`, if a message of `len` bytes can leave on it now, in one block.
     #[inline(always)]
-    fn clear_for_short(&self, peer: Peer, header: Header, len: usize) -> Option<usize> {
-        let index = self.links.shortcut(peer)?;
-        let connection = &self.connections[index];
+    fn clear_for_short<'a>(
+        connections: &'a mut Slab<Connection>,
+        (links, pools, options): (&Links, &Pools, &Options),
+        (peer, header, len): (Peer, Header, usize),
+    ) -> Option<&'a mut Connection> {
+        let connection = connections.get_mut(links.shortcut(peer)?)?;
         let clear = len <= ShortHead::MAX_PAYLOAD
             && !header.synchronous
-            && header.tag <= self.options.max_tag
-            && self.refusal.is_none()
+            && header.tag <= options.max_tag
             && connection.phase == Phase::Ready
             && connection.backlog.is_empty()
-            && connection.purse.covers(len)
-            && connection.outbox.has_ample_room(&self.pools);
-        clear.then_some(index)
+            && connection.outbox.has_ample_room(pools);
+        clear.then_some(connection)
     }
 
     #[inline(always)]
-    pub(crate) fn inject_express(&mut self, peer: Peer, header: Header, bytes: &[u8]) -> bool {
-        let Some(index) = self.clear_for_short(peer, header, bytes.len()) else { return false };
-        let connection = &mut self.connections[index];
-        connection.purse.spend(bytes.len());
+    pub(crate) fn inject_express(
+        &mut self,
+        peer: Peer,
+        header: Header,
+        bytes: &[u8],
+    ) -> Option<()> {
+        let (own, message) =
+            ((&self.links, &self.pools, &self.options), (peer, header, bytes.len()));
+        let connection = Self::clear_for_short(&mut self.connections, own, message)?;
+        connection.purse.pay(bytes.len())?;
         self.stats.sent_eager += 1;
         let head = eager(header, connection.our_number);
         connection.outbox.send_short(&mut self.pools, head, bytes, None);
-        true
+        Some(())
     }
 
     /// If it succeeds, it leaves `buffer` empty.
@@ -53,15 +163,16 @@ impl Engine {
         header: Header,
         buffer: &mut Buffer,
         ticket: Ticket,
-    ) -> bool {
-        let Some(index) = self.clear_for_short(peer, header, buffer.len()) else { return false };
-        let connection = &mut self.connections[index];
+    ) -> Option<()> {
+        let (own, message) =
+            ((&self.links, &self.pools, &self.options), (peer, header, buffer.len()));
+        let connection = Self::clear_for_short(&mut self.connections, own, message)?;
         if connection.sends_unread == self.options.send_limit || buffer.is_vectored() {
-            return false;
+            return None;
         }
+        connection.purse.pay(buffer.len())?;
         connection.sends_unread += 1;
         connection.awaited += 1;
-        connection.purse.spend(buffer.len());
         self.queues[ticket.queue as usize].others += 1;
         self.stats.unfinished_sends += 1;
         self.stats.sent_eager += 1;
@@ -69,7 +180,7 @@ impl Engine {
         send.begin(Kind::Send, peer, header, buffer, ticket);
         let head = eager(header, connection.our_number);
         connection.outbox.send_short(&mut self.pools, head, &send.loan.buffer, Some(id));
-        true
+        Some(())
     }
 
     /// Posts a receive that is too short for the NIC. If it succeeds, it leaves `buffer` empty.
@@ -80,37 +191,32 @@ impl Engine {
         buffer: &mut Buffer,
         ticket: Ticket,
     ) -> Option<Request> {
-        let connection = match selector.source {
-            Some(peer) => Some(&mut self.connections[self.links.shortcut(peer)?]),
-            None => None,
-        };
-        let queue = &mut self.queues[ticket.queue as usize];
         let pattern = selector.masked(self.options.max_tag);
-        let clear = selector.tagged
+        let clear = self.lane.queue == ticket.queue
+            && self.lane.len() < self.express.room
+            && selector.tagged
             && selector.is_within(self.options.max_tag)
-            && self.refusal.is_none()
-            && queue.receives < self.options.receive_limit
+            && selector.source.is_none_or(|peer| self.links.shortcut(peer).is_some())
             && !self.matcher.has_message_for(pattern)
-            && self.receives.declines_at_once(buffer.size());
-        if !clear {
-            return None;
-        }
-        queue.receives += 1;
-        if let Some(connection) = connection {
-            connection.awaited += 1;
-        }
-        let request = self.fill_in_receive(buffer, ticket, selector.source, 0);
-        self.matcher.post(request.index, pattern, false, &mut self.receives);
-        self.note_posted();
-        Some(request)
+            && self.receives.is_too_short(buffer.size());
+        clear.then(|| self.lane.push(pattern, buffer, ticket.token))
     }
 
-    /// What a probe finds, unless it names a source that has no connection.
+    /// What a probe finds, if the NIC has no news and any source that it names is connected.
     #[inline(always)]
-    pub(crate) fn probe_express(&mut self, selector: Selector) -> Option<Option<Envelope>> {
-        if self.refusal.is_some() || !selector.is_within(self.options.max_tag) {
+    pub(crate) fn probe_express(
+        &mut self,
+        queue: u32,
+        selector: Selector,
+    ) -> Option<Option<Envelope>> {
+        if self.express.reader != queue || !selector.is_within(self.options.max_tag) {
             return None;
         }
+        self.owed = self.nic.device().idle();
+        if self.owed == Idle::Yield || self.cq.is_ready() {
+            return None;
+        }
+        self.device_had_turn = true;
         if let Some((label, message)) = self.matcher.peek(&selector.masked(self.options.max_tag)) {
             return Some(Some(Envelope::new(label, message.len(), message.data)));
         }
@@ -121,7 +227,7 @@ impl Engine {
         Some(None)
     }
 
-    /// Takes in a tagged eager message that leaves its sender plenty of credit.
+    /// Takes in a [`PlainEager`] message. The lane has been merged.
     #[inline(always)]
     pub(super) fn accept_express(
         &mut self,
@@ -131,28 +237,22 @@ impl Engine {
         route: Route,
     ) -> bool {
         let (connection, bytes) = (&mut self.connections[index], self.shared.buffer(buffer));
-        let len = (payload.len as usize).wrapping_sub(HEADER);
-        let (header, body): (TagHeader, _) = (bytes.load(0), bytes.part(HEADER, EAGER_MAX));
-        let clear = header.opcode == header_op::EAGER
-            && len <= EAGER_MAX
-            && payload.immediate.is_none_or(|immediate| immediate == WITH_DATA)
-            && connection.phase == Phase::Ready
-            && connection.account.charge_if_ample(cost(len));
-        if !clear {
+        let Some(PlainEager { label, data, body, cost }) =
+            PlainEager::parse(connection, bytes, payload, &self.options)
+        else {
             return false;
-        }
-        let label =
-            Label { tag: header.tag.get() & self.options.max_tag, source: connection.peer.0 };
-        let (data, body) = (payload.immediate.map(|_| header.context.get()), body.part(0, len));
+        };
+        let len = body.size();
+        connection.account.spend(cost);
         let (counted, storage) = (route == Route::Unexpected, &mut self.storage);
         let keep = move |body| Waiting { data, content: storage.keep(body) };
         let Arrival::Matched(id, _) =
             self.matcher.arrive(label, body, counted, keep, &mut self.receives)
         else {
-            self.hold(index, cost(len));
+            self.hold(index, cost);
             return true;
         };
-        self.budget.refund(cost(len));
+        self.budget.refund(cost);
         self.stats.matched_software += 1;
         let receive = &mut self.receives.table[id as usize];
         // A receive that names a source has named this one.

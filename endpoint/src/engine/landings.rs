@@ -206,7 +206,7 @@ mod tests {
                 .unwrap();
             world.endpoints[0].domain.with(|engine| {
                 stages.iter().for_each(|&stage| engine.accept_match(0, 0, stage).unwrap());
-                let receive = &engine.receives.table[0];
+                let (_, receive) = engine.receives.table.iter().next().unwrap();
                 assert_eq!(receive.step == Step::Pulling { received: 0 }, pulls, "{stages:?}");
                 assert_eq!(
                     matches!(receive.error.as_deref(), Some(Error::Peer { .. })),

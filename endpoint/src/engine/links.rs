@@ -16,7 +16,8 @@ pub(super) enum Link {
 pub(super) struct Links {
     all: HashMap<Peer, Link>,
     /// Open connections that can be found without hashing.
-    shortcuts: Box<[(Peer, u16); SHORTCUTS]>,
+    shortcuts: [(Peer, u16); SHORTCUTS],
+    is_closed: bool,
 }
 
 impl Links {
@@ -24,7 +25,12 @@ impl Links {
     const VACANT: (Peer, u16) = (Peer(u32::MAX), 0);
 
     pub(super) fn new() -> Self {
-        Self { all: HashMap::new(), shortcuts: Box::new([Self::VACANT; SHORTCUTS]) }
+        Self { all: HashMap::new(), shortcuts: [Self::VACANT; SHORTCUTS], is_closed: false }
+    }
+
+    /// From now on no connection is quick to find, so no message takes an express way out.
+    pub(super) fn close(&mut self) {
+        (self.shortcuts, self.is_closed) = ([Self::VACANT; SHORTCUTS], true);
     }
 
     #[inline(never)]
@@ -50,22 +56,30 @@ impl Links {
 
     #[inline(always)]
     fn place(peer: Peer) -> usize {
-        (peer.0 as usize + 67 * peer.context()) % SHORTCUTS
+        // The top byte of this is its index, plus 67 times its context.
+        (peer.0.wrapping_mul(1 << 24 | 67) >> 24) as usize
     }
 
     /// Like [`Links::connection`], and makes it quick to find, in place of another.
     pub(super) fn recall(&mut self, peer: Peer) -> Option<usize> {
         let index = self.connection(peer)?;
-        self.shortcuts[Self::place(peer)] = (peer, index as u16);
+        self.remember(peer, index as u16);
         Some(index)
+    }
+
+    fn remember(&mut self, peer: Peer, index: u16) {
+        if !self.is_closed {
+            self.shortcuts[Self::place(peer)] = (peer, index);
+        }
     }
 
     pub(super) fn set(&mut self, peer: Peer, link: Link) {
         self.all.insert(peer, link);
-        let shortcut = &mut self.shortcuts[Self::place(peer)];
         match link {
-            Link::Open(index) => *shortcut = (peer, index),
-            Link::Failed(_) if shortcut.0 == peer => *shortcut = Self::VACANT,
+            Link::Open(index) => self.remember(peer, index),
+            Link::Failed(_) if self.shortcut(peer).is_some() => {
+                self.shortcuts[Self::place(peer)] = Self::VACANT;
+            }
             Link::Failed(_) => {}
         }
     }

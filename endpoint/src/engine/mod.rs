@@ -10,6 +10,7 @@ mod credit;
 mod express;
 mod handshake;
 mod landings;
+mod lane;
 mod links;
 mod notices;
 mod offload;
@@ -36,16 +37,19 @@ use std::time::Duration;
 use hashbrown::HashMap;
 use slab::Slab;
 use tagwire_driver::{CompletionQueue, DatagramQueue, SharedQueue, SharedQueueShape, TagList};
-use tagwire_hal::Device;
+use tagwire_hal::{Device, Idle};
 use tagwire_matching::Matcher;
 
 use self::connection::{Connection, Directory};
 use self::credit::Budget;
+use self::express::Express;
+use self::lane::Lane;
 use self::links::Links;
 use self::notices::Notices;
 use self::offload::Receives;
 use self::outbox::{Pools, RESERVED_PLACES, SHARED_PLACES};
 use self::pieces::Pieces;
+pub(crate) use self::progress::POLLS_PER_CLOCK;
 use self::promises::Promise;
 use self::protocol::{BUFFER_LEN, HANDSHAKE_QKEY};
 use self::queues::Queue;
@@ -95,9 +99,10 @@ pub(crate) struct Engine {
     // Fields drop in order: queue pairs go before the buffers and queues that they use.
     connections: Slab<Connection>,
     receives: Receives,
+    lane: Lane,
     sends: Table<Send>,
     datagrams: DatagramQueue<Backend>,
-    shared: SharedQueue<Backend>,
+    shared: SharedQueue<Backend, BUFFER_LEN>,
     cq: CompletionQueue<Backend>,
     pools: Pools,
     nic: Arc<Nic>,
@@ -115,6 +120,7 @@ pub(crate) struct Engine {
     /// Those of failed peers, until their entries have left the NIC's list.
     stale_numbers: Vec<u8>,
 
+    express: Express,
     matcher: Matcher<Waiting>,
     storage: Storage,
     budget: Budget,
@@ -135,6 +141,8 @@ pub(crate) struct Engine {
     helper_awaits_interrupt: bool,
     /// Whether the last poll that looked was a probe, or found completions of the NIC.
     device_had_turn: bool,
+    /// What the device told an express poll, which leaves yielding to a general one.
+    owed: Idle,
 
     /// Connections that may have something to post.
     flagged: Vec<u16>,
@@ -191,7 +199,7 @@ impl Engine {
             }
             other => other?,
         };
-        let receives = Receives::new(nic, list, shared.tags(), options.offload)?;
+        let mut receives = Receives::new(nic, list, shared.tags(), options.offload)?;
         let datagrams = DatagramQueue::new(&cq, HANDSHAKE_QKEY)?;
         let nonce = crate::address::new_nonce()?;
         let book = book.cloned().unwrap_or_else(|| {
@@ -203,6 +211,8 @@ impl Engine {
             pools: Pools::new(nic)?,
             matcher: Matcher::new(shared.tags())
                 .counting_from(nic.device().counter_origin() as u16),
+            lane: Lane::new(&mut receives.table, shared.tags() > 0),
+            express: Express::CLOSED,
             receives,
             sends: Table::new(),
             datagrams,
@@ -230,6 +240,7 @@ impl Engine {
             misses: 0,
             helper_awaits_interrupt: false,
             device_had_turn: false,
+            owed: Idle::Poll,
             flagged: Vec::new(),
             doomed: Vec::new(),
             hellos: Vec::new(),
@@ -244,8 +255,11 @@ impl Engine {
 
     pub(crate) fn stats(&self) -> Stats {
         let declines = self.matcher.declines();
-        let (declined_small, declined_no_list) = self.receives.declined_at_once();
+        let (pushed, taken) = self.lane.totals();
+        let (declined_small, declined_no_list) = self.receives.declined_at_once(pushed);
         Stats {
+            matched_software: self.stats.matched_software + taken,
+            nic_completions: self.stats.nic_completions + taken,
             declined_small,
             declined_no_list,
             declined_mapping: self.receives.unmappable,
@@ -268,7 +282,7 @@ impl Engine {
 
     /// Changes whenever a receive is posted.
     pub(crate) fn receives_posted(&self) -> u64 {
-        self.receives.posted
+        self.receives.posted + self.lane.end
     }
 
     #[cold]
@@ -295,10 +309,9 @@ impl Engine {
     }
 }
 
-type Queues = (Option<TagList<Backend>>, SharedQueue<Backend>);
+type Queues = (Option<TagList<Backend>>, SharedQueue<Backend, BUFFER_LEN>);
 
 fn shared_queue(cq: &CompletionQueue<Backend>, tags: u16) -> Result<Queues, tagwire_driver::Error> {
-    let shared =
-        SharedQueue::new(cq, SharedQueueShape { buffers: BUFFERS, buffer_len: BUFFER_LEN, tags })?;
+    let shared = SharedQueue::new(cq, SharedQueueShape { buffers: BUFFERS, tags })?;
     Ok(((tags > 0).then(|| TagList::new(cq, &shared)).transpose()?, shared))
 }

@@ -55,24 +55,25 @@ impl Receives {
         Ok(Self { list, table, bounce, pins, nic, policy, shortest, too_short, posted, unmappable })
     }
 
-    /// Whether a receive of `len` bytes stays in software for that alone, which is then counted.
+    /// Whether a receive of `len` bytes stays in software for that alone.
     #[inline(always)]
-    pub(super) fn declines_at_once(&mut self, len: usize) -> bool {
-        let declines = len < self.shortest;
-        self.too_short += u64::from(declines);
-        declines
+    pub(super) fn is_too_short(&self, len: usize) -> bool {
+        len < self.shortest
     }
 
-    /// How many were declined as small, and how many for want of a list.
-    pub(super) fn declined_at_once(&self) -> (u64, u64) {
-        if self.list.is_some() { (self.too_short, 0) } else { (0, self.too_short) }
+    /// How many were declined as small, and how many for want of a list, given those of the lane.
+    pub(super) fn declined_at_once(&self, in_lane: u64) -> (u64, u64) {
+        let all = self.too_short + in_lane;
+        if self.list.is_some() { (all, 0) } else { (0, all) }
     }
 
-    /// Whether any other receive should go to the NIC. If not, the reason is counted.
+    /// Whether a receive should go to the NIC. If not, the reason is counted.
     pub(super) fn wants_offload(&mut self, id: u32, stats: &mut Stats) -> bool {
         let receive = &self.table[id as usize];
         let (len, choosy) = (receive.loan.buffer.size(), self.policy == Offload::Auto);
-        let declined = if (len >= EAGER_MAX && receive.loan.buffer.is_vectored())
+        let declined = if len < self.shortest {
+            &mut self.too_short
+        } else if (len >= EAGER_MAX && receive.loan.buffer.is_vectored())
             || (choosy
                 && receive.loan.registration(&self.nic).is_none()
                 && !self.pins.pays(Purpose::Landing, len))

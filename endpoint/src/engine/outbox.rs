@@ -252,6 +252,12 @@ impl Outbox {
         Some((note.meaning, note.chunk.map(|chunk| self.locate(pools, chunk).0)))
     }
 
+    /// What the oldest request is for, unless it is a short inject.
+    #[inline(always)]
+    pub(super) fn oldest_meaning(&self) -> Option<Meaning> {
+        self.pair.oldest().map(|note| note.meaning)
+    }
+
     /// Retires up to `most` of the oldest requests while they are short injects. Says how many.
     #[inline(always)]
     pub(super) fn retire_short_injects(&mut self, pools: &mut Pools, most: usize) -> usize {

@@ -10,13 +10,13 @@ use tagwire_ring::cqe::{Cqe, Outcome};
 use super::Engine;
 use super::connection::{Errand, Phase};
 use super::outbox::Meaning;
-use crate::PeerFailure;
+use crate::{Completion, PeerFailure};
 
 /// Completions that one call handles, so that it returns soon.
 const BATCH: usize = 64;
 /// An application that always has a completion to read still makes progress this often.
 const POLLS_PER_PROGRESS: u64 = 16;
-const POLLS_PER_CLOCK: u64 = 256;
+pub(crate) const POLLS_PER_CLOCK: u64 = 256;
 const TICK: Duration = Duration::from_millis(25);
 /// A card gives no notice of a death, so a peer that we wait for is knocked on this often.
 const KNOCK_INTERVAL: Duration = Duration::from_secs(1);
@@ -39,24 +39,12 @@ impl From<OutOfStep> for Fault {
 }
 
 impl Engine {
-    /// The application's turn, which is its `polls`th. One that comes to read
-    /// a `queue` with completions in it is mostly spared the work.
+    /// The application's turn, which is its `polls`th.
     #[inline(always)]
-    pub(crate) fn poll(&mut self, polls: u64, queue: Option<u32>) -> Idle {
-        let overdue = polls.is_multiple_of(POLLS_PER_PROGRESS);
-        if !overdue && queue.is_some_and(|id| !self.queues[id as usize].completions.is_empty()) {
-            return Idle::Poll;
-        }
-        let (mut ready, mut idle) = (!overdue && self.cq.is_ready(), Idle::Poll);
-        // After news or a probe, callers read until they find nothing before they act.
-        // The device has just had its turn then, so one such poll is kept short.
-        let is_short = std::mem::take(&mut self.device_had_turn) && queue.is_some() && !overdue;
-        if !ready && !is_short {
-            idle = self.nic.device().idle();
-            ready = self.cq.is_ready();
-        }
-        self.device_had_turn = ready || queue.is_none();
-        if ready {
+    pub(crate) fn poll(&mut self, polls: u64) -> Idle {
+        let idle = self.let_device_work(polls);
+        self.device_had_turn = true;
+        if self.cq.is_ready() {
             self.progress();
         }
         if polls.is_multiple_of(POLLS_PER_CLOCK) {
@@ -65,9 +53,66 @@ impl Engine {
         idle
     }
 
+    #[inline(always)]
+    fn let_device_work(&mut self, polls: u64) -> Idle {
+        if std::mem::replace(&mut self.owed, Idle::Poll) == Idle::Yield {
+            return Idle::Yield;
+        }
+        let can_wait = !polls.is_multiple_of(POLLS_PER_PROGRESS) && self.cq.is_ready();
+        if can_wait { Idle::Poll } else { self.nic.device().idle() }
+    }
+
+    /// A turn that gives a queue's completions to `each`, while that says to go on. If there are
+    /// some already, it is mostly spared the work. The lane need not have been merged.
+    #[inline(always)]
+    pub(crate) fn read(
+        &mut self,
+        polls: u64,
+        queue: u32,
+        mut each: impl FnMut(Completion) -> bool,
+    ) -> Idle {
+        let mut idle = Idle::Poll;
+        let overdue = polls.is_multiple_of(POLLS_PER_PROGRESS);
+        if polls.is_multiple_of(POLLS_PER_CLOCK) {
+            self.run_timers();
+        }
+        let has_none = self.queues[queue as usize].completions.is_empty();
+        if has_none || overdue {
+            // After news or a probe, callers read until they find nothing before they act.
+            // The device has just had its turn then, so one such poll is kept short.
+            if !std::mem::take(&mut self.device_had_turn) || overdue {
+                idle = self.let_device_work(polls);
+            }
+            while let Some(raw) = self.cq.glance() {
+                self.device_had_turn = true;
+                let direct = has_none && self.failure.is_none();
+                let goes_on = match raw.as_sent() {
+                    Some(counter) if direct => {
+                        self.hand_out_sent(raw.origin.qpn(), counter, queue, &mut each)
+                    }
+                    None if direct && self.lane.queue == queue => {
+                        self.take_from_lane(&raw).map(&mut each)
+                    }
+                    _ => None,
+                };
+                match goes_on {
+                    Some(true) if self.queues[queue as usize].completions.is_empty() => {}
+                    Some(true) => break,
+                    Some(false) => return idle,
+                    None => {
+                        self.progress();
+                        break;
+                    }
+                }
+            }
+        }
+        self.hand_out(queue, each);
+        idle
+    }
+
     /// Makes progress on behalf of a call that has run out of room.
     pub(super) fn catch_up(&mut self) {
-        self.poll(1, None);
+        self.poll(1);
     }
 
     /// The helper's turn. Says whether there is more to do; if not, an interrupt will announce it.
@@ -99,15 +144,22 @@ impl Engine {
 
     #[inline(always)]
     fn try_drain(&mut self, most: usize) -> Result<(), Fault> {
-        for _ in 0..most {
+        for handled in 0..most {
             let Some(raw) = self.cq.glance() else { break };
+            if !self.lane.is_empty() && raw.as_sent().is_none() {
+                // The next poll may hand it straight out.
+                if handled > 0 {
+                    break;
+                }
+                self.merge_lane();
+            }
             self.stats.nic_completions += 1;
             let connection = self.connection_of_qp.get(raw.origin.qpn());
             if let Some(index) = connection
                 && let Some((buffer, payload, route)) = raw.as_received()
             {
                 self.cq.pass();
-                self.shared.take(buffer, payload.len)?;
+                self.shared.check(buffer, payload.len)?;
                 if !self.accept_express(index, buffer, payload, route) {
                     self.accept_buffer(index, buffer, payload, route);
                 }
@@ -159,6 +211,7 @@ impl Engine {
 
     #[inline(never)]
     fn complete_rarer(&mut self) -> Result<(), Fault> {
+        self.merge_lane();
         let raw = self.cq.poll().ok_or_else(|| Fault("it took a completion back".into()))?;
         let cqe = Cqe::parse(&raw).map_err(tagwire_driver::Error::from)?;
         let connection = self.connection_of_qp.get(cqe.qpn);
@@ -177,7 +230,7 @@ impl Engine {
                 self.accept_match(index, slot, stage)?;
             }
             Outcome::ReceiveFailed { counter, .. } => {
-                self.shared.take(counter, 0)?;
+                self.shared.check(counter, 0)?;
                 self.shared.give_back(counter);
             }
             Outcome::SendFailed { counter, .. } => {
@@ -223,6 +276,11 @@ impl Engine {
                 Some(Meaning::Nothing | Meaning::Injected | Meaning::Moved(_)) | None => {}
             }
         }
+        self.use_freed_room(index);
+    }
+
+    #[inline(always)]
+    pub(super) fn use_freed_room(&mut self, index: usize) {
         let connection = &mut self.connections[index];
         if connection.outbox.lacks_a_signal() {
             connection.errands.push_back(Errand::Signal);
@@ -267,11 +325,14 @@ impl Engine {
 
     #[cold]
     fn run_timers(&mut self) {
+        // The lane's messages have not been reported to the NIC's list.
+        self.settle_list();
         let now = self.nic.device().now();
         if now < self.next_tick || self.failure.is_some() {
             return;
         }
         self.next_tick = now + TICK;
+        self.merge_lane();
         // With a helper to serve it, named contexts need not meet at the firmware's lock.
         if let Err(error) = if self.options.helped { self.nic.check() } else { self.nic.serve() } {
             return self.fail_device(error.into());

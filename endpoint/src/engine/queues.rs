@@ -62,7 +62,7 @@ pub(super) struct Queue {
     pub(super) task: Option<u32>,
     wakers: Vec<Waker>,
     signal: Option<Arc<Signal>>,
-    raised: bool,
+    pub(super) raised: bool,
 }
 
 impl Queue {

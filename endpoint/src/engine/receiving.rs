@@ -6,9 +6,10 @@ use tagwire_ring::wqe::RemoteSegment;
 use super::Engine;
 use super::connection::Errand;
 use super::credit::cost;
+use super::lane::LANE_SLOTS;
 use super::links::Link;
 use super::protocol::Control;
-use super::queues::Ticket;
+use super::queues::{Reader, Ticket};
 use super::waiting::{Content, Waiting};
 use crate::buffer::{Loan, Purpose};
 use crate::{Buffer, Envelope, Error, Limit, Peer, PeerFailure, Rejected, Request, Selector};
@@ -69,15 +70,12 @@ impl Claimed {
 }
 
 impl Engine {
-    #[inline(always)]
     pub(super) fn note_posted(&mut self) {
-        // No more can be posted than have ever had a number at once.
-        if self.receives.table.capacity() as u64 > self.stats.posted_receives_peak {
-            let peak = &mut self.stats.posted_receives_peak;
-            *peak = (self.matcher.posted() as u64).max(*peak);
-        }
+        let peak = &mut self.stats.posted_receives_peak;
+        *peak = ((self.matcher.posted() + self.lane.len()) as u64).max(*peak);
     }
 
+    /// The lane need not have been merged.
     pub(crate) fn receive(
         &mut self,
         selector: Selector,
@@ -99,23 +97,35 @@ impl Engine {
             Ok(source) => source,
             Err(error) => return Err(Rejected { error, buffer }),
         };
-        self.queues[ticket.queue as usize].receives += 1;
-        let number = source.map_or(0, |index| {
-            self.connections[index].awaited += 1;
-            self.connections[index].our_terms.number
-        });
-        let may_offload = selector.tagged && !self.receives.declines_at_once(buffer.size());
-        let request = self.add_receive(buffer, ticket, selector.source, number);
-        let offload = may_offload && self.receives.wants_offload(request.index, &mut self.stats);
-        self.matcher.post(request.index, pattern, offload, &mut self.receives);
-        self.receives.ring();
+        let is_short = selector.tagged && self.receives.is_too_short(buffer.size());
+        let request = if is_short && ticket.reader == Reader::Queue {
+            if self.lane.queue != ticket.queue || self.lane.len() == LANE_SLOTS {
+                self.merge_lane();
+            }
+            self.lane.queue = ticket.queue;
+            self.lane.push(pattern, &mut { buffer }, ticket.token)
+        } else {
+            self.merge_lane();
+            self.queues[ticket.queue as usize].receives += 1;
+            let number = source.map_or(0, |index| {
+                self.connections[index].awaited += 1;
+                self.connections[index].our_terms.number
+            });
+            let request = self.add_receive(buffer, ticket, selector.source, number);
+            let offload =
+                selector.tagged && self.receives.wants_offload(request.index, &mut self.stats);
+            self.matcher.post(request.index, pattern, offload, &mut self.receives);
+            self.receives.ring();
+            request
+        };
         self.note_posted();
         Ok(request)
     }
 
     #[inline]
     pub(crate) fn receive_room(&self, queue: u32) -> usize {
-        self.options.receive_limit - self.queues[queue as usize].receives
+        let in_lane = if self.lane.queue == queue { self.lane.len() } else { 0 };
+        self.options.receive_limit - self.queues[queue as usize].receives - in_lane
     }
 
     #[inline]
@@ -131,29 +141,31 @@ impl Engine {
         peer: Option<Peer>,
         number: u8,
     ) -> Request {
-        self.fill_in_receive(&mut { buffer }, ticket, peer, number)
+        self.receives.posted += 1;
+        let request =
+            Request { index: self.receives.table.reserve(), serial: self.receives.posted };
+        self.fill_in_receive(request, buffer, ticket, peer, number);
+        request
     }
 
-    /// Leaves `buffer` empty.
+    /// Makes the record of a receive whose number is reserved.
     #[inline(always)]
     pub(super) fn fill_in_receive(
         &mut self,
-        buffer: &mut Buffer,
+        Request { index, serial }: Request,
+        buffer: Buffer,
         ticket: Ticket,
         peer: Option<Peer>,
         number: u8,
-    ) -> Request {
-        self.receives.posted += 1;
-        let serial = self.receives.posted;
-        let (index, receive) = self.receives.table.occupy();
-        receive.loan.begin(buffer);
+    ) {
+        let receive = self.receives.table.fill(index);
+        receive.loan.begin(&mut { buffer });
         (receive.ticket, receive.serial, receive.peer, receive.number) =
             (ticket, serial, peer, number);
         (receive.step, receive.message) = (Step::Posted(None), Envelope::BLANK);
         if self.tokens.is_some() {
             self.note_token(index);
         }
-        Request { index, serial }
     }
 
     pub(crate) fn probe(&mut self, selector: Selector) -> Result<Option<Envelope>, Error> {
@@ -280,6 +292,7 @@ impl Engine {
 
     /// The receives that have not ended, among those whose tickets are `wanted`.
     pub(super) fn unfinished_receives(&self, wanted: impl Fn(Ticket) -> bool) -> Vec<u32> {
+        debug_assert!(self.lane.is_empty(), "the lane was not merged");
         let receives = self.receives.table.iter();
         let found =
             receives.filter(|(_, receive)| receive.step != Step::Done && wanted(receive.ticket));

@@ -3,9 +3,10 @@
 use std::ops::{Index, IndexMut};
 
 const OCCUPIED: u32 = u32::MAX;
+const RESERVED: u32 = u32::MAX - 1;
 
 struct Entry<T> {
-    /// The next vacant entry, or [`OCCUPIED`].
+    /// The next vacant entry, or [`OCCUPIED`], or [`RESERVED`].
     next: u32,
     record: T,
 }
@@ -24,12 +25,31 @@ impl<T: Default> Table<T> {
     /// A number, and its record as the last operation left it.
     #[inline(always)]
     pub(super) fn occupy(&mut self) -> (u32, &mut T) {
+        self.take_vacant(OCCUPIED)
+    }
+
+    /// A number that nothing finds until it is [filled](Table::fill).
+    #[inline]
+    pub(super) fn reserve(&mut self) -> u32 {
+        self.take_vacant(RESERVED).0
+    }
+
+    /// The record of a reserved number, as the last operation left it.
+    #[inline]
+    pub(super) fn fill(&mut self, id: u32) -> &mut T {
+        let entry = &mut self.entries[id as usize];
+        assert!(std::mem::replace(&mut entry.next, OCCUPIED) == RESERVED, "it was not reserved");
+        &mut entry.record
+    }
+
+    #[inline(always)]
+    fn take_vacant(&mut self, state: u32) -> (u32, &mut T) {
         let id = self.next;
         let entry = match id as usize {
             index if index < self.entries.len() => &mut self.entries[index],
             _ => Self::grow(&mut self.entries),
         };
-        self.next = std::mem::replace(&mut entry.next, OCCUPIED);
+        self.next = std::mem::replace(&mut entry.next, state);
         (id, &mut entry.record)
     }
 

@@ -3,12 +3,13 @@
 use hashbrown::HashMap;
 
 use super::Engine;
+use super::lane::LANE_SLOTS;
 use super::queues::{Reader, Ticket};
 use super::receiving::{Receive, Step};
 use crate::Request;
 
 /// A table this short is simply searched.
-const SHORT: usize = 32;
+const SHORT: usize = LANE_SLOTS + 32;
 
 /// The newest receive that was posted with each queue and token, which may have ended since.
 /// It exists only for a while after a long table was searched, so other callers never pay for it.

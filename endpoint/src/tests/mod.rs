@@ -118,7 +118,7 @@ impl World {
     /// Makes progress in every domain, and reads no completion.
     fn turn(&self) {
         let domains = self.endpoints.iter().flat_map(Endpoint::domains);
-        domains.for_each(|domain| domain.poll(true, None, |_| ()));
+        domains.for_each(|domain| domain.poll(true, |_| ()));
     }
 
     /// Takes turns until `look` finds something.
@@ -143,9 +143,8 @@ impl World {
         self.completions.clear();
         let domains = || self.endpoints.iter().flat_map(Endpoint::domains);
         domains().for_each(|domain| domain.with(Engine::begin_close));
-        let all_closed = |_| {
-            domains().filter(|domain| !domain.poll(true, None, Engine::advance_close)).count() == 0
-        };
+        let all_closed =
+            |_| domains().filter(|domain| !domain.poll(true, Engine::advance_close)).count() == 0;
         assert!((0..PATIENCE).any(all_closed), "{context}: closing never ended");
         for endpoint in self.endpoints {
             endpoint.close().unwrap_or_else(|error| panic!("{context}: {error}"));

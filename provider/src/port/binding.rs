@@ -137,6 +137,7 @@ impl Port {
             context: context.share(),
             directory: Arc::clone(&self.directory),
             tokens: Tokens::default(),
+            is_counted: bindings.counters.iter().any(Option::is_some),
             tallies: bindings.counters.each_ref().map(|counter| counter.as_ref().map(tally)),
         })
     }

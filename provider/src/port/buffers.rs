@@ -12,8 +12,11 @@ use crate::sys::*;
 /// That of [`Buffer::from_raw_parts`].
 #[inline(always)]
 pub unsafe fn single(start: *const c_void, len: usize) -> Result<Buffer> {
-    require(len <= MAX_MESSAGE, FI_EMSGSIZE, "a buffer is longer than max_msg_size")?;
-    require(len == 0 || !start.is_null(), FI_EINVAL, "a buffer is a null pointer")?;
+    if start.is_null() || len > u32::MAX as usize {
+        std::hint::cold_path();
+        require(len <= MAX_MESSAGE, FI_EMSGSIZE, "a buffer is longer than max_msg_size")?;
+        require(len == 0 || !start.is_null(), FI_EINVAL, "a buffer is a null pointer")?;
+    }
     // SAFETY: as the caller promises.
     Ok(unsafe { Buffer::from_raw_parts(start.cast_mut().cast(), len) })
 }

@@ -3,7 +3,7 @@
 mod segments;
 
 pub use segments::*;
-use zerocopy::big_endian::U32;
+use zerocopy::big_endian::{U32, U64};
 use zerocopy::{FromZeros, Immutable, IntoBytes};
 
 use crate::codes::{control, list_flag, list_op, segment, work};
@@ -196,13 +196,15 @@ impl ShortSend {
 }
 
 /// What a host writes before the payload of a [`ShortSend`] that begins with a tag header.
+/// Its fields are whole words, so that each takes one store.
 #[derive(Clone, Copy, Debug, IntoBytes, Immutable)]
 #[repr(C)]
 pub struct ShortHead {
-    /// The first segment.
-    pub control: ControlSegment,
+    heading: U64,
+    flags: U32,
+    immediate: U32,
     count: U32,
-    header: TagHeader,
+    header: [U64; 2],
 }
 
 impl ShortHead {
@@ -210,6 +212,7 @@ impl ShortHead {
     pub const MAX_PAYLOAD: usize = BLOCK - size_of::<Self>();
 
     /// What a [`Writer`] would make of `header` and `len` bytes, at most [`Self::MAX_PAYLOAD`].
+    /// The `qpn` has 24 bits.
     #[inline(always)]
     pub fn new(
         (qpn, counter): (u32, u16),
@@ -218,19 +221,22 @@ impl ShortHead {
         header: TagHeader,
         len: usize,
     ) -> Self {
-        let heading = Heading::new()
-            .with_counter(counter)
-            .with_opcode(if immediate.is_some() { work::SEND_IMM } else { work::SEND })
-            .with_qpn(qpn & 0xff_ffff)
-            .with_segments((size_of::<Self>() + len).div_ceil(SEGMENT) as u8);
-        let (flags, immediate) =
-            (flag(signalled, control::CQ_UPDATE), immediate.unwrap_or(0).into());
-        let count = ((size_of::<TagHeader>() + len) as u32 | segment::INLINE_SEG).into();
+        let opcode = if immediate.is_some() { work::SEND_IMM } else { work::SEND };
+        let segments = (size_of::<Self>() + SEGMENT - 1 + len) as u32 / SEGMENT as u32;
+        let (high, low) = (u32::from(counter) << 8 | u32::from(opcode), (qpn << 8) + segments);
         Self {
-            control: ControlSegment { heading, reserved: [0; 3], flags, immediate },
-            count,
-            header,
+            heading: (u64::from(high) << 32 | u64::from(low)).into(),
+            flags: u32::from(flag(signalled, control::CQ_UPDATE)).into(),
+            immediate: immediate.unwrap_or(0).into(),
+            count: ((size_of::<TagHeader>() + len) as u32 | segment::INLINE_SEG).into(),
+            header: zerocopy::transmute!(header),
         }
+    }
+
+    /// Its first eight bytes.
+    #[inline(always)]
+    pub fn heading(&self) -> Heading {
+        Heading::from_bits(self.heading)
     }
 }
 

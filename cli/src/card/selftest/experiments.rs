@@ -90,7 +90,7 @@ fn rendezvous<D: Device>(rig: &mut Rig<D>) -> Result<Observation> {
     rig.linger()?;
     ensure!(rig.target_bytes() == pattern(), "the payload is wrong");
     let (buffer, len) = fin(rig).unwrap_or_default();
-    rig.replies.take(buffer, len)?;
+    rig.replies.check(buffer, len)?;
     let mut bytes = vec![0; len as usize];
     rig.replies.buffer(buffer).read(0, &mut bytes);
     let is_fin = matches!(Headers::parse(&bytes), Ok(Headers::Fin(fin)) if fin.context == TAG);

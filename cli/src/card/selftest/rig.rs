@@ -49,8 +49,8 @@ pub struct Rig<D: Device> {
     _receiver: QueuePair<D, ()>,
     commands: QueuePair<D, ()>,
     /// The sender's buffers, in which a FIN lands.
-    pub replies: SharedQueue<D>,
-    pub untagged: SharedQueue<D>,
+    pub replies: SharedQueue<D, 256>,
+    pub untagged: SharedQueue<D, 256>,
     sender_cq: CompletionQueue<D>,
     list_cq: CompletionQueue<D>,
     pub source: DmaBuffer<D>,
@@ -96,7 +96,7 @@ impl<D: Device> Rig<D> {
         source.span().write(0, &pattern());
         let (sender_cq, list_cq) =
             (CompletionQueue::new(nic, 511)?, CompletionQueue::new(nic, 511)?);
-        let shape = |tags| SharedQueueShape { buffers: BUFFERS, buffer_len: 256, tags };
+        let shape = |tags| SharedQueueShape { buffers: BUFFERS, tags };
         let replies = SharedQueue::new(&sender_cq, shape(0))?;
         let untagged = SharedQueue::new(&list_cq, shape(tags))?;
         let mut sender = QueuePair::reliable(&sender_cq, &replies, BLOCKS)?;
@@ -256,7 +256,7 @@ impl<D: Device> Rig<D> {
             Some(Outcome::ListDone { .. }) => drop(self.commands.retire()),
             Some(Outcome::Received { counter, payload, route }) if !at_sender => {
                 self.unexpected = self.unexpected.wrapping_add((route == Route::Unexpected).into());
-                self.untagged.take(counter, payload.len)?;
+                self.untagged.check(counter, payload.len)?;
                 if self.refills {
                     self.untagged.give_back(counter);
                 }

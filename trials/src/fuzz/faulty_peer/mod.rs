@@ -42,7 +42,7 @@ struct Impostor {
     sending: QueuePair<EmulatedDevice, ()>,
     receiving: QueuePair<EmulatedDevice, ()>,
     datagrams: DatagramQueue<EmulatedDevice>,
-    shared: SharedQueue<EmulatedDevice>,
+    shared: SharedQueue<EmulatedDevice, 8256>,
     cq: CompletionQueue<EmulatedDevice>,
     key: RemoteKey<EmulatedDevice>,
     memory: DmaBuffer<EmulatedDevice>,
@@ -63,8 +63,7 @@ impl Impostor {
         let inspector = device.inspector();
         let nic = Nic::open(device)?;
         let cq = CompletionQueue::new(&nic, 1000)?;
-        let shared =
-            SharedQueue::new(&cq, SharedQueueShape { buffers: 64, buffer_len: 8256, tags: 0 })?;
+        let shared = SharedQueue::new(&cq, SharedQueueShape { buffers: 64, tags: 0 })?;
         let memory = DmaBuffer::new(nic.device(), 32 << 10)?;
         Ok(Self {
             sending: QueuePair::reliable(&cq, &shared, 256)?,
@@ -139,7 +138,7 @@ impl Impostor {
                     }
                 }
                 Outcome::Received { counter, .. } | Outcome::ReceiveFailed { counter, .. } => {
-                    self.shared.take(counter, 0).expect("a sound NIC");
+                    self.shared.check(counter, 0).expect("a sound NIC");
                     if let Outcome::Received { payload, .. } = outcome {
                         let head = self.shared.buffer(counter).load(0);
                         self.told.extend(Told::parse(head, payload.immediate));

@@ -1,0 +1,66 @@
+//! The commonest work, in straight lines: a SEND of one block leaves, and one of one packet lands.
+//!
+//! Each makes every check of the general way. If one fails it changes nothing and says so, and
+//! the general way then gives the error.
+
+use tagwire_ring::codes::header_op;
+use tagwire_ring::cqe::{Outcome, Payload, Route};
+use tagwire_ring::tag_header::TagHeader;
+use tagwire_ring::wqe::{Service, ShortSend};
+
+use super::requester::dispatch;
+use super::{Note, Qp, Transport};
+use crate::wire::{Header, Kind, Packet, Port};
+
+impl Transport {
+    /// Sends the next request, if it is a [`ShortSend`] that nothing stands in the way of.
+    #[inline(always)]
+    pub(crate) fn send_short(&mut self, qp: &mut Qp, port: &mut Port<Note>) -> Option<()> {
+        let link = port.outgoing.get_mut(qp.link?)?;
+        if !(qp.may_send() && qp.service == Service::Connected && qp.send.sent == 0) {
+            return None;
+        }
+        let block = qp.send.next_block_of_host(&self.host.memory)?;
+        let ShortSend { heading, signalled, immediate, len } = ShortSend::parse(&block.load(0))?;
+        let is_next =
+            (heading.qpn(), u32::from(heading.counter())) == (qp.number, qp.send.next.get());
+        if !is_next || len as u64 > qp.settings.max_message {
+            return None;
+        }
+        let room = link.reserve(len, None)?;
+        link.payload(room).copy_words_from(block.part(ShortSend::DATA, len));
+        let header = Header { immediate, ..qp.header(Kind::Send, qp.send.psn) };
+        dispatch(qp, link, room, &header, (heading, 1), signalled);
+        Some(())
+    }
+
+    /// Takes a SEND of one packet into a shared buffer, if no tag list has an entry for it.
+    #[inline(always)]
+    pub(crate) fn receive_whole(&mut self, qp: &mut Qp, packet: &Packet<'_>) -> Option<()> {
+        let (header, len) = (&packet.header, packet.payload().size());
+        let is_next = qp.service == Service::Connected
+            && qp.listens_to(packet)
+            && header.psn() == qp.expected
+            && qp.landing.is_none();
+        let queue = self.shared_queues.get_mut(qp.shared_queue().filter(|_| is_next)?)?;
+        let route = match (&queue.list, packet.first_byte()) {
+            (None, _) => Route::Plain,
+            (Some(list), header_op::EAGER) if len >= size_of::<TagHeader>() => {
+                list.matches_nothing().then_some(Route::Unexpected)?
+            }
+            (Some(_), header_op::NO_TAG) => Route::NoTag,
+            (Some(_), _) => return None,
+        };
+        let counter = queue.buffers.take_and_fill(&self.host, packet.payload())?;
+        if route == Route::Unexpected
+            && let Some(list) = &mut queue.list
+        {
+            list.delivered = list.delivered.wrapping_add(1);
+        }
+        qp.expected = qp.expected.plus(1);
+        let payload = Payload { len: len as u32, immediate: header.immediate };
+        let entry = qp.arrival(packet, Outcome::Received { counter, payload, route });
+        self.host.complete(qp.inbox.cqn, entry);
+        Some(())
+    }
+}

@@ -96,7 +96,7 @@ impl Nic {
         if !at_once {
             return self.transport.schedule(qp);
         }
-        if self.transport.send_short(qp, &mut self.port).is_none() || qp.send.has_unsent() {
+        if self.transport.send_short::<1>(qp, &mut self.port).is_none() || qp.send.has_unsent() {
             self.send_all(heading.qpn());
         }
     }
@@ -288,7 +288,7 @@ impl Nic {
         let Some(qp) = self.qps.get_mut(number) else { return (false, Turn::Idle) };
         let (mut progress, mut turn) = (false, Turn::Idle);
         for _ in 0..budget {
-            turn = match self.transport.send_short(qp, &mut self.port) {
+            turn = match self.transport.send_short::<4>(qp, &mut self.port) {
                 Some(()) => Turn::Progress,
                 None => self.transport.take_turn(qp, &mut self.port, &mut self.scratch),
             };

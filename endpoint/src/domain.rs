@@ -69,6 +69,18 @@ impl Domain {
         self.engine.with_bias(action)
     }
 
+    /// An express call, by any thread.
+    #[inline(always)]
+    pub(crate) fn express_for_all<R>(
+        &self,
+        action: impl FnOnce(&mut Engine) -> Option<R>,
+    ) -> Option<R> {
+        self.engine.with(
+            #[inline(always)]
+            |engine| if self.is_poisoned() { None } else { action(engine) },
+        )
+    }
+
     /// A general call.
     #[inline(always)]
     pub(crate) fn with<R>(&self, action: impl FnOnce(&mut Engine) -> R) -> R {
@@ -130,7 +142,7 @@ impl Domain {
 
     /// Counts a poll, and gives its number. The caller holds the lock.
     #[inline(always)]
-    fn count_poll(&self) -> u64 {
+    pub(crate) fn count_poll(&self) -> u64 {
         let polls = self.polls() + 1;
         self.polls.store(polls, Ordering::Relaxed);
         polls

@@ -46,6 +46,7 @@ pub(crate) unsafe fn copy(from: *const u8, to: *mut u8, len: usize) {
         match len.wrapping_sub(WORD) {
             ..=8 => copy_both_ends::<u64>(from, to, len),
             9..=24 => copy_both_ends::<u128>(from, to, len),
+            25..=56 => copy_both_ends::<[u128; 2]>(from, to, len),
             _ => copy_any(from, to, len),
         }
     }

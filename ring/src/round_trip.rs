@@ -3,7 +3,7 @@
 use zerocopy::{FromBytes, IntoBytes};
 
 use crate::command::{Entry, MailboxLink, Refusal};
-use crate::cqe::{Cqe, Outcome, RawCqe};
+use crate::cqe::{Cqe, Outcome, RawCqe, Route, Unmatched};
 use crate::eqe::Event;
 use crate::tag_header::Headers;
 use crate::wqe::{BLOCK, MAX_BYTES, Operation, Piece, Request, Service, ShortSend, Wqe, Writer};
@@ -35,6 +35,11 @@ fn completion(bytes: &[u8]) -> Option<()> {
     let outcome = parsed.map(|cqe| cqe.outcome);
     assert_eq!(raw.as_sent().is_some(), matches!(outcome, Some(Outcome::Sent { .. })));
     assert_eq!(raw.as_received().is_some(), matches!(outcome, Some(Outcome::Received { .. })));
+    for (has_list, route) in [(true, Route::Unexpected), (false, Route::Plain)] {
+        if let Some((counter, payload)) = raw.as_unmatched(Unmatched::new(has_list)) {
+            assert_eq!(outcome, Some(Outcome::Received { counter, payload, route }));
+        }
+    }
     let cqe = parsed?;
     assert_eq!(Cqe::parse(&cqe.encode()), Ok(cqe));
     Some(())
@@ -68,9 +73,10 @@ fn work_request(bytes: &[u8], service: Service) -> Option<()> {
 }
 
 fn short_send(bytes: &[u8]) -> Option<()> {
-    let block: &[u8; BLOCK] = bytes.first_chunk()?;
-    let ShortSend { heading, signalled, immediate, len } = ShortSend::parse(block.first_chunk()?)?;
-    let data = &block[ShortSend::DATA..][..len];
+    let most = (bytes.len() - bytes.len() % BLOCK).checked_sub(ShortSend::DATA)?;
+    let ShortSend { heading, signalled, immediate, len } =
+        ShortSend::parse(bytes.first_chunk()?, most)?;
+    let data = &bytes[ShortSend::DATA..][..len];
     let wqe = Wqe::parse(bytes, Service::Connected).expect("a short send is a work request");
     assert_eq!(
         (wqe.heading, wqe.request),

@@ -26,7 +26,7 @@ fn short_send() -> Vec<u8> {
     let mut bytes = work_request(Operation::Send(None), &[5; 24]);
     // One segment fewer leaves out the pointer.
     bytes[7] -= 1;
-    assert!(ShortSend::parse(bytes.first_chunk().unwrap()).is_some());
+    assert!(ShortSend::parse(bytes.first_chunk().unwrap(), 24).is_some());
     bytes
 }
 

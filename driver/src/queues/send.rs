@@ -107,11 +107,8 @@ impl<D: Device, T: Copy + Default> QueuePair<D, T> {
         ring.unannounced = Some(heading);
     }
 
-    /// Writes a SEND of one block and starts it. Without a `note`, it has the default one.
-    /// The caller has checked [`QueuePair::has_room`].
-    ///
-    /// # Panics
-    /// With more than [`ShortHead::MAX_PAYLOAD`] bytes.
+    /// Writes a SEND of inline bytes and starts it. Without a `note`, it has the default one.
+    /// The caller has checked [`QueuePair::has_room`] and [`Data::MAX_INLINE`].
     #[inline(always)]
     pub fn send_short(
         &mut self,
@@ -120,16 +117,26 @@ impl<D: Device, T: Copy + Default> QueuePair<D, T> {
         signalled: bool,
         note: Option<T>,
     ) {
-        debug_assert!(self.has_room(), "the request does not fit");
+        let inline_len = size_of::<TagHeader>() + payload.len();
+        debug_assert!(
+            self.has_room() && inline_len <= Data::MAX_INLINE,
+            "the request does not fit"
+        );
         let start = self.send.head;
         let number = (self.object.number, start.get() as u16);
         let head = ShortHead::new(number, immediate, signalled, header, payload.len());
-        let block = self.memory.entry(start.get());
+        let (block, mut blocks) = (self.memory.entry(start.get()), 1);
+        let (first, rest) = payload.split_at(payload.len().min(ShortHead::MAX_PAYLOAD));
         block.write(0, head.as_bytes());
-        block.write(size_of::<ShortHead>(), payload);
-        self.send.head = start.plus(1);
-        if let Some(note) = note {
-            self.send.posted.push_back(Posted { start, blocks: 1, note });
+        block.write(size_of::<ShortHead>(), first);
+        for bytes in rest.chunks(wqe::BLOCK) {
+            self.memory.entry(start.get() + blocks).write(0, bytes);
+            blocks += 1;
+        }
+        self.send.head = start.plus(blocks);
+        if note.is_some() || blocks > 1 {
+            self.send.further_blocks += blocks - 1;
+            self.send.posted.push_back(Posted { start, blocks, note: note.unwrap_or_default() });
         }
         self.announce(head.heading());
     }

@@ -1,4 +1,4 @@
-//! The commonest work, in straight lines: a SEND of one block leaves, and one of one packet lands.
+//! The commonest work, in straight lines: a SEND of inline bytes leaves, and one of one packet lands.
 //!
 //! Each makes every check of the general way. If one fails it changes nothing and says so, and
 //! the general way then gives the error.
@@ -6,31 +6,46 @@
 use tagwire_ring::codes::header_op;
 use tagwire_ring::cqe::{Outcome, Payload, Route};
 use tagwire_ring::tag_header::TagHeader;
-use tagwire_ring::wqe::{Service, ShortSend};
+use tagwire_ring::wqe::{BLOCK, Service, ShortSend};
 
 use super::requester::dispatch;
 use super::{Note, Qp, Transport};
 use crate::wire::{Header, Kind, Packet, Port};
 
+const SMALLEST_MTU: usize = 256;
+
 impl Transport {
-    /// Sends the next request, if it is a [`ShortSend`] that nothing stands in the way of.
+    /// Sends the next request, if it is a [`ShortSend`] of up to `BLOCKS` that nothing stands in
+    /// the way of.
     #[inline(always)]
-    pub(crate) fn send_short(&mut self, qp: &mut Qp, port: &mut Port<Note>) -> Option<()> {
+    pub(crate) fn send_short<const BLOCKS: usize>(
+        &mut self,
+        qp: &mut Qp,
+        port: &mut Port<Note>,
+    ) -> Option<()> {
         let link = port.outgoing.get_mut(qp.link?)?;
         if !(qp.may_send() && qp.service == Service::Connected && qp.send.sent == 0) {
             return None;
         }
-        let block = qp.send.next_block_of_host(&self.host.memory)?;
-        let ShortSend { heading, signalled, immediate, len } = ShortSend::parse(&block.load(0))?;
+        const { assert!(BLOCKS * BLOCK <= SMALLEST_MTU, "it is one packet") };
+        let first = qp.send.next_blocks_of_host(&self.host.memory, 1)?;
+        let ShortSend { heading, signalled, immediate, len } =
+            ShortSend::parse(&first.load(0), BLOCKS * BLOCK - ShortSend::DATA)?;
+        let blocks = (ShortSend::DATA + len).div_ceil(BLOCK) as u32;
+        let request = if BLOCKS == 1 {
+            first
+        } else {
+            qp.send.next_blocks_of_host(&self.host.memory, blocks)?
+        };
         let is_next =
             (heading.qpn(), u32::from(heading.counter())) == (qp.number, qp.send.next.get());
         if !is_next || len as u64 > qp.settings.max_message {
             return None;
         }
         let room = link.reserve(len, None)?;
-        link.payload(room).copy_words_from(block.part(ShortSend::DATA, len));
+        link.payload(room).copy_words_from(request.part(ShortSend::DATA, len));
         let header = Header { immediate, ..qp.header(Kind::Send, qp.send.psn) };
-        dispatch(qp, link, room, &header, (heading, 1), signalled);
+        dispatch(qp, link, room, &header, (heading, blocks), signalled);
         Some(())
     }
 

@@ -127,11 +127,20 @@ impl SendQueue {
         self.announced = self.announced.plus(1);
     }
 
-    /// The block that is to be sent next, if it is in a host's ring.
+    /// The next `count` blocks to be sent, if they are announced and lie in a row in a host's ring.
     #[inline(always)]
-    pub(crate) fn next_block_of_host<'a>(&self, memory: &'a Memory) -> Option<Span<'a>> {
+    pub(crate) fn next_blocks_of_host<'a>(
+        &self,
+        memory: &'a Memory,
+        count: u32,
+    ) -> Option<Span<'a>> {
         let Source::Host { ring, start, blocks } = &self.source else { return None };
-        ring.known_entry(memory, start + self.next.index(*blocks) * BLOCK, BLOCK)
+        let (index, len) = (self.next.index(*blocks), count as usize);
+        let fits = match count {
+            1 => self.has_unsent(),
+            _ => count <= self.announced.since(self.next) && index + len <= *blocks as usize,
+        };
+        ring.known_entry(memory, start + index * BLOCK, len * BLOCK).filter(|_| fits)
     }
 
     /// Reads one block. It is read anew for each packet, as late as a card may.

@@ -23,6 +23,8 @@ const HEADER: usize = size_of::<RawHeader>();
 /// Larger payloads pass through the bulk area, eight at a time.
 pub(crate) const MAX_PAYLOAD: usize = 32 << 10;
 const BULK: usize = 8 * MAX_PAYLOAD;
+/// After a payload of up to this, the room for the next is fetched.
+const FETCHED_BULK: usize = 4200;
 
 // Each word has a pair of cache lines to itself.
 const CONSUMED_AT: usize = 0;
@@ -201,10 +203,24 @@ impl<N: Copy> Producer<N> {
         if std::mem::replace(&mut self.streaming, true) {
             self.channel.fetch_ahead(self.produced, true);
         }
-        self.bulk_head = room.bulk_end;
+        if room.offset >= BULK_AT {
+            self.bulk_head = room.bulk_end;
+            self.fetch_bulk(room.len);
+        }
         self.urgent += usize::from(urgent);
         self.in_flight.push_back(InFlight { note, urgent, bulk_end: room.bulk_end });
         self.channel.wake(CONSUMER_ASLEEP_AT);
+    }
+
+    /// Starts to take from the consumer the lines that another payload of `len` bytes would fill.
+    #[inline(never)]
+    fn fetch_bulk(&self, len: usize) {
+        if len <= FETCHED_BULK && self.bulk_head + len as u64 <= self.bulk_tail + BULK as u64 {
+            let start = self.bulk_head as usize;
+            for line in (start..start + len).step_by(LINE) {
+                self.channel.span().prefetch(BULK_AT + line % BULK, true);
+            }
+        }
     }
 
     /// Makes the last packet urgent after all.

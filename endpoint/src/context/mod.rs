@@ -14,10 +14,10 @@ use tagwire_hal::Signal;
 pub use self::claim::Claim;
 pub use self::future::Operation;
 use crate::domain::Domain;
-use crate::engine::{Callback, Engine, Ticket, Transfer};
+use crate::engine::{Callback, EAGER_MAX, Engine, ONE_BLOCK, Ticket, Transfer};
 use crate::{
-    Buffer, Envelope, Error, Header, Key, Kind, Limits, Peer, Region, Rejected, Request, Rights,
-    Selector,
+    Buffer, Envelope, Error, Header, Key, Kind, Limits, MAX_INJECT, Peer, Region, Rejected,
+    Request, Rights, Selector,
 };
 
 /// Where operations are posted, and where their completions come. Any thread may make any call.
@@ -95,7 +95,7 @@ impl Context {
         let ticket = self.ticket(token);
         match self.domain.express(
             #[inline(always)]
-            |engine| engine.send_express(peer, header, &mut buffer, ticket),
+            |engine| engine.send_express::<ONE_BLOCK>(peer, header, &mut buffer, ticket),
         ) {
             Some(()) => Ok(()),
             None => self.send_any(peer, header, ManuallyDrop::into_inner(buffer), token),
@@ -111,11 +111,30 @@ impl Context {
         token: u64,
     ) -> Result<(), Rejected> {
         let (mut buffer, ticket) = (buffer, self.ticket(token));
+        self.domain
+            .express_for_all(
+                #[inline(always)]
+                |engine| engine.send_express::<EAGER_MAX>(peer, header, &mut buffer, ticket),
+            )
+            .map_or_else(|| self.send_general(peer, header, buffer, ticket), Ok)
+    }
+
+    #[inline(never)]
+    fn send_general(
+        &self,
+        peer: Peer,
+        header: Header,
+        buffer: Buffer,
+        ticket: Ticket,
+    ) -> Result<(), Rejected> {
         self.domain.sparing_lane(|engine| {
-            match engine.send_express(peer, header, &mut buffer, ticket) {
-                Some(()) => Ok(()),
-                None => engine.send(peer, header, buffer, ticket),
+            let is_long = buffer.size() > EAGER_MAX;
+            engine.send(peer, header, buffer, ticket)?;
+            // A run of these can outlast the helper's patience, and it would then take the core.
+            if is_long && !self.in_task && engine.tasks_due() == 0 {
+                engine.poll(self.domain.count_poll());
             }
+            Ok(())
         })
     }
 
@@ -127,7 +146,7 @@ impl Context {
         let header = header.into();
         match self.domain.express(
             #[inline(always)]
-            |engine| engine.inject_express(peer, header, bytes),
+            |engine| engine.inject_express::<ONE_BLOCK>(peer, header, bytes),
         ) {
             Some(()) => Ok(()),
             None => self.inject_any(peer, &{ header }, bytes),
@@ -136,10 +155,14 @@ impl Context {
 
     #[inline(never)]
     fn inject_any(&self, peer: Peer, header: &Header, bytes: &[u8]) -> Result<(), Error> {
-        self.domain.sparing_lane(|engine| match engine.inject_express(peer, *header, bytes) {
-            Some(()) => Ok(()),
-            None => engine.inject(peer, *header, bytes),
-        })
+        let express = self.domain.express_for_all(
+            #[inline(always)]
+            |engine| engine.inject_express::<MAX_INJECT>(peer, *header, bytes),
+        );
+        express.map_or_else(
+            || self.domain.sparing_lane(|engine| engine.inject(peer, *header, bytes)),
+            Ok,
+        )
     }
 
     /// Posts `buffer` for the first message that fits `selector`. Its completion carries `token`.

@@ -136,15 +136,18 @@ impl Engine {
         let mut left = pair.ended_by(counter).ok().filter(|_| pair.number() == qpn)?;
         loop {
             let connection = &mut self.connections[index];
-            let Some(meaning) = connection.outbox.oldest_meaning() else {
-                left -= connection.outbox.retire_short_injects(&mut self.pools, left).max(1);
-                if left == 0 {
-                    self.pass_sent(index);
-                    return Some(true);
+            let id = match connection.outbox.oldest_meaning() {
+                Some(Meaning::Sent(id)) => id,
+                None | Some(Meaning::Injected | Meaning::Nothing) => {
+                    left -= connection.outbox.retire_unawaited(&mut self.pools, left);
+                    if left == 0 {
+                        self.pass_sent(index);
+                        return Some(true);
+                    }
+                    continue;
                 }
-                continue;
+                Some(_) => return None,
             };
-            let Meaning::Sent(id) = meaning else { return None };
             let send = &self.sends[id as usize];
             if (send.ticket.queue, send.ticket.reader, send.kind)
                 != (queue, Reader::Queue, Kind::Send)

@@ -3,24 +3,27 @@
 //! Each checks first. If anything is unusual it changes nothing and says so, and
 //! its caller takes the general way, which would have given the same result.
 
-use slab::Slab;
 use tagwire_hal::{Device, Idle, Span};
 use tagwire_matching::{Arrival, Label};
 use tagwire_ring::codes::header_op;
 use tagwire_ring::cqe::{Payload, Route};
 use tagwire_ring::tag_header::TagHeader;
-use tagwire_ring::wqe::ShortHead;
+use tagwire_ring::wqe::{Operation, ShortHead};
+use zerocopy::IntoBytes;
 
 use super::connection::{Connection, Phase};
 use super::credit::cost;
 use super::lane::LANE_SLOTS;
-use super::links::Links;
-use super::outbox::Pools;
+use super::outbox::Meaning;
 use super::protocol::{EAGER_MAX, HEADER, WITH_DATA, eager};
 use super::queues::Ticket;
+use super::transmit::body;
 use super::waiting::Waiting;
 use super::{Engine, Options};
-use crate::{Buffer, Completion, Envelope, Header, Kind, Peer, Request, Selector};
+use crate::{Buffer, Completion, Envelope, Header, Kind, MAX_INJECT, Peer, Request, Selector};
+
+/// The longest payload whose work request is one block.
+pub(crate) const ONE_BLOCK: usize = ShortHead::MAX_PAYLOAD;
 
 /// What the last general call has found to be safe, for the express calls that follow it.
 pub(super) struct Express {
@@ -121,33 +124,29 @@ impl Engine {
         Some(())
     }
 
-    /// The connection to `peer`, if a message of `len` bytes can leave on it now, in one block.
+    /// The connection that an eager message can leave on now, given credit.
     #[inline(always)]
-    fn clear_for_short<'a>(
-        connections: &'a mut Slab<Connection>,
-        (links, pools, options): (&Links, &Pools, &Options),
-        (peer, header, len): (Peer, Header, usize),
-    ) -> Option<&'a mut Connection> {
-        let connection = connections.get_mut(links.shortcut(peer)?)?;
-        let clear = len <= ShortHead::MAX_PAYLOAD
-            && !header.synchronous
-            && header.tag <= options.max_tag
+    fn clear_to_send(&self, peer: Peer, header: Header) -> Option<usize> {
+        let index = self.links.shortcut(peer)?;
+        let connection = self.connections.get(index)?;
+        let clear = !header.synchronous
+            && header.tag <= self.options.max_tag
             && connection.phase == Phase::Ready
             && connection.backlog.is_empty()
-            && connection.outbox.has_ample_room(pools);
-        clear.then_some(connection)
+            && connection.outbox.has_ample_room(&self.pools);
+        clear.then_some(index)
     }
 
+    /// Injects up to `MOST` bytes. The code for [`ONE_BLOCK`] is much the shortest.
     #[inline(always)]
-    pub(crate) fn inject_express(
+    pub(crate) fn inject_express<const MOST: usize>(
         &mut self,
         peer: Peer,
         header: Header,
         bytes: &[u8],
     ) -> Option<()> {
-        let (own, message) =
-            ((&self.links, &self.pools, &self.options), (peer, header, bytes.len()));
-        let connection = Self::clear_for_short(&mut self.connections, own, message)?;
+        let index = self.clear_to_send(peer, header).filter(|_| bytes.len() <= MOST)?;
+        let connection = &mut self.connections[index];
         connection.purse.pay(bytes.len())?;
         self.stats.sent_eager += 1;
         let head = eager(header, connection.our_number);
@@ -155,22 +154,23 @@ impl Engine {
         Some(())
     }
 
-    /// If it succeeds, it leaves `buffer` empty.
+    /// Sends up to `MOST` bytes, at most [`EAGER_MAX`]. If it succeeds, it leaves `buffer` empty.
     #[inline(always)]
-    pub(crate) fn send_express(
+    pub(crate) fn send_express<const MOST: usize>(
         &mut self,
         peer: Peer,
         header: Header,
         buffer: &mut Buffer,
         ticket: Ticket,
     ) -> Option<()> {
-        let (own, message) =
-            ((&self.links, &self.pools, &self.options), (peer, header, buffer.len()));
-        let connection = Self::clear_for_short(&mut self.connections, own, message)?;
-        if connection.sends_unread == self.options.send_limit || buffer.is_vectored() {
+        let len = Some(buffer.len()).filter(|&len| len <= MOST && !buffer.is_vectored())?;
+        let index = self.clear_to_send(peer, header)?;
+        let connection = &mut self.connections[index];
+        let needs_chunk = len > MAX_INJECT && !connection.outbox.has_chunk(&self.pools);
+        if connection.sends_unread == self.options.send_limit || needs_chunk {
             return None;
         }
-        connection.purse.pay(buffer.len())?;
+        connection.purse.pay(len)?;
         connection.sends_unread += 1;
         connection.awaited += 1;
         self.queues[ticket.queue as usize].others += 1;
@@ -178,8 +178,20 @@ impl Engine {
         self.stats.sent_eager += 1;
         let (id, send) = self.sends.occupy();
         send.begin(Kind::Send, peer, header, buffer, ticket);
-        let head = eager(header, connection.our_number);
-        connection.outbox.send_short(&mut self.pools, head, &send.loan.buffer, Some(id));
+        let (outbox, head) = (&mut connection.outbox, eager(header, connection.our_number));
+        if len <= MAX_INJECT {
+            outbox.send_short(&mut self.pools, head, &send.loan.buffer[..len], Some(id));
+        } else {
+            let body = body::<TagHeader>(&self.nic, &send.loan, 0..len, &mut self.scratch);
+            outbox.post(
+                &mut self.pools,
+                Operation::Send(head.0),
+                head.1.as_bytes(),
+                body,
+                Meaning::Sent(id),
+            );
+            outbox.pair.ring();
+        }
         Some(())
     }
 

@@ -134,7 +134,7 @@ impl Outbox {
         self.pair.has_room() && pools.places > SHARED_PLACES / 2
     }
 
-    /// Starts an eager message of one block, for a `send` or an inject. There must be ample room.
+    /// Starts an eager message that lies in its request, for a `send` or an inject. There must be ample room.
     #[inline(always)]
     pub(super) fn send_short(
         &mut self,
@@ -175,8 +175,12 @@ impl Outbox {
     /// Whether `body` can be posted, given room. If not, a completion is on its way.
     #[inline]
     pub(super) fn can_carry(&self, pools: &Pools, body: Body<'_>) -> bool {
-        !matches!(body, Body::Copied(_) | Body::Landing(_))
-            || self.own_chunk_is_free
+        !matches!(body, Body::Copied(_) | Body::Landing(_)) || self.has_chunk(pools)
+    }
+
+    #[inline(always)]
+    pub(super) fn has_chunk(&self, pools: &Pools) -> bool {
+        self.own_chunk_is_free
             || (self.shared_chunks < CHUNKS_PER_PEER && !pools.free_chunks.is_empty())
     }
 
@@ -258,10 +262,15 @@ impl Outbox {
         self.pair.oldest().map(|note| note.meaning)
     }
 
-    /// Retires up to `most` of the oldest requests while they are short injects. Says how many.
+    /// Retires the oldest request, which nothing waits for. If that is a short inject, so do
+    /// those that follow it, up to `most` in all. Says how many.
     #[inline(always)]
-    pub(super) fn retire_short_injects(&mut self, pools: &mut Pools, most: usize) -> usize {
+    pub(super) fn retire_unawaited(&mut self, pools: &mut Pools, most: usize) -> usize {
         let count = self.pair.retire_unnoted(most);
+        if count == 0 {
+            self.retire(pools);
+            return 1;
+        }
         let reserved = count.min(self.reserved_places);
         self.reserved_places -= reserved;
         pools.places += count - reserved;

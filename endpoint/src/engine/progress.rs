@@ -262,7 +262,7 @@ impl Engine {
         while count > 0 {
             let outbox = &mut self.connections[index].outbox;
             if outbox.pair.oldest().is_none() {
-                count -= outbox.retire_short_injects(&mut self.pools, count).max(1);
+                count -= outbox.retire_unawaited(&mut self.pools, count);
                 continue;
             }
             count -= 1;

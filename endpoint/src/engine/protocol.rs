@@ -25,7 +25,7 @@ use crate::{Address, Header, MAX_TAG};
 /// The length of what begins every message.
 pub(super) const HEADER: usize = size_of::<TagHeader>();
 /// The longest eager payload, and the longest piece of an announced message.
-pub(super) const EAGER_MAX: usize = 8192;
+pub(crate) const EAGER_MAX: usize = 8192;
 /// Room for that and any header. An odd number of cache lines spreads buffers over the cache's sets.
 pub(super) const BUFFER_LEN: usize = EAGER_MAX + 64;
 /// An announcement with this immediate has its length as its payload.

@@ -124,33 +124,23 @@ impl Engine {
             ));
         }
         let index = self.connection_for_sending(peer, header.tag)?;
-        if !self.inject_at_once(index, header, bytes) {
-            return self.inject_later(index, header, bytes);
-        }
-        Ok(())
+        self.inject_at_once(index, header, bytes)
+            .map_or_else(|| self.inject_later(index, header, bytes), Ok)
     }
 
-    #[inline(always)]
-    fn inject_at_once(&mut self, index: usize, header: Header, bytes: &[u8]) -> bool {
+    /// Unlike an express inject, this makes do with scarce room.
+    fn inject_at_once(&mut self, index: usize, header: Header, bytes: &[u8]) -> Option<()> {
         let connection = &mut self.connections[index];
         let clear = connection.phase == Phase::Ready
             && connection.backlog.is_empty()
-            && connection.purse.covers(bytes.len())
             && connection.outbox.has_room(&self.pools);
-        if clear {
-            let (immediate, header) = eager(header, connection.our_number);
-            connection.outbox.post(
-                &mut self.pools,
-                Operation::Send(immediate),
-                header.as_bytes(),
-                Body::Inline(bytes),
-                Meaning::Injected,
-            );
-            connection.outbox.pair.ring();
-            connection.purse.spend(bytes.len());
-            self.stats.sent_eager += 1;
-        }
-        clear
+        clear.then(|| connection.purse.pay(bytes.len()))??;
+        let (immediate, header) = eager(header, connection.our_number);
+        let (send, body) = (Operation::Send(immediate), Body::Inline(bytes));
+        connection.outbox.post(&mut self.pools, send, header.as_bytes(), body, Meaning::Injected);
+        connection.outbox.pair.ring();
+        self.stats.sent_eager += 1;
+        Some(())
     }
 
     #[cold]
@@ -159,7 +149,7 @@ impl Engine {
         let peer = self.connections[index].peer;
         self.catch_up();
         let index = self.connection_for_sending(peer, header.tag)?;
-        if self.inject_at_once(index, header, bytes) {
+        if self.inject_at_once(index, header, bytes).is_some() {
             return Ok(());
         }
         let kept = &mut self.connections[index].injects_kept;

@@ -163,7 +163,7 @@ impl<'a> Iterator for Pieces<'a> {
     }
 }
 
-/// The most common work request: a SEND of one block, whose data is one inline piece.
+/// The most common work request: a SEND whose data is one inline piece.
 #[derive(Clone, Copy, Debug)]
 pub struct ShortSend {
     /// Its number, queue pair and size.
@@ -172,7 +172,7 @@ pub struct ShortSend {
     pub signalled: bool,
     /// Its immediate.
     pub immediate: Option<u32>,
-    /// How many bytes of data lie at [`ShortSend::DATA`] in the block.
+    /// How many bytes of data lie at [`ShortSend::DATA`] in the request.
     pub len: usize,
 }
 
@@ -180,13 +180,14 @@ impl ShortSend {
     /// Where the data begins.
     pub const DATA: usize = SEGMENT + size_of::<U32>();
 
-    /// Reads a copy of a block's start from a connected queue pair, as [`Wqe::parse`] would, if it is one.
+    /// Reads a copy of a block's start from a connected queue pair, as [`Wqe::parse`] would, if it is one of
+    /// at `most` so many bytes.
     #[inline(always)]
-    pub fn parse(start: &[u8; 24]) -> Option<Self> {
+    pub fn parse(start: &[u8; 24], most: usize) -> Option<Self> {
         let (ControlSegment { heading, flags, immediate, .. }, rest) = split(start, "").ok()?;
         let len = (split::<U32>(rest, "").ok()?.0.get() ^ segment::INLINE_SEG) as usize;
         let immediate = (heading.opcode() == work::SEND_IMM).then(|| immediate.get());
-        let is_one = len <= BLOCK - Self::DATA
+        let is_one = len <= most
             && matches!(heading.opcode(), work::SEND | work::SEND_IMM)
             && flags & (control::FENCE | control::SOLICITED) == 0
             && usize::from(heading.segments()) == (Self::DATA + len).div_ceil(SEGMENT);
@@ -208,11 +209,10 @@ pub struct ShortHead {
 }
 
 impl ShortHead {
-    /// The room that is left in the block.
+    /// The room that is left in the first block.
     pub const MAX_PAYLOAD: usize = BLOCK - size_of::<Self>();
 
-    /// What a [`Writer`] would make of `header` and `len` bytes, at most [`Self::MAX_PAYLOAD`].
-    /// The `qpn` has 24 bits.
+    /// What a [`Writer`] would make of `header` and `len` bytes. The `qpn` has 24 bits.
     #[inline(always)]
     pub fn new(
         (qpn, counter): (u32, u16),

@@ -18,6 +18,11 @@ const AHEAD: usize = 2048;
 #[cfg(target_arch = "x86_64")]
 const STREAMED: usize = 16 << 10;
 
+/// A word at any address. A volatile access to it is neither split nor joined to its neighbours.
+#[derive(Clone, Copy)]
+#[repr(C, packed)]
+pub(crate) struct Unaligned(pub(crate) u64);
+
 /// Starts to fetch a cache line, to be read or to be `written`. Any address will do.
 #[inline(always)]
 pub(crate) fn prefetch(line: *const u8, written: bool) {
@@ -58,16 +63,12 @@ pub(crate) unsafe fn copy(from: *const u8, to: *mut u8, len: usize) {
 /// As for [`copy`].
 #[inline(always)]
 pub(crate) unsafe fn copy_words(from: *const u8, to: *mut u8, len: usize) {
-    #[derive(Clone, Copy)]
-    #[repr(C, packed)]
-    struct Unaligned(u64);
     // SAFETY: each piece lies within the `len` bytes, and needs no alignment.
     unsafe {
         if !(2 * WORD..=4 * WORD).contains(&len) {
             return copy(from, to, len);
         }
         for offset in [0, WORD, len - 2 * WORD, len - WORD] {
-            // Volatile, so that neighbours are not joined.
             to.add(offset)
                 .cast::<Unaligned>()
                 .write(from.add(offset).cast::<Unaligned>().read_volatile());

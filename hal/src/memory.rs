@@ -14,7 +14,7 @@ use std::sync::atomic::{AtomicU32, AtomicU64, Ordering};
 use rustix::mm::{self, MapFlags, ProtFlags};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
-use crate::copy::{copy, copy_away, copy_words, prefetch};
+use crate::copy::{Unaligned, copy, copy_away, copy_words, prefetch};
 use crate::{Access, hand_over};
 
 const WORD: usize = size_of::<u64>();
@@ -165,6 +165,14 @@ impl Span<'_> {
         let target = self.part(offset, bytes.len());
         // SAFETY: the target is writable by `from_raw`'s contract.
         unsafe { copy(bytes.as_ptr(), target.start.as_ptr(), bytes.len()) }
+    }
+
+    /// Copies in payload with one store, which a load of the same bytes then need not wait for.
+    #[inline(always)]
+    pub fn write_word(self, offset: usize, word: [u8; WORD]) {
+        let target = self.part(offset, WORD).start.cast::<Unaligned>();
+        // SAFETY: the target is writable, and needs no alignment.
+        unsafe { target.write_volatile(Unaligned(u64::from_ne_bytes(word))) }
     }
 
     /// Copies in the whole of `source`.

@@ -245,8 +245,7 @@ impl<M> Matcher<M> {
     ) -> Arrival<T> {
         // Rule 2 holds because the next operation, if any, is this message's removal.
         self.handled = self.handled.wrapping_add(counted.into());
-        let all_in_software = self.in_nic.is_empty() && self.candidates.len() == 0;
-        let next = if all_in_software { self.in_software.take_next(label) } else { None };
+        let next = if self.offloads_nothing() { self.in_software.take_next(label) } else { None };
         if let Some(receive) = next.or_else(|| self.take_receive(label, nic)) {
             return Arrival::Matched(receive, message);
         }
@@ -268,6 +267,12 @@ impl<M> Matcher<M> {
     #[inline(never)]
     fn queue<T>(&mut self, label: Label, message: T, keep: impl FnOnce(T) -> M) {
         self.unexpected.push(label, keep(message));
+    }
+
+    /// Whether no receive is in the NIC, or waits to go there.
+    #[inline(always)]
+    pub fn offloads_nothing(&self) -> bool {
+        self.in_nic.is_empty() && self.candidates.len() == 0
     }
 
     /// Whether a posted receive fits.

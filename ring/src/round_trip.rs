@@ -1,5 +1,6 @@
 //! The property that the fuzz target and the tests hold the parsers to.
 
+use zerocopy::big_endian::U32;
 use zerocopy::{FromBytes, IntoBytes};
 
 use crate::command::{Entry, MailboxLink, Refusal};
@@ -74,8 +75,9 @@ fn work_request(bytes: &[u8], service: Service) -> Option<()> {
 
 fn short_send(bytes: &[u8]) -> Option<()> {
     let most = (bytes.len() - bytes.len() % BLOCK).checked_sub(ShortSend::DATA)?;
+    let (first, rest) = FromBytes::read_from_prefix(bytes).ok()?;
     let ShortSend { heading, signalled, immediate, len } =
-        ShortSend::parse(bytes.first_chunk()?, most)?;
+        ShortSend::parse(first, U32::read_from_prefix(rest).ok()?.0.get(), most)?;
     let data = &bytes[ShortSend::DATA..][..len];
     let wqe = Wqe::parse(bytes, Service::Connected).expect("a short send is a work request");
     assert_eq!(

@@ -26,7 +26,10 @@ fn short_send() -> Vec<u8> {
     let mut bytes = work_request(Operation::Send(None), &[5; 24]);
     // One segment fewer leaves out the pointer.
     bytes[7] -= 1;
-    assert!(ShortSend::parse(bytes.first_chunk().unwrap(), 24).is_some());
+    let (first, rest) = zerocopy::FromBytes::read_from_prefix(&bytes).unwrap();
+    assert!(
+        ShortSend::parse(first, u32::from_be_bytes(*rest.first_chunk().unwrap()), 24).is_some()
+    );
     bytes
 }
 

@@ -16,9 +16,16 @@ use crate::workloads::{FLAG, MESSAGES, WARM_UP};
 const DOORBELL: &str = "EmulatedDevice as tagwire_hal::Device>::write64";
 const IDLE: &str = "EmulatedDevice as tagwire_hal::Device>::idle";
 
+/// The ways into the library, from Rust and from C.
+const CALLS: [&str; 3] =
+    ["::workloads::calls::", "tagwire_fi::port::messages::t", "tagwire_fi::queue::read"];
+
 /// What a program did inside its function `counted`.
 struct Count {
+    /// All but the emulator's.
     instructions: f64,
+    /// Those of them that are the calling loop's own.
+    in_loop: f64,
     doorbells: f64,
     /// What it printed.
     text: String,
@@ -34,13 +41,16 @@ fn count(folder: &Path, program: &Path, arguments: &str) -> Result<Count> {
 
     let profile = std::fs::read_to_string(profile)?;
     let (mut count, mut lines) =
-        (Count { instructions: 0.0, doorbells: 0.0, text }, profile.lines());
+        (Count { instructions: 0.0, in_loop: 0.0, doorbells: 0.0, text }, profile.lines());
     let number = |line: Option<&str>, position| -> Result<f64> {
         Ok(line.and_then(|line| line.split([' ', '=']).nth(position)).unwrap_or("0").parse()?)
     };
     while let Some(line) = lines.next() {
         if line.starts_with("summary:") {
             count.instructions += number(Some(line), 1)?;
+            count.in_loop += number(Some(line), 1)?;
+        } else if line.starts_with("cfn=") && CALLS.iter().any(|call| line.contains(call)) {
+            count.in_loop -= number(lines.nth(1), 1)?;
         } else if line.starts_with("cfn=") && (line.ends_with(DOORBELL) || line.ends_with(IDLE)) {
             let calls = number(lines.next(), 1)?;
             count.doorbells += if line.ends_with(DOORBELL) { calls } else { 0.0 };
@@ -67,18 +77,19 @@ pub fn host_cost(folder: &Path, report: &mut Report) -> Result<()> {
                 (format!("{what}, {window} in flight"), format!("{part} {window}"));
             let target = |extra| most.map_or(Target::None, |most| AtMost(most + extra));
             let own = count_own(folder, &arguments)?;
-            report.value(
-                &format!("{name}: instructions"),
-                per_message(own.instructions),
-                target(0.0),
-            );
             let program = folder.join("provider_cost");
             let provided = count(folder, &program, &format!("{arguments} {MESSAGES}"))?;
-            report.value(
-                "  through the provider",
-                per_message(provided.instructions),
-                target(100.0),
-            );
+            for (name, count, extra) in [
+                (&*format!("{name}: instructions"), &own, 0.0),
+                ("  through the provider", &provided, 100.0),
+            ] {
+                report.value(name, per_message(count.instructions - count.in_loop), target(extra));
+                report.value(
+                    "    with the calling loop",
+                    per_message(count.instructions),
+                    Target::None,
+                );
+            }
             // Callgrind counts calls even while it counts no instructions.
             let doorbells = own.doorbells / (WARM_UP + MESSAGES) as f64;
             report.value("  doorbells", [doorbells], Target::None);

@@ -1,5 +1,6 @@
 //! What this program does when it has started itself to be measured.
 
+use std::hint::black_box;
 use std::time::Duration;
 
 use anyhow::{Result, bail};
@@ -20,7 +21,7 @@ pub const WARM_UP: usize = 16_384;
 fn counted(work: &mut dyn FnMut()) {
     work();
     // Or the call would become a jump.
-    std::hint::black_box(());
+    black_box(());
 }
 
 pub fn run(arguments: &[String]) -> Result<()> {
@@ -40,10 +41,34 @@ pub fn run(arguments: &[String]) -> Result<()> {
     Ok(())
 }
 
-#[inline(always)]
+/// A call's cost is all that runs in one of these. The compiler knows none of their arguments.
+mod calls {
+    use super::*;
+
+    #[inline(never)]
+    pub fn inject(endpoint: &Endpoint, to: Peer, tag: u64, bytes: &[u8]) {
+        endpoint.inject(to, tag, bytes).unwrap();
+    }
+
+    #[inline(never)]
+    pub fn send(endpoint: &Endpoint, to: Peer, tag: u64, buffer: Buffer, token: u64) {
+        endpoint.send(to, tag, buffer, token).unwrap();
+    }
+
+    #[inline(never)]
+    pub fn receive(endpoint: &Endpoint, from: Peer, tag: u64, buffer: Buffer, token: u64) {
+        endpoint.receive(Selector::tag(tag).from(from), buffer, token).unwrap();
+    }
+
+    #[inline(never)]
+    pub fn poll(endpoint: &Endpoint) -> Option<Completion> {
+        endpoint.poll()
+    }
+}
+
 fn next(endpoint: &Endpoint) -> Completion {
     loop {
-        if let Some(completion) = endpoint.poll() {
+        if let Some(completion) = calls::poll(endpoint) {
             return completion;
         }
     }
@@ -79,7 +104,7 @@ fn pass_messages(part: &str, window: usize) -> Result<u64> {
         };
         step("receive", &mut || {
             while let Some(buffer) = empty.pop() {
-                receiver.receive(Selector::tag(7).from(from), buffer, 0).unwrap();
+                calls::receive(&receiver, from, black_box(7), buffer, black_box(0));
             }
         });
         // A receiver polls in vain while it waits, which no message is charged for.
@@ -87,12 +112,12 @@ fn pass_messages(part: &str, window: usize) -> Result<u64> {
         if part == "send" {
             step("send", &mut || {
                 while let Some(buffer) = full.pop() {
-                    sender.send(to, 7, buffer, 0).unwrap();
+                    calls::send(&sender, to, black_box(7), buffer, black_box(0));
                 }
             });
         } else {
             step("inject", &mut || {
-                full.iter().for_each(|bytes| sender.inject(to, 7, bytes).unwrap());
+                full.iter().for_each(|bytes| calls::inject(&sender, to, black_box(7), bytes));
             });
         }
         step("receive", &mut || (0..window).for_each(|_| empty.push(next(&receiver).buffer)));

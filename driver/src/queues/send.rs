@@ -4,8 +4,7 @@ use tagwire_hal::{Device, Fifo, barrier};
 use tagwire_ring::codes::doorbell;
 use tagwire_ring::counter::WorkCounter;
 use tagwire_ring::tag_header::TagHeader;
-use tagwire_ring::wqe::{self, DataSegment, Heading, Request, ShortHead, Writer};
-use zerocopy::IntoBytes;
+use tagwire_ring::wqe::{self, DataSegment, Heading, Request, ShortHead, ShortSend, Writer};
 
 use super::QueuePair;
 use crate::Error;
@@ -127,8 +126,11 @@ impl<D: Device, T: Copy + Default> QueuePair<D, T> {
         let head = ShortHead::new(number, immediate, signalled, header, payload.len());
         let (block, mut blocks) = (self.memory.entry(start.get()), 1);
         let (first, rest) = payload.split_at(payload.len().min(ShortHead::MAX_PAYLOAD));
-        block.write(0, head.as_bytes());
-        block.write(size_of::<ShortHead>(), first);
+        block.store(0, &[head.heading.into_bits(), head.control]);
+        block.store_be32(wqe::SEGMENT, head.count);
+        block.write_word(ShortSend::DATA, head.header[0]);
+        block.write_word(ShortSend::DATA + 8, head.header[1]);
+        block.write(ShortHead::LEN, first);
         for bytes in rest.chunks(wqe::BLOCK) {
             self.memory.entry(start.get() + blocks).write(0, bytes);
             blocks += 1;
@@ -138,7 +140,7 @@ impl<D: Device, T: Copy + Default> QueuePair<D, T> {
             self.send.further_blocks += blocks - 1;
             self.send.posted.push_back(Posted { start, blocks, note: note.unwrap_or_default() });
         }
-        self.announce(head.heading());
+        self.announce(head.heading);
     }
 
     /// Tells the NIC of all requests posted since the last call, with one doorbell.

@@ -6,7 +6,7 @@
 use tagwire_ring::codes::header_op;
 use tagwire_ring::cqe::{Outcome, Payload, Route};
 use tagwire_ring::tag_header::TagHeader;
-use tagwire_ring::wqe::{BLOCK, Service, ShortSend};
+use tagwire_ring::wqe::{BLOCK, SEGMENT, Service, ShortSend};
 
 use super::requester::dispatch;
 use super::{Note, Qp, Transport};
@@ -29,8 +29,11 @@ impl Transport {
         }
         const { assert!(BLOCKS * BLOCK <= SMALLEST_MTU, "it is one packet") };
         let first = qp.send.next_blocks_of_host(&self.host.memory, 1)?;
-        let ShortSend { heading, signalled, immediate, len } =
-            ShortSend::parse(&first.load(0), BLOCKS * BLOCK - ShortSend::DATA)?;
+        let ShortSend { heading, signalled, immediate, len } = ShortSend::parse(
+            first.load(0),
+            first.load_be32(SEGMENT),
+            BLOCKS * BLOCK - ShortSend::DATA,
+        )?;
         let blocks = (ShortSend::DATA + len).div_ceil(BLOCK) as u32;
         let request = if BLOCKS == 1 {
             first

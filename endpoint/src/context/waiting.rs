@@ -25,35 +25,32 @@ impl Wake for Unpark {
     }
 }
 
-#[inline(always)]
-fn keep_one(found: &mut ManuallyDrop<Option<Completion>>) -> impl FnMut(Completion) -> bool {
-    #[inline(always)]
-    |completion| {
-        *found = ManuallyDrop::new(Some(completion));
-        false
-    }
-}
-
 impl Context {
     /// Makes progress, and gives the oldest unread completion. It does not block.
     #[inline(always)]
     pub fn poll(&self) -> Option<Completion> {
-        // Nothing is ever replaced, and with no destructor it needs no place in memory.
-        let mut found = ManuallyDrop::new(None);
-        match self.read_express(keep_one(&mut found)) {
-            true => ManuallyDrop::into_inner(found),
-            false => {
-                // If the call wrote the result in place, the express one would go through memory too.
-                let Completion { kind, token, result, buffer } = self.poll_any()?;
-                Some(Completion { kind, token, result, buffer })
-            }
+        match self.domain.poll_express(
+            #[inline(always)]
+            |engine| engine.next_express(self.queue),
+        ) {
+            Some(found) => found,
+            None => self.poll_any(),
         }
     }
 
     #[inline(never)]
     fn poll_any(&self) -> Option<Completion> {
+        // Nothing is ever replaced, so nothing need be dropped.
         let mut found = ManuallyDrop::new(None);
-        self.domain.read(!self.in_task, self.queue, keep_one(&mut found));
+        self.domain.read(
+            !self.in_task,
+            self.queue,
+            #[inline(always)]
+            |completion| {
+                found = ManuallyDrop::new(Some(completion));
+                false
+            },
+        );
         ManuallyDrop::into_inner(found)
     }
 
@@ -89,7 +86,12 @@ impl Context {
     #[doc(hidden)]
     #[inline(always)]
     pub fn poll_each_express(&self, each: impl FnMut(Completion) -> bool) -> bool {
-        self.read_express(self.excused(each))
+        let (queue, each) = (self.queue, self.excused(each));
+        let done = self.domain.poll_express(
+            #[inline(always)]
+            |engine| engine.read_express(queue, each),
+        );
+        done.is_some()
     }
 
     /// The second half of [`Context::poll_each`], which will also do by itself.
@@ -97,16 +99,6 @@ impl Context {
     #[inline(never)]
     pub fn poll_each_general(&self, each: impl FnMut(Completion) -> bool) {
         self.domain.read(!self.in_task, self.queue, self.excused(each));
-    }
-
-    #[inline(always)]
-    fn read_express(&self, each: impl FnMut(Completion) -> bool) -> bool {
-        let queue = self.queue;
-        let done = self.domain.poll_express(
-            #[inline(always)]
-            |engine| engine.read_express(queue, each),
-        );
-        done.is_some()
     }
 
     #[inline(always)]

@@ -73,7 +73,8 @@ impl Engine {
     /// Begins a general call, which may change anything.
     #[inline(always)]
     pub(crate) fn close_express(&mut self) {
-        (self.express, self.lane.is_alone) = (Express::CLOSED, false);
+        self.express = Express::CLOSED;
+        self.lane.forget_matcher();
     }
 
     /// Ends a general call of the context `id`, whose next calls may then be express.
@@ -95,13 +96,9 @@ impl Engine {
         }
     }
 
-    /// Polls, and gives completions to `each` while it says to go on. If this fails, it gave none.
+    /// Polls, and gives the oldest completion if there is one.
     #[inline(always)]
-    pub(crate) fn read_express(
-        &mut self,
-        queue: u32,
-        mut each: impl FnMut(Completion) -> bool,
-    ) -> Option<()> {
+    pub(crate) fn next_express(&mut self, queue: u32) -> Option<Option<Completion>> {
         if self.express.reader != queue {
             return None;
         }
@@ -111,15 +108,27 @@ impl Engine {
         }
         let Some(raw) = self.cq.glance() else {
             self.device_had_turn = false;
-            return Some(());
+            return Some(None);
         };
         self.device_had_turn = true;
-        let mut goes_on = each(self.take_from_lane(&raw)?);
+        self.take_from_lane(&raw).map(Some)
+    }
+
+    /// Polls, and gives completions to `each` while it says to go on. If this fails, it gave none.
+    #[inline(always)]
+    pub(crate) fn read_express(
+        &mut self,
+        queue: u32,
+        mut each: impl FnMut(Completion) -> bool,
+    ) -> Option<()> {
+        let Some(first) = self.next_express(queue)? else { return Some(()) };
+        let mut goes_on = each(first);
         while goes_on
             && !self.lane.is_empty()
             && let Some(raw) = self.cq.glance()
         {
-            goes_on = self.take_from_lane(&raw).is_some_and(&mut each);
+            let Some(completion) = self.take_from_lane(&raw) else { break };
+            goes_on = each(completion);
         }
         Some(())
     }

@@ -4,17 +4,21 @@
 //! next message is for the oldest, a poll copies it and hands it straight out. Whatever else
 //! needs to see receives first has the lane [merged](Engine::merge_lane) into the table.
 
-use tagwire_matching::{Label, Pattern};
+use tagwire_matching::{Label, Matcher, Pattern};
 use tagwire_ring::cqe::{RawCqe, Unmatched};
 
 use super::Engine;
 use super::express::PlainEager;
+use super::offload::Receives;
 use super::queues::Ticket;
 use super::receiving::Receive;
 use super::table::Table;
+use super::waiting::Waiting;
 use crate::{Buffer, Completion, Envelope, Kind, Peer, Request};
 
 pub(super) const LANE_SLOTS: usize = 128;
+
+const NO_LABEL: Label = Label { tag: 0, source: Peer::NOBODY.0 };
 
 struct Slot {
     pattern: Pattern,
@@ -38,6 +42,8 @@ pub(super) struct Lane {
     pub(super) queue: u32,
     /// Whether the matcher has no receives, all of which would be older.
     pub(super) is_alone: bool,
+    /// The last label that fitted none of them.
+    passed: Label,
 }
 
 impl Lane {
@@ -57,7 +63,14 @@ impl Lane {
             route: Unmatched::new(listed),
             queue: 0,
             is_alone: false,
+            passed: NO_LABEL,
         }
+    }
+
+    /// To be called before the matcher may gain a receive.
+    #[inline(always)]
+    pub(super) fn forget_matcher(&mut self) {
+        (self.is_alone, self.passed.source) = (false, NO_LABEL.source);
     }
 
     /// How many receives it has had, and how many of those have completed in it.
@@ -102,7 +115,7 @@ impl Engine {
         let (queue, end) = (self.lane.queue, self.lane.end);
         self.queues[queue as usize].receives += self.lane.len();
         self.lane.merged += self.lane.len() as u64;
-        self.lane.is_alone = false;
+        self.lane.forget_matcher();
         for serial in std::mem::replace(&mut self.lane.first, end)..end {
             let slot = &mut self.lane.slots[serial as usize % LANE_SLOTS];
             let id = std::mem::replace(&mut slot.id, self.receives.table.reserve());
@@ -135,13 +148,12 @@ impl Engine {
         let (len, counted) = (body.size(), self.lane.listed);
         let place =
             slot.buffer.as_deref_mut().filter(|_| slot.pattern.fits(label))?.get_mut(..len)?;
-        if !self.lane.is_alone {
-            std::hint::cold_path();
-            if !passes_older_receives(&mut self.matcher, &mut self.receives, label, counted) {
-                return None;
-            }
-        } else {
+        if self.lane.is_alone || self.lane.passed == label {
             self.matcher.pass(counted);
+        } else {
+            std::hint::cold_path();
+            let older = (&mut self.matcher, &mut self.receives);
+            self.lane.passed = pass_older_receives(older, label, counted)?;
         }
         connection.account.spend(cost);
         self.budget.refund(cost);
@@ -156,19 +168,19 @@ impl Engine {
     }
 }
 
-/// Says whether none of the matcher's receives fits `label`. If so, its message is dealt with.
+/// Deals with a message if none of the matcher's receives fits it. Gives its label if the next
+/// such message needs no more than to be counted.
 #[inline(never)]
-fn passes_older_receives(
-    matcher: &mut tagwire_matching::Matcher<super::waiting::Waiting>,
-    receives: &mut super::offload::Receives,
+fn pass_older_receives(
+    (matcher, receives): (&mut Matcher<Waiting>, &mut Receives),
     label: Label,
     counted: bool,
-) -> bool {
-    let passes = !matcher.has_receive_for(label);
-    if passes {
-        matcher.pass(counted);
-        matcher.settle(receives);
-        receives.ring();
+) -> Option<Label> {
+    if matcher.has_receive_for(label) {
+        return None;
     }
-    passes
+    matcher.pass(counted);
+    matcher.settle(receives);
+    receives.ring();
+    Some(if matcher.offloads_nothing() { label } else { NO_LABEL })
 }

@@ -12,8 +12,8 @@ use tagwire_hal::Device;
 use crate::backend::Nic;
 use crate::buffer::{Loan, Purpose, Registration};
 
-/// Below this, a stream of mappings is slower than copying even on the emulator.
-const SHORTEST: usize = 128 << 10;
+/// Below this, mapping is slower than copying even on the emulator.
+const SHORTEST: usize = 64 << 10;
 const BUDGET: usize = 256 << 20;
 /// What one side spends on a payload that goes through registered chunks.
 const COPIED_PER_MICROSECOND: usize = 4000;

@@ -180,12 +180,12 @@ impl ShortSend {
     /// Where the data begins.
     pub const DATA: usize = SEGMENT + size_of::<U32>();
 
-    /// Reads a copy of a block's start from a connected queue pair, as [`Wqe::parse`] would, if it is one of
-    /// at `most` so many bytes.
+    /// Reads a request of a connected queue pair as [`Wqe::parse`] would, if it is one of at
+    /// `most` so many bytes. It takes copies of the first segment, and of the word after that.
     #[inline(always)]
-    pub fn parse(start: &[u8; 24], most: usize) -> Option<Self> {
-        let (ControlSegment { heading, flags, immediate, .. }, rest) = split(start, "").ok()?;
-        let len = (split::<U32>(rest, "").ok()?.0.get() ^ segment::INLINE_SEG) as usize;
+    pub fn parse(first: ControlSegment, count: u32, most: usize) -> Option<Self> {
+        let ControlSegment { heading, flags, immediate, .. } = first;
+        let len = (count ^ segment::INLINE_SEG) as usize;
         let immediate = (heading.opcode() == work::SEND_IMM).then(|| immediate.get());
         let is_one = len <= most
             && matches!(heading.opcode(), work::SEND | work::SEND_IMM)
@@ -197,20 +197,23 @@ impl ShortSend {
 }
 
 /// What a host writes before the payload of a [`ShortSend`] that begins with a tag header.
-/// Its fields are whole words, so that each takes one store.
-#[derive(Clone, Copy, Debug, IntoBytes, Immutable)]
-#[repr(C)]
+#[derive(Clone, Copy, Debug)]
 pub struct ShortHead {
-    heading: U64,
-    flags: U32,
-    immediate: U32,
-    count: U32,
-    header: [U64; 2],
+    /// The first word of the control segment.
+    pub heading: Heading,
+    /// The second.
+    pub control: U64,
+    /// What begins the inline piece.
+    pub count: u32,
+    /// What lies at [`ShortSend::DATA`].
+    pub header: [[u8; 8]; 2],
 }
 
 impl ShortHead {
+    /// How many bytes it takes.
+    pub const LEN: usize = ShortSend::DATA + size_of::<TagHeader>();
     /// The room that is left in the first block.
-    pub const MAX_PAYLOAD: usize = BLOCK - size_of::<Self>();
+    pub const MAX_PAYLOAD: usize = BLOCK - Self::LEN;
 
     /// What a [`Writer`] would make of `header` and `len` bytes. The `qpn` has 24 bits.
     #[inline(always)]
@@ -222,21 +225,15 @@ impl ShortHead {
         len: usize,
     ) -> Self {
         let opcode = if immediate.is_some() { work::SEND_IMM } else { work::SEND };
-        let segments = (size_of::<Self>() + SEGMENT - 1 + len) as u32 / SEGMENT as u32;
+        let segments = (Self::LEN + SEGMENT - 1 + len) as u32 / SEGMENT as u32;
         let (high, low) = (u32::from(counter) << 8 | u32::from(opcode), (qpn << 8) + segments);
+        let flags = u64::from(flag(signalled, control::CQ_UPDATE));
         Self {
-            heading: (u64::from(high) << 32 | u64::from(low)).into(),
-            flags: u32::from(flag(signalled, control::CQ_UPDATE)).into(),
-            immediate: immediate.unwrap_or(0).into(),
-            count: ((size_of::<TagHeader>() + len) as u32 | segment::INLINE_SEG).into(),
+            heading: Heading::from_bits((u64::from(high) << 32 | u64::from(low)).into()),
+            control: (flags << 32 | u64::from(immediate.unwrap_or(0))).into(),
+            count: (size_of::<TagHeader>() + len) as u32 | segment::INLINE_SEG,
             header: zerocopy::transmute!(header),
         }
-    }
-
-    /// Its first eight bytes.
-    #[inline(always)]
-    pub fn heading(&self) -> Heading {
-        Heading::from_bits(self.heading)
     }
 }
 

@@ -12,7 +12,7 @@ use crate::faults::Faults;
 use crate::firmware::Firmware;
 use crate::table::Table;
 use crate::transport::{Note, Qp, Scratch, Sent, State, Transport, Turn};
-use crate::wire::{Garbled, Port, Subnet, Verdict};
+use crate::wire::{Consumer, Garbled, Port, Subnet, Verdict};
 
 /// Packets that one link or queue pair handles before the others, and the host, get a turn.
 const BATCH: usize = 32;
@@ -20,11 +20,13 @@ const BATCH: usize = 32;
 const PIPELINED: usize = 4096;
 const STREAM: usize = 3;
 
+type Qps = Table<Qp, 0x100>;
+
 pub(crate) struct Nic {
     pub(crate) config: Config,
     pub(crate) firmware: Firmware,
     pub(crate) transport: Transport,
-    pub(crate) qps: Table<Qp, 0x100>,
+    pub(crate) qps: Qps,
     pub(crate) port: Port<Note>,
     pub(crate) faults: Option<Box<Faults>>,
     scratch: Box<Scratch>,
@@ -196,57 +198,38 @@ impl Nic {
         if self.faults.is_some() {
             return self.receive_under_faults(link, budget);
         }
+        let Self { port, qps, transport, scratch, unanswered, .. } = self;
+        let consumer = &mut port.incoming[link];
         for taken in 1.. {
-            if self.receive_whole(link).is_none() && self.receive_any(link).is_err() {
-                return true;
+            let len = match take_whole(consumer, qps, transport) {
+                Some(len) => len,
+                None => match take_any(consumer, qps, transport, scratch) {
+                    Ok(len) => len,
+                    Err(Garbled) => return self.drop_garbled(link),
+                },
+            };
+            *unanswered += 1;
+            if len >= PIPELINED {
+                *unanswered = 0;
+                consumer.report();
             }
-            if taken == budget || !self.port.incoming[link].has_another() {
+            if taken == budget || !consumer.has_another() {
                 break;
             }
         }
-        self.port.incoming[link].report();
+        consumer.report();
         if !self.transport.limits.is_empty() {
             self.transport.check_limits();
         }
         true
     }
 
-    #[inline(never)]
-    fn receive_whole(&mut self, link: usize) -> Option<()> {
-        let packet = self.port.incoming[link].peek_whole_send()?;
-        self.transport.receive_whole(self.qps.get_mut(packet.header.to_qpn)?, &packet)?;
-        let len = packet.payload().size();
-        self.pass(link, Verdict::Accepted, len);
-        Some(())
-    }
-
-    /// If it fails, the link is gone.
-    #[inline(never)]
-    fn receive_any(&mut self, link: usize) -> Result<(), Garbled> {
-        let Ok(packet) = self.port.incoming[link].peek() else {
-            log::warn!("dropping a link whose sender wrote garbage");
-            self.port.drop_incoming(link);
-            self.fail_readers();
-            return Err(Garbled);
-        };
-        let Some(packet) = packet else { return Ok(()) };
-        let verdict = match self.qps.get_mut(packet.header.to_qpn) {
-            Some(qp) => self.transport.receive(qp, &packet, &mut self.scratch),
-            None => Verdict::Dropped,
-        };
-        self.pass(link, verdict, packet.payload().size());
-        Ok(())
-    }
-
-    #[inline(always)]
-    fn pass(&mut self, link: usize, verdict: Verdict, len: usize) {
-        let consumer = &mut self.port.incoming[link];
-        consumer.pass(verdict);
-        self.unanswered += 1;
-        if len >= PIPELINED {
-            self.unanswered = 0;
-            consumer.report();
-        }
+    #[cold]
+    fn drop_garbled(&mut self, link: usize) -> bool {
+        log::warn!("dropping a link whose sender wrote garbage");
+        self.port.drop_incoming(link);
+        self.fail_readers();
+        true
     }
 
     #[inline(never)]
@@ -392,4 +375,27 @@ impl Nic {
             }
         }
     }
+}
+
+/// Takes a link's next packet if it is of the commonest kind, and gives its length.
+#[inline(never)]
+fn take_whole(link: &mut Consumer, qps: &mut Qps, transport: &mut Transport) -> Option<usize> {
+    let packet = link.peek_whole_send()?;
+    transport.receive_whole(qps.get_mut(packet.header.to_qpn)?, &packet)?;
+    let len = packet.payload().size();
+    link.pass(Verdict::Accepted);
+    Some(len)
+}
+
+#[inline(never)]
+fn take_any(
+    link: &mut Consumer,
+    qps: &mut Qps,
+    transport: &mut Transport,
+    scratch: &mut Scratch,
+) -> Result<usize, Garbled> {
+    let Some(packet) = link.peek()? else { return Ok(0) };
+    let (qp, len) = (qps.get_mut(packet.header.to_qpn), packet.payload().size());
+    link.pass(qp.map_or(Verdict::Dropped, |qp| transport.receive(qp, &packet, scratch)));
+    Ok(len)
 }

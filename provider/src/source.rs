@@ -66,12 +66,10 @@ pub const fn bare(op_context: *mut std::ffi::c_void, flags: u64) -> Entry {
 /// An entry that also describes a message.
 #[inline(always)]
 pub fn with_message(entry: Entry, message: &Envelope) -> Entry {
-    Entry {
-        flags: entry.flags | if message.data.is_some() { FI_REMOTE_CQ_DATA } else { 0 },
-        len: message.len,
-        data: message.data.unwrap_or(0).into(),
-        tag: message.tag,
-        ..entry
+    let entry = Entry { len: message.len, tag: message.tag, ..entry };
+    match message.data {
+        Some(data) => Entry { flags: entry.flags | FI_REMOTE_CQ_DATA, data: data.into(), ..entry },
+        None => entry,
     }
 }
 

@@ -56,25 +56,29 @@ impl Transport {
     #[inline(always)]
     pub(crate) fn receive_whole(&mut self, qp: &mut Qp, packet: &Packet<'_>) -> Option<()> {
         let (header, len) = (&packet.header, packet.payload().size());
-        let is_next = qp.service == Service::Connected
-            && qp.listens_to(packet)
-            && header.psn() == qp.expected
-            && qp.landing.is_none();
-        let queue = self.shared_queues.get_mut(qp.shared_queue().filter(|_| is_next)?)?;
-        let route = match (&queue.list, packet.first_byte()) {
-            (None, _) => Route::Plain,
-            (Some(list), header_op::EAGER) if len >= size_of::<TagHeader>() => {
-                list.matches_nothing().then_some(Route::Unexpected)?
-            }
-            (Some(_), header_op::NO_TAG) => Route::NoTag,
-            (Some(_), _) => return None,
-        };
-        let counter = queue.buffers.take_and_fill(&self.host, packet.payload())?;
-        if route == Route::Unexpected
-            && let Some(list) = &mut queue.list
-        {
-            list.delivered = list.delivered.wrapping_add(1);
+        if qp.service != Service::Connected || !qp.listens_to(packet) {
+            return None;
         }
+        if header.psn() != qp.expected || qp.landing.is_some() {
+            return None;
+        }
+        let queue = self.shared_queues.get_mut(qp.shared_queue()?)?;
+        let opcode = packet.first_byte();
+        let (counter, route) = match &mut queue.list {
+            Some(list) if opcode != header_op::NO_TAG => {
+                let is_eager = opcode == header_op::EAGER && len >= size_of::<TagHeader>();
+                if !is_eager || !list.matches_nothing() {
+                    return None;
+                }
+                let counter = queue.buffers.take_and_fill(&self.host, packet.payload())?;
+                list.delivered = list.delivered.wrapping_add(1);
+                (counter, Route::Unexpected)
+            }
+            list => {
+                let counter = queue.buffers.take_and_fill(&self.host, packet.payload())?;
+                (counter, if list.is_some() { Route::NoTag } else { Route::Plain })
+            }
+        };
         qp.expected = qp.expected.plus(1);
         let payload = Payload { len: len as u32, immediate: header.immediate };
         let entry = qp.arrival(packet, Outcome::Received { counter, payload, route });

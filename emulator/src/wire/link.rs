@@ -134,8 +134,8 @@ pub(crate) struct Producer<N> {
     urgent: usize,
     refusals: u32,
     starved: bool,
-    /// Whether it has sent since the NIC last looked for other work.
-    streaming: bool,
+    /// How many it has sent, up to two, since the NIC last looked for other work.
+    streak: u8,
     bulk_head: u64,
     bulk_tail: u64,
 }
@@ -151,7 +151,7 @@ impl<N: Copy> Producer<N> {
             urgent: 0,
             refusals: 0,
             starved: false,
-            streaming: false,
+            streak: 0,
             bulk_head: 0,
             bulk_tail: 0,
         }
@@ -200,8 +200,13 @@ impl<N: Copy> Producer<N> {
         let slot = slot_at(self.produced);
         self.produced = self.produced.wrapping_add(1);
         self.channel.span().publish(slot, &header.encode(room.len, room.offset, self.produced));
-        if std::mem::replace(&mut self.streaming, true) {
-            self.channel.fetch_ahead(self.produced, true);
+        match self.streak {
+            0 => self.streak = 1,
+            1 => {
+                self.streak = 2;
+                self.channel.fetch_ahead(self.produced, true);
+            }
+            _ => self.channel.span().prefetch(slot_at(self.produced.wrapping_add(AHEAD - 1)), true),
         }
         if room.offset >= BULK_AT {
             self.bulk_head = room.bulk_end;
@@ -241,7 +246,7 @@ impl<N: Copy> Producer<N> {
     /// Whether the consumer's index is worth the cache miss of reading it.
     #[inline]
     pub(crate) fn needs_verdicts(&mut self) -> bool {
-        self.streaming = false;
+        self.streak = 0;
         self.urgent > 0
             || self.starved
             || self.in_flight.len() > SLOTS as usize / 2

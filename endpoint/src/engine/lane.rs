@@ -22,7 +22,8 @@ const NO_LABEL: Label = Label { tag: 0, source: Peer::NOBODY.0 };
 
 struct Slot {
     pattern: Pattern,
-    buffer: Option<Buffer>,
+    /// Empty while the slot is free.
+    buffer: Buffer,
     token: u64,
     /// The number that it will have in the table, so that its request stays good.
     id: u32,
@@ -49,7 +50,7 @@ pub(super) struct Lane {
 impl Lane {
     pub(super) fn new(table: &mut Table<Receive>, listed: bool) -> Self {
         let pattern = Pattern::untagged(None);
-        let slot = |_| Slot { pattern, buffer: None, token: 0, id: table.reserve() };
+        let slot = |_| Slot { pattern, buffer: Buffer::default(), token: 0, id: table.reserve() };
         // A request of another domain is then not taken for one of ours.
         let first = fastrand::u64(..1 << 62);
         let slots = Box::new(std::array::from_fn(slot));
@@ -95,8 +96,8 @@ impl Lane {
         self.end += 1;
         let slot = &mut self.slots[serial as usize % LANE_SLOTS];
         (slot.pattern, slot.token) = (pattern, token);
-        // A free slot has no buffer to drop.
-        std::mem::forget(slot.buffer.replace(buffer.take()));
+        // An empty buffer need not be dropped.
+        std::mem::forget(std::mem::replace(&mut slot.buffer, buffer.take()));
         Request { index: slot.id, serial }
     }
 }
@@ -124,13 +125,7 @@ impl Engine {
             if let Some(index) = peer.and_then(|peer| self.links.connection(peer)) {
                 self.connections[index].awaited += 1;
             }
-            self.fill_in_receive(
-                Request { index: id, serial },
-                buffer.unwrap_or_default(),
-                ticket,
-                peer,
-                0,
-            );
+            self.fill_in_receive(Request { index: id, serial }, buffer, ticket, peer, 0);
             self.matcher.post(id, pattern, false, &mut self.receives);
         }
     }
@@ -146,8 +141,8 @@ impl Engine {
             PlainEager::parse(connection, self.shared.buffer(number), payload, &self.options)?;
         let slot = &mut self.lane.slots[self.lane.first as usize % LANE_SLOTS];
         let (len, counted) = (body.size(), self.lane.listed);
-        let place =
-            slot.buffer.as_deref_mut().filter(|_| slot.pattern.fits(label))?.get_mut(..len)?;
+        let is_its_own = self.lane.first != self.lane.end && slot.pattern.fits(label);
+        let place = slot.buffer.get_mut(..len).filter(|_| is_its_own)?;
         if self.lane.is_alone || self.lane.passed == label {
             self.matcher.pass(counted);
         } else {
@@ -163,7 +158,7 @@ impl Engine {
         self.shared.give_back(number);
         let message =
             Envelope { peer: Peer(label.source), tag: label.tag, len, data, tagged: true };
-        let (token, buffer) = (slot.token, slot.buffer.take()?);
+        let (token, buffer) = (slot.token, slot.buffer.take());
         Some(Completion { kind: Kind::Receive, token, result: Ok(message), buffer })
     }
 }

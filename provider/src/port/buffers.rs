@@ -12,13 +12,18 @@ use crate::sys::*;
 /// That of [`Buffer::from_raw_parts`].
 #[inline(always)]
 pub unsafe fn single(start: *const c_void, len: usize) -> Result<Buffer> {
+    let mut start = start.cast_mut().cast::<u8>();
     if start.is_null() || len > u32::MAX as usize {
         std::hint::cold_path();
         require(len <= MAX_MESSAGE, FI_EMSGSIZE, "a buffer is longer than max_msg_size")?;
         require(len == 0 || !start.is_null(), FI_EINVAL, "a buffer is a null pointer")?;
+        start = if len == 0 { std::ptr::dangling_mut() } else { start };
     }
-    // SAFETY: as the caller promises.
-    Ok(unsafe { Buffer::from_raw_parts(start.cast_mut().cast(), len) })
+    // SAFETY: as the caller promises. It is not null by now, and saying so spares a check.
+    unsafe {
+        std::hint::assert_unchecked(!start.is_null());
+        Ok(Buffer::from_raw_parts(start, len))
+    }
 }
 
 /// # Safety

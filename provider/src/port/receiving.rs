@@ -13,6 +13,25 @@ use crate::source::{Report, bare, failed, with_message};
 use crate::sys::*;
 use crate::token::{MANY, UNTAGGED};
 
+impl Side {
+    #[inline(always)]
+    fn receive(
+        &self,
+        selector: Selector,
+        buffer: Buffer,
+        context: *mut c_void,
+        flags: u64,
+    ) -> Result {
+        self.post(
+            context,
+            flags,
+            0,
+            #[inline(always)]
+            |own, token| own.receive(selector, buffer, token),
+        )
+    }
+}
+
 impl Port {
     #[inline(always)]
     fn select(&self, selector: Selector, from: fi_addr_t) -> Result<Selector> {
@@ -28,15 +47,12 @@ impl Port {
         context: *mut c_void,
         flags: Option<u64>,
     ) -> Result {
-        let (side, selector) = (self.side(RX)?, self.select(selector, from)?);
-        let flags = flags.unwrap_or_else(|| self.default_flags(RX));
-        side.post(
-            context,
-            flags,
-            0,
-            #[inline(always)]
-            |own, token| own.receive(selector, buffer, token),
-        )
+        let (side, flags) = (self.side(RX)?, flags.unwrap_or_else(|| self.default_flags(RX)));
+        // Each case gets code of its own, which need not ask again whether there is a source.
+        match self.directory.source(from)? {
+            Some(peer) => side.receive(selector.from(peer), buffer, context, flags),
+            None => side.receive(selector, buffer, context, flags),
+        }
     }
 
     pub(super) fn receive_untagged(

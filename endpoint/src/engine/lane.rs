@@ -103,6 +103,11 @@ impl Lane {
 }
 
 impl Engine {
+    #[cfg(test)]
+    pub(crate) fn taken_from_lane(&self) -> u64 {
+        self.lane.totals().1
+    }
+
     /// Makes ordinary receives of those in the lane.
     #[inline(always)]
     pub(crate) fn merge_lane(&mut self) {
@@ -141,8 +146,10 @@ impl Engine {
             PlainEager::parse(connection, self.shared.buffer(number), payload, &self.options)?;
         let slot = &mut self.lane.slots[self.lane.first as usize % LANE_SLOTS];
         let (len, counted) = (body.size(), self.lane.listed);
-        let is_its_own = self.lane.first != self.lane.end && slot.pattern.fits(label);
-        let place = slot.buffer.get_mut(..len).filter(|_| is_its_own)?;
+        if self.lane.first == self.lane.end || !slot.pattern.fits(label) {
+            return None;
+        }
+        let place = slot.buffer.get_mut(..len)?;
         if self.lane.is_alone || self.lane.passed == label {
             self.matcher.pass(counted);
         } else {

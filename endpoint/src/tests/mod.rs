@@ -5,6 +5,7 @@ mod failures;
 mod flow;
 mod futures;
 mod kinds;
+mod lane;
 mod messages;
 mod schedules;
 mod tasks;
@@ -60,12 +61,20 @@ pub(crate) struct World {
     /// What each endpoint has completed, and the test has not taken.
     completions: Vec<Vec<Completion>>,
     inspectors: Vec<Inspector>,
+    /// Whether this thread starts with each lock's bias, which express calls need.
+    biased: bool,
 }
 
 impl World {
     fn new(seed: u64) -> Self {
         let (endpoints, completions, inspectors) = Default::default();
-        Self { simulation: Simulation::new(seed), endpoints, completions, inspectors }
+        Self {
+            simulation: Simulation::new(seed),
+            endpoints,
+            completions,
+            inspectors,
+            biased: seed / 8 % 2 == 0,
+        }
     }
 
     /// Two endpoints with the default NIC. To each, `peer(own, other)` is the other.
@@ -83,7 +92,11 @@ impl World {
     fn add(&mut self, config: Config, builder: Builder) -> Result<(), Error> {
         let (tags, device) = (config.tags, self.simulation.add_nic(config).unwrap());
         self.inspectors.push(device.inspector());
-        self.endpoints.push(stepped::open(builder, device, tags)?);
+        let endpoint = stepped::open(builder, device, tags)?;
+        for domain in endpoint.domains().filter(|_| self.biased) {
+            (0..1000).find_map(|_| (domain.with(|_| ()), domain.express(|_| Some(()))).1);
+        }
+        self.endpoints.push(endpoint);
         self.completions.push(Vec::new());
         Ok(())
     }

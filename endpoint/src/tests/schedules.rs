@@ -40,6 +40,8 @@ struct Schedule {
     receives: Vec<Pattern>,
     requests: Vec<Request>,
     sends: usize,
+    /// Whether most messages and receives are short and fit each other, as the lane needs.
+    brief: bool,
 }
 
 impl Schedule {
@@ -49,16 +51,19 @@ impl Schedule {
             config.tags = [0, 1, 4, 127][seed as usize % 4];
             config.race = [Race::ParkNewEntries, Race::SuspendWholeList][seed as usize / 4 % 2];
         });
+        let brief = rng.u8(..8) == 0;
+        let budget = if brief { 64 << 20 } else { [0, 40_000, 1 << 20, 1 << 20][rng.usize(..4)] };
         // `auto` keeps small receives in software, which is what puts older ones in the way.
         let builder = Endpoint::builder()
-            .offload([Offload::Auto, Offload::Always][rng.usize(..2)])
-            .unexpected_budget([0, 40_000, 1 << 20, 1 << 20][rng.usize(..4)])
+            .offload(if brief || rng.bool() { Offload::Auto } else { Offload::Always })
+            .unexpected_budget(budget)
             .connections(2);
         for _ in 0..rng.usize(2..=3) {
             world.add(config.clone(), builder.clone()).unwrap();
         }
         Self {
             seed,
+            brief,
             rng,
             world,
             messages: Vec::new(),
@@ -68,14 +73,19 @@ impl Schedule {
         }
     }
 
+    /// One of `count` choices, which in a brief schedule is mostly the `usual` one.
+    fn choose(&mut self, count: usize, usual: usize) -> usize {
+        if self.brief && self.rng.u8(..8) > 0 { usual } else { self.rng.usize(..count) }
+    }
+
     fn sender(&mut self) -> usize {
         self.rng.usize(1..self.world.endpoints.len())
     }
 
     fn selector(&mut self) -> (Selector, Pattern) {
         let (tag, sender) = (self.rng.u64(..4), self.sender());
-        let ignore = u64::MAX << MATCHED_BITS | [0, 0, 0, 1, 2, 3][self.rng.usize(..6)];
-        let source = self.rng.bool().then_some(sender);
+        let ignore = u64::MAX << MATCHED_BITS | [0, 0, 0, 1, 2, 3][self.choose(6, 5)];
+        let source = (self.choose(2, 0) == 1).then_some(sender);
         let selector = Selector::tag(tag).ignore(ignore);
         let selector =
             source.map_or(selector, |sender| selector.from(self.world.peer(RECEIVER, sender)));
@@ -83,7 +93,7 @@ impl Schedule {
     }
 
     fn receive_buffer(&mut self) -> crate::Buffer {
-        let capacity = [4, 1000, 8192, 20_000, 20_000][self.rng.usize(..5)];
+        let capacity = [4, 1000, 8192, 20_000, 20_000][self.choose(5, 1)];
         self.buffer(RECEIVER, vec![0; capacity])
     }
 
@@ -131,7 +141,7 @@ impl Schedule {
     fn send(&mut self) {
         let (id, sender) = (self.messages.len() as u64, self.sender());
         let (tag, len) =
-            (id << MATCHED_BITS | self.rng.u64(..4), SIZES[self.rng.usize(..SIZES.len())]);
+            (id << MATCHED_BITS | self.rng.u64(..4), SIZES[self.choose(SIZES.len(), 1)]);
         let (peer, data) =
             (self.world.peer(sender, RECEIVER), self.rng.bool().then_some(!id as u32));
         let header = data.map_or(Header::tag(tag), |data| Header::tag(tag).data(data));
@@ -144,6 +154,15 @@ impl Schedule {
             self.sends += 1;
         }
         self.messages.push(Message { sender, tag, len, data });
+    }
+
+    /// A few receives and their messages, with nothing between them that would end the lane.
+    fn exchange(&mut self) {
+        for _ in 0..self.rng.usize(1..4) {
+            self.receive();
+            self.send();
+        }
+        self.world.run(&Vec::from_iter(0..self.world.endpoints.len()), 8, |_| false);
     }
 
     /// Each seed has its own mix, so that any party can be far ahead of the others.
@@ -161,8 +180,11 @@ impl Schedule {
         for (action, most) in actions {
             deck.extend(std::iter::repeat_n(action, self.rng.usize(1..=most)));
         }
-        while self.messages.len() < 24 {
+        while self.messages.len() < if self.brief { 96 } else { 24 } {
             deck[self.rng.usize(..deck.len())](self);
+            if self.brief && self.rng.u8(..8) == 0 {
+                self.exchange();
+            }
         }
     }
 
@@ -248,7 +270,8 @@ impl Schedule {
         );
     }
 
-    fn run(seed: u64) -> Stats {
+    /// Gives the receiver's counters, and how many receives completed in its lane.
+    fn run(seed: u64) -> (Stats, u64) {
         let mut schedule = Self::new(seed);
         // Most start connected, or the handshake would take up the whole schedule.
         if schedule.rng.u8(..8) > 0 {
@@ -267,28 +290,33 @@ impl Schedule {
             schedule.messages.len() as u64,
             "seed {seed}"
         );
+        let in_lane = schedule.world.taken_from_lane();
         schedule.world.finish(&format!("seed {seed}"));
-        stats
+        (stats, in_lane)
     }
 }
 
 fn run_all(seeds: std::ops::Range<u64>) {
     // By list size and race, as `Schedule::new` reads them from the seed.
-    let mut totals = [[0; 3]; 8];
+    let mut totals = [[0; 4]; 8];
     for seed in seeds {
-        let stats = std::panic::catch_unwind(|| Schedule::run(seed))
+        let (stats, in_lane) = std::panic::catch_unwind(|| Schedule::run(seed))
             .unwrap_or_else(|_| panic!("seed {seed} failed"));
         let total = &mut totals[seed as usize % 8];
         *total = [
             total[0] + stats.matched_hardware,
             total[1] + stats.unexpected,
             total[2] + stats.declined_order,
+            total[3] + in_lane,
         ];
     }
-    for (kind, [hardware, unexpected, blocked]) in totals.into_iter().enumerate() {
+    for (kind, [hardware, unexpected, blocked, in_lane]) in totals.into_iter().enumerate() {
         let has_list = kind % 4 != 0;
         assert!(
-            unexpected > 0 && (hardware > 0) == has_list && (blocked > 0) == has_list,
+            unexpected > 0
+                && in_lane > 200
+                && (hardware > 0) == has_list
+                && (blocked > 0) == has_list,
             "kind {kind}: {totals:?}"
         );
     }

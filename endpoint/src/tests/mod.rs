@@ -73,7 +73,7 @@ impl World {
             endpoints,
             completions,
             inspectors,
-            biased: seed / 8 % 2 == 0,
+            biased: (seed / 8).is_multiple_of(2),
         }
     }
 

@@ -6,7 +6,12 @@ BENCH_CFLAGS := -std=gnu11 -O2 -Wall -Wextra
 TRIAL := $(abspath $(RELEASE)/../mpi-test/prefix)
 SCRIPTS := .ci/run provider/*.sh tests/*.sh tests/mpi/*.sh tests/guest/*.sh tests/guest/suites/*.sh tests/guest/init
 
+OPEN_MPI := openmpi-bin libopenmpi-dev
+
 PREFIX ?= /usr/local
+
+# Given a program and its Debian packages, installs them if it is missing.
+need = command -v $(1) || { apt-get update && apt-get install -y $(2); }
 
 .PHONY: run test fuzz soak lint bench guest-test release install mpi-test mpi-test-conda
 
@@ -22,7 +27,7 @@ test:
 FUZZ_SECONDS ?= 60
 FUZZ_TARGETS ?= $(basename $(notdir $(wildcard fuzz/fuzz_targets/*.rs)))
 fuzz:
-	command -v c++ || { apt-get update && apt-get install -y g++; }
+	$(call need,c++,g++)
 	cargo fuzz --version 2>/dev/null || cargo install --locked cargo-fuzz --version '^0.13'
 	set -e; for target in $(FUZZ_TARGETS); do \
 		mkdir -p fuzz/corpus/$$target; \
@@ -56,7 +61,8 @@ lint:
 # Needs Open MPI and valgrind. On Debian, as root, they are installed if they are missing.
 # SECTIONS picks some.
 bench:
-	command -v mpicc && command -v valgrind || { apt-get update && apt-get install -y openmpi-bin libopenmpi-dev valgrind; }
+	$(call need,mpicc,$(OPEN_MPI))
+	$(call need,valgrind,valgrind)
 	$(MAKE) install PREFIX=$(BENCH) DESTDIR=
 	mpicc $(BENCH_CFLAGS) tests/mpi/mpi_probe.c -o $(BENCH)/mpi_probe
 	mpicc $(BENCH_CFLAGS) cli/benches/speed/sweep.c -o $(BENCH)/sweep
@@ -68,7 +74,7 @@ guest-test: release $(RELEASE)/mpi_checks
 	tests/guest/run.sh $(RELEASE)/tagwire $(SUITES)
 
 $(RELEASE)/mpi_checks: tests/mpi/mpi_checks.c
-	command -v mpicc || { apt-get update && apt-get install -y openmpi-bin libopenmpi-dev; }
+	$(call need,mpicc,$(OPEN_MPI))
 	mkdir -p $(@D)
 	mpicc -std=c11 -O2 -Wall -Wextra -pthread $< -o $@
 

@@ -120,18 +120,20 @@ fn malformed_completions_events_and_headers_are_errors() {
 #[test]
 fn a_short_head_is_what_the_writer_makes() {
     let header = TagHeader::new(3, 0x0102_0304, 0x0506_0708_090a_0b0c);
-    for len in 0..=ShortHead::MAX_PAYLOAD {
+    for len in 0..=220 {
         for (immediate, signalled) in [(None, true), (Some(0xa1b2_c3d4), false)] {
             let request =
                 Request { operation: Operation::Send(immediate), signalled, fenced: false };
             let mut scratch = [0; MAX_BYTES];
             let mut writer = Writer::new(&mut scratch, &request);
-            writer.inline(header.as_bytes(), &[9; 64][..len]);
-            let [block] = writer.finish(0xab_cdef, 0xfedc).1 else {
-                panic!("{len} bytes need more")
-            };
+            writer.inline(header.as_bytes(), &[9; 220][..len]);
+            let blocks = writer.finish(0xab_cdef, 0xfedc).1;
+            assert_eq!(blocks.len() == 1, len <= ShortHead::MAX_PAYLOAD);
             let head = ShortHead::new((0xab_cdef, 0xfedc), immediate, signalled, header, len);
-            assert!(block.starts_with(head.as_bytes()), "{len} bytes, {request:?}");
+            let count = head.count.to_be_bytes();
+            let parts =
+                [head.heading.as_bytes(), head.control.as_bytes(), &count, head.header.as_bytes()];
+            assert!(blocks[0].starts_with(&parts.concat()), "{len} bytes, {request:?}");
         }
     }
 }

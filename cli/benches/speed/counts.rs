@@ -18,7 +18,7 @@ const IDLE: &str = "EmulatedDevice as tagwire_hal::Device>::idle";
 
 /// The ways into the library, from Rust and from C.
 const CALLS: [&str; 3] =
-    ["::workloads::calls::", "tagwire_fi::port::messages::t", "tagwire_fi::queue::read"];
+    ["::workloads::calls::", "tagwire_fi::port::messages::t", "tagwire_fi::queue::calls::read"];
 
 /// What a program did inside its function `counted`.
 struct Count {

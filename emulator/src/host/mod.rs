@@ -1,13 +1,15 @@
 //! The NIC's side of the PCI bus: host memory, and the rings it reports on.
 
 mod keys;
+mod last_buffer;
 mod memory;
 mod reports;
 mod ring;
 
 use std::fmt;
 
-pub(crate) use keys::{Accessor, Key, LastBuffer, PageTable, Right};
+pub(crate) use keys::{Accessor, Key, PageTable, Right};
+pub(crate) use last_buffer::LastBuffer;
 pub(crate) use memory::{Fault, Grant, Memory, Tlb};
 pub(crate) use reports::{Cq, Eq, LOG_REPORT, ReportRing};
 pub(crate) use ring::{Placement, Ring};

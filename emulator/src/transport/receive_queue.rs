@@ -29,6 +29,8 @@ pub(crate) struct ReceiveQueue {
     first: usize,
     pub(crate) accessor: Accessor,
     last: LastBuffer,
+    /// The address of the last buffer that was filled at once.
+    filled: u64,
     pub(crate) taken: WorkCounter,
     /// The doorbell record, when it was last read.
     pub(crate) posted: WorkCounter,
@@ -92,6 +94,7 @@ impl ReceiveQueue {
             first: usize::from(order != Order::Plain),
             accessor: Accessor::new(domain),
             last: LastBuffer::default(),
+            filled: 0,
             taken,
             posted,
             checked,
@@ -145,6 +148,12 @@ impl ReceiveQueue {
             return None;
         };
         place.copy_from(0, payload);
+        // Buffers mostly lie evenly apart, each on a page of its own that is slow to translate.
+        let address = first.address.get();
+        place.prefetch(
+            address.wrapping_sub(std::mem::replace(&mut self.filled, address)) as usize,
+            true,
+        );
         (self.head, self.taken) = (Some(next), self.taken.plus(1));
         Some(counter)
     }

@@ -2,6 +2,7 @@
 
 mod claim;
 mod future;
+mod transfers;
 mod waiting;
 
 use std::fmt;
@@ -14,10 +15,9 @@ use tagwire_hal::Signal;
 pub use self::claim::Claim;
 pub use self::future::Operation;
 use crate::domain::Domain;
-use crate::engine::{Callback, EAGER_MAX, Engine, ONE_BLOCK, Ticket, Transfer};
+use crate::engine::{Callback, EAGER_MAX, Engine, ONE_BLOCK, Ticket};
 use crate::{
-    Buffer, Envelope, Error, Header, Key, Kind, Limits, MAX_INJECT, Peer, Region, Rejected,
-    Request, Rights, Selector,
+    Buffer, Envelope, Error, Header, Limits, MAX_INJECT, Peer, Rejected, Request, Selector,
 };
 
 /// Where operations are posted, and where their completions come. Any thread may make any call.
@@ -201,7 +201,7 @@ impl Context {
     /// or the next does not fit. It counts as one receive.
     ///
     /// Each message has a completion with `token`, whose buffer is its piece of this one. Pieces
-    /// begin a multiple of 8 bytes apart. After them comes a [`Kind::Release`] with an empty
+    /// begin a multiple of 8 bytes apart. After them comes a [`crate::Kind::Release`] with an empty
     /// piece, and [`Buffer::reclaim`] turns the last piece that is left into the whole again.
     pub fn receive_many(
         &self,
@@ -250,72 +250,6 @@ impl Context {
     pub fn claim(&self, selector: Selector) -> Result<Option<Claim>, Error> {
         let claimed = self.after_progress(|engine| engine.claim(selector, self.queue))?;
         Ok(claimed.map(|claimed| Claim::new(self, claimed)))
-    }
-
-    /// Lets peers that are given the region's key reach `buffer`, with these `rights`.
-    /// That takes a firmware command, and for an unregistered buffer a system call.
-    pub fn expose(&self, buffer: impl Into<Buffer>, rights: Rights) -> Result<Region, Rejected> {
-        Region::new(&self.domain.host, buffer.into(), rights, 0)
-    }
-
-    /// Starts to fill `buffer` from `offset` in a region of `peer`. Its completion carries `token`.
-    ///
-    /// Reads, writes and messages that are in flight together take effect in any order.
-    pub fn read(
-        &self,
-        peer: Peer,
-        key: Key,
-        offset: u64,
-        buffer: impl Into<Buffer>,
-        token: u64,
-    ) -> Result<(), Rejected> {
-        self.transfer(
-            Transfer { kind: Kind::Read, peer, key, offset, notice: None },
-            buffer.into(),
-            token,
-        )
-    }
-
-    /// Starts to copy `buffer` to `offset` in a region of `peer`. Its completion carries
-    /// `token`, and a message that is sent after that finds the bytes in place.
-    pub fn write(
-        &self,
-        peer: Peer,
-        key: Key,
-        offset: u64,
-        buffer: impl Into<Buffer>,
-        token: u64,
-    ) -> Result<(), Rejected> {
-        self.transfer(
-            Transfer { kind: Kind::Write, peer, key, offset, notice: None },
-            buffer.into(),
-            token,
-        )
-    }
-
-    /// Like [`Context::write`], and once the bytes are in place the peer gets a [`Kind::Notice`]
-    /// with `data`. While it has 4,096 of ours unread, further ones wait to complete.
-    pub fn write_with_notice(
-        &self,
-        peer: Peer,
-        key: Key,
-        offset: u64,
-        buffer: impl Into<Buffer>,
-        data: u32,
-        token: u64,
-    ) -> Result<(), Rejected> {
-        let write = Transfer { kind: Kind::Write, peer, key, offset, notice: Some(data) };
-        self.transfer(write, buffer.into(), token)
-    }
-
-    fn transfer(&self, transfer: Transfer, buffer: Buffer, token: u64) -> Result<(), Rejected> {
-        self.domain.with(|engine| engine.transfer(transfer, buffer, self.ticket(token)))
-    }
-
-    /// Has peers' notices complete here, with `token`, unless a context that this shares with
-    /// takes them already. They wait until one does.
-    pub fn take_notices(&self, token: u64) {
-        self.domain.with(|engine| engine.take_notices(self.ticket(token)));
     }
 
     /// Starts a task: an operation of the application's own, such as a collective. Its

@@ -25,6 +25,7 @@ mod receiving;
 mod sending;
 mod table;
 mod tasks;
+mod timers;
 mod tokens;
 mod transfers;
 mod transmit;

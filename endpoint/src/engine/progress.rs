@@ -1,6 +1,4 @@
-//! Reading the completion queue, and the timers.
-
-use std::time::Duration;
+//! Reading the completion queue.
 
 use tagwire_hal::{Device, Idle};
 use tagwire_matching::OutOfStep;
@@ -8,7 +6,7 @@ use tagwire_ring::codes::{syndrome, tag_op};
 use tagwire_ring::cqe::{Cqe, Outcome};
 
 use super::Engine;
-use super::connection::{Errand, Phase};
+use super::connection::Errand;
 use super::outbox::Meaning;
 use crate::{Completion, PeerFailure};
 
@@ -17,9 +15,6 @@ const BATCH: usize = 64;
 /// An application that always has a completion to read still makes progress this often.
 const POLLS_PER_PROGRESS: u64 = 16;
 pub(crate) const POLLS_PER_CLOCK: u64 = 256;
-const TICK: Duration = Duration::from_millis(25);
-/// A card gives no notice of a death, so a peer that we wait for is knocked on this often.
-const KNOCK_INTERVAL: Duration = Duration::from_secs(1);
 
 /// The NIC reported something impossible, or has failed.
 pub(super) struct Fault(pub(super) String);
@@ -321,52 +316,5 @@ impl Engine {
             }
         }
         Ok(())
-    }
-
-    #[cold]
-    fn run_timers(&mut self) {
-        // The lane's messages have not been reported to the NIC's list.
-        self.settle_list();
-        let now = self.nic.device().now();
-        if now < self.next_tick || self.failure.is_some() {
-            return;
-        }
-        self.next_tick = now + TICK;
-        self.merge_lane();
-        // With a helper to serve it, named contexts need not meet at the firmware's lock.
-        if let Err(error) = if self.options.helped { self.nic.check() } else { self.nic.serve() } {
-            return self.fail_device(error.into());
-        }
-        self.schedule_all();
-        if !self.matcher.has_removals_pending() {
-            self.free_numbers.append(&mut self.stale_numbers);
-        }
-        // The ring for handshakes may fill, so the next tick begins where this one ran out of room.
-        let first = self.first_to_remind.min(self.connections.capacity());
-        for index in (first..self.connections.capacity()).chain(0..first) {
-            if self.datagrams.has_room() {
-                self.first_to_remind = index + 1;
-            }
-            match self.connections.get(index).map(|connection| connection.phase) {
-                Some(Phase::Calling | Phase::Wired) => self.remind(index, now),
-                Some(Phase::Ready | Phase::Parting) => self.knock(index, now),
-                Some(Phase::Failed(_)) | None => {}
-            }
-        }
-        self.tidy_up();
-    }
-
-    fn knock(&mut self, index: usize, now: Duration) {
-        let connection = &mut self.connections[index];
-        if now < connection.next_reminder {
-            return;
-        }
-        connection.next_reminder = now + KNOCK_INTERVAL;
-        let waiting = std::mem::take(&mut connection.probed)
-            || connection.awaited > 0
-            || connection.phase == Phase::Parting;
-        if waiting && !connection.outbox.expects_completion() {
-            self.run_errand(index, Errand::Knock);
-        }
     }
 }

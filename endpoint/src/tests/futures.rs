@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use std::task::{self, Poll, Wake, Waker};
 
 use super::{World, bytes};
-use crate::{Completion, Error, Offload, Operation, Selector};
+use crate::{Completion, Error, Kind, Offload, Operation, Rights, Selector};
 
 #[derive(Default)]
 struct Alarm(AtomicUsize);
@@ -89,4 +89,22 @@ fn a_future_outlasts_its_context_and_its_endpoint() {
     drop(world.endpoints.remove(1));
     assert_eq!(poll(pin!(answered), &Arc::default()).unwrap().bytes().unwrap(), b"hi");
     assert!(matches!(poll(pin!(unanswered), &Arc::default()).unwrap().result, Err(Error::Closed)));
+}
+
+#[test]
+fn a_write_a_read_and_a_task_each_have_a_future() {
+    let world = World::pair(Offload::Auto);
+    let (endpoint, peer, alarm) = (&world.endpoints[0], world.peer(0, 1), Arc::default());
+    let region = world.endpoints[1].expose(vec![0; 100], Rights::ReadWrite).unwrap();
+    let finish = |operation: Operation| {
+        let mut operation = pin!(operation);
+        let done = world.until(|| poll(operation.as_mut(), &alarm));
+        (done.kind, done.bytes().unwrap().to_vec())
+    };
+    let write = endpoint.write_async(peer, region.key(), 10, vec![1, 2]).unwrap();
+    assert_eq!(finish(write), (Kind::Write, vec![1, 2]));
+    let read = endpoint.read_async(peer, region.key(), 9, vec![9; 3]).unwrap();
+    assert_eq!(finish(read), (Kind::Read, vec![0, 1, 2]));
+    let task = endpoint.start_async(|_| Poll::Ready(Ok(vec![7].into()))).unwrap();
+    assert_eq!(finish(task), (Kind::Task, vec![7]));
 }

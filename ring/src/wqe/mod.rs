@@ -1,13 +1,15 @@
 //! Work requests: what a host asks of a send queue.
 
 mod segments;
+mod short;
+mod writer;
 
 pub use segments::*;
-use zerocopy::big_endian::{U32, U64};
-use zerocopy::{FromZeros, Immutable, IntoBytes};
+pub use short::{ShortHead, ShortSend};
+pub use writer::Writer;
+use zerocopy::big_endian::U32;
 
 use crate::codes::{control, list_flag, list_op, segment, work};
-use crate::tag_header::TagHeader;
 use crate::{Malformed, split};
 
 /// The unit of a work request's size.
@@ -163,80 +165,6 @@ impl<'a> Iterator for Pieces<'a> {
     }
 }
 
-/// The most common work request: a SEND whose data is one inline piece.
-#[derive(Clone, Copy, Debug)]
-pub struct ShortSend {
-    /// Its number, queue pair and size.
-    pub heading: Heading,
-    /// Whether success gives a completion.
-    pub signalled: bool,
-    /// Its immediate.
-    pub immediate: Option<u32>,
-    /// How many bytes of data lie at [`ShortSend::DATA`] in the request.
-    pub len: usize,
-}
-
-impl ShortSend {
-    /// Where the data begins.
-    pub const DATA: usize = SEGMENT + size_of::<U32>();
-
-    /// Reads a request of a connected queue pair as [`Wqe::parse`] would, if it is one of at
-    /// `most` so many bytes. It takes copies of the first segment, and of the word after that.
-    #[inline(always)]
-    pub fn parse(first: ControlSegment, count: u32, most: usize) -> Option<Self> {
-        let ControlSegment { heading, flags, immediate, .. } = first;
-        let len = (count ^ segment::INLINE_SEG) as usize;
-        let immediate = (heading.opcode() == work::SEND_IMM).then(|| immediate.get());
-        let is_one = len <= most
-            && matches!(heading.opcode(), work::SEND | work::SEND_IMM)
-            && flags & (control::FENCE | control::SOLICITED) == 0
-            && usize::from(heading.segments()) == (Self::DATA + len).div_ceil(SEGMENT);
-        let signalled = flags & control::CQ_UPDATE != 0;
-        is_one.then_some(Self { heading, signalled, immediate, len })
-    }
-}
-
-/// What a host writes before the payload of a [`ShortSend`] that begins with a tag header.
-#[derive(Clone, Copy, Debug)]
-pub struct ShortHead {
-    /// The first word of the control segment.
-    pub heading: Heading,
-    /// The second.
-    pub control: U64,
-    /// What begins the inline piece.
-    pub count: u32,
-    /// What lies at [`ShortSend::DATA`].
-    pub header: [[u8; 8]; 2],
-}
-
-impl ShortHead {
-    /// How many bytes it takes.
-    pub const LEN: usize = ShortSend::DATA + size_of::<TagHeader>();
-    /// The room that is left in the first block.
-    pub const MAX_PAYLOAD: usize = BLOCK - Self::LEN;
-
-    /// What a [`Writer`] would make of `header` and `len` bytes. The `qpn` has 24 bits.
-    #[inline(always)]
-    pub fn new(
-        (qpn, counter): (u32, u16),
-        immediate: Option<u32>,
-        signalled: bool,
-        header: TagHeader,
-        len: usize,
-    ) -> Self {
-        let opcode = if immediate.is_some() { work::SEND_IMM } else { work::SEND };
-        let segments = (Self::LEN + SEGMENT - 1 + len) as u32 / SEGMENT as u32;
-        let (high, low) = (u32::from(counter) << 8 | u32::from(opcode), (qpn << 8) + segments);
-        let flags = u64::from(flag(signalled, control::CQ_UPDATE));
-        Self {
-            heading: Heading::from_bits((u64::from(high) << 32 | u64::from(low)).into()),
-            control: (flags << 32 | u64::from(immediate.unwrap_or(0))).into(),
-            count: (size_of::<TagHeader>() + len) as u32 | segment::INLINE_SEG,
-            header: zerocopy::transmute!(header),
-        }
-    }
-}
-
 /// A parsed work request.
 #[derive(Clone, Copy, Debug)]
 pub struct Wqe<'a> {
@@ -340,125 +268,4 @@ fn parse_list(list: &ListSegment, buffers: usize) -> Result<Operation, Malformed
         return Err(Malformed::value("a list operation's number of buffers", buffers as u64));
     }
     Ok(Operation::List(action, (list.flags & list_flag::SW_CNT != 0).then(|| list.handled.get())))
-}
-
-/// Builds a work request in the caller's scratch space.
-///
-/// Its methods panic if the request outgrows [`MAX_BYTES`].
-#[derive(Debug)]
-pub struct Writer<'a> {
-    bytes: &'a mut [u8; MAX_BYTES],
-    len: usize,
-    control: ControlSegment,
-}
-
-impl<'a> Writer<'a> {
-    /// Begins `request`.
-    #[inline(always)]
-    pub fn new(bytes: &'a mut [u8; MAX_BYTES], request: &Request) -> Self {
-        let mut writer = Self { bytes, len: SEGMENT, control: ControlSegment::new_zeroed() };
-        let mut signalled = request.signalled;
-        let send =
-            |immediate: Option<u32>| (immediate.map_or(work::SEND, |_| work::SEND_IMM), immediate);
-        let (opcode, immediate) = match request.operation {
-            Operation::Nop => (work::NOP, None),
-            Operation::Send(immediate) => send(immediate),
-            Operation::SendTo(vector, immediate) => {
-                writer.push(&vector);
-                send(immediate)
-            }
-            Operation::Write(remote) => {
-                writer.push(&remote);
-                (work::RDMA_WRITE, None)
-            }
-            Operation::Read(remote) => {
-                writer.push(&remote);
-                (work::RDMA_READ, None)
-            }
-            Operation::WriteAndTell(remote, immediate) => {
-                writer.push(&remote);
-                (work::RDMA_WRITE_IMM, Some(immediate))
-            }
-            Operation::CompareSwap(remote, operands) => {
-                writer.push(&remote);
-                writer.push(&operands);
-                (work::ATOMIC_CS, None)
-            }
-            Operation::FetchAdd(remote, operands) => {
-                writer.push(&remote);
-                writer.push(&operands);
-                (work::ATOMIC_FA, None)
-            }
-            Operation::ChangeKey(KeyChange { key, mask, rights, domain }) => {
-                let (mask, domain) = (mask.into(), domain.into());
-                writer.push(&KeySegments { mask, rights, domain, ..KeySegments::new_zeroed() });
-                (work::UMR, Some(key))
-            }
-            Operation::List(action, handled) => {
-                // A list operation asks for its completion in its own segment.
-                writer.push(&list_segment(action, handled, core::mem::take(&mut signalled)));
-                (work::TAG_MATCHING, None)
-            }
-        };
-        let first = &mut writer.control;
-        first.heading.set_opcode(opcode);
-        first.immediate.set(immediate.unwrap_or(0));
-        first.flags = flag(signalled, control::CQ_UPDATE) | flag(request.fenced, control::FENCE);
-        writer
-    }
-
-    /// Adds `head` and `tail` as one inline piece.
-    #[inline(always)]
-    pub fn inline(&mut self, head: &[u8], tail: &[u8]) {
-        self.push(&U32::new((head.len() + tail.len()) as u32 | segment::INLINE_SEG));
-        self.push(head);
-        self.push(tail);
-        self.len = self.len.next_multiple_of(SEGMENT);
-    }
-
-    /// Adds a piece in memory.
-    #[inline(always)]
-    pub fn pointer(&mut self, pointer: DataSegment) {
-        self.push(&pointer);
-    }
-
-    /// Numbers the request, and gives its heading and its whole blocks.
-    #[inline(always)]
-    pub fn finish(mut self, qpn: u32, counter: u16) -> (Heading, &'a [[u8; BLOCK]]) {
-        let heading = &mut self.control.heading;
-        heading.set_counter(counter);
-        heading.set_qpn(qpn & 0xff_ffff);
-        heading.set_segments((self.len / SEGMENT) as u8);
-        self.bytes[..SEGMENT].copy_from_slice(self.control.as_bytes());
-        (self.control.heading, &self.bytes.as_chunks().0[..self.len.div_ceil(BLOCK)])
-    }
-
-    #[inline(always)]
-    fn push(&mut self, value: &(impl IntoBytes + Immutable + ?Sized)) {
-        let bytes = value.as_bytes();
-        self.bytes[self.len..][..bytes.len()].copy_from_slice(bytes);
-        self.len += bytes.len();
-    }
-}
-
-#[inline]
-fn flag(wanted: bool, flag: u8) -> u8 {
-    if wanted { flag } else { 0 }
-}
-
-fn list_segment(action: ListAction, handled: Option<u16>, signalled: bool) -> ListSegment {
-    let (opcode, index, tag, mask) = match action {
-        ListAction::Sync => (list_op::NOP, 0, 0, 0),
-        ListAction::Append { next, tag, mask } => (list_op::APPEND, next, tag, mask),
-        ListAction::Remove(slot) => (list_op::REMOVE, slot, 0, 0),
-    };
-    ListSegment {
-        opcode: opcode << 4,
-        flags: flag(signalled, list_flag::CQE_REQ) | flag(handled.is_some(), list_flag::SW_CNT),
-        index: index.into(),
-        handled: handled.unwrap_or(0).into(),
-        tag: tag.into(),
-        mask: mask.into(),
-        ..ListSegment::new_zeroed()
-    }
 }

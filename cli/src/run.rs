@@ -40,7 +40,7 @@ pub struct Arguments {
     /// Print the settings as shell commands, for a job script, and run nothing
     #[arg(long, conflicts_with = "command")]
     print_env: bool,
-    /// Each process's NIC: auto, emu, emu:tags=N, or a PCI address
+    /// Each process's NIC: auto, emu, emu:tags=N, emu:faults=PLAN or a PCI address
     #[arg(long, env = "TAGWIRE_DEVICE")]
     device: Option<Device>,
     /// Which receives the NIC matches: auto, always or off

@@ -197,14 +197,21 @@ impl Domain {
         self.with(|engine| engine.hand_out(queue, each));
     }
 
-    /// An express call that counts as a poll. Now and then it fails, so that the timers run.
+    /// An express call that counts as a poll of `queue`, which is never a task's.
+    /// Now and then it fails, so that the timers run.
     #[inline(always)]
-    pub(crate) fn poll_express<R>(&self, poll: impl FnOnce(&mut Engine) -> Option<R>) -> Option<R> {
+    pub(crate) fn poll_express<R>(
+        &self,
+        queue: u32,
+        poll: impl FnOnce(&mut Engine) -> Option<R>,
+    ) -> Option<R> {
         self.express(
             #[inline(always)]
             |engine| {
-                let polls =
-                    Some(self.polls() + 1).filter(|it| !it.is_multiple_of(POLLS_PER_CLOCK))?;
+                let polls = self.polls() + 1;
+                if !engine.is_express_for(queue) || polls.is_multiple_of(POLLS_PER_CLOCK) {
+                    return None;
+                }
                 self.polls.store(polls, Ordering::Relaxed);
                 poll(engine)
             },

@@ -85,7 +85,7 @@ impl<D: Device, const LEN: usize> SharedQueue<D, LEN> {
         self.shape.tags
     }
 
-    /// Whether the NIC has the buffer `index`, given that each was given back once it was read.
+    /// Whether the buffer `index` is in the NIC's list, given that each was given back once it was read.
     #[inline(always)]
     pub fn is_posted(&self, index: u16) -> bool {
         usize::from(index) < self.shape.buffers && index != self.tail

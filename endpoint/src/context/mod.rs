@@ -131,7 +131,8 @@ impl Context {
             let is_long = buffer.size() > EAGER_MAX;
             engine.send(peer, header, buffer, ticket)?;
             // A run of these can outlast the helper's patience, and it would then take the core.
-            if is_long && !self.in_task && engine.tasks_due() == 0 {
+            let is_helpers_turn = self.in_task || self.domain.is_handed_over();
+            if is_long && !is_helpers_turn && engine.tasks_due() == 0 {
                 engine.poll(self.domain.count_poll());
             }
             Ok(())
@@ -229,8 +230,9 @@ impl Context {
     #[inline(always)]
     pub fn probe(&self, selector: Selector) -> Result<Option<Envelope>, Error> {
         match self.domain.poll_express(
+            self.queue,
             #[inline(always)]
-            |engine| engine.probe_express(self.queue, selector),
+            |engine| engine.probe_express(selector),
         ) {
             Some(found) => Ok(found),
             None => self.probe_any(&{ selector }),

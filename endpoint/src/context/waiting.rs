@@ -30,8 +30,9 @@ impl Context {
     #[inline(always)]
     pub fn poll(&self) -> Option<Completion> {
         match self.domain.poll_express(
+            self.queue,
             #[inline(always)]
-            |engine| engine.next_express(self.queue),
+            |engine| engine.next_express(),
         ) {
             Some(found) => found,
             None => self.poll_any(),
@@ -86,10 +87,11 @@ impl Context {
     #[doc(hidden)]
     #[inline(always)]
     pub fn poll_each_express(&self, each: impl FnMut(Completion) -> bool) -> bool {
-        let (queue, each) = (self.queue, self.excused(each));
+        let each = self.excused(each);
         let done = self.domain.poll_express(
+            self.queue,
             #[inline(always)]
-            |engine| engine.read_express(queue, each),
+            |engine| engine.read_express(each),
         );
         done.is_some()
     }

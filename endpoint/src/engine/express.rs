@@ -91,17 +91,20 @@ impl Engine {
         let below_peak = (self.stats.posted_receives_peak as usize).saturating_sub(older);
         self.express.room =
             LANE_SLOTS.min(self.options.receive_limit - queue.receives).min(below_peak);
-        if queue.completions.is_empty() && !queue.raised && self.tasks_due() == 0 {
+        if queue.completions.is_empty() && !queue.has_descriptor() && self.tasks_due() == 0 {
             self.express.reader = id;
         }
     }
 
+    /// Whether the context `queue` may poll and probe by express calls.
+    #[inline(always)]
+    pub(crate) fn is_express_for(&self, queue: u32) -> bool {
+        self.express.reader == queue
+    }
+
     /// Polls, and gives the oldest completion if there is one.
     #[inline(always)]
-    pub(crate) fn next_express(&mut self, queue: u32) -> Option<Option<Completion>> {
-        if self.express.reader != queue {
-            return None;
-        }
+    pub(crate) fn next_express(&mut self) -> Option<Option<Completion>> {
         if !self.device_had_turn && self.nic.device().idle() == Idle::Yield {
             self.owed = Idle::Yield;
             return None;
@@ -116,12 +119,8 @@ impl Engine {
 
     /// Polls, and gives completions to `each` while it says to go on. If this fails, it gave none.
     #[inline(always)]
-    pub(crate) fn read_express(
-        &mut self,
-        queue: u32,
-        mut each: impl FnMut(Completion) -> bool,
-    ) -> Option<()> {
-        let Some(first) = self.next_express(queue)? else { return Some(()) };
+    pub(crate) fn read_express(&mut self, mut each: impl FnMut(Completion) -> bool) -> Option<()> {
+        let Some(first) = self.next_express()? else { return Some(()) };
         let mut goes_on = each(first);
         while goes_on
             && !self.lane.is_empty()
@@ -225,12 +224,8 @@ impl Engine {
 
     /// What a probe finds, if the NIC has no news and any source that it names is connected.
     #[inline(always)]
-    pub(crate) fn probe_express(
-        &mut self,
-        queue: u32,
-        selector: Selector,
-    ) -> Option<Option<Envelope>> {
-        if self.express.reader != queue || !selector.is_within(self.options.max_tag) {
+    pub(crate) fn probe_express(&mut self, selector: Selector) -> Option<Option<Envelope>> {
+        if !selector.is_within(self.options.max_tag) {
             return None;
         }
         self.owed = self.nic.device().idle();

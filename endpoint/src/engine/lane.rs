@@ -51,8 +51,9 @@ impl Lane {
     pub(super) fn new(table: &mut Table<Receive>, listed: bool) -> Self {
         let pattern = Pattern::untagged(None);
         let slot = |_| Slot { pattern, buffer: Buffer::default(), token: 0, id: table.reserve() };
-        // A request of another domain is then not taken for one of ours.
-        let first = fastrand::u64(..1 << 62);
+        // A request of another domain is then not taken for one of ours. It starts in the first
+        // slot all the same, so that a seeded run replays exactly.
+        let first = fastrand::u64(..1 << 55) * LANE_SLOTS as u64;
         let slots = Box::new(std::array::from_fn(slot));
         Self {
             slots,

@@ -53,7 +53,7 @@ pub(super) struct Note {
 }
 
 impl Default for Note {
-    /// That of a short inject, which is not stored.
+    /// That of an inject of one block, which is not stored.
     fn default() -> Self {
         Self { meaning: Meaning::Injected, chunk: None }
     }
@@ -256,13 +256,13 @@ impl Outbox {
         Some((note.meaning, note.chunk.map(|chunk| self.locate(pools, chunk).0)))
     }
 
-    /// What the oldest request is for, unless it is a short inject.
+    /// What the oldest request is for, unless it is an inject of one block.
     #[inline(always)]
     pub(super) fn oldest_meaning(&self) -> Option<Meaning> {
         self.pair.oldest().map(|note| note.meaning)
     }
 
-    /// Retires the oldest request, which nothing waits for. If that is a short inject, so do
+    /// Retires the oldest request, which nothing waits for. If that is an inject of one block, so do
     /// those that follow it, up to `most` in all. Says how many.
     #[inline(always)]
     pub(super) fn retire_unawaited(&mut self, pools: &mut Pools, most: usize) -> usize {

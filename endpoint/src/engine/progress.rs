@@ -71,7 +71,8 @@ impl Engine {
         if polls.is_multiple_of(POLLS_PER_CLOCK) {
             self.run_timers();
         }
-        let has_none = self.queues[queue as usize].completions.is_empty();
+        let own = &self.queues[queue as usize];
+        let (has_none, has_descriptor) = (own.completions.is_empty(), own.has_descriptor());
         if has_none || overdue {
             // After news or a probe, callers read until they find nothing before they act.
             // The device has just had its turn then, so one such poll is kept short.
@@ -80,7 +81,7 @@ impl Engine {
             }
             while let Some(raw) = self.cq.glance() {
                 self.device_had_turn = true;
-                let direct = has_none && self.failure.is_none();
+                let direct = has_none && !has_descriptor && self.failure.is_none();
                 let goes_on = match raw.as_sent() {
                     Some(counter) if direct => {
                         self.hand_out_sent(raw.origin.qpn(), counter, queue, &mut each)
@@ -143,7 +144,7 @@ impl Engine {
             let Some(raw) = self.cq.glance() else { break };
             if !self.lane.is_empty() && raw.as_sent().is_none() {
                 // The next poll may hand it straight out.
-                if handled > 0 {
+                if handled > 0 && !self.queues[self.lane.queue as usize].has_descriptor() {
                     break;
                 }
                 self.merge_lane();

@@ -62,12 +62,18 @@ pub(super) struct Queue {
     pub(super) task: Option<u32>,
     wakers: Vec<Waker>,
     signal: Option<Arc<Signal>>,
-    pub(super) raised: bool,
+    raised: bool,
 }
 
 impl Queue {
     pub(super) fn is_idle(&self) -> bool {
         self.receives == 0 && self.others == 0
+    }
+
+    /// If so, all that the NIC has finished is queued at once, so that the descriptor shows it.
+    #[inline(always)]
+    pub(super) fn has_descriptor(&self) -> bool {
+        self.signal.is_some()
     }
 
     fn raise(&mut self) {

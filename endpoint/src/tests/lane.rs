@@ -1,5 +1,6 @@
 //! Receives in the lane, and sends that are handed straight out, behave like any others.
 
+use rustix::event::{PollFd, PollFlags};
 use tagwire_emulator::{Config, Fault};
 
 use super::{World, buffer, bytes};
@@ -191,10 +192,53 @@ fn a_closing_endpoint_starts_no_message() {
 }
 
 #[test]
-fn a_long_send_counts_as_a_poll() {
+fn a_long_send_counts_as_a_poll_but_ends_no_hand_over() {
     let world = World::plain();
     let (endpoint, to) = (&world.endpoints[1], world.peer(1, 0));
     let before = endpoint.domain.polls();
     endpoint.send(to, 0, vec![0; 9000], 0).unwrap();
     assert_eq!(endpoint.domain.polls(), before + 1);
+    endpoint.hand_over();
+    endpoint.send(to, 0, vec![0; 9000], 0).unwrap();
+    assert!(endpoint.domain.is_handed_over());
+}
+
+#[test]
+fn a_tasks_own_polls_end_no_hand_over() {
+    let world = World::plain();
+    let endpoint = &world.endpoints[0];
+    endpoint.hand_over();
+    let task = |own: &Context| {
+        own.poll_each(|_| true);
+        assert!(own.poll().is_none() && own.probe(Selector::any())?.is_none());
+        std::task::Poll::Ready(Ok(vec![1].into()))
+    };
+    endpoint.start(task, 0).unwrap();
+    assert!(endpoint.domain.is_handed_over());
+    assert_eq!(endpoint.poll().unwrap().bytes().unwrap(), [1]);
+}
+
+#[test]
+fn closing_ends_the_lanes_receives_in_the_same_order_in_every_run() {
+    let order = || {
+        let world = World::plain();
+        (0..100).for_each(|token| _ = world.post(1, token));
+        world.endpoints[0].domain.with(Engine::begin_close);
+        Vec::from_iter(std::iter::from_fn(|| world.endpoints[0].poll()).map(|it| it.token))
+    };
+    let first = order();
+    assert!(first.len() == 100 && (0..3).all(|_| order() == first));
+}
+
+#[test]
+fn one_poll_lets_a_descriptor_show_all_that_has_arrived() {
+    let world = World::plain();
+    let endpoint = &world.endpoints[0];
+    let descriptor = endpoint.descriptor().unwrap();
+    (0..2).for_each(|token| _ = world.post(1, token));
+    (0..2).for_each(|_| world.say(1));
+    while world.simulation.step() {}
+    assert_eq!(endpoint.poll().unwrap().token, 0);
+    let mut watched = [PollFd::new(&descriptor, PollFlags::IN)];
+    assert_eq!(rustix::event::poll(&mut watched, Some(&Default::default())), Ok(1));
 }

@@ -193,7 +193,7 @@ impl Nic {
     }
 
     /// Takes up to `budget` packets from a link that has one.
-    #[inline(always)]
+    #[inline(never)]
     pub(crate) fn receive(&mut self, link: usize, budget: usize) -> bool {
         if self.faults.is_some() {
             return self.receive_under_faults(link, budget);
@@ -378,7 +378,7 @@ impl Nic {
 }
 
 /// Takes a link's next packet if it is of the commonest kind, and gives its length.
-#[inline(never)]
+#[inline(always)]
 fn take_whole(link: &mut Consumer, qps: &mut Qps, transport: &mut Transport) -> Option<usize> {
     let packet = link.peek_whole_send()?;
     transport.receive_whole(qps.get_mut(packet.header.to_qpn)?, &packet)?;

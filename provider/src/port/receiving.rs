@@ -84,26 +84,38 @@ impl Port {
             self.select(Selector::tag(message.tag).ignore(message.ignore), message.addr)?;
         let found = match flags & (FI_CLAIM | FI_DISCARD) {
             0 => side.source.context.probe(selector),
-            FI_CLAIM => match lock(&self.claims).entry(message.context.addr()) {
-                Entry::Vacant(place) => (side.source.context.claim(selector))
-                    .map(|claim| claim.map(|claim| place.insert(claim).envelope())),
-                Entry::Occupied(_) => {
-                    return Err(refuse(FI_EINVAL, "that context has claimed a message already"));
-                }
-            },
-            _ => side.source.context.claim(selector).map(|claim| claim.map(|own| own.envelope())),
+            _ => self.peek_and_take(side, &{ selector }, message.context, flags)?,
         };
-        let entry = bare(message.context, FI_RECV | FI_TAGGED);
-        side.queue.push(match found {
-            Ok(Some(envelope)) => seen(side, message.context, &envelope),
+        match found {
             Ok(None) => {
                 side.queue.push_miss(message.context);
-                return Ok(());
+                Ok(())
             }
-            Err(error @ Error::Peer { .. }) => failed(entry, error),
-            Err(error) => return Err(error.into()),
-        });
-        Ok(())
+            Ok(Some(envelope)) => report(side, message.context, Ok(envelope)),
+            Err(error) => report(side, message.context, Err(error)),
+        }
+    }
+
+    #[inline(never)]
+    fn peek_and_take(
+        &self,
+        side: &Side,
+        selector: &Selector,
+        context: *mut c_void,
+        flags: u64,
+    ) -> Result<std::result::Result<Option<Envelope>, Error>> {
+        let claim = || side.source.context.claim(*selector);
+        if flags & FI_DISCARD != 0 {
+            return Ok(claim().map(|claim| claim.map(|own| own.envelope())));
+        }
+        match lock(&self.claims).entry(context.addr()) {
+            Entry::Vacant(place) => {
+                Ok(claim().map(|claim| claim.map(|claim| place.insert(claim).envelope())))
+            }
+            Entry::Occupied(_) => {
+                Err(refuse(FI_EINVAL, "that context has claimed a message already"))
+            }
+        }
     }
 
     /// Receives a claimed message, or without a buffer discards it. Only the context tells
@@ -127,6 +139,21 @@ impl Port {
             Ok(())
         })
     }
+}
+
+/// Reports a peek that has found a message, or that its source has failed.
+#[inline(never)]
+fn report(
+    side: &Side,
+    context: *mut c_void,
+    found: std::result::Result<Envelope, Error>,
+) -> Result {
+    side.queue.push(match found {
+        Ok(envelope) => seen(side, context, &envelope),
+        Err(error @ Error::Peer { .. }) => failed(bare(context, FI_RECV | FI_TAGGED), error),
+        Err(error) => return Err(error.into()),
+    });
+    Ok(())
 }
 
 fn seen(side: &Side, context: *mut c_void, message: &Envelope) -> Report {

@@ -108,7 +108,8 @@ unsafe extern "C" fn read_failure(
     // SAFETY: by the contract.
     counted(|| unsafe {
         let queue = Queue::at(handle);
-        queue.state.with(|state| queue.read_failure(state, place))
+        let miss = queue.state.with_bias(|state| queue.read_miss(state, place));
+        miss.map_or_else(|| queue.read_any_failure(place), Ok)
     })
 }
 

@@ -1,6 +1,7 @@
 //! A completion queue. It has no size: completions stay in their contexts until they are read.
 
 mod calls;
+mod failures;
 
 use std::collections::VecDeque;
 use std::ffi::{c_char, c_int, c_void};
@@ -10,21 +11,18 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::task::{Poll, Waker};
 
+use tagwire::Completion;
 use tagwire::plumbing::BiasedLock;
-use tagwire::{Completion, Error};
 
 pub use self::calls::open;
 use crate::addresses::NOBODY;
 use crate::alarm::Alarm;
-use crate::boundary::{Errno, Result, give_text};
+use crate::boundary::{Errno, Result};
 use crate::domain::Domain;
 use crate::info::MAX_ERROR_TEXT;
 use crate::object::{Head, Object};
 use crate::source::{Entry, Failure, Report, Source, bare};
 use crate::sys::*;
-
-const VERSION_WITH_ERROR_SIZE: u32 = 1 << 16 | 5;
-const VERSION_WITH_ERROR_SOURCE: u32 = 1 << 16 | 20;
 
 struct State {
     sources: Vec<Arc<Source>>,
@@ -246,6 +244,15 @@ impl Queue {
 
     #[inline(never)]
     fn read<F: Copy>(&self, output: &mut Output<F>) -> Result<usize> {
+        // A loop of peeks comes here with each miss.
+        let failure_is_next = self.state.with_bias(|state| {
+            Some(!state.overdue && state.backlog.front().is_some_and(|next| next.failure.is_some()))
+        });
+        if failure_is_next == Some(true) { Err(Errno(FI_EAVAIL)) } else { self.read_any(output) }
+    }
+
+    #[inline(never)]
+    fn read_any<F: Copy>(&self, output: &mut Output<F>) -> Result<usize> {
         self.state.with(
             #[inline(always)]
             |state| {
@@ -336,44 +343,5 @@ impl Queue {
             }
         };
         self.alarm.wait(timeout, look)?.unwrap_or(Err(Errno(FI_EAGAIN)))
-    }
-
-    /// # Safety
-    /// `place` is an error entry of the caller's version.
-    unsafe fn read_failure(&self, state: &mut State, place: *mut fi_cq_err_entry) -> Result<usize> {
-        if state.backlog.is_empty() {
-            self.has_entry(state, None);
-        }
-        let Some(Report { entry, sender, failure: Some(failure) }) = self.pop(state, true) else {
-            return Err(Errno(FI_EAGAIN));
-        };
-        let (version, Errno(number)) = (self.domain.fabric.version, failure.number());
-        let error = if let Failure::Other(error) = &failure { Some(&**error) } else { None };
-        let overflow = match error {
-            Some(Error::Truncated { message, capacity, .. }) => message.len - capacity,
-            _ => 0,
-        };
-        // SAFETY: an error entry begins as `Entry` does, and has the fields of its version.
-        unsafe {
-            place.cast::<Entry>().write(entry);
-            ((*place).olen, (*place).err, (*place).prov_errno) = (overflow, number, number);
-            let has_size = version >= VERSION_WITH_ERROR_SIZE;
-            let mut room = if has_size { (*place).err_data_size } else { 0 };
-            if room == 0 || (*place).err_data.is_null() {
-                (*place).err_data = error.map_or(null_mut(), |_| state.text.as_mut_ptr().cast());
-                room = MAX_ERROR_TEXT;
-            }
-            let give = |error: &Error| {
-                give_text(error.to_string().as_bytes(), (*place).err_data.cast(), room)
-            };
-            let size = error.map_or(0, give);
-            if has_size {
-                (*place).err_data_size = size;
-            }
-            if version >= VERSION_WITH_ERROR_SOURCE {
-                place.add(1).cast::<fi_addr_t>().write(sender);
-            }
-        }
-        Ok(1)
     }
 }

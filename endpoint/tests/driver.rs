@@ -155,7 +155,7 @@ fn a_request_that_sends_nothing_completes_behind_an_unsignalled_send() {
 fn an_overrun_completion_queue_stops_the_nic() {
     let mut test = Loop::new(3);
     (0..=test.cq.capacity()).for_each(|_| test.post(Operation::Nop, DataSegment::END));
-    test.nic.device().pause(Duration::ZERO);
+    (0..800).for_each(|_| _ = test.nic.device().idle());
     assert!(test.nic.serve().unwrap_err().to_string().contains("CQ_OVERRUN"));
     assert!(matches!(CompletionQueue::new(&test.nic, 1), Err(Error::Stopped(_))));
 }

@@ -2,7 +2,6 @@
 //! the other is asked for something wrong. Neither crate may know the other.
 
 use std::sync::Arc;
-use std::time::Duration;
 
 use tagwire_driver::{
     CompletionQueue, Data, Error, Nic, QueuePair, Remote, RemoteKey, Rights, SharedQueue,

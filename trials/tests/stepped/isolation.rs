@@ -79,13 +79,15 @@ fn a_peer_that_writes_garbage_into_the_wire_breaks_only_its_own_link() {
         }
         for _ in 0..20 {
             world.nics[1].scribble(|_, link| {
-                // The indexes and verdicts come first, and then the packets' headers.
-                let (at, len) = match rng.u8(..40) {
-                    0 => (0, link.size()),
-                    1..4 => (rng.usize(..1200), 4),
-                    _ => (4096 + 128 * rng.usize(..40) + rng.usize(..28), 1),
-                };
-                link.write(at, World::contents(rng.u64(..1000), len));
+                for _ in 0..2 {
+                    // The indexes and verdicts come first, and then the packets' headers.
+                    let (at, len) = match rng.u8(..40) {
+                        0 => (0, link.size()),
+                        1..4 => (rng.usize(..1200), 4),
+                        _ => (4096 + 128 * rng.usize(..40) + rng.usize(..28), 1),
+                    };
+                    link.write(at, World::contents(rng.u64(..1000), len));
+                }
             });
             world.simulation.pass(Duration::ZERO);
             (0..3).for_each(|who| _ = world.poll(who));

@@ -244,7 +244,7 @@ impl<M> Matcher<M> {
         nic: &mut impl Offloader,
     ) -> Arrival<T> {
         // Rule 2 holds because the next operation, if any, is this message's removal.
-        self.handled = self.handled.wrapping_add(counted.into());
+        self.pass(counted);
         let next = if self.offloads_nothing() { self.in_software.take_next(label) } else { None };
         if let Some(receive) = next.or_else(|| self.take_receive(label, nic)) {
             return Arrival::Matched(receive, message);
@@ -281,7 +281,7 @@ impl<M> Matcher<M> {
         self.in_nic.find(label).or_else(|| self.in_software.find(label)).is_some()
     }
 
-    /// Takes note of a message that is neither matched here nor queued.
+    /// Takes note of a message. [`Matcher::arrive`] does so for those that it is given.
     /// It is `counted` if the NIC delivered it as unexpected.
     #[inline(always)]
     pub fn pass(&mut self, counted: bool) {

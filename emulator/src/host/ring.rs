@@ -73,7 +73,7 @@ impl Ring {
         len: usize,
         access: Access,
     ) -> Result<Span<'a>, Fault> {
-        match memory.granted(&self.grant, offset as u64, len) {
+        match self.known_entry(memory, offset, len) {
             Some(entry) => Ok(entry),
             None => Ok(self.look_up(memory, offset, len, access)?.part(0, len)),
         }

@@ -71,7 +71,7 @@ impl Receives {
     pub(super) fn wants_offload(&mut self, id: u32, stats: &mut Stats) -> bool {
         let receive = &self.table[id as usize];
         let (len, choosy) = (receive.loan.buffer.size(), self.policy == Offload::Auto);
-        let declined = if len < self.shortest {
+        let declined = if self.is_too_short(len) {
             &mut self.too_short
         } else if (len >= EAGER_MAX && receive.loan.buffer.is_vectored())
             || (choosy

@@ -1,7 +1,7 @@
-//! What a NIC can do, from its general capabilities.
+//! What a NIC can do, from its capabilities.
 
-use tagwire_ring::codes::{port_type, timestamp};
-use tagwire_ring::ifc::cmd_hca_cap as cap;
+use tagwire_ring::codes::{caps as group, event, fixed_caps, port_type, timestamp};
+use tagwire_ring::ifc::{cmd_hca_cap as cap, device_event_cap, roce_cap};
 use tagwire_ring::{Field, PAGE_SHIFT};
 
 use crate::Error;
@@ -26,10 +26,32 @@ pub struct Capabilities {
     pub(crate) virtual_ports: bool,
     pub(crate) wants_owner_id: bool,
     pub(crate) clock_format: u8,
+    pub(crate) reports_xrq_errors: bool,
 }
 
 impl Capabilities {
-    /// Reads `caps`, and refuses a function that the driver cannot use.
+    /// Reads the general `caps`, and has `query` fetch each further group that they announce.
+    pub(crate) fn gather(
+        caps: &[u8],
+        mut query: impl FnMut(u16) -> Result<Vec<u8>, Error>,
+    ) -> Result<Self, Error> {
+        let mut all = Self::parse(caps)?;
+        if cap::EVENT_CAP.is_set(caps) {
+            let events = query(fixed_caps::DEV_EVENT)?;
+            let mask = device_event_cap::USER_AFFILIATED_EVENTS.entries(&events).next();
+            all.reports_xrq_errors = mask.unwrap_or(0) >> event::XRQ_ERROR & 1 != 0;
+        }
+        // Whatever the link layer, this group says which clocks a queue pair can have.
+        if cap::ROCE.is_set(caps)
+            && roce_cap::QP_TS_FORMAT.get(&query(group::ROCE)?)
+                == u64::from(timestamp::CAP_REAL_TIME)
+        {
+            all.clock_format = timestamp::DEFAULT;
+        }
+        Ok(all)
+    }
+
+    /// Reads the general `caps` alone, and refuses a function that the driver cannot use.
     pub(crate) fn parse(caps: &[u8]) -> Result<Self, Error> {
         if cap::PORT_TYPE.get(caps) != u64::from(port_type::IB) {
             return Err(Error::Ethernet);
@@ -44,9 +66,6 @@ impl Capabilities {
         let matches_tags =
             [cap::TAG_MATCHING, cap::RNDV_OFFLOAD_RC].iter().all(|bit| bit.is_set(caps));
         let list_slots = if matches_tags { 1 << log(cap::LOG_TAG_MATCHING_LIST_SZ, 15) } else { 1 };
-        let real_time_only = [cap::SQ_TS_FORMAT, cap::RQ_TS_FORMAT]
-            .iter()
-            .any(|format| format.get(caps) == u64::from(timestamp::CAP_REAL_TIME));
         Ok(Self {
             tags: list_slots - 1,
             max_message: 1 << log(cap::LOG_MAX_MSG, 30),
@@ -57,7 +76,30 @@ impl Capabilities {
             max_shared_buffers: 1 << log(cap::LOG_MAX_SRQ_SZ, 15),
             virtual_ports: cap::IB_VIRT.is_set(caps),
             wants_owner_id: cap::SW_OWNER_ID.is_set(caps),
-            clock_format: if real_time_only { timestamp::DEFAULT } else { timestamp::FREE_RUNNING },
+            clock_format: timestamp::FREE_RUNNING,
+            reports_xrq_errors: false,
         })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// The emulator has no RoCE, so it cannot show this.
+    #[test]
+    fn a_queue_pair_asks_for_the_free_running_clock_unless_it_cannot_have_that() {
+        let mut caps = [0; cap::BYTES];
+        [cap::RC, cap::UD, cap::ROCE].iter().for_each(|bit| bit.set(&mut caps, true));
+        cap::MAX_WQE_SZ_SQ.set(&mut caps, 512u16);
+        cap::LOG_MAX_MSG.set(&mut caps, 30u8);
+        let formats = [0, 1, 2].map(|offered| {
+            let query = |asked| {
+                assert_eq!(asked, group::ROCE);
+                Ok(roce_cap::QP_TS_FORMAT.place(offered).to_be_bytes().to_vec())
+            };
+            Capabilities::gather(&caps, query).unwrap().clock_format
+        });
+        assert_eq!(formats, [timestamp::FREE_RUNNING, timestamp::DEFAULT, timestamp::FREE_RUNNING]);
     }
 }

@@ -63,11 +63,7 @@ impl Port {
         paos_reg::LOCAL_PORT.set(&mut admin, NUMBER);
         paos_reg::ADMIN_STATUS.set(&mut admin, port_admin::UP);
         paos_reg::ASE.set(&mut admin, true);
-        match firmware.execute(Command::register(register::PAOS, true, &admin)) {
-            // A virtual function has no say in the port's state.
-            Err(error @ Error::Refused { .. }) => log::debug!("{error}"),
-            other => drop(other?),
-        }
+        firmware.execute_if_allowed(Command::register(register::PAOS, true, &admin))?;
 
         let query = if capabilities.virtual_ports { query_virtual_port } else { query_agent };
         let mut patience = Patience::new(device, limit);

@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use tagwire_hal::Device;
 use tagwire_ring::Field;
+use tagwire_ring::codes::caps;
 use tagwire_ring::ifc::initial_seg;
 
 use crate::Error;
@@ -21,7 +22,7 @@ impl Survey {
     /// Asks a device that has just been reset. Its port is left alone.
     pub fn take(device: impl Device) -> Result<Self, Error> {
         let device = Arc::new(device);
-        let capabilities = Firmware::boot(&device)?.query_capabilities()?;
+        let capabilities = Firmware::boot(&device)?.query_capabilities(caps::GENERAL_DEVICE)?;
         let words = [0, 4].map(|offset| device.read32(offset).to_be_bytes());
         let firmware =
             [initial_seg::FW_REV_MAJOR, initial_seg::FW_REV_MINOR, initial_seg::FW_REV_SUBMINOR]

@@ -1,5 +1,7 @@
 //! What sort of NIC to emulate.
 
+use std::time::Duration;
+
 use crate::FaultPlan;
 
 /// The two readings of how a card keeps its tag list safe while the host has
@@ -29,8 +31,15 @@ pub struct Config {
     pub managed: bool,
     /// Whether the port answers virtual-port commands, or only its management agent does.
     pub virtual_ports: bool,
-    /// Behave as a virtual function: demand routing headers, and keep the port's state.
+    /// Behave as a virtual function: demand routing headers, and keep the port's state and the
+    /// host's byte order.
     pub virtual_function: bool,
+    /// Firmware's number for the function, which each command about pages must repeat.
+    pub function_id: u16,
+    /// How long firmware says that a command may take. Old firmware states no timeouts.
+    pub command_timeout: Option<Duration>,
+    /// Whether firmware lists the events that it has. Old firmware does not, and lacks XRQ errors.
+    pub lists_events: bool,
     /// In this process, the most bytes that may be mapped, as under a memlock limit.
     pub pin_limit: usize,
     /// In this process, the most mappings, as under VFIO.
@@ -62,6 +71,9 @@ impl Default for Config {
             managed: true,
             virtual_ports: true,
             virtual_function: false,
+            function_id: 0,
+            command_timeout: Some(Duration::from_secs(60)),
+            lists_events: true,
             pin_limit: usize::MAX,
             max_mappings: 65_535,
             faults: FaultPlan::default(),

@@ -1,8 +1,12 @@
 //! BAR0: the init segment, and the doorbells in UAR pages.
 
+use std::time::Duration;
+
 use tagwire_ring::codes::doorbell;
 use tagwire_ring::ifc::{health_buffer, initial_seg as init};
-use tagwire_ring::registers::{COMMAND_REVISION, EQ_UPDATE, EqDoorbell};
+use tagwire_ring::registers::{
+    COMMAND_REVISION, COMMAND_TIMEOUT, EQ_UPDATE, EqDoorbell, QUEUE_TIMEOUT, timeout_word,
+};
 use tagwire_ring::wqe::Heading;
 use tagwire_ring::{Field, PAGE};
 
@@ -14,6 +18,7 @@ pub(crate) const BAR_LEN: usize = 32 << 20;
 /// That of a late ConnectX-5.
 const FIRMWARE_VERSION: [u32; 3] = [16, 35, 1012];
 const DOORBELL_RANGE: usize = 0x100;
+const QUEUE_TIME: Duration = Duration::from_secs(2);
 
 const QUEUE_HIGH: usize = init::CMDQ_PHY_ADDR_63_32.register();
 const QUEUE_LOW: usize = init::CMDQ_PHY_ADDR_31_12.register();
@@ -24,7 +29,10 @@ impl Nic {
         if offset >= BAR_LEN {
             return u32::MAX;
         }
-        if offset == init::HEALTH_COUNTER.register() && !self.transport.host.firmware_hung {
+        // A driver that waits for a command may do nothing but read registers.
+        self.follow_stall();
+        let is_running = !(self.transport.host.firmware_hung || self.is_stalled());
+        if offset == init::HEALTH_COUNTER.register() && is_running {
             self.firmware.heartbeats += 1;
         }
         let [major, minor, subminor] = FIRMWARE_VERSION;
@@ -46,6 +54,11 @@ impl Nic {
         ];
         let here = fields.iter().filter(|(field, _)| field.register() == offset);
         let value = here.fold(0, |register, (field, value)| register | field.place(*value));
+        let value = match (offset, self.config.command_timeout) {
+            (COMMAND_TIMEOUT, Some(time)) => timeout_word(time),
+            (QUEUE_TIMEOUT, Some(_)) => timeout_word(QUEUE_TIME),
+            _ => value,
+        };
         self.read_under_faults(offset, value)
     }
 

@@ -7,7 +7,7 @@
 use tagwire_ring::codes::{self, header_op, tag_op, work};
 use tagwire_ring::command::mad;
 use tagwire_ring::cqe::{Cqe, Outcome, Payload, Route, Stage};
-use tagwire_ring::registers::INTERFACE_STATE;
+use tagwire_ring::registers::{COMMAND_TIMEOUT, INTERFACE_STATE, QUEUE_TIMEOUT};
 use tagwire_ring::tag_header::{RendezvousHeader, TagHeader};
 use tagwire_ring::wqe::{
     AddressVector, AtomicSegment, DataSegment, KeyChange, LinkSegment, ListAction, MAX_BYTES,
@@ -115,6 +115,7 @@ fn other_structures() {
         RendezvousHeader { address: ADDRESS.into(), key: KEY.into(), len: LEN.into() }.as_bytes(),
     );
     println!("interface_state {}", INTERFACE_STATE.place(1));
+    println!("timeouts {COMMAND_TIMEOUT} {QUEUE_TIMEOUT}");
     let fields = [
         mad::STATUS,
         mad::ATTRIBUTE,

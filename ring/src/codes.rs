@@ -132,7 +132,9 @@ codes! {
     /// Modifiers of `QUERY_HCA_CAP` for the general capabilities.
     query_caps: u16, "HCA_CAP_OPMOD_" { GET_MAX = 0, GET_CUR = 1 }
     /// Groups of capabilities. The modifier of a command on one has it above the lowest bit.
-    caps: u16, "MLX5_SET_HCA_CAP_OP_MOD_" { GENERAL_DEVICE = 0, ATOMIC = 3 }
+    caps: u16, "MLX5_SET_HCA_CAP_OP_MOD_" { GENERAL_DEVICE = 0, ATOMIC = 3, ROCE = 4 }
+    /// Groups of capabilities that can only be read.
+    fixed_caps: u16, "MLX5_CAP_" { DEV_EVENT = 0x14 }
     /// Atomic operations, as capabilities.
     atomic_op: u32, "MLX5_ATOMIC_OPS_" { CMP_SWAP = 1, FETCH_ADD = 2 }
     /// Modifiers of `MODIFY_CQ`.
@@ -142,7 +144,7 @@ codes! {
     /// Registers behind `ACCESS_REG`.
     register: u16, "MLX5_REG_" {
         PMTU = 0x5003, PTYS = 0x5004, PAOS = 0x5006, PVLC = 0x500f, NODE_DESC = 0x6001,
-        HOST_ENDIANNESS = 0x7004,
+        HOST_ENDIANNESS = 0x7004, DTOR = 0xc00e,
     }
     /// Link layers.
     port_type: u8, "MLX5_CAP_PORT_TYPE_" { IB = 0, ETH = 1 }

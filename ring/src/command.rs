@@ -36,6 +36,8 @@ pub mod delivery {
     pub const BLOCK_NUMBER: u8 = 3;
     /// A mailbox pointer is misaligned or leads nowhere.
     pub const POINTER: u8 = 5;
+    /// Firmware had an error of its own.
+    pub const FIRMWARE_ERROR: u8 = 6;
     /// The entry is malformed.
     pub const DESCRIPTOR: u8 = 0x10;
 }

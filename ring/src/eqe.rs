@@ -25,8 +25,13 @@ pub enum Event {
     },
     /// The commands in these slots have ended, a bit for each.
     Commands(u32),
-    /// Firmware wants this many pages; or has that many to spare, if negative.
-    Pages(i32),
+    /// Firmware wants pages, or has some to spare.
+    Pages {
+        /// Firmware's number for the function that they are for.
+        function: u16,
+        /// How many it wants. It is negative for spare ones.
+        count: i32,
+    },
     /// The port changed, in the way that the subtype says.
     Port(u8),
     /// This failed queue pair will take no more buffers from its shared queue.
@@ -60,9 +65,9 @@ impl Event {
                 cqn: cq_error::CQN.get32(data),
                 syndrome: cq_error::SYNDROME.get(data) as u8,
             },
-            event::PAGE_REQUEST => match pages_req_event::FUNCTION_ID.get(data) {
-                0 => Self::Pages(pages_req_event::NUM_PAGES.get32(data).cast_signed()),
-                other => return Err(Malformed::value("the function that wants pages", other)),
+            event::PAGE_REQUEST => Self::Pages {
+                function: pages_req_event::FUNCTION_ID.get(data) as u16,
+                count: pages_req_event::NUM_PAGES.get32(data).cast_signed(),
             },
             event::CMD => {
                 Self::Commands(cmd_inter_comp_event::COMMAND_COMPLETION_VECTOR.get32(data))
@@ -83,7 +88,7 @@ impl Event {
         match *self {
             Self::Completion(_) => event::COMP,
             Self::CqError { .. } => event::CQ_ERROR,
-            Self::Pages(_) => event::PAGE_REQUEST,
+            Self::Pages { .. } => event::PAGE_REQUEST,
             Self::Commands(_) => event::CMD,
             Self::BelowLimit(_) => event::SRQ_RQ_LIMIT,
             Self::Port(_) => event::PORT_CHANGE,
@@ -104,7 +109,10 @@ impl Event {
                 data(cq_error::CQN, cqn);
                 data(cq_error::SYNDROME, syndrome.into());
             }
-            Self::Pages(count) => data(pages_req_event::NUM_PAGES, count.cast_unsigned()),
+            Self::Pages { function, count } => {
+                data(pages_req_event::FUNCTION_ID, function.into());
+                data(pages_req_event::NUM_PAGES, count.cast_unsigned());
+            }
             Self::Commands(slots) => data(cmd_inter_comp_event::COMMAND_COMPLETION_VECTOR, slots),
             Self::Port(subtype) => {
                 data(port_state_change_event::PORT_NUM, 1);

@@ -46,7 +46,7 @@ layouts! {
         LOG_CMDQ_SIZE 0xb8/4, LOG_CMDQ_STRIDE 0xbc/4, COMMAND_DOORBELL_VECTOR 0xc0/32,
         INITIALIZING 0xfe0/1, HEALTH_BUFFER 0x1000/512, HEALTH_COUNTER 0x8088/24,
     }
-    health_buffer[64] { FW_VERSION 0x180/32, SYND 0x1e8/8 }
+    health_buffer[64] { FW_VERSION 0x180/32, RFR 0x1c0/1, SYND 0x1e8/8, EXT_SYND 0x1f0/16 }
     cmd_queue_entry[64] {
         TYPE 0x0/8, INPUT_LENGTH 0x20/32, INPUT_MAILBOX_POINTER_63_32 0x40/32,
         INPUT_MAILBOX_POINTER_31_9 0x60/23, COMMAND_INPUT_INLINE_DATA 0x80/128,
@@ -69,8 +69,8 @@ layouts! {
     port_state_change_event[28] { PORT_NUM 0x40/4 }
     query_issi_out[112] { CURRENT_ISSI 0x50/16, SUPPORTED_ISSI_DW0 0x360/32 }
     set_issi_in[16] { CURRENT_ISSI 0x50/16 }
-    query_pages_out[16] { NUM_PAGES 0x60/32 }
-    manage_pages_in[16] { INPUT_NUM_ENTRIES 0x60/32, PAS 0x80/0 }
+    query_pages_out[16] { FUNCTION_ID 0x50/16, NUM_PAGES 0x60/32 }
+    manage_pages_in[16] { FUNCTION_ID 0x50/16, INPUT_NUM_ENTRIES 0x60/32, PAS 0x80/0 }
     manage_pages_out[16] { OUTPUT_NUM_ENTRIES 0x40/32, PAS 0x80/0 }
     access_register_in[16] { REGISTER_ID 0x50/16, REGISTER_DATA 0x80/0 }
     access_register_out[16] { REGISTER_DATA 0x80/0 }
@@ -80,6 +80,11 @@ layouts! {
         LOCAL_PORT 0x8/8, PROTO_MASK 0x1d/3, IB_LINK_WIDTH_OPER 0x140/16, IB_PROTO_OPER 0x150/16,
     }
     pvlc_reg[16] { LOCAL_PORT 0x8/8, VL_HW_CAP 0x3c/4, VL_OPERATIONAL 0x7c/4 }
+    default_timeout[4] { TO_MULTIPLIER 0x0/3, TO_VALUE 0xc/20 }
+    dtor_reg[64] {
+        HEALTH_POLL_TO 0xa0/32, FLUSH_ON_ERR_TO 0x100/32, TEAR_DOWN_TO 0x140/32,
+        RECLAIM_PAGES_TO 0x180/32,
+    }
     set_node_in[64] { NODE_DESCRIPTION 0x0/512 }
     query_hca_cap_out[4112] { CAPABILITY 0x80/32768 }
     set_hca_cap_in[4112] { CAPABILITY 0x80/32768 }
@@ -93,11 +98,13 @@ layouts! {
         CQ_OI 0x220/1, CQ_RESIZE 0x221/1, XRC 0x23c/1, UD 0x23d/1, RC 0x23f/1, UAR_SZ 0x24a/6,
         UMEM_UID_0 0x252/1, LOG_PG_SZ 0x258/8, LOG_BF_REG_SIZE 0x26b/5, MAX_WQE_SZ_SQ 0x290/16,
         MAX_WQE_SZ_RQ 0x2b0/16, LOG_MAX_PD 0x32b/5, LOG_MAX_XRCD 0x33b/5, LOG_MAX_RMP 0x383/5,
-        LOG_MAX_WQ_SZ 0x3db/5, SQ_TS_FORMAT 0x440/2, RQ_TS_FORMAT 0x442/2, LOG_MAX_UCTX 0x463/5,
+        LOG_MAX_WQ_SZ 0x3db/5, LOG_MAX_UCTX 0x463/5,
         LOG_MAX_UMEM 0x46b/5, LOG_UAR_PAGE_SZ 0x490/16, TAG_MATCHING 0x5f0/1,
         RNDV_OFFLOAD_RC 0x5f1/1, LOG_TAG_MATCHING_LIST_SZ 0x5f3/5, LOG_MAX_XRQ 0x5fb/5,
-        SW_OWNER_ID 0x61e/1,
+        SW_OWNER_ID 0x61e/1, EVENT_CAP 0x90/1, ROCE 0x21d/1,
     }
+    device_event_cap[64] { USER_AFFILIATED_EVENTS 0x0/256, USER_UNAFFILIATED_EVENTS 0x100/256 }
+    roce_cap[256] { QP_TS_FORMAT 0x1e/2 }
     atomic_caps[256] {
         ATOMIC_REQ_8B_ENDIANNESS_MODE 0x40/2, SUPPORTED_ATOMIC_REQ_8B_ENDIANNESS_MODE_1 0x46/1,
         ATOMIC_OPERATIONS 0x90/16, ATOMIC_SIZE_QP 0xb0/16,

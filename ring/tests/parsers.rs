@@ -57,7 +57,7 @@ fn whatever_parses_survives_a_round_trip_and_nothing_panics() {
         ),
         short_send(),
         matched().encode().as_bytes().to_vec(),
-        Event::Pages(-4).encode(true).to_vec(),
+        Event::Pages { function: 3, count: -4 }.encode(true).to_vec(),
         Entry { input: message, output: message, ..Entry::default() }.encode().to_vec(),
         vec![1; 600],
     ];

@@ -165,6 +165,8 @@ static void other_structures(void)
     struct ibv_rvh source = {.va = htobe64(ADDRESS), .rkey = htobe32(KEY), .len = htobe32(LEN)};
     show("rendezvous", &source, sizeof source);
     printf("interface_state %d\n", 1 << THEIR_MLX5_NIC_IFC_OFFSET);
+    printf("timeouts %zu %zu\n", offsetof(struct mlx5_init_seg, cmd_exec_to),
+           offsetof(struct mlx5_init_seg, cmd_q_init_to));
 
     size_t data = offsetof(struct ib_smp, data);
     MAD(0, ib_smp, status);

@@ -50,6 +50,7 @@ fn mild_faults(rng: &mut Rng, with_outage: bool) -> Vec<String> {
         format!("loss={}%", rng.u8(1..=4)),
         format!("delay={}%/{}us", rng.u8(1..=20), 1 << rng.u8(..16)),
         format!("rnr={}%", rng.u8(1..=30)),
+        format!("stall@{}/{}ms", rng.u8(1..80), rng.u16(1..9000)),
     ];
     faults
         .extend(with_outage.then(|| format!("link-down@{}/{}ms", rng.u8(1..80), rng.u16(1..500))));
@@ -141,7 +142,10 @@ pub fn run(seed: u64, mut tell: impl FnMut(&str)) -> Tally {
     let mut digest = crc32fast::Hasher::new();
     for &token in &world.ledger.history {
         let result = &world.record(token).expect("it has completed").result;
-        digest.update(format!("{token} {result:?}").as_bytes());
+        let mut outcome = format!("{result:?}");
+        // How many pages are mapped depends on where the heap has put each buffer.
+        outcome.truncate(outcome.find("Memlock").unwrap_or(outcome.len()));
+        digest.update(format!("{token} {outcome}").as_bytes());
         tally.failures += u64::from(matches!(
             result,
             Err(tagwire::Error::Peer { .. } | tagwire::Error::Device(_))

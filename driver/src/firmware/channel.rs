@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use tagwire_hal::{Device, DmaBuffer};
 use tagwire_ring::PAGE;
+use tagwire_ring::codes::status;
 use tagwire_ring::command::{
     Entry, INLINE, MAILBOX_ALIGN, MAILBOX_DATA, MailboxLink, Message, Refusal, delivery,
 };
@@ -12,9 +13,8 @@ use tagwire_ring::ifc::{cmd_queue_entry, initial_seg};
 use super::Command;
 use crate::Error;
 
-/// Mailboxes for one direction of one lane.
-const CHAIN: usize = 32;
-const MAX_LEN: usize = INLINE + CHAIN * MAILBOX_DATA;
+/// The mailboxes that a lane always has. They suffice for every command about pages.
+const MAILBOXES: usize = 32;
 
 /// Firmware may hold a command until it gets pages, so page commands have an entry of their own.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -25,8 +25,10 @@ pub(super) enum Lane {
 
 pub(super) struct Channel<D: Device> {
     device: Arc<D>,
-    /// The entries, then a request chain and a reply chain for each lane.
+    /// The entries, then the mailboxes of each lane.
     memory: DmaBuffer<D>,
+    /// For each lane whose command needs more mailboxes, memory for all of them.
+    overflow: [Option<DmaBuffer<D>>; 2],
     last_slot: usize,
     stride: usize,
     token: u8,
@@ -41,20 +43,31 @@ impl<D: Device> Channel<D> {
         if !(2..=32).contains(&slots) || stride < cmd_queue_entry::BYTES || slots * stride > PAGE {
             return Err(Error::impossible("the command queue's shape", shape));
         }
-        let memory = DmaBuffer::new(device, PAGE + 4 * CHAIN * MAILBOX_ALIGN)?;
+        let memory = DmaBuffer::new(device, PAGE + 2 * MAILBOXES * MAILBOX_ALIGN)?;
         device.write32(initial_seg::CMDQ_PHY_ADDR_63_32.register(), (memory.iova() >> 32) as u32);
         device.write32(initial_seg::CMDQ_PHY_ADDR_31_12.register(), memory.iova() as u32);
-        Ok(Self { device: Arc::clone(device), memory, last_slot: slots - 1, stride, token: 0 })
+        Ok(Self {
+            device: Arc::clone(device),
+            memory,
+            overflow: [None, None],
+            last_slot: slots - 1,
+            stride,
+            token: 0,
+        })
     }
 
     /// Hands `command` to the device. The lane must be free.
     pub(super) fn start(&mut self, lane: Lane, command: &Command) -> Result<(), Error> {
-        let longest = command.bytes.len().max(command.reply_len);
-        Error::unless_within("a command's mailboxes", longest as u64, MAX_LEN as u64)?;
+        Error::unless_within("a command", command.bytes.len() as u64, u32::MAX.into())?;
+        let for_request = mailboxes(command.bytes.len());
+        let needed = for_request + mailboxes(command.reply_len);
+        self.overflow[lane as usize] = (needed > MAILBOXES)
+            .then(|| DmaBuffer::new(&self.device, needed * MAILBOX_ALIGN))
+            .transpose()?;
         self.token = self.token.checked_add(1).unwrap_or(1);
         let entry = Entry {
-            input: self.write_chain(chain(lane, false), &command.bytes),
-            output: self.write_chain(chain(lane, true), &vec![0; command.reply_len]),
+            input: self.write_chain(lane, 0, &command.bytes),
+            output: self.write_chain(lane, for_request, &vec![0; command.reply_len]),
             token: self.token,
             delivery: delivery::OK,
             device_owns: true,
@@ -66,20 +79,26 @@ impl<D: Device> Channel<D> {
 
     /// The reply to `command`, once the device has given it.
     pub(super) fn finish(&self, lane: Lane, command: &Command) -> Result<Option<Vec<u8>>, Error> {
-        let span = self.memory.span();
         let done = |last: [u8; 8]| last[7] & 1 == 0;
-        let Some(bytes) = span.acquire(self.slot(lane) * self.stride, done) else {
+        let entry = self.memory.span().acquire(self.slot(lane) * self.stride, done);
+        let Some::<[u8; cmd_queue_entry::BYTES]>(bytes) = entry else {
             return Ok(None);
         };
-        let entry = Entry::parse(&bytes)?;
-        if entry.delivery != delivery::OK {
-            return Err(Error::impossible("a command's delivery status", entry.delivery));
+        // Like Linux, it relies on nothing in the entry but the status and the reply.
+        match cmd_queue_entry::STATUS.get(&bytes) as u8 {
+            delivery::OK => {}
+            delivery::FIRMWARE_ERROR => {
+                let refusal = Refusal { status: status::INT_ERR, syndrome: 0 };
+                return Err(Error::Refused { command: command.name(), refusal });
+            }
+            other => return Err(Error::impossible("a command's delivery status", other)),
         }
+        let (memory, start) = self.chain(lane, mailboxes(command.bytes.len()));
         let mut reply = vec![0; command.reply_len];
         let (inline, rest) = reply.split_at_mut(INLINE);
-        inline.copy_from_slice(&entry.output.inline);
+        inline.copy_from_slice(cmd_queue_entry::COMMAND_OUTPUT_INLINE_DATA.of(&bytes));
         for (number, data) in rest.chunks_mut(MAILBOX_DATA).enumerate() {
-            span.read(chain(lane, true) + number * MAILBOX_ALIGN, data);
+            memory.span().read(start + number * MAILBOX_ALIGN, data);
         }
         match Refusal::parse(&reply)? {
             Some(refusal) => Err(Error::Refused { command: command.name(), refusal }),
@@ -87,16 +106,24 @@ impl<D: Device> Channel<D> {
         }
     }
 
-    fn write_chain(&self, start: usize, bytes: &[u8]) -> Message {
+    /// The memory of a lane's mailbox number `first`, and its offset there.
+    fn chain(&self, lane: Lane, first: usize) -> (&DmaBuffer<D>, usize) {
+        match &self.overflow[lane as usize] {
+            Some(memory) => (memory, first * MAILBOX_ALIGN),
+            None => (&self.memory, PAGE + (lane as usize * MAILBOXES + first) * MAILBOX_ALIGN),
+        }
+    }
+
+    fn write_chain(&self, lane: Lane, first: usize, bytes: &[u8]) -> Message {
+        let (memory, start) = self.chain(lane, first);
         let (inline, rest) = bytes.split_first_chunk().expect("a command fills its entry");
-        let count = rest.len().div_ceil(MAILBOX_DATA);
+        let count = mailboxes(bytes.len());
         let offset = |number: usize| start + number * MAILBOX_ALIGN;
-        let iova =
-            |number| if number < count { self.memory.iova() + offset(number) as u64 } else { 0 };
+        let iova = |number| if number < count { memory.iova() + offset(number) as u64 } else { 0 };
         for (number, data) in rest.chunks(MAILBOX_DATA).enumerate() {
             let link =
                 MailboxLink { next: iova(number + 1), number: number as u32, token: self.token };
-            self.memory.span().store(offset(number), &link.encode(data));
+            memory.span().store(offset(number), &link.encode(data));
         }
         Message { len: bytes.len() as u32, inline: *inline, mailbox: iova(0) }
     }
@@ -106,7 +133,7 @@ impl<D: Device> Channel<D> {
     }
 }
 
-/// Where one of a lane's two chains begins.
-fn chain(lane: Lane, reply: bool) -> usize {
-    PAGE + (2 * lane as usize + usize::from(reply)) * CHAIN * MAILBOX_ALIGN
+/// How many mailboxes a request or a reply of `len` bytes takes.
+fn mailboxes(len: usize) -> usize {
+    len.saturating_sub(INLINE).div_ceil(MAILBOX_DATA)
 }

@@ -1,43 +1,25 @@
-//! The function's one event queue.
+//! What the driver subscribes to, and what it does about each event.
+//!
+//! An event queue that overruns is fatal, and one link failure can fail every queue pair while
+//! this process is not running. So the errors of queue pairs are left to their completions, and
+//! their last-WQE events have a queue that grows with their number.
 
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering};
 
-use tagwire_hal::{Device, DmaBuffer};
-use tagwire_ring::PAGE;
-use tagwire_ring::codes::{cq_error, doorbell, event, opcode};
-use tagwire_ring::counter::EntryCounter;
-use tagwire_ring::eqe::{self, Event};
-use tagwire_ring::ifc::{create_eq_in, eqc};
-use tagwire_ring::registers::{EQ_UPDATE, EqDoorbell};
+use tagwire_hal::Device;
+use tagwire_ring::codes::{cq_error, event};
+use tagwire_ring::eqe::Event;
 
-use super::{Command, Firmware};
+use super::{EventQueue, Firmware};
 use crate::Error;
 use crate::object::Kind;
 
-/// A completion queue has one event outstanding at most, and a failed
-/// connection four. Those are served within a tick of the helper thread.
-const ENTRIES: u32 = 2048;
-/// The NIC must hear of our progress before we have used its 128 spare entries.
-const REPORT_EVERY: u32 = 64;
-const SUBSCRIBED: [u8; 8] = [
-    event::CQ_ERROR,
-    event::WQ_CATAS_ERROR,
-    event::PORT_CHANGE,
-    event::PAGE_REQUEST,
-    event::WQ_INVAL_REQ_ERROR,
-    event::WQ_ACCESS_ERROR,
-    event::SRQ_CATAS_ERROR,
-    event::SRQ_LAST_WQE,
-];
-
-pub(super) struct EventQueue<D: Device> {
-    ring: DmaBuffer<D>,
-    number: u8,
-    uar: usize,
-    consumed: EntryCounter,
-}
+/// Each completion queue has one event outstanding at most, and the other kinds are rare.
+const GENERAL_EVENTS: u32 = 1900;
+const SUBSCRIBED: [u8; 4] =
+    [event::CQ_ERROR, event::PORT_CHANGE, event::PAGE_REQUEST, event::SRQ_CATAS_ERROR];
 
 /// What events have said about other objects, until their owners ask.
 #[derive(Default)]
@@ -49,49 +31,53 @@ pub(crate) struct Notices {
 }
 
 impl<D: Device> Firmware<D> {
-    /// Creates the queue on vector 0, and gives its number.
-    pub(super) fn create_event_queue(&mut self, uar: u32, has_xrqs: bool) -> Result<u32, Error> {
-        let len = ENTRIES as usize * eqe::BYTES;
-        let ring = DmaBuffer::new(&self.device, len)?;
-        let consumed = EntryCounter::new(self.device.counter_origin());
-        for position in (0..ENTRIES).map(|step| consumed.plus(step)) {
-            let empty = Event::Completion(0).encode(!position.owner(ENTRIES));
-            ring.span().store(position.index(ENTRIES) * eqe::BYTES, &empty);
-        }
-        let mask = SUBSCRIBED
-            .iter()
-            .fold(u64::from(has_xrqs) << event::XRQ_ERROR, |mask, kind| mask | 1 << kind);
-        let command = Command::new(opcode::CREATE_EQ, create_eq_in::BYTES)
-            .with(eqc::LOG_EQ_SIZE.within(create_eq_in::EQ_CONTEXT_ENTRY), ENTRIES.ilog2())
-            .with(eqc::UAR_PAGE.within(create_eq_in::EQ_CONTEXT_ENTRY), uar)
-            .with_bytes(create_eq_in::EVENT_BITMASK, &mask.to_be_bytes())
-            .with_ring(create_eq_in::PAS, &ring, len);
-        let number = self.create_for_life(&Kind::EQ, command)?;
-        self.events =
-            Some(EventQueue { ring, number: number as u8, uar: uar as usize * PAGE, consumed });
-        self.report_progress(doorbell::EQ_DOORBEL_OFFSET);
-        Ok(number)
+    /// Creates the queues, and gives the number of the general one.
+    pub(super) fn create_event_queues(&mut self, uar: u32, xrq_errors: bool) -> Result<u32, Error> {
+        let mut queue = EventQueue::new(&self.device, GENERAL_EVENTS, uar)?;
+        let kinds = SUBSCRIBED.into_iter().chain(xrq_errors.then_some(event::XRQ_ERROR));
+        let number = self.create_for_life(&Kind::EQ, queue.create(kinds))?;
+        queue.start(&self.device, number);
+        self.events = Some(queue);
+        self.make_room_for_last_wqe(uar).map(|()| number)
     }
 
-    /// Handles the events that are waiting, and arms the queue again.
-    pub(super) fn serve_events(&mut self) -> Result<(), Error> {
-        let mut served = 0;
-        while served < ENTRIES
-            && let Some(bytes) = self.events.as_mut().and_then(EventQueue::take)
-        {
-            served += 1;
-            if served % REPORT_EVERY == 0 {
-                self.report_progress(EQ_UPDATE);
-            }
-            match Event::parse(&bytes) {
-                Ok(event) => self.handle(event)?,
-                Err(error) => log::warn!("ignoring an event: {error}"),
-            }
-        }
-        if served > 0 {
-            self.report_progress(doorbell::EQ_DOORBEL_OFFSET);
-        }
+    /// Notes that the queue pair `qpn` takes shared buffers until its last-WQE event.
+    pub(crate) fn await_last_wqe(&mut self, qpn: u32, uar: u32) -> Result<(), Error> {
+        self.make_room_for_last_wqe(uar)?;
+        self.notices.drawing_buffers.insert(qpn);
         Ok(())
+    }
+
+    /// One queue at a time can take a kind of event, so the old goes before the new comes. If an
+    /// event falls between the two, its queue pair merely waits out a deadline as it is destroyed.
+    fn make_room_for_last_wqe(&mut self, uar: u32) -> Result<(), Error> {
+        let needed = self.notices.drawing_buffers.len() as u32 + 1;
+        if self.last_wqes.as_ref().is_some_and(|queue| queue.capacity() >= needed) {
+            return Ok(());
+        }
+        let mut queue = EventQueue::new(&self.device, needed, uar)?;
+        self.destroy_last_wqe_queue()?;
+        let reply = self.execute(queue.create([event::SRQ_LAST_WQE]))?;
+        queue.start(&self.device, Kind::EQ.number_in(&reply));
+        self.last_wqes = Some(queue);
+        Ok(())
+    }
+
+    pub(super) fn destroy_last_wqe_queue(&mut self) -> Result<(), Error> {
+        if let Some(number) = self.last_wqes.as_mut().and_then(EventQueue::retire) {
+            // Its memory is about to be freed, so a queue that stays must not run.
+            self.execute(Kind::EQ.destroy(number)).map_err(|error| self.stop(error.to_string()))?;
+            self.serve()?;
+        }
+        self.last_wqes = None;
+        Ok(())
+    }
+
+    /// Handles the events that are waiting.
+    pub(super) fn serve_events(&mut self) -> Result<(), Error> {
+        let queues = [&mut self.events, &mut self.last_wqes].into_iter().flatten();
+        let events: Vec<_> = queues.flat_map(|queue| queue.take_all(&self.device)).collect();
+        events.into_iter().try_for_each(|event| self.handle(event))
     }
 
     fn handle(&mut self, event: Event) -> Result<(), Error> {
@@ -101,7 +87,7 @@ impl<D: Device> Firmware<D> {
                     count.fetch_add(1, Ordering::Relaxed);
                 }
             }
-            Event::Pages(count) => self.serve_page_request(count)?,
+            Event::Pages { function, count } => self.serve_page_request(function, count)?,
             Event::LastWqe(qpn) => drop(self.notices.drawing_buffers.remove(&qpn)),
             Event::CqError { cqn, syndrome } => {
                 let why = cq_error::name(syndrome);
@@ -114,23 +100,5 @@ impl<D: Device> Firmware<D> {
             other => log::debug!("event: {other:?}"),
         }
         Ok(())
-    }
-
-    fn report_progress(&self, doorbell: usize) {
-        if let Some(queue) = &self.events {
-            let value =
-                EqDoorbell::new().with_eqn(queue.number).with_consumed(queue.consumed.get());
-            self.device.write32(queue.uar + doorbell, value.into_bits());
-        }
-    }
-}
-
-impl<D: Device> EventQueue<D> {
-    fn take(&mut self) -> Option<[u8; eqe::BYTES]> {
-        let (offset, owner) =
-            (self.consumed.index(ENTRIES) * eqe::BYTES, self.consumed.owner(ENTRIES));
-        let bytes = self.ring.span().acquire(offset, |last| Event::is_ready(last[7], owner))?;
-        self.consumed = self.consumed.plus(1);
-        Some(bytes)
     }
 }

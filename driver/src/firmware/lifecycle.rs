@@ -6,20 +6,18 @@ use std::time::Duration;
 
 use tagwire_hal::Device;
 use tagwire_ring::PAGE;
-use tagwire_ring::codes::{opcode, query_caps, query_pages, register};
+use tagwire_ring::codes::{caps, opcode, query_caps, query_pages, register};
 use tagwire_ring::ifc::{
-    cmd_hca_cap, init_hca_in, initial_seg, query_hca_cap_out, query_issi_out, set_hca_cap_in,
-    set_issi_in,
+    access_register_out, cmd_hca_cap, dtor_reg, init_hca_in, initial_seg, query_hca_cap_out,
+    query_issi_out, set_hca_cap_in, set_issi_in,
 };
 use tagwire_ring::registers::COMMAND_REVISION;
 
 use super::health::{Health, has_vanished, read};
-use super::{Channel, Command, Firmware, PagePool, Patience};
+use super::{Channel, Command, Firmware, PagePool, Patience, Timeouts};
 use crate::object::Kind;
 use crate::{Capabilities, Error, key};
 
-const START_LIMIT: Duration = Duration::from_secs(120);
-const PAGE_RETURN_LIMIT: Duration = Duration::from_secs(5);
 /// The version of the command set that is spoken here.
 const ISSI: u32 = 1;
 
@@ -43,7 +41,7 @@ impl<D: Device> Firmware<D> {
 
     /// Takes a device from reset to where firmware says what it can do.
     pub(crate) fn boot(device: &Arc<D>) -> Result<Self, Error> {
-        wait_until_ready(&**device)?;
+        wait_until_ready(&**device, Timeouts::USUAL.start)?;
         if read(&**device, initial_seg::CMD_INTERFACE_REV) != COMMAND_REVISION {
             return Err(Error::Unsupported("revision 5 of the command interface"));
         }
@@ -53,17 +51,28 @@ impl<D: Device> Firmware<D> {
             pages: PagePool::new(),
             page_shortage: None,
             events: None,
+            last_wqes: None,
+            timeouts: Timeouts::read(&**device),
             notices: Default::default(),
             health: None,
             undo: Vec::new(),
             enabled: false,
             verdict: Default::default(),
         };
-        wait_until_ready(&**device)?;
+        wait_until_ready(&**device, firmware.timeouts.start)?;
         firmware.execute(Command::short(opcode::ENABLE_HCA))?;
         firmware.enabled = true;
         firmware.agree_on_command_set()?;
         firmware.give_startup_pages(query_pages::BOOT_PAGES)?;
+        if firmware.timeouts.are_stated {
+            let reply = firmware.execute(Command::register(
+                register::DTOR,
+                false,
+                &[0; dtor_reg::BYTES],
+            ))?;
+            firmware.timeouts =
+                firmware.timeouts.with_register(access_register_out::REGISTER_DATA.of(&reply));
+        }
         Ok(firmware)
     }
 
@@ -71,7 +80,7 @@ impl<D: Device> Firmware<D> {
         let endianness = if cfg!(target_endian = "big") { 0x80 } else { 0 };
         let endianness =
             std::array::from_fn::<u8, 16, _>(|at| if at == 0 { endianness } else { 0 });
-        self.execute(Command::register(register::HOST_ENDIANNESS, true, &endianness))?;
+        self.execute_if_allowed(Command::register(register::HOST_ENDIANNESS, true, &endianness))?;
         let wants_owner_id = self.set_capabilities()?.wants_owner_id;
         self.give_startup_pages(query_pages::INIT_PAGES)?;
 
@@ -83,13 +92,14 @@ impl<D: Device> Firmware<D> {
         self.execute(init)?;
         self.undo.push(Command::short(opcode::TEARDOWN_HCA));
         self.health = Some(Health::default());
-        let capabilities = Capabilities::parse(&self.query_capabilities()?)?;
+        let general = self.query_capabilities(caps::GENERAL_DEVICE)?;
+        let capabilities = Capabilities::gather(&general, |group| self.query_capabilities(group))?;
 
         let uar = self.create_for_life(&Kind::UAR, Command::short(opcode::ALLOC_UAR))?;
         if (uar as usize + 1) * PAGE > self.device.bar_len() {
             return Err(Error::impossible("a UAR's index", uar));
         }
-        let event_queue = self.create_event_queue(uar, capabilities.tags > 0)?;
+        let event_queue = self.create_event_queues(uar, capabilities.reports_xrq_errors)?;
         let domain = self.create_for_life(&Kind::PD, Command::short(opcode::ALLOC_PD))?;
         let local_key = self.create_for_life(&Kind::KEY, key::all_memory(domain))? << 8;
         Ok(Resources { capabilities, uar, event_queue, domain, local_key })
@@ -105,14 +115,15 @@ impl<D: Device> Firmware<D> {
             .map(drop)
     }
 
-    pub(crate) fn query_capabilities(&mut self) -> Result<Vec<u8>, Error> {
-        let query = Command::short(opcode::QUERY_HCA_CAP).modifier(query_caps::GET_CUR);
+    pub(crate) fn query_capabilities(&mut self, group: u16) -> Result<Vec<u8>, Error> {
+        let query =
+            Command::short(opcode::QUERY_HCA_CAP).modifier(group << 1 | query_caps::GET_CUR);
         let reply = self.execute(query.reply(query_hca_cap_out::BYTES))?;
         Ok(query_hca_cap_out::CAPABILITY.of(&reply)[..cmd_hca_cap::BYTES].to_vec())
     }
 
     fn set_capabilities(&mut self) -> Result<Capabilities, Error> {
-        let mut caps = self.query_capabilities()?;
+        let mut caps = self.query_capabilities(caps::GENERAL_DEVICE)?;
         let parsed = Capabilities::parse(&caps)?;
         cmd_hca_cap::CMDIF_CHECKSUM.set(&mut caps, 0u8);
         // The whole BAR is mapped, so UARs can lie 4 KiB apart on any host.
@@ -130,6 +141,7 @@ impl<D: Device> Firmware<D> {
     }
 
     fn tear_down(&mut self) -> Result<(), Error> {
+        self.destroy_last_wqe_queue()?;
         while let Some(command) = self.undo.pop() {
             if self.undo.is_empty() {
                 self.health = None;
@@ -139,13 +151,11 @@ impl<D: Device> Firmware<D> {
             self.execute(command)?;
             drop(doomed_events);
         }
-        let mut patience = Patience::new(&*self.device, PAGE_RETURN_LIMIT);
-        while !self.take_pages(usize::MAX)? {
+        let limit = self.timeouts.page_return;
+        let mut patience = Patience::new(&*self.device, limit);
+        while !self.take_all_pages()? {
             if !patience.wait(&*self.device) {
-                return Err(Error::Timeout {
-                    what: "returning its pages",
-                    limit: PAGE_RETURN_LIMIT,
-                });
+                return Err(Error::Timeout { what: "returning its pages", limit });
             }
         }
         if self.enabled {
@@ -163,14 +173,14 @@ impl<D: Device> Drop for Firmware<D> {
     }
 }
 
-fn wait_until_ready(device: &impl Device) -> Result<(), Error> {
-    let mut patience = Patience::new(device, START_LIMIT);
+fn wait_until_ready(device: &impl Device, limit: Duration) -> Result<(), Error> {
+    let mut patience = Patience::new(device, limit);
     while read(device, initial_seg::INITIALIZING) != 0 {
         if has_vanished(device) {
             return Err(Error::Stopped("it does not answer on the PCI bus".into()));
         }
         if !patience.wait(device) {
-            return Err(Error::Timeout { what: "starting its firmware", limit: START_LIMIT });
+            return Err(Error::Timeout { what: "starting its firmware", limit });
         }
     }
     Ok(())

@@ -3,10 +3,12 @@
 
 mod channel;
 mod command;
+mod event_queue;
 mod events;
 mod health;
 mod lifecycle;
 mod pages;
+mod timeouts;
 
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
@@ -15,13 +17,13 @@ use tagwire_hal::Device;
 
 use self::channel::{Channel, Lane};
 pub(crate) use self::command::Command;
-use self::events::{EventQueue, Notices};
+use self::event_queue::EventQueue;
+use self::events::Notices;
 use self::health::{Health, VANISHED, has_vanished};
 pub(crate) use self::lifecycle::Resources;
 use self::pages::PagePool;
+use self::timeouts::Timeouts;
 use crate::Error;
-
-const COMMAND_LIMIT: Duration = Duration::from_secs(60);
 
 /// Why a NIC was stopped. It can be read without the firmware's lock.
 #[derive(Clone, Default)]
@@ -62,6 +64,9 @@ pub(crate) struct Firmware<D: Device> {
     /// Why pages were last denied, to explain the refusal that follows.
     page_shortage: Option<tagwire_hal::Error>,
     events: Option<EventQueue<D>>,
+    /// Takes only the last-WQE events, and has room for one from each queue pair.
+    last_wqes: Option<EventQueue<D>>,
+    timeouts: Timeouts,
     pub(crate) notices: Notices,
     /// Present once firmware is up.
     health: Option<Health>,
@@ -83,10 +88,20 @@ impl<D: Device> Firmware<D> {
         }
     }
 
+    /// Runs a command that a virtual function may be refused, and can do without.
+    pub(crate) fn execute_if_allowed(&mut self, command: Command) -> Result<(), Error> {
+        match self.execute(command) {
+            Err(error @ Error::Refused { .. }) => log::debug!("{error}"),
+            other => drop(other?),
+        }
+        Ok(())
+    }
+
     fn run(&mut self, lane: Lane, command: Command) -> Result<Vec<u8>, Error> {
         self.verdict.check()?;
         self.channel.start(lane, &command)?;
-        let mut patience = Patience::new(&*self.device, COMMAND_LIMIT);
+        let limit = self.timeouts.command;
+        let mut patience = Patience::new(&*self.device, limit);
         let mut in_time = true;
         loop {
             match self.channel.finish(lane, &command) {
@@ -94,7 +109,7 @@ impl<D: Device> Firmware<D> {
                 Err(refused @ Error::Refused { .. }) => return Err(refused),
                 Err(error) => return Err(self.stop(error.to_string())),
                 Ok(None) if !in_time => {
-                    let error = Error::Timeout { what: command.name(), limit: COMMAND_LIMIT };
+                    let error = Error::Timeout { what: command.name(), limit };
                     return Err(self.stop(error.to_string()));
                 }
                 Ok(None) => {}
@@ -118,7 +133,7 @@ impl<D: Device> Firmware<D> {
 
     fn check_health(&mut self) -> Result<(), Error> {
         let trouble = match &mut self.health {
-            Some(health) => health.diagnose(&*self.device),
+            Some(health) => health.diagnose(&*self.device, &self.timeouts),
             // Firmware that is starting or ending has no heartbeat.
             None => has_vanished(&*self.device).then(|| VANISHED.into()),
         };

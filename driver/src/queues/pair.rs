@@ -101,7 +101,7 @@ impl<D: Device, T> QueuePair<D, T> {
         let mut pair = Self::create(cq, context, 0, blocks)?;
         pair.serves = true;
         pair.initialise(&[])?;
-        cq.nic().firmware().notices.drawing_buffers.insert(pair.number());
+        cq.nic().firmware().await_last_wqe(pair.number(), cq.nic().resources.uar)?;
         Ok(pair)
     }
 

@@ -21,9 +21,12 @@ use crate::nic::Nic;
 use crate::transport::Timer;
 
 /// Those that need no particular packet, command or mapping. Each arriving packet is an occasion.
-const OF_THE_DEVICE: [Fault; 4] = [Fault::CqError, Fault::LinkDown, Fault::Fatal, Fault::Vanish];
+const OF_THE_DEVICE: [Fault; 5] =
+    [Fault::CqError, Fault::LinkDown, Fault::Fatal, Fault::Vanish, Fault::Stall];
 /// What Linux calls an internal error of firmware.
 const FIRMWARE_ERROR: u32 = 1;
+/// What it calls a processor of the NIC that does not respond.
+const PROCESSOR_SILENT: u32 = 7;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 enum Condition {
@@ -45,6 +48,8 @@ pub(crate) struct Faults {
     due: Vec<Fault>,
     /// When the link went down, and when it returns.
     outage: Option<(Duration, Duration)>,
+    /// When stalled firmware goes on.
+    stall_ends: Option<Duration>,
     /// NICs whose next packet is late, and until when.
     late: Vec<(u16, Duration)>,
     tamperer: Option<Tamperer>,
@@ -136,10 +141,15 @@ impl Nic {
 
     /// What a read of the register at `offset` gives, in place of its `value`.
     pub(crate) fn read_under_faults(&mut self, offset: usize, value: u32) -> u32 {
-        let syndrome = health_buffer::SYND.within(initial_seg::HEALTH_BUFFER);
+        let [syndrome, wants_reset] = [health_buffer::SYND, health_buffer::RFR]
+            .map(|field| field.within(initial_seg::HEALTH_BUFFER));
         let mut bytes = u32::to_be_bytes(match self.condition() {
             Condition::Vanished => u32::MAX,
             Condition::Dead if offset == syndrome.register() => syndrome.place(FIRMWARE_ERROR),
+            Condition::Dead if offset == wants_reset.register() => wants_reset.place(1),
+            Condition::Working if offset == syndrome.register() && self.is_stalled() => {
+                syndrome.place(PROCESSOR_SILENT)
+            }
             Condition::Dead | Condition::Working => value,
         });
         self.tamper(Report::Register, &mut bytes);
@@ -163,6 +173,25 @@ impl Nic {
             self.inflict(fault);
         }
         self.follow_outage();
+        self.follow_stall();
+    }
+
+    pub(crate) fn is_stalled(&self) -> bool {
+        self.faults.as_ref().is_some_and(|faults| faults.stall_ends.is_some())
+    }
+
+    fn begin_stall(&mut self) {
+        let end = self.transport.clock.now() + self.config.faults.length(Fault::Stall);
+        self.faults().stall_ends = Some(end);
+        self.wake_at(end);
+    }
+
+    /// Ends a stall whose time is up, and runs the commands that have waited.
+    pub(crate) fn follow_stall(&mut self) {
+        let (Some(faults), clock) = (&mut self.faults, &self.transport.clock) else { return };
+        if faults.stall_ends.take_if(|end| *end <= clock.now()).is_some() {
+            while self.run_commands() {}
+        }
     }
 
     /// Strikes now with a fault of the device as a whole, whatever the plan says.
@@ -176,6 +205,7 @@ impl Nic {
         match fault {
             Fault::CqError => self.break_a_cq(),
             Fault::LinkDown => self.begin_outage(),
+            Fault::Stall => self.begin_stall(),
             Fault::Fatal => self.die(Condition::Dead),
             _ => self.die(Condition::Vanished),
         }
@@ -203,6 +233,7 @@ impl Nic {
 
     /// A reset revives dead firmware, but does not reach a function that has vanished.
     pub(crate) fn reset_faults(&mut self) {
+        self.faults.iter_mut().for_each(|faults| faults.stall_ends = None);
         match self.condition() {
             Condition::Working => {}
             Condition::Dead => {

@@ -25,12 +25,14 @@ pub enum Fault {
     CqError,
     /// The link goes down, and returns.
     LinkDown,
-    /// Firmware dies, until the function is reset.
+    /// Firmware dies, and asks for the function to be reset.
     Fatal,
     /// The function leaves the PCI bus for good.
     Vanish,
     /// The host refuses a DMA mapping.
     MapError,
+    /// Firmware pauses: commands wait and the health counter stands still, but traffic goes on.
+    Stall,
 }
 
 impl Fault {
@@ -46,6 +48,7 @@ impl Fault {
         Self::Fatal,
         Self::Vanish,
         Self::MapError,
+        Self::Stall,
     ];
 
     fn name(self) -> &'static str {
@@ -60,6 +63,7 @@ impl Fault {
             Self::Fatal => "fatal",
             Self::Vanish => "vanish",
             Self::MapError => "map-error",
+            Self::Stall => "stall",
         }
     }
 
@@ -68,6 +72,7 @@ impl Fault {
         match self {
             Self::Delay => Some(Duration::from_millis(1)),
             Self::LinkDown => Some(Duration::from_millis(100)),
+            Self::Stall => Some(Duration::from_secs(10)),
             _ => None,
         }
     }
@@ -106,7 +111,7 @@ struct Rule {
 /// `loss=1%,delay=5%/2ms,link-down@3s/500ms,vanish@10000,seed=7`.
 ///
 /// After a [`Fault`]'s name, `=` gives its chance, and `@` the one occasion or
-/// the time at which it strikes. A delay or a link-down may add `/` and its length.
+/// the time at which it strikes. A delay, a link-down or a stall may add `/` and its length.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct FaultPlan {
     pub(super) seed: u64,
@@ -140,7 +145,7 @@ impl FaultPlan {
             |fault: &&Fault| fault.name().replace('-', "") == name.replace(['-', '_'], "");
         let &fault = Fault::ALL.iter().find(is_named).ok_or(
             "the faults delay, loss, rnr, command-error, command-hang, cq-error, link-down, \
-             fatal, vanish and map-error, and seed=N, with commas between them",
+             fatal, vanish, map-error and stall, and seed=N, with commas between them",
         )?;
         let trigger = match when.split_at_checked(1) {
             None => Trigger::Chance(MILLION / 100),
@@ -152,7 +157,7 @@ impl FaultPlan {
             ),
         };
         let length = length.map(|length| {
-            fault.usual_length().ok_or("a length only for delay and link-down")?;
+            fault.usual_length().ok_or("a length only for delay, link-down and stall")?;
             parse_time(length).ok_or("after / a time of up to a day, such as 50us, 2ms or 1.5s")
         });
         let rule = Rule { trigger, length: length.transpose()? };

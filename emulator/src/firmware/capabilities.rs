@@ -1,10 +1,10 @@
 //! What the NIC says that it can do, which is no more than it does.
 
 use tagwire_hal::MELLANOX;
-use tagwire_ring::codes::{atomic_op, caps, port_type, query_caps, status};
+use tagwire_ring::codes::{atomic_op, caps, event, fixed_caps, port_type, query_caps, status};
 use tagwire_ring::ifc::{
-    atomic_caps, cmd_hca_cap as cap, query_adapter_out, query_adapter_param_block as adapter,
-    query_hca_cap_out, set_hca_cap_in,
+    atomic_caps, cmd_hca_cap as cap, device_event_cap, query_adapter_out,
+    query_adapter_param_block as adapter, query_hca_cap_out, set_hca_cap_in,
 };
 use tagwire_ring::{Field, PAGE_SHIFT};
 
@@ -37,6 +37,27 @@ const ATOMIC: [(Field, u64); 4] = [
     (atomic_caps::SUPPORTED_ATOMIC_REQ_8B_ENDIANNESS_MODE_1, 1),
 ];
 
+/// The events that are about one object.
+const OBJECT_EVENTS: [u8; 8] = [
+    event::CQ_ERROR,
+    event::WQ_CATAS_ERROR,
+    event::WQ_INVAL_REQ_ERROR,
+    event::WQ_ACCESS_ERROR,
+    event::SRQ_CATAS_ERROR,
+    event::SRQ_LAST_WQE,
+    event::SRQ_RQ_LIMIT,
+    event::XRQ_ERROR,
+];
+
+fn event_capabilities() -> Vec<(Field, u64)> {
+    let first_word = |field| Field { width: 64, ..field };
+    let of_objects = OBJECT_EVENTS.iter().fold(0, |mask, kind| mask | 1 << kind);
+    vec![
+        (first_word(device_event_cap::USER_AFFILIATED_EVENTS), of_objects),
+        (first_word(device_event_cap::USER_UNAFFILIATED_EVENTS), 1 << event::PORT_CHANGE),
+    ]
+}
+
 /// The capabilities that a driver can set.
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Choices {
@@ -59,6 +80,7 @@ impl Nic {
             (cap::PORT_TYPE, if config.ethernet { port_type::ETH } else { port_type::IB }.into()),
             (cap::NUM_PORTS, 1),
             (cap::IB_VIRT, config.virtual_ports.into()),
+            (cap::EVENT_CAP, config.lists_events.into()),
             (cap::RC, 1),
             (cap::UD, 1),
             (cap::XRC, 1),
@@ -106,6 +128,7 @@ impl Nic {
             (caps::GENERAL_DEVICE, query_caps::GET_CUR) => self.capabilities(self.firmware.choices),
             (caps::GENERAL_DEVICE, _) => self.capabilities(Choices::default()),
             (caps::ATOMIC, _) => ATOMIC.to_vec(),
+            (fixed_caps::DEV_EVENT, _) if self.config.lists_events => event_capabilities(),
             // UCX and rdma-core's tests ask for any group, and read zeros as a lack of it.
             _ => Vec::new(),
         };

@@ -1,7 +1,7 @@
 //! Fetching commands from the command queue, and writing their replies.
 
 use tagwire_hal::{Access, Span};
-use tagwire_ring::codes::{event, status};
+use tagwire_ring::codes::{event, opcode, status};
 use tagwire_ring::command::{
     self, Entry, INLINE, MAILBOX_ALIGN, MAILBOX_DATA, MailboxLink, Message, delivery,
 };
@@ -50,7 +50,8 @@ fn chain<'a>(
 impl Nic {
     /// Runs the command in one slot whose doorbell has rung, and says whether there was one.
     pub(crate) fn run_commands(&mut self) -> bool {
-        let Some(slot) = (0..u32::BITS).find(|slot| self.firmware.rung >> slot & 1 != 0) else {
+        let rung = if self.is_stalled() { 0 } else { self.firmware.rung };
+        let Some(slot) = (0..u32::BITS).find(|slot| rung >> slot & 1 != 0) else {
             return false;
         };
         self.firmware.rung &= !(1 << slot);
@@ -125,7 +126,12 @@ impl Nic {
         let room = entry.output.len as usize;
         let code = nop_in::OPCODE.get(&input) as u16;
         let outcome = match fate {
-            Fate::Fail(status) => Err(Failure::Denied(status)),
+            Fate::Fail(status) => {
+                if code == opcode::MANAGE_PAGES {
+                    self.end_page_request();
+                }
+                Err(Failure::Denied(status))
+            }
             _ => self.execute(&input, room),
         };
         let outcome = outcome.and_then(|reply| {

@@ -81,8 +81,8 @@ impl Nic {
 
     /// Says whether an answer can be expected.
     fn ask(&mut self, count: i32) -> bool {
-        let asking = &mut self.firmware.pages.asking;
-        *asking = *asking || self.transport.host.raise(Event::Pages(count));
+        let (asking, function) = (&mut self.firmware.pages.asking, self.config.function_id);
+        *asking = *asking || self.transport.host.raise(Event::Pages { function, count });
         *asking
     }
 
@@ -93,13 +93,21 @@ impl Nic {
             _ => self.pages_needed(0),
         };
         let missing = wanted.saturating_sub(self.firmware.pages.held());
-        reply(query_pages_out::BYTES, &[(query_pages_out::NUM_PAGES, missing as u64)])
+        let function = (query_pages_out::FUNCTION_ID, self.config.function_id.into());
+        reply(query_pages_out::BYTES, &[function, (query_pages_out::NUM_PAGES, missing as u64)])
+    }
+
+    /// Any answer ends a request, even one that is refused. Commands that still lack pages ask again.
+    pub(super) fn end_page_request(&mut self) {
+        self.firmware.pages.asking = false;
+        self.firmware.rung |= std::mem::take(&mut self.firmware.held);
     }
 
     pub(super) fn manage_pages(&mut self, input: &[u8], reply_room: usize) -> Reply {
         let count = manage_pages_in::INPUT_NUM_ENTRIES.get(input) as usize;
-        self.firmware.pages.asking = false;
-        self.firmware.rung |= std::mem::take(&mut self.firmware.held);
+        self.end_page_request();
+        let is_ours = manage_pages_in::FUNCTION_ID.get(input) == u64::from(self.config.function_id);
+        parameter(is_ours, "it names another function than firmware did")?;
         match modifier(input) {
             manage_pages::ALLOCATION_SUCCESS => self.accept_pages(input, count),
             manage_pages::HCA_RETURN_PAGES => {

@@ -1,14 +1,17 @@
 //! What firmware says of the port.
 
+use std::time::Duration;
+
 use tagwire_ring::Field;
 use tagwire_ring::codes::{access_register, port_admin, port_change, port_state, register, status};
 use tagwire_ring::eqe::Event;
 use tagwire_ring::ifc::{
-    access_register_in, access_register_out, hca_vport_context as vport, paos_reg, pkey, pmtu_reg,
-    ptys_reg, pvlc_reg, query_hca_vport_context_out, query_hca_vport_gid_in,
+    access_register_in, access_register_out, dtor_reg, hca_vport_context as vport, paos_reg, pkey,
+    pmtu_reg, ptys_reg, pvlc_reg, query_hca_vport_context_out, query_hca_vport_gid_in,
     query_hca_vport_gid_out, query_hca_vport_pkey_in, query_hca_vport_pkey_out, query_lag_out,
     set_node_in,
 };
+use tagwire_ring::registers::timeout_word;
 
 use super::{
     Failure, Reply, Stage, at_least, emulated, modifier, nested, not_emulated, parameter, reply,
@@ -30,6 +33,13 @@ const DESCRIPTION: &[u8] = b"tagwire emulated ConnectX-5";
 const GIDS: u64 = 8;
 const PARTITIONS: u64 = 128;
 const DEFAULT_PARTITION: u64 = 0xffff;
+/// Seconds, as Linux assumes them of firmware that states none.
+const TIMEOUTS: [(Field, u64); 4] = [
+    (dtor_reg::HEALTH_POLL_TO, 2),
+    (dtor_reg::FLUSH_ON_ERR_TO, 2),
+    (dtor_reg::TEAR_DOWN_TO, 3),
+    (dtor_reg::RECLAIM_PAGES_TO, 5),
+];
 
 impl Nic {
     /// The port's logical state, its LID once it has one, and the halves of its GID.
@@ -53,6 +63,15 @@ impl Nic {
             emulated(!write, "a change to the link").map(|()| [fields, &[(port, PORT)]].concat())
         };
         let (len, fields) = match access_register_in::REGISTER_ID.get(input) as u16 {
+            register::HOST_ENDIANNESS if write && self.config.virtual_function => {
+                return Err(Failure::Denied(status::BAD_OP_ERR));
+            }
+            register::DTOR => {
+                parameter(self.config.command_timeout.is_some(), "firmware states no timeouts")?;
+                parameter(!write, "firmware's timeouts cannot be changed")?;
+                let word = |seconds| timeout_word(Duration::from_secs(seconds)).into();
+                (dtor_reg::BYTES, TIMEOUTS.map(|(field, seconds)| (field, word(seconds))).to_vec())
+            }
             register::HOST_ENDIANNESS => {
                 let ours = u8::from(cfg!(target_endian = "big")) << 7;
                 emulated(!write || data[0] == ours, "a host of the other byte order")?;

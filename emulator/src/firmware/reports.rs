@@ -1,7 +1,7 @@
 //! Creating, resizing and destroying event queues and completion queues.
 
 use tagwire_ring::Field;
-use tagwire_ring::codes::modify_cq;
+use tagwire_ring::codes::{event, modify_cq};
 use tagwire_ring::ifc::{
     cqc, create_cq_in, create_cq_out, create_eq_in, create_eq_out, destroy_cq_in, destroy_eq_in,
     eqc, modify_cq_in, qpc,
@@ -34,6 +34,8 @@ impl Nic {
         let uar = self.known_uar(eqc::UAR_PAGE, context)?;
         let reports = ReportRing::new(ring, 1 << log_entries, LOG_REPORT, uar);
         let subscribed = create_eq_in::EVENT_BITMASK.entries(input).next().unwrap_or(0);
+        let is_offered = self.config.lists_events || subscribed >> event::XRQ_ERROR & 1 == 0;
+        parameter(is_offered, "it subscribes to an event that the capabilities do not list")?;
         let eqs = &mut self.transport.host.eqs;
         below_limit(eqs.len(), LOG_MAX_EQS)?;
         created(create_eq_out::EQ_NUMBER, eqs.insert(Eq { reports, vector, subscribed }))

@@ -12,8 +12,9 @@ use crate::{
 
 /// Runs `case` with the NICs stopped after each number of steps in turn.
 fn at_each_step(steps: u64, offload: Offload, case: impl Fn(&mut World, &dyn Fn(&mut World))) {
-    for count in 0..steps {
-        let mut world = star(count, 2, offload);
+    // With no steps the seed alone decides a race, so that case gets several.
+    for (seed, count) in (0..).zip([0; 8].into_iter().chain(1..steps)) {
+        let mut world = star(seed, 2, offload);
         case(&mut world, &|world| (0..count).for_each(|_| _ = world.simulation.step()));
         close(world);
     }

@@ -1,6 +1,7 @@
 //! Faults and failures on stepped NICs, where every run is the same.
 
 mod field_failures;
+mod firmware;
 mod isolation;
 mod plans;
 mod seeded;

@@ -46,7 +46,7 @@ fn a_link_that_stays_down_fails_what_is_under_way_at_both_ends_and_then_serves_n
 fn a_device_that_fails_completes_everything_with_the_reason_and_its_peers_carry_on() {
     for (plan, reason) in [
         ("cq-error@1s", "completion queue 0x40 failed"),
-        ("fatal@1s", "firmware hangs, with health syndrome 0x1"),
+        ("fatal@1s", "firmware asks for a reset, with health syndrome 0x1"),
         ("vanish@1s", "vanished from the PCI bus"),
     ] {
         let mut world = trio(plan);

@@ -19,7 +19,8 @@ printf '#include <rdma/%s.h>\n' fabric fi_cm fi_rma fi_tagged providers/fi_prov 
     bindgen "$work/all.h" --disable-header-comment --no-layout-tests --no-doc-comments \
         --no-derive-debug --no-prepend-enum-name --size_t-is-usize --ctypes-prefix CTYPES \
         --allowlist-function 'fi_(version|dupinfo|freeinfo|strerror|param_define)' \
-        --allowlist-type 'fi_(provider|cq_tagged_entry|mr_mode)' --allowlist-var 'FI_.*' |
+        --allowlist-type 'fi_(provider|alias|cq_tagged_entry|mr_(mode|raw_attr|map_raw))' \
+        --allowlist-var 'FI_.*' |
         sed -E -e 's/CTYPES:://g; s/::std::option:://g; s/^(pub type ssize_t =).*/\1 isize;/' \
             -e 's/^extern "C"/unsafe extern "C"/' \
             -e '/^pub type _bindgen_ty/d; s/: _bindgen_ty_[0-9]+ =/: c_int =/' \

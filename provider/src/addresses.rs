@@ -12,7 +12,7 @@ use crate::boundary::{
     Errno, Result, array, counted, give_bytes, give_text, given, lock, refuse, require, status,
     unsupported,
 };
-use crate::directory::Memos;
+use crate::directory::PeerCache;
 use crate::domain::Domain;
 use crate::object::{Head, Object, table};
 use crate::sys::*;
@@ -28,7 +28,7 @@ pub struct Entries {
     by_address: HashTable<u32>,
     hasher: DefaultHashBuilder,
     /// Those of the endpoints that are bound to it.
-    memos: Vec<Weak<Memos>>,
+    caches: Vec<Weak<PeerCache>>,
 }
 
 impl Entries {
@@ -44,9 +44,9 @@ impl Entries {
         self.by_address.find(self.hasher.hash_one(address), same).copied()
     }
 
-    pub fn add_memos(&mut self, memos: &Arc<Memos>) {
-        self.memos.retain(|memos| memos.strong_count() > 0);
-        self.memos.push(Arc::downgrade(memos));
+    pub fn add_cache(&mut self, cache: &Arc<PeerCache>) {
+        self.caches.retain(|cache| cache.strong_count() > 0);
+        self.caches.push(Arc::downgrade(cache));
     }
 
     fn insert(&mut self, bytes: &[u8]) -> Result<fi_addr_t> {
@@ -68,7 +68,7 @@ impl Entries {
             entry.remove();
         }
         self.removed.insert(number as usize);
-        self.memos.iter().filter_map(Weak::upgrade).for_each(|memos| memos.forget(number));
+        self.caches.iter().filter_map(Weak::upgrade).for_each(|cache| cache.forget(number));
         Ok(())
     }
 }
@@ -100,7 +100,7 @@ static CALLS: fi_ops_av = fi_ops_av {
     insertsym: unsupported!(_ _ _ _ _ _ _ _),
     remove: Some(remove),
     lookup: Some(look_up),
-    straddr: Some(spell),
+    straddr: Some(to_text),
     av_set: unsupported!(_ _ _ _),
 };
 
@@ -169,11 +169,14 @@ unsafe extern "C" fn remove(
     handle: *mut fid_av,
     numbers: *mut fi_addr_t,
     count: usize,
-    _flags: u64,
+    flags: u64,
 ) -> c_int {
-    // SAFETY: by the contract.
-    let (addresses, numbers) = unsafe { (Addresses::at(handle), array(numbers, count)) };
-    status(|| numbers.iter().try_for_each(|&number| lock(&addresses.entries).remove(number)))
+    status(|| {
+        require(flags == 0, FI_EBADFLAGS, "fi_av_remove takes no flags")?;
+        // SAFETY: by the contract.
+        let (addresses, numbers) = unsafe { (Addresses::at(handle), array(numbers, count)) };
+        numbers.iter().try_for_each(|&number| lock(&addresses.entries).remove(number))
+    })
 }
 
 unsafe extern "C" fn look_up(
@@ -194,7 +197,7 @@ unsafe extern "C" fn look_up(
     })
 }
 
-unsafe extern "C" fn spell(
+unsafe extern "C" fn to_text(
     _: *mut fid_av,
     name: *const c_void,
     place: *mut c_char,

@@ -48,7 +48,7 @@ pub fn refuse(number: c_int, reason: impl Display) -> Errno {
     Errno(number)
 }
 
-#[inline(always)]
+#[inline]
 pub fn require(holds: bool, number: c_int, reason: &'static str) -> Result {
     if holds { Ok(()) } else { Err(refuse(number, reason)) }
 }
@@ -78,14 +78,11 @@ impl From<std::io::Error> for Errno {
 }
 
 /// Runs a call that returns a count. No panic leaves it.
-#[inline(always)]
+#[inline]
 pub fn counted(call: impl FnOnce() -> Result<usize>) -> isize {
     // The result passes through memory, where a value of several fields would stall its reader.
-    let call = AssertUnwindSafe(
-        #[inline(always)]
-        || call().map_or_else(|Errno(number)| -(number as isize), |count| count as isize),
-    );
-    catch_unwind(call).unwrap_or(-(FI_EOTHER as isize))
+    let call = || call().map_or_else(|Errno(number)| -(number as isize), |count| count as isize);
+    catch_unwind(AssertUnwindSafe(call)).unwrap_or(-(FI_EOTHER as isize))
 }
 
 /// Runs a call that returns only whether it worked. No panic leaves it.
@@ -99,7 +96,7 @@ pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
 
 /// # Safety
 /// Unless `count` is 0, that many values lie at `start`.
-#[inline(always)]
+#[inline]
 pub unsafe fn array<'a, T>(start: *const T, count: usize) -> &'a [T] {
     // SAFETY: as the caller promises.
     if count == 0 { &[] } else { unsafe { std::slice::from_raw_parts(start, count) } }

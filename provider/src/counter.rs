@@ -1,47 +1,62 @@
 //! A counter of completed operations.
 
 use std::ffi::{c_int, c_void};
-use std::sync::atomic::{AtomicU64, Ordering};
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::task::Waker;
 
-use crate::alarm::Alarm;
-use crate::boundary::{Errno, Result, given, lock, require, status};
+use crate::boundary::{Errno, Result, given, require, status};
 use crate::domain::Domain;
 use crate::object::{Head, Object, table};
 use crate::queue::Queue;
 use crate::source::Source;
+use crate::source_set::SourceSet;
 use crate::sys::*;
+use crate::wait::{OnSignal, WaitObject};
 
 const SUCCESSES: usize = 0;
 const FAILURES: usize = 1;
 
 /// The part of a counter that its sources hold.
-pub struct Tally {
-    counts: [AtomicU64; 2],
-    alarm: Alarm,
+pub struct Counts {
+    values: [AtomicU64; 2],
+    /// Since the caller last asked whether it may sleep. The values cannot tell: they can be set back.
+    changed: AtomicBool,
+    wait: WaitObject,
 }
 
-impl Tally {
+impl Counts {
     #[inline(never)]
     pub fn count(&self, succeeded: bool) {
-        self.counts[if succeeded { SUCCESSES } else { FAILURES }].fetch_add(1, Ordering::AcqRel);
-        self.alarm.ring();
+        self.add(if succeeded { SUCCESSES } else { FAILURES }, 1);
+    }
+
+    fn add(&self, which: usize, amount: u64) {
+        self.values[which].fetch_add(amount, Ordering::AcqRel);
+        self.announce();
+    }
+
+    fn set(&self, which: usize, value: u64) {
+        self.values[which].store(value, Ordering::Release);
+        self.announce();
+    }
+
+    fn announce(&self) {
+        self.changed.store(true, Ordering::Release);
+        self.wait.notify();
     }
 
     fn read(&self) -> [u64; 2] {
-        self.counts.each_ref().map(|count| count.load(Ordering::Acquire))
+        self.values.each_ref().map(|value| value.load(Ordering::Acquire))
     }
 }
 
 #[repr(C)]
 pub struct Counter {
     head: Head<fid_cntr>,
-    pub tally: Arc<Tally>,
+    counts: Arc<Counts>,
     /// An operation is counted as its completion leaves its context, for the queue beside it.
-    sources: Mutex<Vec<(Arc<Source>, Arc<Queue>)>>,
-    /// The counts when the caller last asked whether it may sleep.
-    seen: Mutex<[u64; 2]>,
+    sources: SourceSet,
     _domain: Arc<Domain>,
 }
 
@@ -49,33 +64,36 @@ pub struct Counter {
 unsafe impl Object for Counter {
     unsafe fn control(&self, command: c_int, argument: *mut c_void) -> Result {
         // SAFETY: as the caller promises.
-        unsafe { self.tally.alarm.control(command, argument) }
+        unsafe { self.counts.wait.control(command, argument) }
     }
 }
 
 impl Counter {
+    pub fn counts(&self) -> Arc<Counts> {
+        Arc::clone(&self.counts)
+    }
+
     pub fn attach(&self, source: &Arc<Source>, queue: &Arc<Queue>) -> Result {
-        self.tally.alarm.watch(&source.context)?;
-        self.detach(source);
-        lock(&self.sources).push((Arc::clone(source), Arc::clone(queue)));
+        self.counts.wait.watch(source.context())?;
+        self.sources.insert(source, queue);
         Ok(())
     }
 
     pub fn detach(&self, source: &Arc<Source>) {
-        lock(&self.sources).retain(|(other, _)| !Arc::ptr_eq(other, source));
+        self.sources.remove(source);
     }
 
     fn update(&self, waker: Option<&Waker>) -> [u64; 2] {
-        lock(&self.sources).iter().for_each(|(source, queue)| queue.collect(source, waker));
-        self.tally.read()
+        self.sources.for_each(|source, queue| queue.collect(source, waker));
+        self.counts.read()
     }
 
     /// Says whether the caller may sleep on the descriptor.
     pub fn prepare_to_sleep(&self) -> bool {
-        self.tally.alarm.quieten();
-        let counts = self.update(None);
-        lock(&self.sources).iter().for_each(|(source, _)| source.context.hand_over());
-        std::mem::replace(&mut *lock(&self.seen), counts) == counts
+        self.counts.wait.reset();
+        self.update(None);
+        self.sources.for_each(|source, _| source.context().hand_over());
+        !self.counts.changed.swap(false, Ordering::AcqRel)
     }
 }
 
@@ -102,11 +120,11 @@ pub unsafe extern "C" fn open(
         let plain = events == FI_CNTR_EVENTS_COMP && flags == 0;
         require(plain, FI_ENOSYS, "a counter counts completions, and takes no flags")?;
         let fid = Counter::fid(FI_CLASS_CNTR, context);
+        let wait = WaitObject::new(wait_obj)?;
         let counter = Counter {
             head: Head::new(fid_cntr { fid, ops: table(&CALLS) }),
-            tally: Arc::new(Tally { counts: Default::default(), alarm: Alarm::new(wait_obj)? }),
-            sources: Mutex::default(),
-            seen: Mutex::default(),
+            counts: Arc::new(Counts { values: Default::default(), changed: false.into(), wait }),
+            sources: SourceSet::default(),
             _domain: Domain::share(domain),
         };
         counter.publish(place)
@@ -122,34 +140,38 @@ unsafe extern "C" fn read<const WHICH: usize>(handle: *mut fid_cntr) -> u64 {
     };
     // This call has no other way to tell of a panic.
     if status(update) != 0 {
-        counter.tally.counts[FAILURES].fetch_add(1, Ordering::AcqRel);
+        counter.counts.values[FAILURES].fetch_add(1, Ordering::AcqRel);
     }
-    counter.tally.read()[WHICH]
+    counter.counts.read()[WHICH]
 }
 
 unsafe extern "C" fn add<const WHICH: usize>(handle: *mut fid_cntr, amount: u64) -> c_int {
-    // SAFETY: by the contract.
-    let tally = unsafe { &Counter::at(handle).tally };
-    tally.counts[WHICH].fetch_add(amount, Ordering::AcqRel);
-    tally.alarm.ring();
-    0
+    status(|| {
+        // SAFETY: by the contract.
+        unsafe { Counter::at(handle) }.counts.add(WHICH, amount);
+        Ok(())
+    })
 }
 
-unsafe extern "C" fn set<const WHICH: usize>(handle: *mut fid_cntr, count: u64) -> c_int {
-    // SAFETY: by the contract.
-    let tally = unsafe { &Counter::at(handle).tally };
-    tally.counts[WHICH].store(count, Ordering::Release);
-    tally.alarm.ring();
-    0
+unsafe extern "C" fn set<const WHICH: usize>(handle: *mut fid_cntr, value: u64) -> c_int {
+    status(|| {
+        // SAFETY: by the contract.
+        unsafe { Counter::at(handle) }.counts.set(WHICH, value);
+        Ok(())
+    })
 }
 
 unsafe extern "C" fn wait(handle: *mut fid_cntr, threshold: u64, timeout: c_int) -> c_int {
-    // SAFETY: by the contract.
-    let counter = unsafe { Counter::at(handle) };
-    let failed_before = counter.tally.read()[FAILURES];
-    let look = |waker: Option<&Waker>| match counter.update(waker) {
-        [successes, _] if successes >= threshold => Some(Ok(())),
-        [_, failures] => (failures != failed_before).then_some(Err(Errno(FI_EAVAIL))),
-    };
-    status(|| counter.tally.alarm.wait(timeout, look)?.unwrap_or(Err(Errno(FI_ETIMEDOUT))))
+    status(|| {
+        // SAFETY: by the contract.
+        let counter = unsafe { Counter::at(handle) };
+        let failed_before = counter.counts.read()[FAILURES];
+        let look = |waker: Option<&Waker>| match counter.update(waker) {
+            [successes, _] if successes >= threshold => Some(Ok(())),
+            [_, failures] => (failures != failed_before).then_some(Err(Errno(FI_EAVAIL))),
+        };
+        // The manual gives it no early return, and OpenSHMEM aborts on one.
+        let outcome = counter.counts.wait.wait(timeout, OnSignal::KeepWaiting, look)?;
+        outcome.unwrap_or(Err(Errno(FI_ETIMEDOUT)))
+    })
 }

@@ -10,29 +10,29 @@ use crate::boundary::{Result, lock, refuse, require};
 use crate::sys::*;
 
 /// Numbers by number, read without a lock. It grows by pages, each as long as all before it.
-struct Memo {
-    /// A cell is its number, or [`Memo::NONE`].
+struct AtomicMap {
+    /// A cell is its number, or [`AtomicMap::NONE`].
     first: [AtomicU32; Self::FIRST_PAGE],
     pages: [OnceLock<Box<[AtomicU32]>>; (MAX_ADDRESSES / Self::FIRST_PAGE).ilog2() as usize],
 }
 
-impl Default for Memo {
+impl Default for AtomicMap {
     fn default() -> Self {
         Self { first: [const { AtomicU32::new(Self::NONE) }; _], pages: Default::default() }
     }
 }
 
-impl Memo {
+impl AtomicMap {
     const FIRST_PAGE: usize = 256;
     const NONE: u32 = u32::MAX;
 
     /// For a key past the first page.
-    #[inline(always)]
+    #[inline]
     fn locate(key: usize) -> (usize, usize) {
         ((key / Self::FIRST_PAGE).ilog2() as usize, key - (1 << key.ilog2()))
     }
 
-    #[inline(always)]
+    #[inline]
     fn get(&self, key: usize) -> Option<usize> {
         let cell = self.first.get(key).or_else(|| {
             std::hint::cold_path();
@@ -54,33 +54,41 @@ impl Memo {
 
 /// What has been looked up. It changes only under the address vector's lock.
 #[derive(Default)]
-pub struct Memos {
-    peers: Memo,
+pub struct PeerCache {
+    peers: AtomicMap,
     /// By peer. It counts only while `peers` agrees.
-    numbers: Memo,
+    numbers: AtomicMap,
 }
 
-impl Memos {
+impl PeerCache {
     pub fn forget(&self, number: u64) {
         self.peers.set(number as usize, None);
     }
 }
 
 pub struct Directory {
-    pub endpoint: Endpoint,
-    pub caps: u64,
-    memos: Arc<Memos>,
+    endpoint: Endpoint,
+    caps: u64,
+    cache: Arc<PeerCache>,
     addresses: OnceLock<Arc<Addresses>>,
 }
 
 impl Directory {
     pub fn new(endpoint: Endpoint, caps: u64) -> Self {
-        Self { endpoint, caps, memos: Arc::default(), addresses: OnceLock::new() }
+        Self { endpoint, caps, cache: Arc::default(), addresses: OnceLock::new() }
+    }
+
+    pub fn endpoint(&self) -> &Endpoint {
+        &self.endpoint
+    }
+
+    pub fn caps(&self) -> u64 {
+        self.caps
     }
 
     pub fn bind(&self, addresses: &Arc<Addresses>) -> Result {
         let bound = self.addresses.get_or_init(|| {
-            lock(&addresses.entries).add_memos(&self.memos);
+            lock(&addresses.entries).add_cache(&self.cache);
             Arc::clone(addresses)
         });
         require(Arc::ptr_eq(bound, addresses), FI_EINVAL, "an endpoint has one address vector")
@@ -91,13 +99,13 @@ impl Directory {
         self.addresses.get().map(Arc::as_ref).ok_or_else(missing)
     }
 
-    #[inline(always)]
+    #[inline]
     fn known(&self, number: fi_addr_t) -> Option<Peer> {
-        self.memos.peers.get(number as usize).and_then(Peer::from_index)
+        self.cache.peers.get(number as usize).and_then(Peer::from_index)
     }
 
     /// The peer, and the context of it, that a message for `number` goes to.
-    #[inline(always)]
+    #[inline]
     pub fn destination(&self, number: fi_addr_t) -> Result<Peer> {
         Ok(match self.known(number) {
             Some(peer) => peer,
@@ -106,7 +114,7 @@ impl Directory {
     }
 
     /// The peer that a receive from `number` is kept for, if any.
-    #[inline(always)]
+    #[inline]
     pub fn source(&self, number: fi_addr_t) -> Result<Option<Peer>> {
         if number == NOBODY || self.caps & FI_DIRECTED_RECV == 0 {
             return Ok(None);
@@ -127,7 +135,7 @@ impl Directory {
             None => {
                 let entries = lock(&addresses.entries);
                 let peer = self.endpoint.insert(&entries.get(number)?)?;
-                self.memos.peers.set(number as usize, Some(peer.index()));
+                self.cache.peers.set(number as usize, Some(peer.index()));
                 peer
             }
         };
@@ -141,7 +149,7 @@ impl Directory {
         if self.caps & FI_SOURCE == 0 {
             return NOBODY;
         }
-        let Memos { peers, numbers } = &*self.memos;
+        let PeerCache { peers, numbers } = &*self.cache;
         let known = numbers.get(peer.index()).filter(|&own| peers.get(own) == Some(peer.index()));
         let look_up = || {
             let entries = lock(&self.addresses.get()?.entries);

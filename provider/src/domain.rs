@@ -5,7 +5,7 @@ use std::sync::{Arc, OnceLock};
 
 use tagwire::{Builder, Device, Endpoint};
 
-use crate::boundary::{Result, require, status, unsupported};
+use crate::boundary::{Errno, Result, given, require, status, unsupported};
 use crate::fabric::Fabric;
 use crate::info::Attributes;
 use crate::object::{Head, Object, table};
@@ -19,8 +19,8 @@ pub struct Domain {
     /// What `auto` turned out to mean.
     device: OnceLock<Device>,
     /// Whether peers reach a region by its addresses, instead of by offsets.
-    pub virtual_addresses: bool,
-    pub fabric: Arc<Fabric>,
+    virtual_addresses: bool,
+    fabric: Arc<Fabric>,
 }
 
 // SAFETY: it begins with its header.
@@ -28,9 +28,29 @@ unsafe impl Object for Domain {
     unsafe fn bind(&self, _events: *mut fid, flags: u64) -> Result {
         require(flags & FI_REG_MR == 0, FI_ENOSYS, "memory is registered at once, with no event")
     }
+
+    unsafe fn control(&self, command: c_int, argument: *mut c_void) -> Result {
+        match command {
+            // SAFETY: as the caller promises.
+            FI_MAP_RAW_MR => unsafe { memory::map_raw_key(given(argument.cast())?) },
+            FI_UNMAP_KEY => Ok(()),
+            _ => Err(Errno(FI_ENOSYS)),
+        }
+    }
 }
 
 impl Domain {
+    /// The version of libfabric that the caller was written for.
+    #[inline]
+    pub fn api_version(&self) -> u32 {
+        self.fabric.version
+    }
+
+    /// What peers give as the address of a region that begins at `start`.
+    pub fn origin_of(&self, start: *mut c_void) -> u64 {
+        if self.virtual_addresses { start.addr() as u64 } else { 0 }
+    }
+
     pub fn builder(&self) -> Builder {
         self.device.get().cloned().into_iter().fold(self.builder.clone(), Builder::device)
     }
@@ -66,8 +86,9 @@ pub unsafe extern "C" fn open(
 ) -> c_int {
     // SAFETY: by the contract.
     status(|| unsafe {
-        let (fid, mode) =
-            (Domain::fid(FI_CLASS_DOMAIN, context), Attributes::read(info).domain.mr_mode);
+        let wanted = Attributes::read(info);
+        wanted.check_domain()?;
+        let (fid, mode) = (Domain::fid(FI_CLASS_DOMAIN, context), wanted.domain.mr_mode);
         let domain = Domain {
             head: Head::new(fid_domain { fid, ops: table(&CALLS), mr: table(&memory::CALLS) }),
             builder: settings::builder()?,

@@ -4,16 +4,16 @@
 use std::ffi::{c_int, c_void};
 use std::sync::Arc;
 
-use crate::alarm::Alarm;
 use crate::boundary::{Errno, Result, counted, explain, given, require, status, unsupported};
 use crate::fabric::Fabric;
 use crate::object::{Head, Object, table};
 use crate::sys::*;
+use crate::wait::{OnSignal, WaitObject};
 
 #[repr(C)]
 pub struct Events {
     head: Head<fid_eq>,
-    alarm: Alarm,
+    wait: WaitObject,
     _fabric: Arc<Fabric>,
 }
 
@@ -21,7 +21,7 @@ pub struct Events {
 unsafe impl Object for Events {
     unsafe fn control(&self, command: c_int, argument: *mut c_void) -> Result {
         // SAFETY: as the caller promises.
-        unsafe { self.alarm.control(command, argument) }
+        unsafe { self.wait.control(command, argument) }
     }
 }
 
@@ -45,8 +45,8 @@ pub unsafe extern "C" fn open(
         let attributes = given(attributes)?;
         require(attributes.flags & FI_WRITE == 0, FI_ENOSYS, "event queues cannot be written")?;
         let head = Head::new(fid_eq { fid: Events::fid(FI_CLASS_EQ, context), ops: table(&CALLS) });
-        let alarm = Alarm::new(attributes.wait_obj)?;
-        Events { head, alarm, _fabric: Fabric::share(fabric) }.publish(place)
+        let wait = WaitObject::new(attributes.wait_obj)?;
+        Events { head, wait, _fabric: Fabric::share(fabric) }.publish(place)
     })
 }
 
@@ -68,5 +68,5 @@ unsafe extern "C" fn wait(
 ) -> isize {
     // SAFETY: by the contract.
     let events = unsafe { Events::at(handle) };
-    counted(|| events.alarm.wait(timeout, |_| None)?.ok_or(Errno(FI_EAGAIN)))
+    counted(|| events.wait.wait(timeout, OnSignal::Return, |_| None)?.ok_or(Errno(FI_EAGAIN)))
 }

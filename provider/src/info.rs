@@ -5,12 +5,13 @@ use std::ffi::{CStr, c_char, c_int};
 use tagwire::{Address, MAX_INJECT, MAX_NAMED_CONTEXTS, MAX_TAG};
 
 use crate::NAME;
-use crate::boundary::{Errno, Result, status};
+use crate::boundary::{Errno, Result, refuse, require, status};
 use crate::sys::*;
 
 const KINDS: u64 = FI_MSG | FI_TAGGED | FI_RMA;
 const MESSAGE_DIRECTIONS: u64 = FI_SEND | FI_RECV;
 const RMA_DIRECTIONS: u64 = FI_READ | FI_WRITE | FI_REMOTE_READ | FI_REMOTE_WRITE;
+const DIRECTIONS: u64 = MESSAGE_DIRECTIONS | RMA_DIRECTIONS;
 const REACH: u64 = FI_LOCAL_COMM | FI_REMOTE_COMM;
 const TX_CAPS: u64 = KINDS | FI_SEND | FI_READ | FI_WRITE | FI_NAMED_RX_CTX;
 const RX_CAPS: u64 = KINDS
@@ -20,7 +21,7 @@ const RX_CAPS: u64 = KINDS
     | FI_DIRECTED_RECV
     | FI_MULTI_RECV
     | FI_SOURCE;
-pub const CAPS: u64 = TX_CAPS | RX_CAPS | REACH;
+const CAPS: u64 = TX_CAPS | RX_CAPS | REACH;
 
 pub const TX_FLAGS: u64 = FI_COMPLETION
     | FI_INJECT
@@ -28,9 +29,14 @@ pub const TX_FLAGS: u64 = FI_COMPLETION
     | FI_TRANSMIT_COMPLETE
     | FI_DELIVERY_COMPLETE
     | FI_MATCH_COMPLETE;
-pub const RX_FLAGS: u64 = FI_COMPLETION | FI_MULTI_RECV;
+/// A receive completes once its bytes are in place, which meets both of these levels.
+pub const RX_LEVELS: u64 = FI_TRANSMIT_COMPLETE | FI_DELIVERY_COMPLETE;
+pub const RX_FLAGS: u64 = FI_COMPLETION | FI_MULTI_RECV | RX_LEVELS;
+/// The NIC chooses a region's key, and keeps to the pages that it has when it is registered.
+const RMA_MODES: c_int = FI_MR_PROV_KEY | FI_MR_ALLOCATED;
+pub const NO_AUTH_KEYS: &str = "authorization keys are not supported; leave auth_key_size at 0";
 
-pub const DEFAULT_QUEUE: usize = 1 << 20;
+const DEFAULT_QUEUE: usize = 1 << 20;
 const MAX_QUEUE: usize = 1 << 30;
 pub const MAX_PARTS: usize = 1024;
 /// All of a process's address space.
@@ -61,7 +67,7 @@ fn or<T: Default + PartialEq>(wanted: T, default: T) -> T {
 }
 
 /// The capabilities that those `wanted` stand for.
-pub fn implied(wanted: u64) -> u64 {
+fn implied(wanted: u64) -> u64 {
     let mut caps = if wanted & KINDS == 0 { wanted | FI_MSG | FI_TAGGED } else { wanted };
     for (kinds, directions) in [(FI_MSG | FI_TAGGED, MESSAGE_DIRECTIONS), (FI_RMA, RMA_DIRECTIONS)]
     {
@@ -72,12 +78,71 @@ pub fn implied(wanted: u64) -> u64 {
     caps | REACH
 }
 
+/// Those of an endpoint's `caps` that one of its sides has, if that asks for `wanted`.
+fn narrowed(caps: u64, wanted: u64) -> u64 {
+    if wanted & KINDS == 0 { caps } else { caps & (implied(wanted) | !(KINDS | DIRECTIONS)) }
+}
+
+/// All traffic has one class.
+fn is_best_effort(class: u32) -> bool {
+    matches!(class as c_int, FI_TC_UNSPEC | FI_TC_BEST_EFFORT)
+}
+
+/// The error for attributes that a caller has made up, or changed since `fi_getinfo`.
+fn not_offered(what: &str) -> Errno {
+    refuse(
+        FI_EINVAL,
+        format_args!("{what} asks for more than tagwire has; use what fi_getinfo gave"),
+    )
+}
+
+fn offer_tx(wanted: fi_tx_attr, caps: u64) -> Result<fi_tx_attr> {
+    meets(wanted.caps & !caps == 0 && wanted.op_flags & !TX_FLAGS == 0)?;
+    meets(wanted.msg_order & !FI_ORDER_SAS == 0 && wanted.comp_order == 0)?;
+    meets(is_best_effort(wanted.tclass))?;
+    Ok(fi_tx_attr {
+        caps: narrowed(caps, wanted.caps) & TX_CAPS,
+        mode: 0,
+        msg_order: FI_ORDER_SAS,
+        inject_size: up_to(wanted.inject_size, MAX_INJECT)?,
+        size: exactly(wanted.size, DEFAULT_QUEUE, MAX_QUEUE)?,
+        iov_limit: up_to(wanted.iov_limit, MAX_PARTS)?,
+        rma_iov_limit: up_to(wanted.rma_iov_limit, 1)?,
+        ..wanted
+    })
+}
+
+fn offer_rx(wanted: fi_rx_attr, caps: u64) -> Result<fi_rx_attr> {
+    meets(wanted.caps & !caps == 0 && wanted.op_flags & !RX_FLAGS == 0)?;
+    meets(wanted.msg_order & !FI_ORDER_SAS == 0 && wanted.comp_order == 0)?;
+    Ok(fi_rx_attr {
+        caps: narrowed(caps, wanted.caps) & RX_CAPS,
+        mode: 0,
+        msg_order: FI_ORDER_SAS,
+        // The manual lets a provider ignore this one.
+        total_buffered_recv: 0,
+        size: exactly(wanted.size, DEFAULT_QUEUE, MAX_QUEUE)?,
+        iov_limit: up_to(wanted.iov_limit, MAX_PARTS)?,
+        ..wanted
+    })
+}
+
+/// What a transmit side of an endpoint with these `caps` gets, if it can be as `wanted`.
+pub fn check_tx(wanted: fi_tx_attr, caps: u64) -> Result<fi_tx_attr> {
+    offer_tx(wanted, caps).map_err(|_| not_offered("tx_attr"))
+}
+
+/// The same for a receive side.
+pub fn check_rx(wanted: fi_rx_attr, caps: u64) -> Result<fi_rx_attr> {
+    offer_rx(wanted, caps).map_err(|_| not_offered("rx_attr"))
+}
+
 /// A copy of what a caller gave, in which zero means anything.
 #[derive(Clone, Copy)]
 pub struct Attributes {
-    pub info: fi_info,
-    pub tx: fi_tx_attr,
-    pub rx: fi_rx_attr,
+    info: fi_info,
+    tx: fi_tx_attr,
+    rx: fi_rx_attr,
     pub ep: fi_ep_attr,
     pub domain: fi_domain_attr,
     fabric: fi_fabric_attr,
@@ -106,35 +171,26 @@ impl Attributes {
         }
     }
 
-    fn tx(&self, caps: u64) -> Result<fi_tx_attr> {
-        let wanted = self.tx;
-        meets(wanted.op_flags & !TX_FLAGS == 0)?;
-        meets(wanted.msg_order & !FI_ORDER_SAS == 0 && wanted.comp_order == 0)?;
-        Ok(fi_tx_attr {
-            caps: caps & TX_CAPS,
-            mode: 0,
-            msg_order: FI_ORDER_SAS,
-            inject_size: up_to(wanted.inject_size, MAX_INJECT)?,
-            size: exactly(wanted.size, DEFAULT_QUEUE, MAX_QUEUE)?,
-            iov_limit: up_to(wanted.iov_limit, MAX_PARTS)?,
-            rma_iov_limit: up_to(wanted.rma_iov_limit, 1)?,
-            ..wanted
-        })
+    /// An endpoint's capabilities. A side can add to them, but takes no direction from the other.
+    pub fn caps(&self) -> u64 {
+        let sides = self.tx.caps | self.rx.caps;
+        implied(self.info.caps | sides & !DIRECTIONS) | sides
     }
 
-    fn rx(&self, caps: u64) -> Result<fi_rx_attr> {
-        let wanted = self.rx;
-        meets(wanted.op_flags & !RX_FLAGS == 0)?;
-        meets(wanted.msg_order & !FI_ORDER_SAS == 0 && wanted.comp_order == 0)?;
-        Ok(fi_rx_attr {
-            caps: caps & RX_CAPS,
-            mode: 0,
-            msg_order: FI_ORDER_SAS,
-            total_buffered_recv: 0,
-            size: exactly(wanted.size, DEFAULT_QUEUE, MAX_QUEUE)?,
-            iov_limit: up_to(wanted.iov_limit, MAX_PARTS)?,
-            ..wanted
-        })
+    /// Fails unless a domain can be as these say.
+    pub fn check_domain(&self) -> Result {
+        require(self.domain.auth_key_size == 0, FI_EINVAL, NO_AUTH_KEYS)?;
+        self.domain(self.domain.mr_mode).map(drop).map_err(|_| not_offered("domain_attr"))
+    }
+
+    /// What an endpoint gets in each direction, if it can be as these say.
+    pub fn check_endpoint(&self) -> Result<(fi_tx_attr, fi_rx_attr)> {
+        let caps = self.caps();
+        require(matches!(self.ep.type_, FI_EP_UNSPEC | FI_EP_RDM), FI_ENOSYS, "use FI_EP_RDM")?;
+        require(caps & !CAPS == 0, FI_ENOSYS, "the endpoint's caps are not those of fi_getinfo")?;
+        require(self.ep.auth_key_size == 0, FI_EINVAL, NO_AUTH_KEYS)?;
+        self.ep().map_err(|_| not_offered("ep_attr"))?;
+        Ok((check_tx(self.tx, caps)?, check_rx(self.rx, caps)?))
     }
 
     fn ep(&self) -> Result<fi_ep_attr> {
@@ -145,7 +201,7 @@ impl Attributes {
         meets(ordered == 0 && wanted.auth_key_size == 0)?;
         Ok(fi_ep_attr {
             type_: FI_EP_RDM,
-            protocol_version: 1,
+            protocol_version: up_to(wanted.protocol_version as usize, 1)? as u32,
             max_msg_size: up_to(wanted.max_msg_size, MAX_MESSAGE)?,
             msg_prefix_size: 0,
             mem_tag_format: or(wanted.mem_tag_format, PLAIN_TAG & MAX_TAG),
@@ -159,6 +215,7 @@ impl Attributes {
     fn domain(&self, mr_mode: c_int) -> Result<fi_domain_attr> {
         let wanted = self.domain;
         meets(wanted.caps & !REACH == 0 && wanted.auth_key_size == 0)?;
+        meets(is_best_effort(wanted.tclass))?;
         Ok(fi_domain_attr {
             name: std::ptr::null_mut(),
             threading: or(wanted.threading, FI_THREAD_SAFE),
@@ -182,7 +239,7 @@ impl Attributes {
             caps: REACH,
             mode: 0,
             auth_key: std::ptr::null_mut(),
-            max_err_data: MAX_ERROR_TEXT,
+            max_err_data: up_to(wanted.max_err_data, MAX_ERROR_TEXT)?,
             // VFIO allows 65,535 mappings, and queues take some.
             mr_cnt: up_to(wanted.mr_cnt, MANY / 2)?,
             ..wanted
@@ -194,24 +251,23 @@ impl Attributes {
         let offered = self.domain.mr_mode;
         let basic =
             offered == FI_MR_BASIC as c_int || (version < VERSION_WITH_MR_BITS && offered == 0);
-        // The NIC chooses keys, so there is no RMA for a caller who wants to.
-        let takes_keys = basic || offered & FI_MR_PROV_KEY != 0;
+        let suits_rma = basic || offered & RMA_MODES == RMA_MODES;
         let wanted = self.info.caps | self.tx.caps | self.rx.caps;
-        let possible = if takes_keys { CAPS } else { CAPS & !(FI_RMA | RMA_DIRECTIONS) };
+        let possible = if suits_rma { CAPS } else { CAPS & !(FI_RMA | RMA_DIRECTIONS) };
         meets(wanted & !if wanted & FI_RMA == 0 { CAPS } else { possible } == 0)?;
-        let caps = if wanted == 0 { possible } else { implied(wanted) };
+        let caps = if wanted == 0 { possible } else { self.caps() };
         let mr_mode = match offered {
             _ if basic => FI_MR_BASIC as c_int,
             _ if version < VERSION_WITH_MR_BITS => offered,
             _ if caps & FI_RMA == 0 => 0,
-            _ => offered & (FI_MR_PROV_KEY | FI_MR_ALLOCATED | FI_MR_VIRT_ADDR),
+            _ => offered & (RMA_MODES | FI_MR_VIRT_ADDR),
         };
         meets(self.info.addr_format == FI_FORMAT_UNSPEC as u32 && self.info.src_addr.is_null())?;
         meets(self.info.dest_addr.is_null() || self.info.dest_addrlen == Address::LEN)?;
         Ok(Self {
             info: fi_info { caps, ..self.info },
-            tx: self.tx(caps)?,
-            rx: self.rx(caps)?,
+            tx: offer_tx(self.tx, caps)?,
+            rx: offer_rx(self.rx, caps)?,
             ep: self.ep()?,
             domain: self.domain(mr_mode)?,
             fabric: self.fabric,
@@ -263,7 +319,7 @@ pub unsafe extern "C" fn getinfo(
         meets(node.is_null() && service.is_null())?;
         let mut wanted = Attributes::read(hints);
         if hints.is_null() && version >= VERSION_WITH_MR_BITS {
-            wanted.domain.mr_mode = FI_MR_PROV_KEY | FI_MR_ALLOCATED;
+            wanted.domain.mr_mode = RMA_MODES;
         }
         for name in [wanted.domain.name, wanted.fabric.name] {
             meets(name.is_null() || CStr::from_ptr(name) == NAME)?;

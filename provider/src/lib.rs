@@ -7,7 +7,6 @@
 #![allow(unsafe_code)]
 
 mod addresses;
-mod alarm;
 mod boundary;
 mod counter;
 mod directory;
@@ -20,10 +19,13 @@ mod memory;
 mod object;
 mod port;
 mod queue;
+mod report;
 mod settings;
 mod source;
+mod source_set;
 mod sys;
 mod token;
+mod wait;
 
 use std::cell::UnsafeCell;
 use std::ptr::{null, null_mut};

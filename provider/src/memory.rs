@@ -5,17 +5,21 @@ use std::sync::Arc;
 
 use tagwire::{Buffer, Region, Rights};
 
-use crate::boundary::{Result, array, given, require, status};
+use crate::boundary::{Errno, Result, array, give_bytes, given, refuse, require, status};
 use crate::domain::Domain;
+use crate::info::NO_AUTH_KEYS;
 use crate::object::{Head, Object};
 use crate::sys::*;
 
 const NO_KEY: u64 = u64::MAX;
+const VERSION_WITH_AUTH_KEYS: u32 = 1 << 16 | 5;
 
 #[repr(C)]
 struct Memory {
     head: Head<fid_mr>,
-    _region: Option<Region>,
+    region: Option<Region>,
+    /// What peers give as the address of its first byte.
+    origin: u64,
     _domain: Arc<Domain>,
 }
 
@@ -28,9 +32,49 @@ unsafe impl Object for Memory {
         require(class != FI_CLASS_CNTR, FI_ENOSYS, "remote accesses are not counted")
     }
 
-    unsafe fn control(&self, command: c_int, _argument: *mut c_void) -> Result {
-        if command == FI_ENABLE { Ok(()) } else { Err(crate::boundary::Errno(FI_ENOSYS)) }
+    unsafe fn control(&self, command: c_int, argument: *mut c_void) -> Result {
+        match command {
+            FI_ENABLE => Ok(()),
+            // SAFETY: as the caller promises.
+            FI_GET_RAW_MR => unsafe { self.give_raw_key(given(argument.cast())?) },
+            _ => Err(Errno(FI_ENOSYS)),
+        }
     }
+}
+
+impl Memory {
+    /// # Safety
+    /// The contract of `fi_mr_raw_attr`.
+    unsafe fn give_raw_key(&self, places: &fi_mr_raw_attr) -> Result {
+        require(places.flags == 0, FI_EBADFLAGS, "fi_mr_raw_attr takes no flags")?;
+        // SAFETY: as the caller promises.
+        unsafe {
+            give_bytes(&key_of(&self.region).to_be_bytes(), places.raw_key, places.key_size)?;
+            places.base_addr.as_mut().into_iter().for_each(|base| *base = self.origin);
+        }
+        Ok(())
+    }
+}
+
+fn key_of(region: &Option<Region>) -> u64 {
+    region.as_ref().map_or(NO_KEY, |region| region.key().into())
+}
+
+/// A raw key is the bytes of the key, so mapping one holds nothing.
+///
+/// # Safety
+/// The contract of `fi_mr_map_raw`.
+pub unsafe fn map_raw_key(raw: &fi_mr_map_raw) -> Result {
+    require(raw.flags == 0, FI_EBADFLAGS, "fi_mr_map_raw takes no flags")?;
+    require(!raw.raw_key.is_null() && !raw.key.is_null(), FI_EINVAL, "a key is a null pointer")?;
+    // SAFETY: as the caller promises.
+    unsafe {
+        let bytes = array(raw.raw_key, raw.key_size).try_into().map_err(|_| {
+            refuse(FI_EINVAL, "a raw key has 8 bytes; pass on all that fi_mr_raw_attr gave")
+        })?;
+        raw.key.write(u64::from_be_bytes(bytes));
+    }
+    Ok(())
 }
 
 pub static CALLS: fi_ops_mr = fi_ops_mr {
@@ -42,7 +86,12 @@ pub static CALLS: fi_ops_mr = fi_ops_mr {
 
 /// # Safety
 /// The bytes stay allocated until the region is dropped.
-unsafe fn expose(domain: &Domain, bytes: &iovec, access: u64) -> Result<Option<Region>> {
+unsafe fn expose(
+    domain: &Domain,
+    bytes: &iovec,
+    access: u64,
+    origin: u64,
+) -> Result<Option<Region>> {
     let rights = match (access & FI_REMOTE_READ != 0, access & FI_REMOTE_WRITE != 0) {
         _ if bytes.iov_len == 0 => return Ok(None),
         (false, false) => return Ok(None),
@@ -50,7 +99,6 @@ unsafe fn expose(domain: &Domain, bytes: &iovec, access: u64) -> Result<Option<R
         (false, true) => Rights::Write,
         (true, true) => Rights::ReadWrite,
     };
-    let origin = if domain.virtual_addresses { bytes.iov_base.addr() as u64 } else { 0 };
     // SAFETY: as the caller promises.
     let buffer = unsafe { Buffer::from_raw_parts(bytes.iov_base.cast(), bytes.iov_len) };
     Ok(Some(domain.builder().expose(buffer, rights, origin)?))
@@ -73,12 +121,13 @@ unsafe extern "C" fn register_vector(
         require(offset == 0, FI_EINVAL, "a region's offset must be 0")?;
         require(flags == 0, FI_EBADFLAGS, "registration takes no flags")?;
         let domain = Domain::share(domain);
-        let exposed = array(parts, count).first().map(|bytes| expose(&domain, bytes, access));
+        let bytes = array(parts, count).first();
+        let origin = bytes.map_or(0, |bytes| domain.origin_of(bytes.iov_base));
+        let exposed = bytes.map(|bytes| expose(&domain, bytes, access, origin));
         let region = exposed.transpose()?.flatten();
-        let key = region.as_ref().map_or(NO_KEY, |region| region.key().into());
         let (fid, mem_desc) = (Memory::fid(FI_CLASS_MR, context), std::ptr::null_mut());
-        let head = Head::new(fid_mr { fid, mem_desc, key });
-        Memory { head, _region: region, _domain: domain }.publish(place)
+        let head = Head::new(fid_mr { fid, mem_desc, key: key_of(&region) });
+        Memory { head, region, origin, _domain: domain }.publish(place)
     })
 }
 
@@ -104,12 +153,20 @@ unsafe extern "C" fn register_attributes(
     flags: u64,
     place: *mut *mut fid_mr,
 ) -> c_int {
-    if attributes.is_null() {
-        return -FI_EINVAL;
-    }
-    // SAFETY: by the contract. These are the fields that every version of the struct has.
-    unsafe {
-        let fi_mr_attr { mr_iov, iov_count, access, offset, context, .. } = *attributes;
-        register_vector(domain, mr_iov, iov_count, access, offset, 0, flags, place, context)
-    }
+    status(|| {
+        require(!attributes.is_null(), FI_EINVAL, "the region's attributes are a null pointer")?;
+        // SAFETY: by the contract. The struct has grown, so each field is read by itself, and
+        // only if the caller's version has it.
+        unsafe {
+            let has_key = Domain::at(domain).api_version() >= VERSION_WITH_AUTH_KEYS;
+            require(!has_key || (*attributes).auth_key_size == 0, FI_EINVAL, NO_AUTH_KEYS)?;
+            let fi_mr_attr { mr_iov, iov_count, access, offset, context, .. } = *attributes;
+            match register_vector(
+                domain, mr_iov, iov_count, access, offset, 0, flags, place, context,
+            ) {
+                0 => Ok(()),
+                error => Err(Errno(-error)),
+            }
+        }
+    })
 }

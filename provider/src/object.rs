@@ -59,6 +59,11 @@ pub unsafe trait Object: Send + Sync + Sized {
         Err(Errno(FI_ENOSYS))
     }
 
+    /// Another handle for the same object, with other default `flags`.
+    fn alias(self: Arc<Self>, _flags: u64) -> Result<Self> {
+        Err(Errno(FI_ENOSYS))
+    }
+
     /// Hands the object over to C.
     ///
     /// # Safety
@@ -72,7 +77,7 @@ pub unsafe trait Object: Send + Sync + Sized {
 
     /// # Safety
     /// `handle` is an open one of this type, and stays so while the result is used.
-    #[inline(always)]
+    #[inline]
     unsafe fn at<'a, Header>(handle: *mut Header) -> &'a Self {
         // SAFETY: as the caller promises.
         unsafe { &*handle.cast() }
@@ -140,5 +145,11 @@ unsafe extern "C" fn control<T: Object>(
     argument: *mut c_void,
 ) -> c_int {
     // SAFETY: by the contract.
-    status(|| unsafe { T::at(handle).control(command, argument) })
+    status(|| unsafe {
+        if command != FI_ALIAS {
+            return T::at(handle).control(command, argument);
+        }
+        let fi_alias { fid, flags } = *given(argument.cast())?;
+        T::share(handle).alias(flags)?.publish(fid)
+    })
 }

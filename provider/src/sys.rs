@@ -561,6 +561,29 @@ pub struct fid_nic {
     pub link_attr: *mut fi_link_attr,
     pub prov_attr: *mut c_void,
 }
+#[repr(C)]
+#[derive(Copy, Clone)]
+pub struct fi_alias {
+    pub fid: *mut *mut fid,
+    pub flags: u64,
+}
+#[repr(C)]
+#[derive(Copy, Clone)]
+pub struct fi_mr_raw_attr {
+    pub flags: u64,
+    pub base_addr: *mut u64,
+    pub raw_key: *mut u8,
+    pub key_size: *mut usize,
+}
+#[repr(C)]
+#[derive(Copy, Clone)]
+pub struct fi_mr_map_raw {
+    pub flags: u64,
+    pub base_addr: u64,
+    pub raw_key: *mut u8,
+    pub key_size: usize,
+    pub key: *mut u64,
+}
 pub const FI_GETFIDFLAG: c_int = 0;
 pub const FI_SETFIDFLAG: c_int = 1;
 pub const FI_GETOPSFLAG: c_int = 2;

@@ -10,7 +10,7 @@ use crate::sys::*;
 
 /// # Safety
 /// That of [`Buffer::from_raw_parts`].
-#[inline(always)]
+#[inline]
 pub unsafe fn single(start: *const c_void, len: usize) -> Result<Buffer> {
     let mut start = start.cast_mut().cast::<u8>();
     if start.is_null() || len > u32::MAX as usize {
@@ -42,13 +42,30 @@ pub unsafe fn vector(parts: *const iovec, count: usize) -> Result<Buffer> {
     }
 }
 
+/// # Safety
+/// `start` is null, or has `len` bytes that outlast the result.
+#[inline]
+pub unsafe fn slice<'a>(start: *const c_void, len: usize) -> Result<&'a [u8]> {
+    require(len == 0 || !start.is_null(), FI_EINVAL, "a buffer is a null pointer")?;
+    // SAFETY: as the caller promises.
+    Ok(unsafe { array(start.cast(), len) })
+}
+
 pub fn len(buffer: &Buffer) -> usize {
     buffer.parts().iter().map(|part| part.len()).sum()
+}
+
+fn require_injectable(len: usize) -> Result {
+    require(len <= MAX_INJECT, FI_EMSGSIZE, "an inject takes at most inject_size bytes; send it")
 }
 
 /// A copy, so that the caller has its memory back at once.
 #[cold]
 pub fn injected(buffer: Buffer) -> Result<Buffer> {
-    require(len(&buffer) <= MAX_INJECT, FI_EMSGSIZE, "FI_INJECT takes at most inject_size bytes")?;
-    Ok(buffer.into_vec().into())
+    require_injectable(len(&buffer)).map(|()| buffer.into_vec().into())
+}
+
+/// Like [`injected`], for a slice.
+pub fn copy_of(bytes: &[u8]) -> Result<Buffer> {
+    require_injectable(bytes.len()).map(|()| bytes.to_vec().into())
 }

@@ -1,13 +1,10 @@
 //! A port's calls that move no data.
 
 use std::ffi::{c_int, c_void};
-use std::sync::atomic::Ordering;
 
 use super::{Port, RX, TX};
-use crate::boundary::{
-    Errno, Result, counted, give_bytes, given, refuse, require, status, unsupported,
-};
-use crate::info::{RX_FLAGS, TX_FLAGS};
+use crate::boundary::{Errno, Result, counted, give_bytes, given, require, status, unsupported};
+use crate::info::{check_rx, check_tx};
 use crate::object::Object;
 use crate::sys::*;
 
@@ -35,37 +32,12 @@ pub static NAMING: fi_ops_cm = fi_ops_cm {
     join: unsupported!(_ _ _ _ _),
 };
 
-impl Port {
-    /// # Safety
-    /// `flags` is null or can be read and written.
-    pub(super) unsafe fn control_flags(&self, command: c_int, flags: *mut u64) -> Result {
-        // SAFETY: as the caller promises.
-        let wanted = *unsafe { given(flags) }?;
-        let (direction, known) = match wanted & (FI_SEND | FI_RECV) {
-            FI_SEND => (TX, TX_FLAGS),
-            FI_RECV => (RX, RX_FLAGS),
-            _ => return Err(refuse(FI_EINVAL, "give either FI_TRANSMIT or FI_RECV")),
-        };
-        if command == FI_GETOPSFLAG {
-            // SAFETY: as the caller promises.
-            unsafe { flags.write(self.default_flags(direction)) };
-        } else {
-            let wanted = wanted & !(FI_SEND | FI_RECV);
-            require(wanted & !known == 0, FI_EBADFLAGS, "one of those flags is not supported")?;
-            self.flags[direction].store(wanted, Ordering::Relaxed);
-        }
-        Ok(())
-    }
-}
-
-/// A send that was accepted is never taken back, so only receives are looked for.
 unsafe extern "C" fn cancel(handle: *mut fid, context: *mut c_void) -> isize {
-    // SAFETY: by the contract.
-    let port = unsafe { Port::at(handle) };
     counted(|| {
-        if let Some(side) = port.sides[RX].get() {
-            let source = &side.source;
-            source.tokens.of_receives(context).any(|token| source.context.cancel_token(token));
+        // SAFETY: by the contract.
+        let state = &unsafe { Port::at(handle) }.state;
+        if let Some(side) = state.enabled_side(RX) {
+            side.source().cancel_receive(context);
         }
         Ok(0)
     })
@@ -86,7 +58,7 @@ unsafe extern "C" fn get_option(
     // SAFETY: by the contract.
     status(|| unsafe {
         only_option(level, name)?;
-        let least = Port::at(handle).least_room.load(Ordering::Relaxed);
+        let least = Port::at(handle).state.min_multi_recv();
         give_bytes(&least.to_ne_bytes(), place.cast(), room)
     })
 }
@@ -102,9 +74,15 @@ unsafe extern "C" fn set_option(
     status(|| unsafe {
         only_option(level, name)?;
         require(len == size_of::<usize>(), FI_EINVAL, "FI_OPT_MIN_MULTI_RECV is a size_t")?;
-        Port::at(handle).least_room.store(*given(value.cast())?, Ordering::Relaxed);
+        Port::at(handle).state.set_min_multi_recv(*given(value.cast())?);
         Ok(())
     })
+}
+
+/// A context has the size of its scalable endpoint.
+fn context_size(wanted: usize, size: usize) -> Result<usize> {
+    require(wanted <= size, FI_EINVAL, "give a context's size to its scalable endpoint")?;
+    Ok(size)
 }
 
 unsafe extern "C" fn transmit_context(
@@ -116,8 +94,15 @@ unsafe extern "C" fn transmit_context(
 ) -> c_int {
     // SAFETY: by the contract.
     status(|| unsafe {
-        let wanted = attributes.as_ref().map(|own| (own.size, own.op_flags));
-        Port::share(handle).context(TX, index, wanted, context)?.publish(place)
+        let port = Port::share(handle);
+        let directory = port.state.directory();
+        let grant = |wanted: &mut fi_tx_attr| -> Result<_> {
+            let size = context_size(wanted.size, directory.endpoint().limits().sends)?;
+            *wanted = fi_tx_attr { size, ..check_tx(*wanted, directory.caps())? };
+            Ok((wanted.caps, wanted.op_flags))
+        };
+        let own = attributes.as_mut().map(grant).transpose()?;
+        port.context(TX, index, own, context)?.publish(place)
     })
 }
 
@@ -130,19 +115,30 @@ unsafe extern "C" fn receive_context(
 ) -> c_int {
     // SAFETY: by the contract.
     status(|| unsafe {
-        let wanted = attributes.as_ref().map(|own| (own.size, own.op_flags));
-        Port::share(handle).context(RX, index, wanted, context)?.publish(place)
+        let port = Port::share(handle);
+        let directory = port.state.directory();
+        let grant = |wanted: &mut fi_rx_attr| -> Result<_> {
+            let size = context_size(wanted.size, directory.endpoint().limits().receives)?;
+            *wanted = fi_rx_attr { size, ..check_rx(*wanted, directory.caps())? };
+            Ok((wanted.caps, wanted.op_flags))
+        };
+        let own = attributes.as_mut().map(grant).transpose()?;
+        port.context(RX, index, own, context)?.publish(place)
     })
 }
 
 unsafe extern "C" fn receive_room(handle: *mut fid_ep) -> isize {
     // SAFETY: by the contract.
-    counted(|| Ok(unsafe { Port::at(handle) }.side(RX)?.source.context.receive_room()))
+    counted(|| Ok(unsafe { Port::at(handle) }.state.side(RX)?.source().context().receive_room()))
 }
 
 unsafe extern "C" fn name(handle: *mut fid, place: *mut c_void, room: *mut usize) -> c_int {
     // SAFETY: by the contract.
     status(|| unsafe {
-        give_bytes(&Port::at(handle).directory.endpoint.address().to_bytes(), place.cast(), room)
+        give_bytes(
+            &Port::at(handle).state.directory().endpoint().address().to_bytes(),
+            place.cast(),
+            room,
+        )
     })
 }

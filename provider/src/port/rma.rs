@@ -6,7 +6,7 @@ use tagwire::Buffer;
 
 use super::buffers::{self, single, vector};
 use super::messages::{Bytes, Opaque};
-use super::sending::remote_data;
+use super::sending::{narrow_data, remote_data};
 use super::{Port, TX};
 use crate::boundary::{Result, array, given, refuse, require};
 use crate::sys::*;
@@ -27,49 +27,58 @@ pub static CALLS: fi_ops_rma = fi_ops_rma {
 
 /// A place in a peer's memory.
 #[derive(Clone, Copy)]
-struct Far {
+struct Remote {
     peer: fi_addr_t,
     offset: u64,
     key: u64,
 }
 
-/// How a write ends.
+/// Whether a write has an entry.
 #[derive(Clone, Copy)]
-enum Ending {
-    /// As these flags say, or else the port's.
+enum Reporting {
+    /// With this context, as these flags say, or else the port's.
     Flags(Opaque, Option<u64>),
-    /// With no entry, unless it fails.
+    /// Only if it fails.
     Injected,
 }
 
-impl Port {
-    fn read(&self, far: Far, buffer: Buffer, context: Opaque, flags: Option<u64>) -> Result {
-        let (side, peer) = (self.side(TX)?, self.directory.destination(far.peer)?);
-        side.post(context, flags.unwrap_or_else(|| self.default_flags(TX)), 0, |own, token| {
-            own.read(peer, far.key.into(), far.offset, buffer, token)
-        })
-    }
+fn start_read(
+    port: &Port,
+    remote: Remote,
+    buffer: Buffer,
+    context: Opaque,
+    flags: Option<u64>,
+) -> Result {
+    let (side, peer) = (port.state.side(TX)?, port.state.directory().destination(remote.peer)?);
+    side.post(context, flags.unwrap_or_else(|| port.default_flags(TX)), 0, |own, token| {
+        own.read(peer, remote.key.into(), remote.offset, buffer, token)
+    })
+}
 
-    fn write(&self, far: Far, buffer: Buffer, data: Option<u64>, ending: Ending) -> Result {
-        let (side, peer) = (self.side(TX)?, self.directory.destination(far.peer)?);
-        let (context, flags, marks) = match ending {
-            Ending::Flags(context, flags) => (context, flags.unwrap_or(self.default_flags(TX)), 0),
-            Ending::Injected => (null_mut(), FI_INJECT, SILENT),
-        };
-        let buffer = if flags & FI_INJECT == 0 { buffer } else { buffers::injected(buffer)? };
-        let Far { key, offset, .. } = far;
-        side.post(context, flags, marks, |own, token| match data {
-            Some(data) => {
-                own.write_with_notice(peer, key.into(), offset, buffer, data as u32, token)
-            }
-            None => own.write(peer, key.into(), offset, buffer, token),
-        })
-    }
+fn start_write(
+    port: &Port,
+    remote: Remote,
+    buffer: Buffer,
+    data: Option<u64>,
+    reporting: Reporting,
+) -> Result {
+    let (side, peer) = (port.state.side(TX)?, port.state.directory().destination(remote.peer)?);
+    let (context, flags, marks) = match reporting {
+        Reporting::Flags(context, flags) => (context, flags.unwrap_or(port.default_flags(TX)), 0),
+        Reporting::Injected => (null_mut(), FI_INJECT, SILENT),
+    };
+    let data = data.map(narrow_data).transpose()?;
+    let buffer = if flags & FI_INJECT == 0 { buffer } else { buffers::injected(buffer)? };
+    let Remote { key, offset, .. } = remote;
+    side.post(context, flags, marks, |own, token| match data {
+        Some(data) => own.write_with_notice(peer, key.into(), offset, buffer, data, token),
+        None => own.write(peer, key.into(), offset, buffer, token),
+    })
 }
 
 /// # Safety
 /// The contract of `fi_readmsg` or `fi_writemsg`.
-unsafe fn both_ends(message: &fi_msg_rma) -> Result<(Far, Buffer)> {
+unsafe fn both_ends(message: &fi_msg_rma) -> Result<(Remote, Buffer)> {
     // SAFETY: as the caller promises.
     let (places, buffer) = unsafe {
         (array(message.rma_iov, message.rma_iov_count), vector(message.msg_iov, message.iov_count)?)
@@ -78,48 +87,48 @@ unsafe fn both_ends(message: &fi_msg_rma) -> Result<(Far, Buffer)> {
         return Err(refuse(FI_EINVAL, "a read or a write has one remote part"));
     };
     require(buffers::len(&buffer) <= len, FI_EINVAL, "the remote part is shorter than the local")?;
-    Ok((Far { peer: message.addr, offset: addr, key }, buffer))
+    Ok((Remote { peer: message.addr, offset: addr, key }, buffer))
 }
 
 data_calls! {
     fn read(port, start: Opaque, len: usize, _desc: Opaque, peer: u64, offset: u64, key: u64, context: Opaque) {
-        port.read(Far { peer, offset, key }, single(start, len)?, context, None)
+        start_read(port, Remote { peer, offset, key }, single(start, len)?, context, None)
     }
 
     fn readv(port, parts: *const iovec, _desc: *mut Opaque, count: usize, peer: u64, offset: u64, key: u64, context: Opaque) {
-        port.read(Far { peer, offset, key }, vector(parts, count)?, context, None)
+        start_read(port, Remote { peer, offset, key }, vector(parts, count)?, context, None)
     }
 
     fn readmsg(port, message: *const fi_msg_rma, flags: u64) {
         let message = given(message)?;
         require(remote_data(flags, 0)?.is_none(), FI_EBADFLAGS, "a read has no remote data")?;
-        let (far, buffer) = both_ends(message)?;
-        port.read(far, buffer, message.context, Some(flags))
+        let (remote, buffer) = both_ends(message)?;
+        start_read(port, remote, buffer, message.context, Some(flags))
     }
 
     fn write(port, start: Bytes, len: usize, _desc: Opaque, peer: u64, offset: u64, key: u64, context: Opaque) {
-        port.write(Far { peer, offset, key }, single(start, len)?, None, Ending::Flags(context, None))
+        start_write(port, Remote { peer, offset, key }, single(start, len)?, None, Reporting::Flags(context, None))
     }
 
     fn writedata(port, start: Bytes, len: usize, _desc: Opaque, data: u64, peer: u64, offset: u64, key: u64, context: Opaque) {
-        port.write(Far { peer, offset, key }, single(start, len)?, Some(data), Ending::Flags(context, None))
+        start_write(port, Remote { peer, offset, key }, single(start, len)?, Some(data), Reporting::Flags(context, None))
     }
 
     fn writev(port, parts: *const iovec, _desc: *mut Opaque, count: usize, peer: u64, offset: u64, key: u64, context: Opaque) {
-        port.write(Far { peer, offset, key }, vector(parts, count)?, None, Ending::Flags(context, None))
+        start_write(port, Remote { peer, offset, key }, vector(parts, count)?, None, Reporting::Flags(context, None))
     }
 
     fn writemsg(port, message: *const fi_msg_rma, flags: u64) {
         let message = given(message)?;
-        let (data, (far, buffer)) = (remote_data(flags, message.data)?, both_ends(message)?);
-        port.write(far, buffer, data, Ending::Flags(message.context, Some(flags)))
+        let (data, (remote, buffer)) = (remote_data(flags, message.data)?, both_ends(message)?);
+        start_write(port, remote, buffer, data, Reporting::Flags(message.context, Some(flags)))
     }
 
     fn inject(port, start: Bytes, len: usize, peer: u64, offset: u64, key: u64) {
-        port.write(Far { peer, offset, key }, single(start, len)?, None, Ending::Injected)
+        start_write(port, Remote { peer, offset, key }, single(start, len)?, None, Reporting::Injected)
     }
 
     fn injectdata(port, start: Bytes, len: usize, data: u64, peer: u64, offset: u64, key: u64) {
-        port.write(Far { peer, offset, key }, single(start, len)?, Some(data), Ending::Injected)
+        start_write(port, Remote { peer, offset, key }, single(start, len)?, Some(data), Reporting::Injected)
     }
 }

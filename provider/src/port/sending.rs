@@ -5,11 +5,10 @@ use std::ffi::c_void;
 use tagwire::{Buffer, Header};
 
 use super::{Port, TX, buffers};
-use crate::boundary::{Result, require};
+use crate::boundary::{Errno, Result, refuse, require};
 use crate::info::TX_FLAGS;
-use crate::source::SENDS;
 use crate::sys::*;
-use crate::token::UNTAGGED;
+use crate::token::{SILENT, UNTAGGED};
 
 /// A message, apart from its bytes.
 #[derive(Clone, Copy)]
@@ -20,55 +19,70 @@ pub struct Label {
 }
 
 impl Label {
-    #[inline(always)]
-    fn header(self) -> Header {
+    #[inline]
+    fn header(self) -> Result<Header> {
         let header = self.tag.map_or(Header::untagged(), Header::tag);
-        // Bits past `cq_data_size` are not sent.
-        self.data.map_or(header, |data| header.data(data as u32))
+        self.data.map_or(Ok(header), |data| Ok(header.data(narrow_data(data)?)))
+    }
+
+    #[inline]
+    fn marks(self) -> u64 {
+        if self.tag.is_some() { 0 } else { UNTAGGED }
     }
 }
 
+/// Has a send complete at the level that `flags` ask for. The lower levels are met by the peer's
+/// NIC having the message.
+#[inline]
+fn at_level(header: Header, flags: u64) -> Header {
+    if flags & FI_MATCH_COMPLETE != 0 { header.synchronous() } else { header }
+}
+
+/// Remote data as it travels.
+#[inline]
+pub fn narrow_data(data: u64) -> Result<u32> {
+    #[cold]
+    fn too_wide(data: u64) -> Errno {
+        let remedy = "cq_data_size is 4 bytes, so send the rest in the message";
+        refuse(FI_EINVAL, format_args!("the remote data {data:#x} is too wide; {remedy}"))
+    }
+    u32::try_from(data).map_err(|_| too_wide(data))
+}
+
 /// The remote data of a call that takes flags, once those are found to be supported.
-#[inline(always)]
+#[inline]
 pub fn remote_data(flags: u64, data: u64) -> Result<Option<u64>> {
     let known = flags & !(TX_FLAGS | FI_REMOTE_CQ_DATA | FI_MORE | FI_SEND) == 0;
     require(known, FI_EBADFLAGS, "a send or a write has a flag that is not supported")?;
     Ok((flags & FI_REMOTE_CQ_DATA != 0).then_some(data))
 }
 
-impl Port {
-    /// Every level of completion below `FI_MATCH_COMPLETE` is met by the peer's NIC having it.
-    #[inline(always)]
-    pub(super) fn send(
-        &self,
-        label: Label,
-        mut buffer: Buffer,
-        context: *mut c_void,
-        flags: Option<u64>,
-    ) -> Result {
-        let (side, flags) = (self.side(TX)?, flags.unwrap_or_else(|| self.default_flags(TX)));
-        let (peer, mut header) = (self.directory.destination(label.to)?, label.header());
-        if flags & FI_INJECT != 0 {
-            buffer = buffers::injected(buffer)?;
-        }
-        if flags & FI_MATCH_COMPLETE != 0 {
-            header = header.synchronous();
-        }
-        let marks = if label.tag.is_some() { 0 } else { UNTAGGED };
-        side.post(
-            context,
-            flags,
-            marks,
-            #[inline(always)]
-            |own, token| own.send(peer, header, buffer, token),
-        )
+#[inline]
+pub fn send(
+    port: &Port,
+    label: Label,
+    mut buffer: Buffer,
+    context: *mut c_void,
+    flags: Option<u64>,
+) -> Result {
+    let (side, flags) = (port.state.side(TX)?, flags.unwrap_or_else(|| port.default_flags(TX)));
+    let (peer, header) = (port.state.directory().destination(label.to)?, label.header()?);
+    if flags & FI_INJECT != 0 {
+        buffer = buffers::injected(buffer)?;
     }
+    let (header, marks) = (at_level(header, flags), label.marks());
+    side.post(context, flags, marks, |own, token| own.send(peer, header, buffer, token))
+}
 
-    #[inline(always)]
-    pub(super) fn inject(&self, label: Label, bytes: &[u8]) -> Result {
-        let source = &self.side(TX)?.source;
-        source.context.inject(self.directory.destination(label.to)?, label.header(), bytes)?;
-        source.tallies[SENDS].iter().for_each(|tally| tally.count(true));
-        Ok(())
+#[inline]
+pub fn inject(port: &Port, label: Label, bytes: &[u8]) -> Result {
+    let side = port.state.side(TX)?;
+    let (peer, header) = (port.state.directory().destination(label.to)?, label.header()?);
+    if !side.source().counts_sends() {
+        return Ok(side.source().context().inject(peer, header, bytes)?);
     }
+    // A counter must tell success from failure, and only a send has a completion for both.
+    let (marks, copy) = (label.marks() | SILENT, buffers::copy_of(bytes)?);
+    let header = at_level(header, port.default_flags(TX));
+    side.post(std::ptr::null_mut(), 0, marks, |own, token| own.send(peer, header, copy, token))
 }

@@ -2,13 +2,13 @@
 
 use std::ffi::{c_int, c_void};
 use std::ptr::null_mut;
-use std::sync::atomic::Ordering;
 
-use super::{Output, Queue};
+use super::Queue;
+use super::output::Output;
 use crate::boundary::{counted, explain, given, refuse, require, status};
 use crate::domain::Domain;
 use crate::object::{Object, table};
-use crate::source::Entry;
+use crate::report::Entry;
 use crate::sys::*;
 
 const fn calls<F: Copy>() -> fi_ops_cq {
@@ -55,12 +55,7 @@ unsafe extern "C" fn read<F: Copy>(
     room: usize,
 ) -> isize {
     // SAFETY: by the contract.
-    let (queue, output) =
-        unsafe { (Queue::at(handle), Output::<F>::new(entries, null_mut(), room)) };
-    counted(
-        #[inline(always)]
-        || queue.read_express(output).unwrap_or_else(|| queue.read(&mut { output })),
-    )
+    unsafe { read_from::<F>(handle, entries, room, null_mut()) }
 }
 
 unsafe extern "C" fn read_from<F: Copy>(
@@ -70,8 +65,7 @@ unsafe extern "C" fn read_from<F: Copy>(
     senders: *mut fi_addr_t,
 ) -> isize {
     // SAFETY: by the contract.
-    let (queue, output) = unsafe { (Queue::at(handle), Output::<F>::new(entries, senders, room)) };
-    counted(|| queue.read_express(output).unwrap_or_else(|| queue.read(&mut { output })))
+    counted(|| unsafe { Queue::at(handle).read(&mut Output::<F>::new(entries, senders, room)) })
 }
 
 unsafe extern "C" fn wait<F: Copy>(
@@ -95,9 +89,9 @@ unsafe extern "C" fn wait_from<F: Copy>(
     timeout: c_int,
 ) -> isize {
     // SAFETY: by the contract.
-    let (queue, mut output) =
-        unsafe { (Queue::at(handle), Output::<F>::new(entries, senders, room)) };
-    counted(|| queue.wait(&mut output, timeout))
+    counted(|| unsafe {
+        Queue::at(handle).wait(&mut Output::<F>::new(entries, senders, room), timeout)
+    })
 }
 
 unsafe extern "C" fn read_failure(
@@ -106,19 +100,13 @@ unsafe extern "C" fn read_failure(
     _: u64,
 ) -> isize {
     // SAFETY: by the contract.
-    counted(|| unsafe {
-        let queue = Queue::at(handle);
-        let miss = queue.state.with_bias(|state| queue.read_miss(state, place));
-        miss.map_or_else(|| queue.read_any_failure(place), Ok)
-    })
+    counted(|| unsafe { Queue::at(handle).read_failure(place) })
 }
 
 unsafe extern "C" fn signal(handle: *mut fid_cq) -> c_int {
-    // SAFETY: by the contract.
-    let queue = unsafe { Queue::at(handle) };
     status(|| {
-        queue.signalled.store(true, Ordering::Release);
-        queue.alarm.ring();
+        // SAFETY: by the contract.
+        unsafe { Queue::at(handle) }.signal();
         Ok(())
     })
 }

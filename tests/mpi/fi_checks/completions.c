@@ -140,6 +140,7 @@ CASE(counters_count_without_a_queue_being_read)
     SAME(fi_cntr_wait(received, 11, PATIENCE_MS), -FI_EAVAIL);
     SAME(fi_cntr_readerr(received), 1);
     failed(b, NULL, FI_ETRUNC);
+    OK(fi_cntr_wait(sent, 11, PATIENCE_MS));
     OK(fi_cntr_set(sent, 5) || fi_cntr_add(sent, 2) || fi_cntr_seterr(sent, 3) || fi_cntr_adderr(sent, 1));
     TRUE(fi_cntr_read(sent) == 7 && fi_cntr_readerr(sent) == 4);
 }

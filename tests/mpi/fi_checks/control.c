@@ -28,6 +28,12 @@ CASE(what_does_not_work_is_not_offered)
     REFUSED(tx_attr->op_flags, FI_COMMIT_COMPLETE);
     REFUSED(rx_attr->size, (1 << 30) + 1);
     REFUSED(domain_attr->cq_data_size, 8);
+    REFUSED(domain_attr->max_err_data, 513);
+    REFUSED(domain_attr->tclass, FI_TC_SCAVENGER);
+    REFUSED(tx_attr->tclass, FI_TC_LOW_LATENCY);
+    REFUSED(ep_attr->protocol_version, 2);
+    hints->domain_attr->mr_mode = FI_MR_PROV_KEY | FI_MR_VIRT_ADDR;
+    REFUSED(caps, FI_RMA); /* without FI_MR_ALLOCATED */
 
     for (int level = FI_THREAD_SAFE; level <= FI_THREAD_ENDPOINT; level++) {
         hints->domain_attr->threading = level;
@@ -78,6 +84,8 @@ CASE(mistakes_are_refused_and_change_nothing)
     SAME(fi_tsend(a.ep, bytes, 1, NULL, 77, 0, NULL), -FI_EINVAL);
     SAME(fi_tsend(a.ep, bytes, 1, NULL, ANY, 0, NULL), -FI_EINVAL);
     SAME(fi_tsend(a.ep, NULL, 1, NULL, b.address, 0, NULL), -FI_EINVAL);
+    SAME(fi_tinject(a.ep, NULL, 1, b.address, 0), -FI_EINVAL);
+    SAME(fi_av_remove(av, &b.address, 1, FI_MORE), -FI_EBADFLAGS);
     flush(a, b);
     nothing_left(a);
 }

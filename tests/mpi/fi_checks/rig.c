@@ -2,7 +2,7 @@
  * fi_checks: the parts of libfabric's interface that fi_probe leaves out.
  *
  *   cc -std=c11 -O2 -Wall -Wextra -pthread *.c -lfabric -o fi_checks
- *   tagwire run -- ./fi_checks [CASE]
+ *   tagwire run -- ./fi_checks [CASE...]
  *
  * It prints "CASE result=WORD" for each case, and fails unless all are ok.
  */
@@ -24,7 +24,7 @@ struct port a, b;
 static struct {
     const char *name;
     void (*run)(void);
-} cases[64];
+} cases[128];
 static struct fid *opened[64];
 static size_t case_count, opened_count;
 
@@ -47,6 +47,15 @@ void close_later(struct fid *fid)
 {
     TRUE(opened_count < COUNT(opened));
     opened[opened_count++] = fid;
+}
+
+void close_now(struct fid *fid)
+{
+    size_t at = 0;
+    while (opened[at] != fid)
+        TRUE(++at < opened_count);
+    memmove(&opened[at], &opened[at + 1], (--opened_count - at) * sizeof *opened);
+    OK(fi_close(fid));
 }
 
 void close_all(void)
@@ -120,6 +129,45 @@ void start(void)
     OK(fi_enable(b.ep));
 }
 
+struct port open_scalable(size_t contexts)
+{
+    struct port port = {0};
+    info->ep_attr->tx_ctx_cnt = info->ep_attr->rx_ctx_cnt = contexts;
+    OK(fi_scalable_ep(domain, info, &port.ep, NULL));
+    info->ep_attr->tx_ctx_cnt = info->ep_attr->rx_ctx_cnt = 1;
+    close_later(&port.ep->fid);
+    OK(fi_scalable_ep_bind(port.ep, &av->fid, 0));
+    OK(fi_enable(port.ep));
+    port.address = insert(port.ep);
+    return port;
+}
+
+struct port open_context(struct port scalable, uint64_t direction, int index)
+{
+    struct port port = {.cq = open_cq(), .address = scalable.address};
+    OK(direction == FI_RECV ? fi_rx_context(scalable.ep, index, NULL, &port.ep, NULL)
+                            : fi_tx_context(scalable.ep, index, NULL, &port.ep, NULL));
+    close_later(&port.ep->fid);
+    OK(fi_ep_bind(port.ep, &port.cq->fid, direction | (bind_flags & FI_SELECTIVE_COMPLETION)));
+    OK(fi_enable(port.ep));
+    return port;
+}
+
+void ask_for_rma(int modes)
+{
+    hints->caps |= FI_RMA;
+    hints->domain_attr->mr_mode = FI_MR_PROV_KEY | FI_MR_ALLOCATED | modes;
+}
+
+uint64_t expose(void *bytes, size_t len, uint64_t access)
+{
+    struct fi_mr_attr attr = {.mr_iov = &(struct iovec){bytes, len}, .iov_count = 1, .access = access};
+    struct fid_mr *region;
+    OK(fi_mr_regattr(domain, &attr, 0, &region));
+    close_later(&region->fid);
+    return fi_mr_key(region);
+}
+
 struct fi_cq_tagged_entry done(struct port port, void *context)
 {
     struct fi_cq_tagged_entry entry;
@@ -185,7 +233,10 @@ int main(int argc, char **argv)
 
     for (size_t i = 0; i < case_count; i++) {
         int status;
-        if (argc > 1 && strcmp(argv[1], cases[i].name) != 0)
+        bool chosen = argc == 1;
+        for (int arg = 1; arg < argc; arg++)
+            chosen |= strcmp(argv[arg], cases[i].name) == 0;
+        if (!chosen)
             continue;
         if (fork() == 0) {
             alarm(2 * PATIENCE_MS / 1000);
@@ -203,5 +254,5 @@ int main(int argc, char **argv)
         ran++;
         failures += status != 0;
     }
-    return ran == 0 ? 2 : failures > 0;
+    return ran == 0 || ran < argc - 1 ? 2 : failures > 0;
 }

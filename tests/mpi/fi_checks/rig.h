@@ -49,6 +49,7 @@ void same(long long got, long long want, const char *what, const char *file, int
 
 /* The object is closed, newest first, when the case ends or at close_all. */
 void close_later(struct fid *fid);
+void close_now(struct fid *fid);
 void close_all(void);
 int get_info(void);
 void open_domain(void);
@@ -58,6 +59,13 @@ fi_addr_t insert(struct fid_ep *ep);
 /* An endpoint that is bound to `cq`, if there is one, and is yet to be enabled. */
 struct port open_port(struct fid_cq *cq);
 void start(void);
+/* These two are enabled. A context has a queue of its own. */
+struct port open_scalable(size_t contexts);
+struct port open_context(struct port scalable, uint64_t direction, int index);
+
+void ask_for_rma(int modes);
+/* Registers memory, and gives its key. */
+uint64_t expose(void *bytes, size_t len, uint64_t access);
 
 /* The next entry, which must be a success, or a failure with `error`, of this context. */
 struct fi_cq_tagged_entry done(struct port port, void *context);

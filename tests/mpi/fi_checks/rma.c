@@ -5,21 +5,6 @@
 
 enum { LEN = 400000, BOTH = FI_REMOTE_READ | FI_REMOTE_WRITE };
 
-static void ask_for_rma(int modes)
-{
-    hints->caps |= FI_RMA;
-    hints->domain_attr->mr_mode = FI_MR_PROV_KEY | FI_MR_ALLOCATED | modes;
-}
-
-static uint64_t expose(void *bytes, size_t len, uint64_t access)
-{
-    struct fi_mr_attr attr = {.mr_iov = &(struct iovec){bytes, len}, .iov_count = 1, .access = access};
-    struct fid_mr *region;
-    OK(fi_mr_regattr(domain, &attr, 0, &region));
-    close_later(&region->fid);
-    return fi_mr_key(region);
-}
-
 static void write_and_read_back(int modes)
 {
     static const size_t sizes[] = {0, 8, 5000, 20000, 300000};
@@ -130,4 +115,32 @@ CASE(an_access_without_the_right_fails_alone)
     OK(fi_read(a.ep, word, 8, NULL, b.address, 4088, key, CONTEXT(4)));
     done(a, CONTEXT(4));
     SAME(word[0], 0);
+}
+
+CASE(a_raw_key_reaches_a_target_that_has_no_queue)
+{
+    static char memory[8];
+    struct fid_mr *region;
+    uint8_t raw[8];
+    uint64_t base, key;
+    size_t len = 1;
+
+    ask_for_rma(FI_MR_VIRT_ADDR);
+    start();
+    hints->caps = FI_RMA | FI_REMOTE_WRITE;
+    OK(get_info());
+    struct port target = open_port(NULL);
+    OK(fi_enable(target.ep));
+    OK(fi_mr_reg(domain, memory, sizeof memory, FI_REMOTE_WRITE, 0, 0, 0, &region, NULL));
+    close_later(&region->fid);
+
+    SAME(fi_mr_raw_attr(region, &base, raw, &len, 0), -FI_ETOOSMALL);
+    SAME(len, info->domain_attr->mr_key_size);
+    OK(fi_mr_raw_attr(region, &base, raw, &len, 0));
+    SAME(fi_mr_map_raw(domain, base, raw, len - 1, &key, 0), -FI_EINVAL);
+    OK(fi_mr_map_raw(domain, base, raw, len, &key, 0));
+    OK(fi_write(a.ep, "written", 8, NULL, target.address, base, key, CONTEXT(1)));
+    done(a, CONTEXT(1));
+    OK(strcmp(memory, "written"));
+    OK(fi_mr_unmap_key(domain, key));
 }

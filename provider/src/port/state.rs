@@ -1,0 +1,217 @@
+//! What a port shares with its aliases: its bindings, and once it is enabled, its two sides.
+
+use std::ffi::c_int;
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock};
+
+use hashbrown::HashMap;
+use tagwire::Claim;
+
+use super::bindings::Bindings;
+use super::side::Side;
+use super::{RX, TX};
+use crate::addresses::Addresses;
+use crate::boundary::{Result, given, lock, refuse, require};
+use crate::counter::Counter;
+use crate::directory::Directory;
+use crate::domain::Domain;
+use crate::object::Object;
+use crate::queue::Queue;
+use crate::source::Source;
+use crate::source_set::SourceSet;
+use crate::sys::*;
+
+const DEFAULT_MIN_MULTI_RECV: usize = 64;
+/// The capabilities whose operations complete here, by direction.
+const LOCAL_CAPS: [u64; 2] = [FI_SEND | FI_READ | FI_WRITE, FI_RECV];
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Role {
+    Plain,
+    /// It has this many contexts in each direction.
+    Scalable([usize; 2]),
+    /// It works in this direction, on this one of the endpoint's named contexts.
+    Context {
+        direction: usize,
+        named: usize,
+    },
+}
+
+pub struct PortState {
+    // Fields drop in order: claims and contexts go before the endpoint.
+    /// By the context of the peek that made each.
+    claims: Mutex<HashMap<usize, Claim>>,
+    /// They exist from `fi_enable` on.
+    sides: [OnceLock<Side>; 2],
+    /// With whether it is enabled.
+    bindings: Mutex<(Bindings, bool)>,
+    /// Those of the endpoint and all its contexts.
+    sources: Arc<SourceSet>,
+    min_multi_recv: AtomicUsize,
+    role: Role,
+    /// Those that it has in either direction.
+    caps: u64,
+    directory: Arc<Directory>,
+    domain: Arc<Domain>,
+}
+
+impl PortState {
+    pub fn new(role: Role, caps: u64, directory: Arc<Directory>, domain: Arc<Domain>) -> Self {
+        Self {
+            claims: Mutex::default(),
+            sides: Default::default(),
+            bindings: Mutex::default(),
+            sources: Arc::default(),
+            min_multi_recv: DEFAULT_MIN_MULTI_RECV.into(),
+            role,
+            caps,
+            directory,
+            domain,
+        }
+    }
+
+    /// One context of a scalable endpoint.
+    pub fn context(&self, direction: usize, index: c_int, caps: u64) -> Result<Self> {
+        let (Role::Scalable(counts), Ok(index)) = (self.role, usize::try_from(index)) else {
+            return Err(refuse(FI_EINVAL, "only a scalable endpoint has contexts, from 0 up"));
+        };
+        require(index < counts[direction], FI_EINVAL, "the endpoint has fewer contexts than that")?;
+        // To a peer each named context is a sender of its own, and a directed receive names only
+        // the first. Any peer may post such receives, so all transmit contexts send through that.
+        let is_named = direction == RX && self.directory.caps() & FI_NAMED_RX_CTX != 0;
+        let role = Role::Context { direction, named: if is_named { index } else { 0 } };
+        let mut context =
+            Self::new(role, caps, Arc::clone(&self.directory), Arc::clone(&self.domain));
+        context.sources = Arc::clone(&self.sources);
+        context.set_min_multi_recv(self.min_multi_recv());
+        Ok(context)
+    }
+
+    pub fn class(&self) -> c_int {
+        match self.role {
+            Role::Plain => FI_CLASS_EP,
+            Role::Scalable(_) => FI_CLASS_SEP,
+            Role::Context { direction: TX, .. } => FI_CLASS_TX_CTX,
+            Role::Context { .. } => FI_CLASS_RX_CTX,
+        }
+    }
+
+    #[inline]
+    pub fn directory(&self) -> &Directory {
+        &self.directory
+    }
+
+    pub fn claims(&self) -> MutexGuard<'_, HashMap<usize, Claim>> {
+        lock(&self.claims)
+    }
+
+    pub fn min_multi_recv(&self) -> usize {
+        self.min_multi_recv.load(Ordering::Relaxed)
+    }
+
+    pub fn set_min_multi_recv(&self, bytes: usize) {
+        self.min_multi_recv.store(bytes, Ordering::Relaxed);
+    }
+
+    pub fn enabled_side(&self, direction: usize) -> Option<&Side> {
+        self.sides[direction].get()
+    }
+
+    #[inline]
+    pub fn side(&self, direction: usize) -> Result<&Side> {
+        let why =
+            "the endpoint is not enabled for that; bind a queue or a counter, and fi_enable it";
+        self.sides[direction].get().ok_or_else(|| refuse(FI_EOPBADSTATE, why))
+    }
+
+    /// # Safety
+    /// `other` is null or open.
+    pub unsafe fn bind(&self, other: *mut fid, flags: u64) -> Result {
+        let (bindings, enabled) = &mut *lock(&self.bindings);
+        require(!*enabled, FI_EOPBADSTATE, "bind an endpoint before it is enabled")?;
+        let foreign = || refuse(FI_EINVAL, "that object cannot be bound to this endpoint");
+        let is_scalable = matches!(self.role, Role::Scalable(_));
+        // SAFETY: as the caller promises.
+        unsafe {
+            match given(other)?.fclass as c_int {
+                FI_CLASS_EQ => Ok(()),
+                FI_CLASS_AV => self
+                    .directory
+                    .bind(&Addresses::recognise(other, FI_CLASS_AV).ok_or_else(foreign)?),
+                FI_CLASS_CQ if !is_scalable => {
+                    let queue = Queue::recognise(other, FI_CLASS_CQ).ok_or_else(foreign)?;
+                    bindings.bind_queue(queue, flags)
+                }
+                FI_CLASS_CNTR if !is_scalable => {
+                    let counter = Counter::recognise(other, FI_CLASS_CNTR).ok_or_else(foreign)?;
+                    bindings.bind_counter(&counter, flags)
+                }
+                _ => Err(foreign()),
+            }
+        }
+    }
+
+    pub fn enable(&self) -> Result {
+        let (bindings, enabled) = &mut *lock(&self.bindings);
+        let directions: &[usize] = match &self.role {
+            Role::Plain => &[TX, RX],
+            Role::Scalable(_) => &[],
+            Role::Context { direction, .. } => std::slice::from_ref(direction),
+        };
+        if !matches!(self.role, Role::Context { .. }) {
+            self.directory.addresses()?;
+        }
+        for &direction in directions.iter().filter(|&&own| self.sides[own].get().is_none()) {
+            self.enable_side(bindings, direction)?;
+        }
+        // The target of reads and writes has no completions, and so needs no queue.
+        let needs_side = directions.iter().any(|&direction| self.caps & LOCAL_CAPS[direction] != 0);
+        let has_side = self.sides.iter().any(|side| side.get().is_some());
+        let why = "the endpoint has no completion queue; bind one first";
+        require(has_side || !needs_side, FI_ENOCQ, why)?;
+        *enabled = true;
+        Ok(())
+    }
+
+    fn enable_side(&self, bindings: &Bindings, direction: usize) -> Result {
+        let counters = || bindings.counters(direction);
+        let (queue, selective) = match bindings.queue(direction) {
+            Some(bound) => bound,
+            None if counters().next().is_some() => (Arc::new(Queue::unread(&self.domain)?), true),
+            None => return Ok(()),
+        };
+        // One context serves both directions of one queue, so their completions stay in order.
+        let shared = self.sides[TX].get().filter(|tx| Arc::ptr_eq(tx.queue(), &queue));
+        let source = shared.map_or_else(|| self.new_source(bindings), |tx| Arc::clone(tx.source()));
+        let attach = || {
+            counters().try_for_each(|counter| counter.attach(&source, &queue))?;
+            if shared.is_none() { queue.attach(&source) } else { Ok(()) }
+        };
+        attach().inspect_err(|_| counters().for_each(|counter| counter.detach(&source)))?;
+        self.sources.insert(&source, &queue);
+        if direction == RX && self.caps & FI_REMOTE_WRITE != 0 {
+            source.context().take_notices(0);
+        }
+        let siblings = Arc::clone(&self.sources);
+        self.sides[direction].get_or_init(|| Side::new(source, queue, selective, siblings));
+        Ok(())
+    }
+
+    fn new_source(&self, bindings: &Bindings) -> Arc<Source> {
+        let named = if let Role::Context { named, .. } = self.role { named } else { 0 };
+        let context = self.directory.endpoint().named(named).expect("it was opened with that many");
+        Arc::new(Source::new(context.share(), Arc::clone(&self.directory), bindings.counts()))
+    }
+}
+
+impl Drop for PortState {
+    fn drop(&mut self) {
+        let (bindings, _) = &*lock(&self.bindings);
+        for direction in [TX, RX] {
+            let Some(side) = self.sides[direction].get() else { continue };
+            side.queue().detach(side.source());
+            self.sources.remove(side.source());
+            bindings.counters(direction).for_each(|counter| counter.detach(side.source()));
+        }
+    }
+}

@@ -43,6 +43,15 @@ pub enum Error {
         waited.as_secs()
     )]
     PortInactive { state: &'static str, waited: Duration },
+
+    #[error("the port is in no partition; add it to one in the subnet manager's configuration")]
+    NoPartition,
+
+    #[error(
+        "the port is not in partition {wanted:#06x}, and its P_Keys are: {has}; choose one of \
+         those with TAGWIRE_PKEY, or add the port in the subnet manager's configuration"
+    )]
+    NotInPartition { wanted: u16, has: String },
 }
 
 impl Error {

@@ -15,6 +15,8 @@ mod firmware;
 mod key;
 mod nic;
 mod object;
+mod path;
+mod pkeys;
 mod port;
 mod queues;
 mod survey;
@@ -23,6 +25,8 @@ pub use capabilities::Capabilities;
 pub use error::Error;
 pub use key::{RemoteKey, Rights};
 pub use nic::Nic;
+pub use path::Path;
+pub use pkeys::PkeyTable;
 pub use port::{Destination, Port};
 pub use queues::{
     CompletionQueue, Data, DatagramQueue, QueuePair, Remote, SharedQueue, SharedQueueShape, TagList,

@@ -5,8 +5,8 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
 use tagwire_hal::Device;
-use tagwire_ring::PAGE;
 use tagwire_ring::wqe::DataSegment;
+use tagwire_ring::{PAGE, Pkey};
 
 use crate::firmware::{Command, Firmware, Resources, Verdict};
 use crate::{Capabilities, Error, Port};
@@ -20,7 +20,7 @@ pub struct Nic<D: Device> {
     pub(crate) resources: Resources,
     /// Where its UAR page lies in the BAR.
     doorbells: usize,
-    port: Port,
+    port: Mutex<Port>,
     verdict: Verdict,
     key_variant: AtomicU8,
 }
@@ -29,7 +29,7 @@ impl<D: Device> Nic<D> {
     /// Brings up a device that has just been reset, and waits for its port to be active.
     pub fn open(device: D) -> Result<Arc<Self>, Error> {
         let nic = Self::open_in_any_state(device, Port::ACTIVE_LIMIT)?;
-        nic.port.check_active().map(|()| nic)
+        nic.port().check_active().map(|()| nic)
     }
 
     /// Like [`Nic::open`], but after `wait` it takes the port as it is, for diagnosis.
@@ -37,6 +37,7 @@ impl<D: Device> Nic<D> {
         let device = Arc::new(device);
         let (mut firmware, resources) = Firmware::start(&device)?;
         let port = Port::activate(&mut firmware, &*device, &resources.capabilities, wait)?;
+        let port = Mutex::new(port);
         let verdict = firmware.verdict.clone();
         let (firmware, key_variant) =
             (Mutex::new(firmware), AtomicU8::new(device.counter_origin() as u8));
@@ -55,9 +56,36 @@ impl<D: Device> Nic<D> {
         &self.resources.capabilities
     }
 
-    /// Its port.
-    pub fn port(&self) -> &Port {
-        &self.port
+    /// Its port, as firmware last described it.
+    pub fn port(&self) -> Port {
+        *self.port.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// Its port as it is now, once it is active. A subnet manager can change it at any time.
+    pub fn current_port(&self) -> Result<Port, Error> {
+        let port = self.read_port(Port::ACTIVE_LIMIT)?;
+        port.check_active().map(|()| port)
+    }
+
+    fn read_port(&self, wait: Duration) -> Result<Port, Error> {
+        self.firmware().notices.pkeys_changed = false;
+        let execute = &mut |command| self.execute(command);
+        let port = Port::await_active(&*self.device, self.capabilities(), wait, execute)
+            .inspect_err(|_| self.firmware().notices.pkeys_changed = true)?;
+        *self.port.lock().unwrap_or_else(PoisonError::into_inner) = port;
+        Ok(port)
+    }
+
+    /// Where the partition of `pkey` now is in the port's table.
+    pub(crate) fn pkey_index(&self, pkey: Pkey) -> Result<u16, Error> {
+        // A port that is not active yet has no partition, and can still be examined.
+        if pkey.partition() == 0 {
+            return Ok(0);
+        }
+        let changed = self.firmware().notices.pkeys_changed;
+        let table = if changed { self.read_port(Duration::ZERO)? } else { self.port() }.pkeys;
+        let missing = || Error::NotInPartition { wanted: pkey.partition(), has: table.to_string() };
+        table.index_of(pkey).ok_or_else(missing)
     }
 
     /// Names `len` mapped bytes at `iova` in a work request.

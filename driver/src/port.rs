@@ -3,18 +3,23 @@
 use std::time::Duration;
 
 use tagwire_hal::Device;
+use tagwire_ring::Pkey;
 use tagwire_ring::codes::{opcode, port_admin, port_state, qp, register};
 use tagwire_ring::command::mad;
 use tagwire_ring::ifc::{
-    access_register_out, hca_vport_context as vport, mad_ifc_in, mad_ifc_out, paos_reg, pmtu_reg,
-    query_hca_vport_context_out, query_hca_vport_gid_out,
+    access_register_out, hca_vport_context as vport, mad_ifc_in, mad_ifc_out, paos_reg, pkey,
+    pmtu_reg, query_hca_vport_context_out, query_hca_vport_gid_out, query_hca_vport_pkey_in,
+    query_hca_vport_pkey_out,
 };
 
 use crate::firmware::{Command, Firmware, Patience};
-use crate::{Capabilities, Error};
+use crate::{Capabilities, Error, PkeyTable};
 
 /// A function has one port.
 pub(crate) const NUMBER: u8 = 1;
+
+/// Runs a firmware command.
+type Execute<'a> = &'a mut dyn FnMut(Command) -> Result<Vec<u8>, Error>;
 
 /// A port's address on its subnet.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -25,7 +30,7 @@ pub struct Destination {
     pub gid: [u8; 16],
 }
 
-/// A port, as it was when its NIC was opened.
+/// A port, as it was when firmware was last asked.
 #[derive(Clone, Copy, Debug)]
 #[non_exhaustive]
 pub struct Port {
@@ -37,6 +42,8 @@ pub struct Port {
     pub mtu: u8,
     /// Whether packets need a routing header, as those of a virtual function do.
     pub routed: bool,
+    /// The partitions that it belongs to.
+    pub pkeys: PkeyTable,
 }
 
 impl Port {
@@ -64,11 +71,20 @@ impl Port {
         paos_reg::ADMIN_STATUS.set(&mut admin, port_admin::UP);
         paos_reg::ASE.set(&mut admin, true);
         firmware.execute_if_allowed(Command::register(register::PAOS, true, &admin))?;
+        Self::await_active(device, capabilities, limit, &mut |command| firmware.execute(command))
+    }
 
+    /// Asks firmware about the port, until it is active or `limit` has passed.
+    pub(crate) fn await_active(
+        device: &impl Device,
+        capabilities: &Capabilities,
+        limit: Duration,
+        execute: Execute<'_>,
+    ) -> Result<Self, Error> {
         let query = if capabilities.virtual_ports { query_virtual_port } else { query_agent };
         let mut patience = Patience::new(device, limit);
         loop {
-            let port = query(firmware)?;
+            let port = query(execute)?;
             if port.state == port_state::ACTIVE || !patience.wait(device) {
                 return Ok(Self {
                     mtu: port.mtu.clamp(qp::MTU_256_BYTES, qp::MTU_4K_BYTES),
@@ -79,22 +95,29 @@ impl Port {
     }
 }
 
-fn query_virtual_port(firmware: &mut Firmware<impl Device>) -> Result<Port, Error> {
+fn query_virtual_port(execute: Execute<'_>) -> Result<Port, Error> {
     let query = Command::short(opcode::QUERY_HCA_VPORT_CONTEXT);
-    let reply = firmware.execute(query.reply(query_hca_vport_context_out::BYTES))?;
+    let reply = execute(query.reply(query_hca_vport_context_out::BYTES))?;
     let context = query_hca_vport_context_out::HCA_VPORT_CONTEXT.of(&reply);
 
     let mut gid = [0; 16];
     let query = Command::short(opcode::QUERY_HCA_VPORT_GID);
-    let reply = firmware.execute(query.reply(query_hca_vport_gid_out::BYTES + gid.len()))?;
+    let reply = execute(query.reply(query_hca_vport_gid_out::BYTES + gid.len()))?;
     gid.copy_from_slice(query_hca_vport_gid_out::GID.of(&reply));
 
     let mut mtus = [0; pmtu_reg::BYTES];
     pmtu_reg::LOCAL_PORT.set(&mut mtus, NUMBER);
-    let reply = firmware.execute(Command::register(register::PMTU, false, &mtus))?;
+    let reply = execute(Command::register(register::PMTU, false, &mtus))?;
     let mtu_bytes = pmtu_reg::OPER_MTU.get32(access_register_out::REGISTER_DATA.of(&reply));
 
+    let query = Command::short(opcode::QUERY_HCA_VPORT_PKEY)
+        .with(query_hca_vport_pkey_in::PKEY_INDEX, Pkey::WHOLE_TABLE)
+        .reply(query_hca_vport_pkey_out::BYTES + Pkey::TABLE_SIZE * pkey::BYTES);
+    let table = execute(query)?;
+    let entries = query_hca_vport_pkey_out::PKEY.of(&table).chunks(pkey::BYTES);
+
     Ok(Port {
+        pkeys: entries.map(|entry| pkey::PKEY.get(entry) as u16).collect(),
         state: vport::VPORT_STATE.get(context) as u8,
         address: Destination { lid: vport::LID.get(context) as u16, gid },
         mtu: (mtu_bytes / 128).checked_ilog2().unwrap_or(0) as u8,
@@ -103,7 +126,7 @@ fn query_virtual_port(firmware: &mut Firmware<impl Device>) -> Result<Port, Erro
 }
 
 /// Without virtual ports, only the port's management agent knows.
-fn query_agent(firmware: &mut Firmware<impl Device>) -> Result<Port, Error> {
+fn query_agent(execute: Execute<'_>) -> Result<Port, Error> {
     let mut get = |attribute: u16, modifier: u8| {
         let query = Command::new(opcode::MAD_IFC, mad_ifc_in::BYTES)
             .modifier(mad::IGNORE_KEYS)
@@ -111,7 +134,7 @@ fn query_agent(firmware: &mut Firmware<impl Device>) -> Result<Port, Error> {
             .with(mad::KIND.within(mad_ifc_in::MAD), mad::GET)
             .with(mad::ATTRIBUTE.within(mad_ifc_in::MAD), attribute)
             .with(mad::MODIFIER.within(mad_ifc_in::MAD), modifier);
-        let reply = firmware.execute(query.reply(mad_ifc_out::BYTES))?;
+        let reply = execute(query.reply(mad_ifc_out::BYTES))?;
         let response = mad_ifc_out::RESPONSE_MAD_PACKET.of(&reply);
         match mad::STATUS.get(response) {
             0 => Ok(response.to_vec()),
@@ -120,7 +143,12 @@ fn query_agent(firmware: &mut Firmware<impl Device>) -> Result<Port, Error> {
     };
     let (node, info) = (get(mad::NODE_INFO, 0)?, get(mad::PORT_INFO, NUMBER)?);
     let gid = u128::from(mad::GID_PREFIX.get(&info)) << 64 | u128::from(mad::PORT_GUID.get(&node));
+    let mut table = Vec::new();
+    for block in 0..Pkey::TABLE_SIZE * 16 / mad::PKEYS.width {
+        table.extend_from_slice(mad::PKEYS.of(&get(mad::PKEY_TABLE, block as u8)?));
+    }
     Ok(Port {
+        pkeys: table.as_chunks().0.iter().map(|&entry| u16::from_be_bytes(entry)).collect(),
         state: mad::PORT_STATE.get(&info) as u8,
         address: Destination { lid: mad::LID.get(&info) as u16, gid: gid.to_be_bytes() },
         mtu: mad::NEIGHBOUR_MTU.get(&info) as u8,

@@ -2,6 +2,8 @@
 
 use std::time::Duration;
 
+use tagwire_ring::Pkey;
+
 use crate::FaultPlan;
 
 /// The two readings of how a card keeps its tag list safe while the host has
@@ -29,6 +31,8 @@ pub struct Config {
     pub ethernet: bool,
     /// Whether a subnet manager has made the port active.
     pub managed: bool,
+    /// The start of the port's P_Key table, as its subnet manager has filled it.
+    pub pkeys: Vec<u16>,
     /// Whether the port answers virtual-port commands, or only its management agent does.
     pub virtual_ports: bool,
     /// Behave as a virtual function: demand routing headers, and keep the port's state and the
@@ -55,6 +59,11 @@ impl Config {
     /// The longest tag list.
     pub const MAX_TAGS: u16 = 4095;
 
+    /// An entry of the port's P_Key table.
+    pub(crate) fn pkey(&self, index: usize) -> Pkey {
+        Pkey::new(self.pkeys.get(index).copied().unwrap_or(0))
+    }
+
     /// The base-2 logarithm of the slots in a list, which has one to spare.
     pub(crate) fn log_list_slots(&self) -> u32 {
         self.tags.min(Self::MAX_TAGS).checked_ilog2().map_or(0, |log| log + 1)
@@ -69,6 +78,7 @@ impl Default for Config {
             refuses_lists: false,
             ethernet: false,
             managed: true,
+            pkeys: vec![0xffff],
             virtual_ports: true,
             virtual_function: false,
             function_id: 0,

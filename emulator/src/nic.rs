@@ -364,11 +364,12 @@ impl Nic {
 
     #[cold]
     pub(crate) fn lose_link(&mut self, link: usize) {
+        let lid = self.port.lid_behind(link);
         self.port.drop_outgoing(link);
-        let users = self.qps.iter().filter(|(_, qp)| qp.link == Some(link));
+        let users = self.qps.iter().filter(|(_, qp)| Some(qp.settings.remote_lid) == lid);
         for number in users.map(|(number, _)| number).collect::<Vec<_>>() {
             let Some(qp) = self.qps.get_mut(number) else { continue };
-            qp.link = None;
+            (qp.link, qp.has_lost_link) = (None, true);
             qp.responses.clear();
             if !qp.send.in_flight.is_empty() {
                 self.transport.fail(qp, syndrome::TRANSPORT_RETRY_EXC_ERR);
@@ -396,6 +397,6 @@ fn take_any(
 ) -> Result<usize, Garbled> {
     let Some(packet) = link.peek()? else { return Ok(0) };
     let (qp, len) = (qps.get_mut(packet.header.to_qpn), packet.payload().size());
-    link.pass(qp.map_or(Verdict::Dropped, |qp| transport.receive(qp, &packet, scratch)));
+    link.pass(qp.map_or(Verdict::Unknown, |qp| transport.receive(qp, &packet, scratch)));
     Ok(len)
 }

@@ -3,9 +3,14 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use tagwire_driver::Path;
+
 use crate::engine::Options;
 use crate::host::Host;
-use crate::settings::{or_variable, parse_seconds, parse_switch};
+use crate::settings::{
+    check_peer_timeout, or_variable, parse_partition, parse_peer_timeout, parse_seconds,
+    parse_switch, partition_of,
+};
 use crate::{
     Buffer, Device, Endpoint, Error, MAX_NAMED_CONTEXTS, MAX_TAG, Offload, Region, Rejected,
     Rights, SettingError,
@@ -15,14 +20,16 @@ const DEFAULT_CONNECT_TIMEOUT: Duration = Duration::from_secs(60);
 
 /// The settings of an endpoint that is yet to be opened.
 ///
-/// What the program does not set comes from `TAGWIRE_DEVICE`, `TAGWIRE_OFFLOAD`
-/// and `TAGWIRE_CONNECT_TIMEOUT`, or is the default.
+/// What the program does not set comes from `TAGWIRE_DEVICE`, `TAGWIRE_OFFLOAD`, `TAGWIRE_PKEY`,
+/// `TAGWIRE_CONNECT_TIMEOUT` and `TAGWIRE_PEER_TIMEOUT`, or is the default.
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct Builder {
     device: Option<Device>,
     offload: Option<Offload>,
     connect_timeout: Option<Duration>,
+    peer_timeout: Option<Duration>,
+    pkey: Option<u16>,
     close_timeout: Duration,
     send_limit: usize,
     receive_limit: usize,
@@ -38,6 +45,8 @@ impl Builder {
             device: None,
             offload: None,
             connect_timeout: None,
+            peer_timeout: None,
+            pkey: None,
             close_timeout: Duration::from_secs(10),
             send_limit: 1 << 20,
             receive_limit: 1 << 20,
@@ -61,6 +70,19 @@ impl Builder {
     /// How long a peer has to answer the handshake: 60 s by default, and for ever if zero.
     pub fn connect_timeout(self, timeout: Duration) -> Self {
         Self { connect_timeout: Some(timeout), ..self }
+    }
+
+    /// How long the NIC retries before a silent peer is lost: 8 s by default, and from 1 ms to an
+    /// hour. The NIC rounds it up, to less than twice as much. A lost packet costs an eighth of it.
+    pub fn peer_timeout(self, timeout: Duration) -> Self {
+        Self { peer_timeout: Some(timeout), ..self }
+    }
+
+    /// The InfiniBand partition, by its P_Key with or without the top bit. All peers must agree.
+    ///
+    /// The default is the first partition of which the port is a full member.
+    pub fn pkey(self, pkey: u16) -> Self {
+        Self { pkey: Some(pkey), ..self }
     }
 
     /// How long closing waits for outstanding sends. The default is 10 s.
@@ -134,26 +156,34 @@ impl Builder {
         host: impl FnOnce() -> Result<Arc<Host>, Error>,
     ) -> Result<Endpoint, Error> {
         let timeout = or_variable(self.connect_timeout, "TAGWIRE_CONNECT_TIMEOUT", parse_seconds)?;
+        let peer_timeout = self.peer_timeout.map(check_peer_timeout).transpose()?;
+        let peer_timeout = or_variable(peer_timeout, "TAGWIRE_PEER_TIMEOUT", parse_peer_timeout)?;
+        let partition = self.pkey.map(partition_of).transpose()?;
+        let partition =
+            or_variable(partition.map(Some), "TAGWIRE_PKEY", parse_partition)?.flatten();
+        let offload = or_variable(self.offload, "TAGWIRE_OFFLOAD", str::parse)?.unwrap_or_default();
+        let send_limit = within("the send limit", self.send_limit, 1 << 30, "1 to 2^30")?;
+        let receive_limit = within("the receive limit", self.receive_limit, 1 << 30, "1 to 2^30")?;
+        let connections = within("the connection limit", self.connections, 1 << 15, "1 to 32768")?;
+        let named_contexts =
+            within("the named contexts", self.named_contexts, MAX_NAMED_CONTEXTS, "1 to 64")?;
+        let prints_stats = or_variable(None, "TAGWIRE_STATS", parse_switch)?.unwrap_or(false);
+
+        let host = host()?;
+        let path = |port| Path::new(port, partition, peer_timeout.unwrap_or(Path::PEER_TIMEOUT));
         let options = Options {
-            offload: or_variable(self.offload, "TAGWIRE_OFFLOAD", str::parse)?.unwrap_or_default(),
+            offload,
             connect_timeout: Some(timeout.unwrap_or(DEFAULT_CONNECT_TIMEOUT))
                 .filter(|time| !time.is_zero()),
-            send_limit: within("the send limit", self.send_limit, 1 << 30, "1 to 2^30")?,
-            receive_limit: within("the receive limit", self.receive_limit, 1 << 30, "1 to 2^30")?,
-            connections: within("the connection limit", self.connections, 1 << 15, "1 to 32768")?,
+            path: host.nic.current_port().and_then(path).map_err(Error::device)?,
+            send_limit,
+            receive_limit,
+            connections,
             unexpected_budget: self.unexpected_budget,
             max_tag: if self.wide_tags { u64::MAX } else { MAX_TAG },
-            named_contexts: within(
-                "the named contexts",
-                self.named_contexts,
-                MAX_NAMED_CONTEXTS,
-                "1 to 64",
-            )?,
-            helped: false,
+            named_contexts,
+            helped: host.helper.is_some(),
         };
-        let prints_stats = or_variable(None, "TAGWIRE_STATS", parse_switch)?.unwrap_or(false);
-        let host = host()?;
-        let options = Options { helped: host.helper.is_some(), ..options };
         Endpoint::on_host(&host, options, self.close_timeout, prints_stats)
     }
 }

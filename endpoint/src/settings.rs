@@ -6,8 +6,12 @@ use std::time::Duration;
 
 use tagwire_emulator::{Config, FaultPlan};
 use tagwire_hal::PciAddress;
+use tagwire_ring::Pkey;
 
 use crate::SettingError;
+
+const PEER_TIMEOUTS: &str = "a number of seconds from 0.001 to 3600";
+const PKEYS: &str = "auto, or a hexadecimal P_Key such as 0x8001 whose low 15 bits are not all 0";
 
 /// Which NIC to use.
 ///
@@ -139,6 +143,38 @@ pub(crate) fn parse_seconds(text: &str) -> Result<Duration, SettingError> {
         .ok_or_else(|| SettingError::new("a timeout", text, accepts))
 }
 
+/// A NIC cannot retry for ever, and below a millisecond it would give up on a healthy peer.
+pub(crate) fn check_peer_timeout(timeout: Duration) -> Result<Duration, SettingError> {
+    let is_possible = (Duration::from_millis(1)..=Duration::from_secs(3600)).contains(&timeout);
+    let refusal =
+        || SettingError::new("the peer timeout", &timeout.as_secs_f64().to_string(), PEER_TIMEOUTS);
+    is_possible.then_some(timeout).ok_or_else(refusal)
+}
+
+pub(crate) fn parse_peer_timeout(text: &str) -> Result<Duration, SettingError> {
+    let timeout = parse_seconds(text).and_then(check_peer_timeout);
+    timeout.map_err(|_| SettingError::new("the peer timeout", text, PEER_TIMEOUTS))
+}
+
+/// The partition of a P_Key. The port's table decides the membership, so that bit is ignored.
+pub(crate) fn partition_of(pkey: u16) -> Result<u16, SettingError> {
+    match Pkey::new(pkey).partition() {
+        0 => Err(SettingError::new("the P_Key", &format!("{pkey:#06x}"), PKEYS)),
+        partition => Ok(partition),
+    }
+}
+
+/// Gives no partition for `auto`.
+pub(crate) fn parse_partition(text: &str) -> Result<Option<u16>, SettingError> {
+    let lower = text.trim().to_ascii_lowercase();
+    if lower == "auto" {
+        return Ok(None);
+    }
+    let pkey = u16::from_str_radix(lower.strip_prefix("0x").unwrap_or(&lower), 16).ok();
+    let partition = pkey.and_then(|pkey| partition_of(pkey).ok());
+    partition.map(Some).ok_or_else(|| SettingError::new("the P_Key", text, PKEYS))
+}
+
 pub(crate) fn parse_switch(text: &str) -> Result<bool, SettingError> {
     match text.trim().to_ascii_lowercase().as_str() {
         "1" | "on" | "yes" | "y" | "true" => Ok(true),
@@ -205,6 +241,25 @@ mod tests {
     fn a_bad_fault_plan_names_its_mistake() {
         let message = "emu:faults=rnr,loss=200%".parse::<Device>().unwrap_err().to_string();
         assert!(message.contains("=loss=200%\"") && message.contains("to 100%"), "{message}");
+    }
+
+    #[test]
+    fn a_pkey_is_hexadecimal_with_or_without_its_membership() {
+        for typed in ["0x8012", " 0X12 ", "8012", "0012"] {
+            assert_eq!(parse_partition(typed), Ok(Some(0x12)), "{typed}");
+        }
+        assert_eq!(parse_partition("Auto"), Ok(None));
+        assert!(
+            ["0", "0x8000", "10000", "-1", "default"].iter().all(|it| parse_partition(it).is_err())
+        );
+    }
+
+    #[test]
+    fn a_peer_timeout_is_neither_nothing_nor_endless() {
+        assert_eq!(parse_peer_timeout("30s"), Ok(Duration::from_secs(30)));
+        for typed in ["0", "3601", "soon"] {
+            assert!(parse_peer_timeout(typed).unwrap_err().to_string().contains("0.001 to 3600"));
+        }
     }
 
     #[test]

@@ -19,6 +19,11 @@ pub fn open(builder: Builder, device: EmulatedDevice, tags: u16) -> Result<Endpo
     builder.open_with(|| host().map(Arc::new).map_err(Error::device))
 }
 
+/// Opens another endpoint on the NIC of `other`.
+pub fn open_beside(builder: Builder, other: &Endpoint) -> Result<Endpoint, Error> {
+    builder.open_with(|| Ok(Arc::clone(&other.domain.host)))
+}
+
 /// Takes one turn as the helper thread would.
 pub fn attend(endpoint: &Endpoint) {
     let _ = endpoint.domain.host.nic.serve();

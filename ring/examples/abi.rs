@@ -116,6 +116,7 @@ fn other_structures() {
     );
     println!("interface_state {}", INTERFACE_STATE.place(1));
     println!("timeouts {COMMAND_TIMEOUT} {QUEUE_TIMEOUT}");
+    println!("attributes {} {} {}", mad::NODE_INFO, mad::PORT_INFO, mad::PKEY_TABLE);
     let fields = [
         mad::STATUS,
         mad::ATTRIBUTE,
@@ -125,6 +126,7 @@ fn other_structures() {
         mad::LID,
         mad::PORT_STATE,
         mad::NEIGHBOUR_MTU,
+        mad::PKEYS,
     ];
     for field in fields {
         println!("mad {} {}", field.byte(), field.width.div_ceil(8));

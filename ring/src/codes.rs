@@ -153,7 +153,9 @@ codes! {
     /// Administrative port states.
     port_admin: u8, "MLX5_PORT_" { UP = 1, DOWN = 2 }
     /// How a port has changed.
-    port_change: u8, "MLX5_PORT_CHANGE_SUBTYPE_" { DOWN = 1, ACTIVE = 4, INITIALIZED = 5 }
+    port_change: u8, "MLX5_PORT_CHANGE_SUBTYPE_" {
+        DOWN = 1, ACTIVE = 4, INITIALIZED = 5, LID = 6, PKEY = 7, GUID = 8, CLIENT_REREG = 9,
+    }
     /// Event types.
     event: u8, "MLX5_EVENT_TYPE_" {
         COMP = 0, CQ_ERROR = 4, WQ_CATAS_ERROR = 5, PORT_CHANGE = 9, CMD = 0xa, PAGE_REQUEST = 0xb,
@@ -230,6 +232,7 @@ codes! {
         LOCAL_LENGTH_ERR = 1, LOCAL_QP_OP_ERR = 2, LOCAL_PROT_ERR = 4, WR_FLUSH_ERR = 5,
         BAD_RESP_ERR = 0x10, REMOTE_INVAL_REQ_ERR = 0x12, REMOTE_ACCESS_ERR = 0x13,
         REMOTE_OP_ERR = 0x14, TRANSPORT_RETRY_EXC_ERR = 0x15, RNR_RETRY_EXC_ERR = 0x16,
+        REMOTE_ABORTED_ERR = 0x22,
     }
     /// The first byte of a message to a tag-matching queue.
     header_op: u8, "IBV_TMH_" { NO_TAG = 0, RNDV = 1, FIN = 2, EAGER = 3 }

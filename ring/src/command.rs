@@ -225,12 +225,16 @@ pub mod mad {
     pub const STATUS: Field = bytes(4, 2);
     /// What is asked for.
     pub const ATTRIBUTE: Field = bytes(16, 2);
-    /// For [`PORT_INFO`], the port.
+    /// For [`PORT_INFO`], the port; for [`PKEY_TABLE`], the block.
     pub const MODIFIER: Field = bytes(20, 4);
     /// The attribute that has [`PORT_GUID`].
     pub const NODE_INFO: u16 = 0x11;
     /// The attribute that has the other fields below.
     pub const PORT_INFO: u16 = 0x15;
+    /// The attribute that has [`PKEYS`].
+    pub const PKEY_TABLE: u16 = 0x16;
+    /// One block of the P_Key table: 32 entries of 16 bits.
+    pub const PKEYS: Field = bytes(64, 64);
     /// The low half of the port's GID.
     pub const PORT_GUID: Field = bytes(64 + 20, 8);
     /// The top half of the port's GID.

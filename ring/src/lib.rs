@@ -17,12 +17,14 @@ pub mod cqe;
 pub mod eqe;
 mod field;
 pub mod ifc;
+mod pkey;
 pub mod registers;
 pub mod round_trip;
 pub mod tag_header;
 pub mod wqe;
 
 pub use field::Field;
+pub use pkey::Pkey;
 
 /// The unit of the NIC's page lists and of a UAR, whatever the host's page size.
 pub const PAGE: usize = 1 << PAGE_SHIFT;

@@ -167,6 +167,7 @@ static void other_structures(void)
     printf("interface_state %d\n", 1 << THEIR_MLX5_NIC_IFC_OFFSET);
     printf("timeouts %zu %zu\n", offsetof(struct mlx5_init_seg, cmd_exec_to),
            offsetof(struct mlx5_init_seg, cmd_q_init_to));
+    printf("attributes %d %d %d\n", IB_SMP_ATTR_NODE_INFO, IB_SMP_ATTR_PORT_INFO, IB_SMP_ATTR_PKEY_TABLE);
 
     size_t data = offsetof(struct ib_smp, data);
     MAD(0, ib_smp, status);
@@ -177,6 +178,7 @@ static void other_structures(void)
     MAD(data, ib_port_info, lid);
     MAD(data, ib_port_info, linkspeed_portstate);
     MAD(data, ib_port_info, neighbormtu_mastersmsl);
+    MAD(0, ib_smp, data);
 }
 
 int main(void)

@@ -23,7 +23,8 @@ sources=("$root"/usr/include/infiniband/{verbs,mlx5dv,tm_types}.h
     sed -n '/^struct mlx5_wqe_xrc_seg {/,/^}/p' "$root/usr/src/rdma-core/wqe.h"
     sed -nE '/^struct (health_buffer|mlx5_init_seg) \{/,/^\}/p' "$root/usr/src/linux/include/linux/mlx5/device.h"
     echo '#define __packed __attribute__((packed))'
-    grep -E '^#define IB_SMP_(DATA_SIZE|MAX_PATH_HOPS)' "$root/usr/src/linux/include/ib_smi.h"
+    echo '#define cpu_to_be16(value) (value)'
+    grep -E '^#define IB_SMP_(DATA_SIZE|MAX_PATH_HOPS|ATTR_)' "$root/usr/src/linux/include/ib_smi.h"
     sed -nE '/^struct ib_(smp|port_info|node_info) \{/,/^\}/p' "$root/usr/src/linux/include/ib_smi.h"
 } >"$work/extracted.h"
 

@@ -50,6 +50,7 @@ fn mild_faults(rng: &mut Rng, with_outage: bool) -> Vec<String> {
         format!("loss={}%", rng.u8(1..=4)),
         format!("delay={}%/{}us", rng.u8(1..=20), 1 << rng.u8(..16)),
         format!("rnr={}%", rng.u8(1..=30)),
+        format!("abort={}%", rng.u8(1..=20)),
         format!("stall@{}/{}ms", rng.u8(1..80), rng.u16(1..9000)),
     ];
     faults
@@ -62,7 +63,7 @@ fn mild_faults(rng: &mut Rng, with_outage: bool) -> Vec<String> {
 fn grave_fault(rng: &mut Rng) -> String {
     let (packet, command, mapping) = (rng.u8(1..60), rng.u8(1..200), rng.u8(1..60));
     let moment = if rng.bool() { packet.to_string() } else { format!("{}ms", rng.u16(..2000)) };
-    match rng.u8(..10) {
+    match rng.u8(..11) {
         0 => format!("command-error@{command}"),
         1 => format!("command-error={}%", rng.u8(1..=2)),
         2 => format!("command-hang@{command}"),
@@ -71,7 +72,8 @@ fn grave_fault(rng: &mut Rng) -> String {
         5 | 6 => format!("vanish@{moment}"),
         7 => format!("map-error@{mapping}"),
         8 => format!("map-error={}%", rng.u8(1..=8)),
-        _ => format!("link-down@{moment}/{}ms", rng.u16(1500..6000)),
+        9 => format!("renumber@{moment}"),
+        _ => format!("link-down@{moment}/{}ms", rng.u16(6000..24_000)),
     }
 }
 
@@ -127,7 +129,7 @@ pub fn run(seed: u64, mut tell: impl FnMut(&str)) -> Tally {
     let harmed = |world: &World, who: usize| {
         upset(world, who)
             || quitters.contains(&who)
-            || has_had(&world.nics[who], &[Fault::MapError])
+            || has_had(&world.nics[who], &[Fault::MapError, Fault::Renumber])
             || (long_outages.contains(&who) && has_had(&world.nics[who], &[Fault::LinkDown]))
     };
     traffic.world.patience = Duration::from_secs(200);

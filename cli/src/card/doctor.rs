@@ -53,19 +53,25 @@ pub(super) fn examine<D: Device>(
         let is_ready = found.iter().all(|finding| finding.status == Status::Ok);
         let port = match function.kernel_port() {
             _ if is_ready => bring_up(function, open(function.address())),
-            Some(port) if !port.ethernet => findings::port(function, port.state),
-            _ => Finding::new("port_state", Status::Unknown, "cure the rest first"),
+            Some(port) if !port.ethernet => vec![findings::port(function, port.state)],
+            _ => vec![Finding::new("port_state", Status::Unknown, "cure the rest first")],
         };
-        all.extend(found.into_iter().chain([port.about(function)]));
+        all.extend(found.into_iter().chain(port.into_iter().map(|it| it.about(function))));
     }
     all
 }
 
-/// Under vfio-pci, only firmware knows the port's state.
-fn bring_up(function: &Function<'_>, device: Result<impl Device, tagwire_hal::Error>) -> Finding {
+/// Under vfio-pci, only firmware knows the port's state and its partitions.
+fn bring_up(
+    function: &Function<'_>,
+    device: Result<impl Device, tagwire_hal::Error>,
+) -> Vec<Finding> {
     let open = |device| Nic::open_in_any_state(device, Port::ACTIVE_LIMIT);
-    match device.map_err(Error::Host).and_then(open) {
-        Ok(nic) => findings::port(function, nic.port().state),
+    let finding = match device.map_err(Error::Host).and_then(open).map(|nic| nic.port()) {
+        Ok(port) if port.check_active().is_ok() => {
+            return vec![findings::port(function, port.state), findings::partition(&port.pkeys)];
+        }
+        Ok(port) => findings::port(function, port.state),
         Err(Error::Ethernet) => findings::link_type(function, true),
         Err(Error::Host(tagwire_hal::Error::Memlock { needed, .. })) => findings::low_memlock(
             format!("the firmware alone needs {} KiB or more", needed.div_ceil(1024)),
@@ -76,7 +82,8 @@ fn bring_up(function: &Function<'_>, device: Result<impl Device, tagwire_hal::Er
             "echo 65535 | sudo tee /sys/module/vfio_iommu_type1/parameters/dma_entry_limit",
         ),
         Err(other) => Finding::problem("bring_up", other, "sudo dmesg | tail  # may say why"),
-    }
+    };
+    vec![finding]
 }
 
 pub(super) fn report(findings: &[Finding]) -> Report {

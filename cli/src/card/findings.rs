@@ -1,6 +1,7 @@
 //! What keeps a user from a function, and the command that cures it. Nothing here opens one.
 
 use serde::Serialize;
+use tagwire_driver::PkeyTable;
 use tagwire_hal::{Error, Function, Sysfs};
 use tagwire_ring::codes::port_state;
 
@@ -193,5 +194,24 @@ pub fn port(function: &Function<'_>, state: u8) -> Finding {
             format!("{name}: check the cable and its other end, or a virtual function's policy"),
             format!("sudo mstlink -d {}  # says why a link is down", function.physical_port().0),
         ),
+    }
+}
+
+/// Judges the partition that endpoints take by default.
+pub fn partition(table: &PkeyTable) -> Finding {
+    let cure = "sudoedit /etc/opensm/partitions.conf  \
+                # on the subnet manager's host; make this port a full member";
+    match table.choose(None) {
+        Some(pkey) if pkey.is_full() => {
+            Finding::ok("partition", format!("P_Key {pkey}, of {table}"))
+        }
+        Some(_) => Finding::problem(
+            "partition",
+            format!(
+                "the port is only a limited member ({table}), and those cannot reach each other"
+            ),
+            cure,
+        ),
+        None => Finding::problem("partition", "the port is in no partition", cure),
     }
 }

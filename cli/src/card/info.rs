@@ -67,5 +67,11 @@ pub(super) fn describe<D: Device>(
         .row("port_state", "port", port_state::name(port.state))
         .row("lid", "LID", active.map(|port| port.address.lid))
         .row("gid", "GID", active.map(|port| Ipv6Addr::from(port.address.gid).to_string()))
+        .row("pkeys", "P_Keys", active.map(|port| port.pkeys.to_string()))
+        .row(
+            "default_pkey",
+            "P_Key by default",
+            active.and_then(|port| port.pkeys.choose(None)).map(|pkey| pkey.to_string()),
+        )
         .row("mtu", "MTU", active.map(|port| 128 << port.mtu)))
 }

@@ -88,6 +88,12 @@ fn the_doctor_asks_a_bound_functions_firmware() {
         &host.complaints(Some(8 << 20), |nic| nic.pin_limit = 64 << 10),
         &[&["Warning memlock: 8192 KiB", "prlimit"], &["Problem memlock: the firmware", "prlimit"]],
     );
+    assert_lines(&host.complaints(None, |nic| nic.pkeys = vec![0x7fff, 0x8001]), &[]);
+    assert_lines(
+        &host.complaints(None, |nic| nic.pkeys = vec![0x7fff]),
+        &[&["Problem partition", "limited member (0x7fff)", "partitions.conf"]],
+    );
+    assert_lines(&host.complaints(None, |nic| nic.pkeys.clear()), &[&["in no partition"]]);
     assert_lines(&host.complaints(Some(64 << 10), |_| ()), &[&["Problem memlock: 64 KiB"]]);
 }
 
@@ -131,6 +137,10 @@ fn info_describes_a_nic_that_cannot_carry_traffic() {
         text.split_whitespace().collect::<Vec<_>>().join(" ")
     };
     assert_lines(&[words(|nic| nic.managed = false)], &[&["tags yes", "port INIT LID - GID -"]]);
+    assert_lines(
+        &[words(|nic| nic.pkeys = vec![1, 0x8002])],
+        &[&["P_Keys 0x0001 0x8002 P_Key by default 0x8002"]],
+    );
     assert_lines(&[words(|nic| nic.ethernet = true)], &[&["firmware 16.", "type Ethernet"]]);
 }
 

@@ -9,7 +9,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering};
 
 use tagwire_hal::Device;
-use tagwire_ring::codes::{cq_error, event};
+use tagwire_ring::codes::{cq_error, event, port_change};
 use tagwire_ring::eqe::Event;
 
 use super::{EventQueue, Firmware};
@@ -28,6 +28,8 @@ pub(crate) struct Notices {
     pub(crate) completion_events: HashMap<u32, Arc<AtomicU32>>,
     /// Queue pairs on shared queues, until they have taken their last buffer.
     pub(crate) drawing_buffers: HashSet<u32>,
+    /// Whether the subnet manager may have rewritten the P_Key table since it was read.
+    pub(crate) pkeys_changed: bool,
 }
 
 impl<D: Device> Firmware<D> {
@@ -96,9 +98,28 @@ impl<D: Device> Firmware<D> {
             Event::SharedQueueError(_) => {
                 return Err(self.stop("a shared receive queue failed".into()));
             }
-            // Whoever uses the port or the queue pair hears of it through a completion.
+            Event::Port(change) => {
+                self.notices.pkeys_changed |= change != port_change::DOWN;
+                report_port(change);
+            }
             other => log::debug!("event: {other:?}"),
         }
         Ok(())
+    }
+}
+
+fn report_port(change: u8) {
+    match change {
+        port_change::ACTIVE => log::info!("the port is active"),
+        port_change::DOWN => log::warn!("the port's link is down; check the cable and the switch"),
+        port_change::INITIALIZED => log::warn!("the port waits for a subnet manager"),
+        port_change::LID | port_change::GUID => log::warn!(
+            "the subnet manager has given the port a new address, which cuts off the endpoints \
+             that are open; open new ones"
+        ),
+        port_change::PKEY => log::warn!(
+            "the subnet manager has changed the port's partitions; peers may be out of reach"
+        ),
+        other => log::info!("the port reports {}", port_change::name(other)),
     }
 }

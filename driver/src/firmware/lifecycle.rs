@@ -128,6 +128,8 @@ impl<D: Device> Firmware<D> {
         cmd_hca_cap::CMDIF_CHECKSUM.set(&mut caps, 0u8);
         // The whole BAR is mapped, so UARs can lie 4 KiB apart on any host.
         cmd_hca_cap::LOG_UAR_PAGE_SZ.set(&mut caps, 0u8);
+        // The smallest table, as Linux chooses.
+        cmd_hca_cap::PKEY_TABLE_SIZE.set(&mut caps, 0u8);
         let set = Command::new(opcode::SET_HCA_CAP, set_hca_cap_in::BYTES);
         self.execute(set.with_bytes(set_hca_cap_in::CAPABILITY, &caps))?;
         Ok(parsed)

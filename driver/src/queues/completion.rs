@@ -15,7 +15,7 @@ use zerocopy::{FromZeros, IntoBytes};
 
 use crate::firmware::Command;
 use crate::object::{Kind, Object};
-use crate::{Error, Nic};
+use crate::{Error, Nic, Path};
 
 const ENTRY: usize = size_of::<RawCqe>();
 const LAST_WORD: usize = ENTRY - 8;
@@ -33,11 +33,17 @@ pub struct CompletionQueue<D: Device> {
     events: Arc<AtomicU32>,
     /// The count of events when the queue was last armed.
     armed_at: Option<u32>,
+    path: Box<Path>,
 }
 
 impl<D: Device> CompletionQueue<D> {
     /// A queue that holds at least `entries`. The caller keeps it from overrunning.
     pub fn new(nic: &Arc<Nic<D>>, entries: usize) -> Result<Self, Error> {
+        Self::on_path(nic, entries, Path::usual(nic.port()))
+    }
+
+    /// Like [`CompletionQueue::new`], for queue pairs that all take `path`.
+    pub fn on_path(nic: &Arc<Nic<D>>, entries: usize, path: Path) -> Result<Self, Error> {
         let entries = (entries as u64 + u64::from(RELEASE)).next_power_of_two();
         Error::unless_within("a completion queue", entries, nic.capabilities().max_completions)?;
         let entries = entries as u32;
@@ -59,7 +65,16 @@ impl<D: Device> CompletionQueue<D> {
         let events = Arc::default();
         nic.firmware().notices.completion_events.insert(object.number, Arc::clone(&events));
         let (consumed, lap) = (consumed.get(), consumed.owner(entries).into());
-        Ok(Self { object, memory, entries, consumed, lap, events, armed_at: None })
+        Ok(Self {
+            object,
+            memory,
+            entries,
+            consumed,
+            lap,
+            events,
+            armed_at: None,
+            path: Box::new(path),
+        })
     }
 
     /// How many entries the ring has.
@@ -132,6 +147,10 @@ impl<D: Device> CompletionQueue<D> {
 
     pub(super) fn nic(&self) -> &Arc<Nic<D>> {
         &self.object.nic
+    }
+
+    pub(super) fn path(&self) -> &Path {
+        &self.path
     }
 
     pub(super) fn number(&self) -> u32 {

@@ -23,6 +23,7 @@ pub struct DatagramQueue<D: Device> {
     pair: QueuePair<D, ()>,
     buffers: DmaBuffer<D>,
     qkey: u32,
+    routed: bool,
     received: WorkCounter,
 }
 
@@ -42,9 +43,9 @@ impl<D: Device> DatagramQueue<D> {
         }
         pair.common.set(qpc::MTU, qp::MTU_4K_BYTES).set(qpc::LOG_MSG_MAX, LOG_MAX_LEN);
         let record = pair.memory.record_iova();
-        pair.initialise(&[(qpc::Q_KEY, qkey.into()), (qpc::DBR_ADDR, record)])?;
+        pair.initialise(cq, &[(qpc::Q_KEY, qkey.into()), (qpc::DBR_ADDR, record)])?;
         let received = WorkCounter::new(cq.nic().device().counter_origin());
-        let queue = Self { pair, buffers, qkey, received };
+        let queue = Self { pair, buffers, qkey, routed: cq.path().port().routed, received };
         queue.post_buffers();
         queue.pair.transition(opcode::INIT2RTR_QP, 0, &queue.pair.common)?;
         queue.pair.transition(opcode::RTR2RTS_QP, 0, &queue.pair.common)?;
@@ -65,7 +66,7 @@ impl<D: Device> DatagramQueue<D> {
     /// Sends `bytes`, or loses them if there is no room.
     pub fn send(&mut self, to: Destination, qpn: u32, bytes: &[u8]) {
         if self.pair.has_room() {
-            let gid = self.pair.object.nic.port().routed.then_some(to.gid);
+            let gid = self.routed.then_some(to.gid);
             let operation =
                 Operation::SendTo(AddressVector::new(to.lid, gid, qpn, self.qkey), None);
             let request = Request { operation, signalled: true, fenced: false };

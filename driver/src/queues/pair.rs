@@ -13,11 +13,9 @@ use super::send::SendRing;
 use super::{CompletionQueue, SharedQueue};
 use crate::firmware::{Command, Patience};
 use crate::object::{Kind, Object};
+use crate::path::RETRIES;
 use crate::{Destination, Error, port};
 
-/// 4.096 µs × 2^16 × 8 tries: a dead peer is noticed in about two seconds.
-const LOG_ACK_TIMEOUT: u8 = 16;
-const RETRIES: u8 = 7;
 /// A peer without buffers is slow, not dead.
 const RNR_RETRY_FOR_EVER: u8 = 7;
 /// The code for 0.08 ms.
@@ -82,6 +80,7 @@ pub struct QueuePair<D: Device, T> {
     pub(super) common: Box<Context>,
     /// Whether the peer may READ and WRITE.
     serves: bool,
+    log_ack_timeout: u8,
 }
 
 impl<D: Device, T> QueuePair<D, T> {
@@ -100,7 +99,7 @@ impl<D: Device, T> QueuePair<D, T> {
         }
         let mut pair = Self::create(cq, context, 0, blocks)?;
         pair.serves = true;
-        pair.initialise(&[])?;
+        pair.initialise(cq, &[])?;
         cq.nic().firmware().await_last_wqe(pair.number(), cq.nic().resources.uar)?;
         Ok(pair)
     }
@@ -112,7 +111,7 @@ impl<D: Device, T> QueuePair<D, T> {
         context.set(qpc::RQ_TYPE, rq_type::ZERO_LEN_RQ);
         let mut pair = Self::create(cq, context, 0, blocks)?;
         pair.serves = blocks == 0;
-        pair.initialise(&[])?;
+        pair.initialise(cq, &[])?;
         Ok(pair)
     }
 
@@ -140,7 +139,8 @@ impl<D: Device, T> QueuePair<D, T> {
         let object = Object::create(nic, &Kind::QP, command)?;
         let mut common = Box::new(Context::new(qpc::ST.get(&context.0) as u8, cq));
         common.set(qpc::LOG_ACK_REQ_FREQ, LOG_ACK_INTERVAL);
-        Ok(Self { object, memory, send, common, serves: false })
+        let log_ack_timeout = cq.path().log_ack_timeout();
+        Ok(Self { object, memory, send, common, serves: false, log_ack_timeout })
     }
 
     /// The number that peers and completions know it by.
@@ -149,16 +149,23 @@ impl<D: Device, T> QueuePair<D, T> {
         self.object.number
     }
 
-    pub(super) fn initialise(&self, more: &[(Field, u64)]) -> Result<(), Error> {
+    pub(super) fn initialise(
+        &self,
+        cq: &CompletionQueue<D>,
+        more: &[(Field, u64)],
+    ) -> Result<(), Error> {
         let mut context = Context::clone(&self.common);
-        context.path(ads::VHCA_PORT_NUM, port::NUMBER).set(qpc::RWE, self.serves);
+        context
+            .path(ads::VHCA_PORT_NUM, port::NUMBER)
+            .path(ads::PKEY_INDEX, cq.nic().pkey_index(cq.path().pkey())?)
+            .set(qpc::RWE, self.serves);
         more.iter().for_each(|&(field, value)| _ = context.set(field, value));
         self.transition(opcode::RST2INIT_QP, 0, &context)
     }
 
     /// Connects to `remote`, ready to receive and to send.
     pub fn connect(&mut self, remote: &Remote) -> Result<(), Error> {
-        let (port, capabilities) = (*self.object.nic.port(), *self.object.nic.capabilities());
+        let (port, capabilities) = (self.object.nic.port(), *self.object.nic.capabilities());
         let mut context = Context::clone(&self.common);
         context
             .set(qpc::MTU, remote.mtu.clamp(qp::MTU_256_BYTES, port.mtu))
@@ -184,7 +191,7 @@ impl<D: Device, T> QueuePair<D, T> {
             .set(qpc::LOG_SRA_MAX, capabilities.log_reads_issued.min(remote.log_reads_served))
             .set(qpc::RETRY_COUNT, RETRIES)
             .set(qpc::RNR_RETRY, RNR_RETRY_FOR_EVER)
-            .path(ads::ACK_TIMEOUT, LOG_ACK_TIMEOUT);
+            .path(ads::ACK_TIMEOUT, self.log_ack_timeout);
         self.transition(opcode::RTR2RTS_QP, 0, &context)
     }
 

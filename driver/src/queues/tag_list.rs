@@ -38,7 +38,7 @@ impl<D: Device> TagList<D> {
     ) -> Result<Self, Error> {
         let mut pair = QueuePair::reliable(cq, shared, Self::blocks(shared.tags()))?;
         pair.connect(&Remote {
-            address: cq.nic().port().address,
+            address: cq.path().port().address,
             qpn: pair.number(),
             mtu: 0,
             log_reads_served: 0,

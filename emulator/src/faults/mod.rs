@@ -21,8 +21,8 @@ use crate::nic::Nic;
 use crate::transport::Timer;
 
 /// Those that need no particular packet, command or mapping. Each arriving packet is an occasion.
-const OF_THE_DEVICE: [Fault; 5] =
-    [Fault::CqError, Fault::LinkDown, Fault::Fatal, Fault::Vanish, Fault::Stall];
+const OF_THE_DEVICE: [Fault; 6] =
+    [Fault::CqError, Fault::LinkDown, Fault::Fatal, Fault::Vanish, Fault::Stall, Fault::Renumber];
 /// What Linux calls an internal error of firmware.
 const FIRMWARE_ERROR: u32 = 1;
 /// What it calls a processor of the NIC that does not respond.
@@ -46,7 +46,7 @@ pub(crate) struct Faults {
     condition: Condition,
     /// They change the port's links, so they wait until nothing is walking those.
     due: Vec<Fault>,
-    /// When the link went down, and when it returns.
+    /// When the queue pairs will have spent their retries, and when the link returns.
     outage: Option<(Duration, Duration)>,
     /// When stalled firmware goes on.
     stall_ends: Option<Duration>,
@@ -78,7 +78,8 @@ impl Faults {
 
     fn count(&mut self, fault: Fault) {
         self.injected[fault as usize] += 1;
-        let is_routine = matches!(fault, Fault::Delay | Fault::Loss | Fault::NotReady);
+        let is_routine =
+            matches!(fault, Fault::Delay | Fault::Loss | Fault::NotReady | Fault::Abort);
         log::log!(if is_routine { log::Level::Debug } else { log::Level::Info }, "fault: {fault}");
     }
 }
@@ -205,6 +206,7 @@ impl Nic {
         match fault {
             Fault::CqError => self.break_a_cq(),
             Fault::LinkDown => self.begin_outage(),
+            Fault::Renumber => self.renumber(),
             Fault::Stall => self.begin_stall(),
             Fault::Fatal => self.die(Condition::Dead),
             _ => self.die(Condition::Vanished),

@@ -33,6 +33,10 @@ pub enum Fault {
     MapError,
     /// Firmware pauses: commands wait and the health counter stands still, but traffic goes on.
     Stall,
+    /// A receive is aborted, which spends a buffer, and its message is sent again.
+    Abort,
+    /// The subnet manager gives the port another address.
+    Renumber,
 }
 
 impl Fault {
@@ -49,6 +53,8 @@ impl Fault {
         Self::Vanish,
         Self::MapError,
         Self::Stall,
+        Self::Abort,
+        Self::Renumber,
     ];
 
     fn name(self) -> &'static str {
@@ -64,6 +70,8 @@ impl Fault {
             Self::Vanish => "vanish",
             Self::MapError => "map-error",
             Self::Stall => "stall",
+            Self::Abort => "abort",
+            Self::Renumber => "renumber",
         }
     }
 
@@ -145,7 +153,8 @@ impl FaultPlan {
             |fault: &&Fault| fault.name().replace('-', "") == name.replace(['-', '_'], "");
         let &fault = Fault::ALL.iter().find(is_named).ok_or(
             "the faults delay, loss, rnr, command-error, command-hang, cq-error, link-down, \
-             fatal, vanish, map-error and stall, and seed=N, with commas between them",
+             fatal, vanish, map-error, stall, abort and renumber, and seed=N, \
+             with commas between them",
         )?;
         let trigger = match when.split_at_checked(1) {
             None => Trigger::Chance(MILLION / 100),

@@ -7,12 +7,8 @@ use tagwire_ring::eqe::Event;
 
 use super::{Condition, Fault, OF_THE_DEVICE};
 use crate::nic::Nic;
+use crate::transport::State;
 use crate::wire::{Header, Kind, LinkState, Verdict};
-
-/// How long RC goes on retrying, with the timeouts that the driver chooses.
-const RETRY_SPAN: Duration = Duration::from_millis(2147);
-/// One of those timeouts.
-const RETRY_TIME: Duration = Duration::from_millis(268);
 
 enum Treatment {
     Deliver,
@@ -78,10 +74,16 @@ impl Nic {
             self.hold(lid, now + Duration::from_micros(1))
         } else if self.suffers(Fault::Loss) {
             match is_answer {
-                true => self.hold(lid, now + RETRY_TIME),
+                true => {
+                    let retry = self.qps.get(header.to_qpn).map(|qp| qp.settings.ack_timeout());
+                    self.hold(lid, now + retry.unwrap_or_default())
+                }
                 false => Treatment::Answer(Verdict::Dropped),
             }
-        } else if header.kind == Kind::Send && header.first && self.suffers(Fault::NotReady) {
+        } else if header.kind == Kind::Send
+            && header.first
+            && (self.suffers(Fault::NotReady) || self.aborts_receive(header.to_qpn))
+        {
             let qp = self.qps.get(header.to_qpn);
             Treatment::Answer(
                 qp.map_or(Verdict::Dropped, |qp| Verdict::NotReady(qp.settings.rnr_delay)),
@@ -95,6 +97,18 @@ impl Nic {
         }
     }
 
+    fn aborts_receive(&mut self, qpn: u32) -> bool {
+        self.suffers(Fault::Abort)
+            && self.qps.get_mut(qpn).is_some_and(|qp| self.transport.abort_receive(qp))
+    }
+
+    /// How long the least patient queue pair goes on retrying, if any retries.
+    fn retry_span(&self) -> Option<Duration> {
+        let senders = self.qps.iter().filter(|(_, qp)| qp.state == State::ReadyToSend);
+        let timed = senders.map(|(_, qp)| qp.settings).filter(|it| it.log_ack_timeout > 0);
+        timed.map(|it| it.ack_timeout() * (u32::from(it.retries) + 1)).min()
+    }
+
     fn hold(&mut self, lid: u16, until: Duration) -> Treatment {
         self.faults().late.push((lid, until));
         self.wake_at(until);
@@ -105,10 +119,11 @@ impl Nic {
         let (now, length) =
             (self.transport.clock.now(), self.config.faults.length(Fault::LinkDown));
         if self.port.state() == LinkState::Up {
-            self.faults().outage = Some((now, now + length));
+            let patience = self.retry_span().unwrap_or(2 * length);
+            self.faults().outage = Some((now + patience, now + length));
             self.port.set_state(LinkState::Down);
             self.transport.host.raise(Event::Port(port_change::DOWN));
-            self.wake_at(now + length.min(RETRY_SPAN));
+            self.wake_at(now + length.min(patience));
             self.wake_at(now + length);
         }
     }
@@ -116,8 +131,8 @@ impl Nic {
     /// Fails the connections that an outage has outlasted, and ends it when its time is up.
     pub(super) fn follow_outage(&mut self) {
         let (now, outage) = (self.transport.clock.now(), self.faults().outage);
-        if let Some((start, end)) = outage {
-            if now.min(end) - start >= RETRY_SPAN && self.port.state() == LinkState::Down {
+        if let Some((given_up, end)) = outage {
+            if now.min(end) >= given_up && self.port.state() == LinkState::Down {
                 self.sever();
             }
             if now < end {
@@ -129,6 +144,17 @@ impl Nic {
         if self.condition() == Condition::Working {
             self.port.set_state(LinkState::Up);
         }
+    }
+
+    /// Packets for the old LID reach nobody, and no queue pair listens to those from the new one.
+    pub(super) fn renumber(&mut self) {
+        let state = self.port.state();
+        self.sever();
+        match self.port.renumber() {
+            Ok(()) => drop(self.transport.host.raise(Event::Port(port_change::LID))),
+            Err(error) => log::warn!("could not take another LID: {error}"),
+        }
+        self.port.set_state(state);
     }
 
     /// Ends every link. What was under way on one fails at both its ends.

@@ -1,5 +1,6 @@
 //! The port's management agents, as `MAD_IFC` reaches them.
 
+use tagwire_ring::Field;
 use tagwire_ring::codes::qp;
 use tagwire_ring::command::mad;
 use tagwire_ring::ifc::{mad_ifc_in, mad_ifc_out};
@@ -23,6 +24,15 @@ impl Nic {
                 (mad::PORT_STATE, state),
                 (mad::NEIGHBOUR_MTU, qp::MTU_4K_BYTES.into()),
             ],
+            (mad::GET, mad::PKEY_TABLE) => {
+                let count = mad::PKEYS.width / 16;
+                let first = mad::MODIFIER.get(request) as u16 as usize * count;
+                let entry = |at: usize| {
+                    let field = Field { offset: 16 * at, width: 16 }.within(mad::PKEYS);
+                    (field, self.config.pkey(first + at).get().into())
+                };
+                (0..count).map(entry).collect()
+            }
             // Linux asks which optional counters there are. The answer is none.
             (mad::PERFORMANCE_GET, mad::CLASS_PORT_INFO) => vec![(mad::CLASS_VERSIONS, 0x0101)],
             _ => return Err(not_emulated("this management datagram")),

@@ -2,7 +2,6 @@
 
 use std::time::Duration;
 
-use tagwire_ring::Field;
 use tagwire_ring::codes::{access_register, port_admin, port_change, port_state, register, status};
 use tagwire_ring::eqe::Event;
 use tagwire_ring::ifc::{
@@ -12,6 +11,7 @@ use tagwire_ring::ifc::{
     set_node_in,
 };
 use tagwire_ring::registers::timeout_word;
+use tagwire_ring::{Field, Pkey};
 
 use super::{
     Failure, Reply, Stage, at_least, emulated, modifier, nested, not_emulated, parameter, reply,
@@ -29,10 +29,8 @@ const WIDTH: u64 = 1 << 2;
 const SPEED: u64 = 1 << 5;
 const LANES: u64 = 1;
 const DESCRIPTION: &[u8] = b"tagwire emulated ConnectX-5";
-/// The smallest tables that the capabilities can describe. Each has one entry in use.
+/// The smallest table that the capabilities can describe. It has one entry in use.
 const GIDS: u64 = 8;
-const PARTITIONS: u64 = 128;
-const DEFAULT_PARTITION: u64 = 0xffff;
 /// Seconds, as Linux assumes them of firmware that states none.
 const TIMEOUTS: [(Field, u64); 4] = [
     (dtor_reg::HEALTH_POLL_TO, 2),
@@ -179,13 +177,16 @@ impl Nic {
 
     pub(super) fn query_partition(&mut self, input: &[u8]) -> Reply {
         self.require_virtual_ports()?;
-        let index = query_hca_vport_pkey_in::PKEY_INDEX.get(input);
-        parameter(index < PARTITIONS, "it is past the end of the table")?;
-        let key = (pkey::PKEY, if index == 0 { DEFAULT_PARTITION } else { 0 });
-        nested(
-            query_hca_vport_pkey_out::BYTES + pkey::BYTES,
-            query_hca_vport_pkey_out::PKEY,
-            &[key],
-        )
+        let indexes = match query_hca_vport_pkey_in::PKEY_INDEX.get(input) as u16 {
+            Pkey::WHOLE_TABLE => 0..Pkey::TABLE_SIZE,
+            index => usize::from(index)..usize::from(index) + 1,
+        };
+        parameter(indexes.end <= Pkey::TABLE_SIZE, "it is past the end of the table")?;
+        let mut bytes = vec![0; query_hca_vport_pkey_out::BYTES];
+        for index in indexes {
+            bytes
+                .extend(reply(pkey::BYTES, &[(pkey::PKEY, self.config.pkey(index).get().into())])?);
+        }
+        Ok(bytes)
     }
 }

@@ -66,6 +66,7 @@ impl Nic {
             settings: Settings::default(),
             send: SendQueue::new(source),
             link: None,
+            has_lost_link: false,
             epoch: self.transport.new_epoch(),
             scheduled: false,
             backing_off: false,

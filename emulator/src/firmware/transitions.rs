@@ -2,11 +2,11 @@
 //!
 //! Each takes some fields of the context that it is given, and ignores the rest.
 
-use tagwire_ring::Field;
 use tagwire_ring::codes::{opcode, optional, qp as code, status, syndrome};
 use tagwire_ring::counter::Psn;
 use tagwire_ring::ifc::{ads, init2rtr_qp_in, nop_in, qp_2err_in, qp_2rst_in, qpc};
 use tagwire_ring::wqe::Service;
+use tagwire_ring::{Field, Pkey};
 
 use super::capabilities::{LOG_MAX_MESSAGE, LOG_MAX_READS};
 use super::port::PORT;
@@ -93,7 +93,8 @@ impl Nic {
             }
             _ => {}
         }
-        (qp.settings, qp.context, qp.state) = (settings(&context), context, to);
+        let pkey = self.config.pkey(path(ads::PKEY_INDEX).get(&context) as usize);
+        (qp.settings, qp.context, qp.state) = (settings(&context, pkey), context, to);
         if to == State::ReadyToSend {
             self.transport.schedule(qp);
         }
@@ -123,7 +124,10 @@ fn copy(field: Field, from: &[u8], to: &mut [u8]) {
 
 fn check(context: &[u8]) -> Result<(), Failure> {
     parameter(path(ads::VHCA_PORT_NUM).get(context) == PORT, "there is only port 1")?;
-    emulated(!path(ads::PKEY_INDEX).is_set(context), "a partition other than the default")?;
+    parameter(
+        path(ads::PKEY_INDEX).get(context) < Pkey::TABLE_SIZE as u64,
+        "its P_Key is past the end of the table",
+    )?;
     emulated(qpc::PM_STATE.get(context) == u64::from(code::PM_STATE_MIGRATED), "path migration")?;
     parameter(
         qpc::LOG_MSG_MAX.get32(context) <= LOG_MAX_MESSAGE,
@@ -144,9 +148,10 @@ fn check_path(context: &[u8], connected: bool, needs_routing: bool) -> Result<()
     Ok(())
 }
 
-fn settings(context: &[u8]) -> Settings {
+fn settings(context: &[u8], pkey: Pkey) -> Settings {
     let byte = |field: Field| field.get(context) as u8;
     Settings {
+        pkey,
         qkey: qpc::Q_KEY.get32(context),
         allows_read: qpc::RRE.is_set(context),
         allows_write: qpc::RWE.is_set(context),

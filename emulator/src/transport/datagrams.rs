@@ -77,7 +77,8 @@ impl Transport {
         };
         let len = skip + bytes.size();
         let fits = (ROUTING_HEADER..=ROUTING_HEADER + qp.settings.mtu).contains(&len);
-        if !(qp.is_receiving() && header.ticket == qp.settings.qkey && fits) {
+        let has_keys = header.ticket == qp.settings.qkey && qp.settings.pkey.admits(header.pkey);
+        if !(qp.is_receiving() && has_keys && fits) {
             return;
         }
         let Ok(counter) = self.take_buffer(qp) else { return };

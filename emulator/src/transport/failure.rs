@@ -51,6 +51,7 @@ impl Transport {
         }
         (qp.state, qp.epoch) = (State::Reset, self.new_epoch());
         (qp.link, qp.landing, qp.backing_off, qp.retries_used) = Default::default();
+        qp.has_lost_link = false;
     }
 
     /// Fails a queue pair for a reason that no request is to blame for, so an event reports it.

@@ -1,7 +1,9 @@
 //! A queue pair's state.
 
 use std::collections::VecDeque;
+use std::time::Duration;
 
+use tagwire_ring::Pkey;
 use tagwire_ring::codes::qp;
 use tagwire_ring::counter::Psn;
 use tagwire_ring::cqe::{Cqe, Outcome, RawCqe, Route};
@@ -45,6 +47,7 @@ pub(crate) struct Inbox {
 /// What the transitions set, as the data path wants it.
 #[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct Settings {
+    pub(crate) pkey: Pkey,
     pub(crate) qkey: u32,
     pub(crate) allows_read: bool,
     pub(crate) allows_write: bool,
@@ -59,6 +62,13 @@ pub(crate) struct Settings {
     pub(crate) log_ack_timeout: u8,
     pub(crate) retries: u8,
     pub(crate) rnr_retries: u8,
+}
+
+impl Settings {
+    /// How long a packet goes unacknowledged before it is sent again.
+    pub(crate) fn ack_timeout(&self) -> Duration {
+        Duration::from_nanos(4096 << self.log_ack_timeout)
+    }
 }
 
 /// Where the SEND that is arriving goes.
@@ -104,6 +114,8 @@ pub(crate) struct Qp {
     pub(crate) send: SendQueue,
     /// The outgoing link to the peer, once it has been looked up.
     pub(crate) link: Option<usize>,
+    /// Whether a link to the peer has ended since it was connected.
+    pub(crate) has_lost_link: bool,
     /// Changes whenever the packets in flight cease to matter.
     pub(crate) epoch: u32,
     pub(crate) scheduled: bool,
@@ -132,7 +144,9 @@ impl Qp {
     #[inline(always)]
     pub(crate) fn listens_to(&self, packet: &Packet<'_>) -> bool {
         let peer = (self.settings.remote_lid, self.settings.remote_qpn);
-        self.is_receiving() && (packet.from_lid, packet.header.from_qpn) == peer
+        self.is_receiving()
+            && (packet.from_lid, packet.header.from_qpn) == peer
+            && self.settings.pkey.admits(packet.header.pkey)
     }
 
     #[inline]
@@ -172,6 +186,7 @@ impl Qp {
             first: true,
             last: true,
             solicited: false,
+            pkey: self.settings.pkey,
             from_qpn: self.number,
             to_qpn: self.settings.remote_qpn,
             ticket: psn.get(),

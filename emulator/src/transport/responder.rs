@@ -41,7 +41,7 @@ impl Transport {
         }
         let header = &packet.header;
         if !qp.listens_to(packet) {
-            return Verdict::Dropped;
+            return Verdict::Unknown;
         }
         let verdict = match header.kind {
             Kind::ReadData | Kind::ReadAborted => {
@@ -103,6 +103,18 @@ impl Transport {
             Ok(None) => Err(Verdict::NotReady(qp.settings.rnr_delay)),
             Err(fault) => Err(self.refuse_for_own_fault(qp, fault)),
         }
+    }
+
+    /// Spends a shared buffer on a message that is to be sent again, as a card does when the
+    /// sender starts over. The queue pair stays up. Says whether there was a buffer to spend.
+    pub(crate) fn abort_receive(&mut self, qp: &mut Qp) -> bool {
+        let can_begin = qp.is_receiving() && qp.landing.is_none() && qp.shared_queue().is_some();
+        let Some(counter) = can_begin.then(|| self.take_buffer(qp).ok()).flatten() else {
+            return false;
+        };
+        let outcome = Outcome::ReceiveFailed { counter, syndrome: syndrome::REMOTE_ABORTED_ERR };
+        self.host.complete(qp.inbox.cqn, qp.cqe(outcome));
+        true
     }
 
     fn accept_send(&mut self, qp: &mut Qp, packet: &Packet<'_>) -> Verdict {

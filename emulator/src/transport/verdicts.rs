@@ -64,9 +64,12 @@ impl Transport {
                     Some(settings.rnr_retries).filter(|&count| count != RNR_RETRY_FOR_EVER);
                 (rnr_delay(code), allowed, syndrome::RNR_RETRY_EXC_ERR)
             }
-            Verdict::Accepted | Verdict::Dropped => {
-                let timeout = Duration::from_nanos(4096 << settings.log_ack_timeout);
-                (timeout, Some(settings.retries), syndrome::TRANSPORT_RETRY_EXC_ERR)
+            // The peer's NIC has gone, and another has its LID. No retry could succeed.
+            Verdict::Unknown if qp.has_lost_link => {
+                return self.fail(qp, syndrome::TRANSPORT_RETRY_EXC_ERR);
+            }
+            Verdict::Accepted | Verdict::Dropped | Verdict::Unknown => {
+                (settings.ack_timeout(), Some(settings.retries), syndrome::TRANSPORT_RETRY_EXC_ERR)
             }
         };
         if allowed.is_some_and(|allowed| qp.retries_used >= allowed) {

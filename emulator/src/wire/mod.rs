@@ -28,6 +28,8 @@ pub fn is_emulated_subnet(gid: &[u8; 16]) -> bool {
 /// How NICs find each other. Packets do not pass through here.
 pub(crate) trait Subnet: Send {
     fn lid(&self) -> u16;
+    /// Takes another LID, and gives up the old one.
+    fn renumber(&mut self) -> io::Result<()>;
     /// Equal for NICs that can reach each other.
     fn identity(&self) -> u32;
     /// Opens a link from this NIC to another.
@@ -96,6 +98,11 @@ impl<N: Copy> Port<N> {
 
     pub(crate) fn lid(&self) -> u16 {
         self.subnet.lid()
+    }
+
+    /// Takes another LID. The links of the old one must have ended.
+    pub(crate) fn renumber(&mut self) -> io::Result<()> {
+        self.subnet.renumber()
     }
 
     pub(crate) fn gid(&self) -> [u8; 16] {
@@ -182,6 +189,11 @@ impl<N: Copy> Port<N> {
         if !link.closed {
             self.subnet.close(link.channel.id);
         }
+    }
+
+    /// Where an outgoing link leads.
+    pub(crate) fn lid_behind(&self, link: usize) -> Option<u16> {
+        self.routes.iter().find(|route| *route.1 == link).map(|route| *route.0)
     }
 
     pub(crate) fn drop_outgoing(&mut self, link: usize) {

@@ -1,6 +1,7 @@
 //! What one emulated NIC sends another, and the answer that it gets.
 
 use tagwire_hal::Span;
+use tagwire_ring::Pkey;
 use tagwire_ring::counter::Psn;
 use zerocopy::{FromBytes, Immutable, IntoBytes, TryFromBytes};
 
@@ -50,6 +51,7 @@ pub(crate) struct Header {
     pub(crate) last: bool,
     /// Whether the message asks for an event.
     pub(crate) solicited: bool,
+    pub(crate) pkey: Pkey,
     pub(crate) from_qpn: u32,
     pub(crate) to_qpn: u32,
     /// The sequence number, or a datagram's Q_Key.
@@ -69,20 +71,23 @@ pub(super) struct RawHeader {
     /// Where the payload lies in the link's memory.
     pub(super) offset: u32,
     kind: u8,
-    /// Bit 0 is set in a first packet, and bit 1 in a solicited one.
     flags: u8,
-    last: u8,
-    has_immediate: u8,
+    pkey: u16,
     /// The packet's number on its link, from 1: the flag that says it is ready.
     pub(super) number: u32,
 }
+
+const FIRST: u8 = 1;
+const SOLICITED: u8 = 2;
+const LAST: u8 = 4;
+const HAS_IMMEDIATE: u8 = 8;
 
 impl RawHeader {
     /// Whether it is all of a SEND that asks for no event.
     #[inline(always)]
     pub(super) fn is_whole_send(&self) -> bool {
-        let first = u32::from_ne_bytes([self.kind, self.flags, self.last, 0]);
-        first == u32::from_ne_bytes([Kind::Send as u8, 1, 1, 0])
+        let both = u16::from_ne_bytes([self.kind, self.flags & !HAS_IMMEDIATE]);
+        both == u16::from_ne_bytes([Kind::Send as u8, FIRST | LAST])
     }
 }
 
@@ -102,9 +107,11 @@ impl Header {
             len: len as u32,
             offset: offset as u32,
             kind: self.kind as u8,
-            flags: u8::from(self.first) | u8::from(self.solicited) << 1,
-            last: self.last.into(),
-            has_immediate: self.immediate.is_some().into(),
+            flags: (u8::from(self.first) * FIRST)
+                | (u8::from(self.solicited) * SOLICITED)
+                | (u8::from(self.last) * LAST)
+                | (u8::from(self.immediate.is_some()) * HAS_IMMEDIATE),
+            pkey: self.pkey.get(),
             number,
         }
     }
@@ -118,13 +125,14 @@ impl Header {
     pub(super) fn of(kind: Kind, raw: &RawHeader) -> Self {
         Self {
             kind,
-            first: raw.flags & 1 != 0,
-            solicited: raw.flags & 2 != 0,
-            last: raw.last != 0,
+            first: raw.flags & FIRST != 0,
+            solicited: raw.flags & SOLICITED != 0,
+            last: raw.flags & LAST != 0,
+            pkey: Pkey::new(raw.pkey),
             from_qpn: raw.from_qpn,
             to_qpn: raw.to_qpn,
             ticket: raw.ticket,
-            immediate: (raw.has_immediate != 0).then_some(raw.immediate),
+            immediate: (raw.flags & HAS_IMMEDIATE != 0).then_some(raw.immediate),
         }
     }
 }
@@ -168,8 +176,10 @@ impl<'a> Packet<'a> {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Verdict {
     Accepted,
-    /// No queue pair took it, as if it had been lost.
+    /// It was not taken, as if it had been lost.
     Dropped,
+    /// It was dropped because no queue pair is connected to its sender.
+    Unknown,
     /// No buffer was posted. The code says how long to wait.
     NotReady(u8),
     /// It broke the connection. The syndrome is for the sender's completion.
@@ -181,6 +191,7 @@ impl Verdict {
         match self {
             Self::Accepted => 0,
             Self::Dropped => 0x100,
+            Self::Unknown => 0x400,
             Self::NotReady(delay) => 0x200 | u32::from(delay),
             Self::Refused(syndrome) => 0x300 | u32::from(syndrome),
         }
@@ -192,6 +203,7 @@ impl Verdict {
             0 => Self::Accepted,
             2 => Self::NotReady(word as u8),
             3 => Self::Refused(word as u8),
+            4 => Self::Unknown,
             _ => Self::Dropped,
         }
     }

@@ -45,6 +45,11 @@ impl Subnet for PrivateSubnet {
         self.lid
     }
 
+    fn renumber(&mut self) -> io::Result<()> {
+        *self = Self::join(&self.switch);
+        Ok(())
+    }
+
     fn identity(&self) -> u32 {
         0
     }

@@ -25,7 +25,7 @@ use super::link::{Channel, LINK_BYTES};
 use super::{News, Subnet};
 
 /// Changes with the layout of a link, so that unlike builds never meet.
-const WIRE_VERSION: u32 = 2;
+const WIRE_VERSION: u32 = 3;
 const UNICAST_LIDS: u16 = 0xbfff;
 const LISTENER: u64 = u64::MAX;
 const FLAGS: SocketFlags = SocketFlags::CLOEXEC.union(SocketFlags::NONBLOCK);
@@ -164,6 +164,15 @@ impl SocketSubnet {
 impl Subnet for SocketSubnet {
     fn lid(&self) -> u16 {
         self.lid
+    }
+
+    fn renumber(&mut self) -> io::Result<()> {
+        let Self { lid, listener, .. } = Self::join()?;
+        let id = epoll::EventData::new_u64(LISTENER);
+        epoll::add(&self.epoll, &listener, id, epoll::EventFlags::IN)?;
+        let old = std::mem::replace(&mut self.listener, listener);
+        self.lid = lid;
+        Ok(epoll::delete(&self.epoll, &old)?)
     }
 
     fn identity(&self) -> u32 {

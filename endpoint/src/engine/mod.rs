@@ -76,6 +76,7 @@ const BUFFERS: usize = 256;
 pub(crate) struct Options {
     pub(crate) offload: Offload,
     pub(crate) connect_timeout: Option<Duration>,
+    pub(crate) path: tagwire_driver::Path,
     pub(crate) send_limit: usize,
     pub(crate) receive_limit: usize,
     pub(crate) connections: usize,
@@ -194,7 +195,7 @@ impl Engine {
         let fixed = BUFFERS
             + DatagramQueue::<Backend>::MAX_COMPLETIONS
             + TagList::<Backend>::max_completions(tags);
-        let cq = CompletionQueue::new(nic, requests + fixed)?;
+        let cq = CompletionQueue::on_path(nic, requests + fixed, options.path)?;
         let (list, shared) = match shared_queue(&cq, tags) {
             Err(refusal @ tagwire_driver::Error::Refused { .. }) if tags > 0 => {
                 log::warn!("matching in software: {refusal}");
@@ -206,7 +207,7 @@ impl Engine {
         let datagrams = DatagramQueue::new(&cq, HANDSHAKE_QKEY)?;
         let nonce = crate::address::new_nonce()?;
         let book = book.cloned().unwrap_or_else(|| {
-            Arc::new(Book::new(Address::new(nic.port().address, datagrams.qpn(), nonce)))
+            Arc::new(Book::new(Address::new(options.path.port().address, datagrams.qpn(), nonce)))
         });
         let numbers = if options.max_tag == MAX_TAG { u8::MAX } else { 0 };
         Ok(Self {

@@ -217,7 +217,12 @@ impl Engine {
         {
             return self.complete_transfer(index, counter, raw.error());
         }
-        if let Some((why, vendor_code)) = raw.error() {
+        // An aborted receive only spends a buffer. Its message comes again.
+        let is_aborted = matches!(
+            cqe.outcome,
+            Outcome::ReceiveFailed { syndrome: syndrome::REMOTE_ABORTED_ERR, .. }
+        );
+        if let Some((why, vendor_code)) = raw.error().filter(|_| !is_aborted) {
             self.note_error(index, why, vendor_code);
         }
         match cqe.outcome {

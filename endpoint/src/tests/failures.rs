@@ -198,13 +198,13 @@ fn what_waits_for_a_peer_that_closes_fails_and_what_it_sent_is_kept() {
 }
 
 #[test]
-fn what_waits_for_a_peer_that_dies_fails_within_five_seconds() {
+fn what_waits_for_a_peer_that_falls_silent_fails_within_eleven_seconds() {
     let mut world = World::with_work_for_endpoint_0();
     let device = std::sync::Arc::clone(world.endpoints[0].domain.host.nic.device());
     device.reset().unwrap();
     let died = device.now();
     world.expect_the_loss_of_endpoint_0(PeerFailure::Lost);
-    assert!(device.now() - died < Duration::from_secs(5));
+    assert!(device.now() - died < Duration::from_secs(11));
 }
 
 #[test]

@@ -284,13 +284,13 @@ fn a_thousand_sends_that_nobody_reads_are_refused_or_complete_once_each() {
 }
 
 #[test]
-fn a_rendezvous_whose_receiver_dies_after_acknowledging_it_fails_within_five_seconds() {
+fn a_rendezvous_whose_receiver_dies_after_acknowledging_it_fails_within_eleven_seconds() {
     let mut world = star(1, 2, Offload::Auto);
     let sent = send(&mut world, 1, 0, 1, 40_000);
     settle(&mut world);
     assert_eq!(world.endpoints[0].stats().waiting_messages, 1);
     world.nics[0].strike(Fault::Vanish);
-    world.patience = Duration::from_secs(5);
+    world.patience = Duration::from_secs(11);
     expect_loss(&mut world, sent);
 }
 

@@ -5,6 +5,7 @@ mod firmware;
 mod isolation;
 mod plans;
 mod seeded;
+mod subnet;
 
 use tagwire::{Builder, Endpoint, Error, Offload, PeerFailure, Selector};
 use tagwire_emulator::Config;

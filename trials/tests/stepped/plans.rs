@@ -19,7 +19,8 @@ fn faults_that_rc_recovers_from_are_invisible() {
         (Fault::Delay, "delay=50%/20ms"),
         (Fault::Loss, "loss=10%"),
         (Fault::NotReady, "rnr=80%"),
-        (Fault::LinkDown, "link-down@30/1500ms"),
+        (Fault::Abort, "abort=50%"),
+        (Fault::LinkDown, "link-down@30/7s"),
     ] {
         let mut world = trio(plan);
         for (tag, len) in (0..40).zip([8, 5000, 60_000].into_iter().cycle()) {
@@ -35,7 +36,7 @@ fn a_link_that_stays_down_fails_what_is_under_way_at_both_ends_and_then_serves_n
     let mut world = trio("link-down@8/30s");
     let received = receive(&mut world, 0, Selector::tag(1), 200_000);
     let sent = send(&mut world, 1, 0, 1, 200_000);
-    world.patience = Duration::from_secs(5);
+    world.patience = Duration::from_secs(11);
     [received, sent].into_iter().for_each(|token| expect_loss(&mut world, token));
     world.simulation.pass(Duration::from_secs(30));
     pass(&mut world, 2, 0, 2, 200_000);

@@ -120,6 +120,7 @@ mod tests {
             first: true,
             last: true,
             solicited: ticket.is_multiple_of(3),
+            pkey: tagwire_ring::Pkey::new(ticket as u16),
             from_qpn: 1,
             to_qpn: 2,
             ticket,

@@ -79,8 +79,9 @@ impl Line {
         Ok(Self::over(socket.try_clone()?, socket))
     }
 
+    /// Nothing authenticates a caller, so a bare port is open to this host only.
     pub fn listen(address: &str, limit: Option<Duration>) -> Result<Self> {
-        let listener = TcpListener::bind(&*resolve(address, "0.0.0.0")?).with_context(|| {
+        let listener = TcpListener::bind(&*resolve(address, "127.0.0.1")?).with_context(|| {
             format!("could not listen on {address}; choose a free port on an address of this host")
         })?;
         listener.set_nonblocking(true)?;

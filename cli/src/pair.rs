@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
@@ -27,7 +27,7 @@ pub struct Arguments {
     /// Which receives go to the NIC: auto, always or off [default: TAGWIRE_OFFLOAD, or auto]
     #[arg(long, value_name = "P")]
     offload: Option<Offload>,
-    /// Start no second process, but wait at HOST:PORT for a run with --connect
+    /// Start no second process, but wait at HOST:PORT for a run with --connect. A bare PORT is on loopback
     #[arg(long, value_name = "ADDR", conflicts_with = "connect")]
     listen: Option<String>,
     /// Start no second process, but join the run that listens at HOST:PORT
@@ -87,8 +87,15 @@ impl Arguments {
     }
 
     fn open(&self, device: Option<Device>) -> Result<Endpoint> {
+        let is_inherited = device.is_none()
+            && std::env::var("TAGWIRE_DEVICE").is_ok_and(|text| !text.trim().is_empty());
         let builder = device.into_iter().fold(Endpoint::builder(), tagwire::Builder::device);
-        Ok(self.offload.into_iter().fold(builder, tagwire::Builder::offload).open()?)
+        match self.offload.into_iter().fold(builder, tagwire::Builder::offload).open() {
+            Err(error @ tagwire::Error::Device(_)) if is_inherited => {
+                Err(error).context("TAGWIRE_DEVICE")
+            }
+            opened => Ok(opened?),
+        }
     }
 
     fn reach_other(&self, endpoint: &Endpoint) -> Result<(Line, usize)> {

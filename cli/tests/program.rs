@@ -30,7 +30,11 @@ fn assert_fails(output: &Output, cause: &str, remedy: &str) {
 
 /// Starts a run that listens on a free port, and gives its address.
 fn listen(arguments: &str) -> (Child, String) {
-    let mut child = tagwire(&format!("{arguments} --listen 127.0.0.1:0")).spawn().unwrap();
+    listen_at(arguments, "127.0.0.1:0")
+}
+
+fn listen_at(arguments: &str, address: &str) -> (Child, String) {
+    let mut child = tagwire(&format!("{arguments} --listen {address}")).spawn().unwrap();
     let mut line = String::new();
     BufReader::with_capacity(1, child.stderr.as_mut().unwrap()).read_line(&mut line).unwrap();
     (child, line.split_whitespace().last().unwrap().to_owned())
@@ -97,6 +101,19 @@ fn two_runs_meet_over_tcp_and_report_the_same_totals() {
 }
 
 #[test]
+fn a_bare_port_is_on_loopback() {
+    for (given, host) in [("0", "127.0.0.1"), (":0", "127.0.0.1"), ("127.0.0.2:0", "127.0.0.2")] {
+        let (listener, address) = listen_at("exchange --json --messages 2", given);
+        let (bound, port) = address.rsplit_once(':').unwrap();
+        let target = if given.contains('.') { &address } else { port };
+        let call = format!("exchange --json --messages 2 --connect {target}");
+        let caller = tagwire(&call).output().unwrap();
+        assert_eq!(object(&caller), object(&listener.wait_with_output().unwrap()));
+        assert_eq!(bound, host);
+    }
+}
+
+#[test]
 fn two_runs_with_different_jobs_both_say_so() {
     let (listener, address) = listen("exchange --seed 1");
     let caller = tagwire(&format!("exchange --seed 2 --connect {address}")).output().unwrap();
@@ -147,6 +164,8 @@ fn bad_settings_name_themselves_and_what_they_accept() {
     assert_fails(&run("exchange --peer-device ffff:ff:1f.7"), "no PCI device", "tagwire list");
     assert_fails(&run("bench rate --offload sometimes"), "sometimes", "auto, always or off");
     assert!(run("exchange --json --device foo").stdout.starts_with(br#"{"error":"#));
+    let absent = tagwire("exchange").env("TAGWIRE_DEVICE", "ffff:ff:1f.7").output().unwrap();
+    assert_fails(&absent, "TAGWIRE_DEVICE: ", "no PCI device");
     for (name, accepts) in [
         ("DEVICE", "emu:tags=N"),
         ("OFFLOAD", "always"),

@@ -48,9 +48,36 @@ fn arguments_are_passed_on_untouched() {
         command.args(["[%s]", "--json", "a b", "", "$HOME", "--", "--help"]);
         let output = command.arg(std::ffi::OsStr::from_bytes(b"\xff")).output().unwrap();
         assert_eq!(output.stdout, b"[--json][a b][][$HOME][--][--help][\xff]");
+    }
+}
+
+#[test]
+fn a_command_that_never_opens_libfabric_gets_no_warning() {
+    let output = Installed::new().run(&["true"]).output().unwrap();
+    assert_eq!((output.status.code(), &output.stderr[..]), (Some(0), &b""[..]));
+}
+
+#[test]
+fn a_flag_beats_both_of_its_variables() {
+    let installed = Installed::new();
+    for (flag, setting, value) in [("--device", "DEVICE", "emu"), ("--offload", "OFFLOAD", "off")] {
+        let names = [format!("FI_TAGWIRE_{setting}"), format!("TAGWIRE_{setting}")];
+        let mut command = installed.run(&[flag, value, "printenv", &names[0], &names[1]]);
+        let output = command.envs(names.iter().map(|name| (name, "other"))).output().unwrap();
+        assert_eq!(String::from_utf8_lossy(&output.stdout), format!("{value}\n{value}\n"));
+    }
+}
+
+#[test]
+fn a_bad_variable_is_named_and_nothing_runs() {
+    let installed = Installed::new();
+    for name in ["TAGWIRE_DEVICE", "TAGWIRE_OFFLOAD", "FI_TAGWIRE_DEVICE", "FI_TAGWIRE_OFFLOAD"] {
+        let output = installed.run(&["echo", "ran"]).env(name, "what").output().unwrap();
+        assert_eq!((output.status.code(), &output.stdout[..]), (Some(1), &b""[..]));
+        let message = String::from_utf8_lossy(&output.stderr);
         assert!(
-            String::from_utf8_lossy(&output.stderr)
-                .contains("no process on this host used tagwire")
+            message.contains(&format!(" {name}: ")) && message.contains("accepts"),
+            "{message}"
         );
     }
 }
@@ -91,7 +118,7 @@ fn a_job_script_gets_the_settings_that_a_command_does() {
     let script = installed.run(&["--offload", "OFF", "--print-env"]).output().unwrap().stdout;
     let script = String::from_utf8(script).unwrap() + show;
     let expected =
-        format!("{}\ntagwire\ncm\noff\n", installed.library().parent().unwrap().display());
+        format!("{}\ntagwire\n^ucx,yalla\noff\n", installed.library().parent().unwrap().display());
     for command in [
         Command::new("sh").args(["-c", &script]),
         &mut installed.run(&["--offload", "off", "sh", "-c", show]),

@@ -8,6 +8,7 @@ use tagwire::{Builder, Device, Endpoint};
 use crate::boundary::{Errno, Result, given, require, status, unsupported};
 use crate::fabric::Fabric;
 use crate::info::Attributes;
+use crate::job::open_mpi::forbid_bypass;
 use crate::object::{Head, Object, table};
 use crate::sys::*;
 use crate::{addresses, counter, job, memory, port, queue, settings};
@@ -56,7 +57,8 @@ impl Domain {
     }
 
     pub fn open_endpoint(&self, choose: impl FnOnce(Builder) -> Builder) -> Result<Endpoint> {
-        let endpoint = choose(self.builder()).open()?;
+        let opened = choose(self.builder()).open().map_err(settings::blame);
+        let endpoint = opened.inspect_err(forbid_bypass)?;
         self.device.get_or_init(|| endpoint.device());
         job::join();
         Ok(endpoint)
@@ -91,7 +93,7 @@ pub unsafe extern "C" fn open(
         let (fid, mode) = (Domain::fid(FI_CLASS_DOMAIN, context), wanted.domain.mr_mode);
         let domain = Domain {
             head: Head::new(fid_domain { fid, ops: table(&CALLS), mr: table(&memory::CALLS) }),
-            builder: settings::builder()?,
+            builder: settings::builder().inspect_err(forbid_bypass)?,
             device: OnceLock::new(),
             virtual_addresses: mode & (FI_MR_BASIC as c_int | FI_MR_VIRT_ADDR) != 0,
             fabric: Fabric::share(fabric),

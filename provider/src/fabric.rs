@@ -4,6 +4,7 @@ use std::ffi::{c_int, c_void};
 
 use crate::boundary::{Errno, array, given, refuse, status, unsupported};
 use crate::counter::Counter;
+use crate::job::open_mpi::forbid_bypass;
 use crate::object::{Head, Object, table};
 use crate::queue::Queue;
 use crate::sys::*;
@@ -36,7 +37,7 @@ pub unsafe extern "C" fn open(
 ) -> c_int {
     // SAFETY: by the contract.
     status(|| unsafe {
-        settings::start_logging()?;
+        settings::start_logging().inspect_err(forbid_bypass)?;
         let (fid, version) =
             (Fabric::fid(FI_CLASS_FABRIC, context), given(attributes)?.api_version);
         let head = Head::new(fid_fabric { fid, ops: table(&CALLS), api_version: version });

@@ -6,6 +6,7 @@ use tagwire::{Address, MAX_INJECT, MAX_NAMED_CONTEXTS, MAX_TAG};
 
 use crate::NAME;
 use crate::boundary::{Errno, Result, refuse, require, status};
+use crate::job::open_mpi;
 use crate::sys::*;
 
 const KINDS: u64 = FI_MSG | FI_TAGGED | FI_RMA;
@@ -324,6 +325,7 @@ pub unsafe extern "C" fn getinfo(
         for name in [wanted.domain.name, wanted.fabric.name] {
             meets(name.is_null() || CStr::from_ptr(name) == NAME)?;
         }
+        open_mpi::admit(version, wanted.info.caps)?;
         place.write(wanted.offer(version)?.allocate()?);
         Ok(())
     })

@@ -69,6 +69,7 @@ extern "C" fn fi_prov_ini() -> *const fi_provider {
             (*provider).fi_version = sys::fi_version();
             settings::define(provider);
         }
+        job::report_loaded();
         provider.cast_const()
     };
     std::panic::catch_unwind(describe).unwrap_or(null())

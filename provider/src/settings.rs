@@ -4,9 +4,9 @@ use std::ffi::CString;
 use std::io::Write;
 use std::time::Duration;
 
-use tagwire::{Builder, Endpoint};
+use tagwire::{Builder, Endpoint, Error};
 
-use crate::boundary::{Result, refuse};
+use crate::boundary::{Errno, Result, refuse};
 use crate::sys::*;
 
 struct Variable {
@@ -21,7 +21,7 @@ const VARIABLES: [Variable; 5] = [
     Variable {
         name: "DEVICE",
         meaning: "The NIC (default: TAGWIRE_DEVICE, or auto)",
-        accepts: "auto, emu, emu:tags=N or a PCI address",
+        accepts: "auto, emu, emu:tags=N, emu:faults=PLAN or a PCI address",
         apply: |builder, text| Some(builder.device(text.parse().ok()?)),
     },
     Variable {
@@ -43,7 +43,11 @@ const VARIABLES: [Variable; 5] = [
         name: "CONNECTIONS",
         meaning: "How many peers an endpoint may be connected to at once (default: 1024)",
         accepts: "1 to 32768",
-        apply: |builder, text| Some(builder.connections(text.parse().ok()?)),
+        apply: |builder, text| {
+            Some(
+                builder.connections(text.parse().ok().filter(|most| (1..=1 << 15).contains(most))?),
+            )
+        },
     },
     Variable {
         name: "UNEXPECTED_MIB",
@@ -85,6 +89,17 @@ pub fn builder() -> Result<Builder> {
             })
         },
     )
+}
+
+/// Reports why an endpoint did not open, and which variable chose a device that failed.
+pub fn blame(error: Error) -> Errno {
+    let mut names = ["FI_TAGWIRE_DEVICE", "TAGWIRE_DEVICE"].into_iter();
+    match (&error, names.find(|name| variable(name).is_some())) {
+        (Error::Device(_), Some(name)) => {
+            refuse(Errno::of(&error).0, format_args!("{name}: {error}"))
+        }
+        _ => error.into(),
+    }
 }
 
 /// Sends the log to standard error.

@@ -268,8 +268,7 @@ static void *exchange_from_thread(void *argument)
         MPI_Request send;
         MPI_Message message;
 
-        /* Over libfabric, Open MPI 4.1.4 does not answer an MPI_Ssend that MPI_Mrecv takes. */
-        (i % 3 == 1 ? MPI_Issend : MPI_Isend)(out, len, MPI_BYTE, next, tag, WORLD, &send);
+        (i % 2 ? MPI_Issend : MPI_Isend)(out, len, MPI_BYTE, next, tag, WORLD, &send);
         if (i % 3 == 0) {
             MPI_Mprobe(MPI_ANY_SOURCE, tag, WORLD, &message, MPI_STATUS_IGNORE);
             MPI_Mrecv(in, len, MPI_BYTE, &message, MPI_STATUS_IGNORE);

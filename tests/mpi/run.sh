@@ -1,13 +1,13 @@
 #!/usr/bin/env bash
-# Usage: run.sh PREFIX [debian | mpich | openmpi]
+# Usage: run.sh PREFIX openmpi | debian | mpich | intel
 #
 # Runs libfabric and MPI programs on the tagwire that is installed in PREFIX, on
-# emulated NICs, with each offload policy. The MPI is Debian's Open MPI, or
-# conda-forge's MPICH 5 or Open MPI 5. What it fetches is kept beside PREFIX.
+# emulated NICs. The MPI is conda-forge's Open MPI 5, Debian 12's Open MPI 4,
+# conda-forge's MPICH 5, or PyPI's Intel MPI. What it fetches is kept beside PREFIX.
 set -euo pipefail
 
 prefix=$(realpath "$1")
-flavour=${2:-debian}
+flavour=$2
 here=$(dirname "$(realpath "$0")")
 cache=$(dirname "$prefix")
 mpi4py=4.1.2
@@ -18,7 +18,7 @@ cd "$work"
 export TAGWIRE_DEVICE=emu TAGWIRE_STATS=1 PROBE_TIMEOUT=240
 export OMPI_ALLOW_RUN_AS_ROOT=1 OMPI_ALLOW_RUN_AS_ROOT_CONFIRM=1
 export OMPI_MCA_rmaps_base_oversubscribe=1 PRTE_MCA_rmaps_default_mapping_policy=:oversubscribe
-export OMPI_MCA_btl_tcp_if_include=lo
+export OMPI_MCA_btl_tcp_if_include=lo I_MPI_HYDRA_IFACE=lo
 
 install_packages() {
     local packages=(gcc jq libfabric-bin libfabric-dev libopenmpi-dev netpipe-openmpi openmpi-bin python3-venv)
@@ -39,25 +39,35 @@ install_packages() {
 
 build_programs() {
     local cc=(cc -std=c11 -O2 -Wall -Wextra -Werror -pthread) mpi=()
-    if [ "$flavour" = debian ]; then
+    case $flavour in
+    debian)
         launcher=mpirun.openmpi
         read -ra mpi < <(mpicc.openmpi --showme:compile | tr '\n' ' ' && mpicc.openmpi --showme:link)
-    else
-        local conda=$cache/$flavour
-        [ -x "$conda/bin/mpiexec" ] ||
-            micromamba create --quiet --yes --prefix "$conda" --channel conda-forge "$flavour=5" libfabric=2
-        launcher=$conda/bin/mpiexec
+        ;;
+    openmpi | mpich | intel)
+        # Intel's runtime has no headers, but it has MPICH's ABI.
+        local home=$cache/$flavour conda=$cache/${flavour/intel/mpich}
+        "$here/conda.sh" "${flavour/intel/mpich}" "$conda"
+        if [ ! -x "$home/bin/mpiexec" ]; then
+            python3 -m venv --clear "$home"
+            "$home/bin/pip" install --quiet 'impi-rt==2021.*'
+        fi
+        launcher=$home/bin/mpiexec
         mpi=(-I "$conda/include" -L "$conda/lib" -lmpi -Xlinker -rpath-link="$conda/lib")
         # conda-forge's libfabric has no headers, so programs are built with Debian's and run with it.
-        libraries=$conda/lib
-        export MPI4PY_LIBMPI=$conda/lib/libmpi.so
-    fi
+        libraries=$home/lib
+        export MPI4PY_LIBMPI=$home/lib/libmpi.so
+        ;;
+    *) echo "there is no MPI called $flavour; choose openmpi, debian, mpich or intel" >&2 && exit 2 ;;
+    esac
     "${cc[@]}" "$here/fi_probe.c" -lfabric -o fi_probe
     "${cc[@]}" "$here"/fi_checks/*.c -lfabric -o fi_checks
-    for program in mpi_probe mpi_checks; do "${cc[@]}" "$here/$program.c" "${mpi[@]}" -o $program; done
+    for program in mpi_probe mpi_checks mpi_results; do "${cc[@]}" "$here/$program.c" "${mpi[@]}" -o $program; done
+    "${cc[@]}" "$here/mpi_fabric.c" "${mpi[@]}" -lfabric -o mpi_fabric
 }
 
-run() { timeout --kill-after 10 300 "$prefix/bin/tagwire" run -- env "LD_LIBRARY_PATH=${libraries:-}" "$@"; }
+launch() { LD_LIBRARY_PATH=${libraries:-} timeout --kill-after 10 300 "$@"; }
+run() { launch "$prefix/bin/tagwire" run -- "$@"; }
 
 passed=0 failed=0
 check() { # NAME COMMAND...
@@ -85,7 +95,21 @@ went_through() { # PROCESSES
         { [ "$TAGWIRE_OFFLOAD" != off ] || counters 'all(.matched_hardware == 0)'; }
 }
 
-job() { run "$launcher" -n "$@" && went_through "$1"; }
+# The MPI has left matching to tagwire, unless it is Open MPI 4, which says once that it has not.
+# Only a tagged receive can be offered to the NIC, or declined.
+took_its_route() {
+    local tagged='[to_entries[] | select(.key | test("^declined_|^matched_hardware$")).value] | add'
+    local notes
+    notes=$(grep -ac 'Open MPI 4 matches messages itself' log)
+    if [ "$flavour" = debian ]; then
+        [ "$notes" = 1 ] && counters "all(($tagged) == 0)"
+    else
+        [ "$notes" = 0 ] && counters "any(($tagged) > 0)"
+    fi
+}
+
+routed() { went_through "$1" && took_its_route && ! printed 'tagwire: warning'; }
+job() { run "$launcher" -n "$@" && routed "$1"; }
 fi_case() { run "$@" && all_ok; }
 mpi_case() { job "$@" && all_ok; }
 
@@ -93,6 +117,9 @@ preposted() {
     mpi_case 2 ./mpi_checks preposted &&
         { [ "$TAGWIRE_OFFLOAD" = off ] || counters 'all(.matched_hardware > 0)'; }
 }
+
+# The whole queue was tagwire's, and none of it the MPI's.
+queued() { mpi_case 2 ./mpi_probe "$1" 10000 && counters "any(.$2_peak >= 10000)"; } # CASE COUNTER
 
 mpi4py_suite() {
     job 2 "$python" "$mpi4py_tests/main.py" -q test_p2p_buf test_p2p_buf_matched test_p2p_obj_matched &&
@@ -114,19 +141,36 @@ pingpong() { # MODE
 }
 
 described() { run fi_info -p tagwire -v && run fi_info -e && printed 'prov_name: tagwire$' && printed FI_TAGWIRE_DEVICE; }
-bypassed() { run "$launcher" -n 2 env OMPI_MCA_pml=ob1 ./mpi_checks sizes && printed 'no process .* used tagwire'; }
-misconfigured() { ! TAGWIRE_CONNECT_TIMEOUT=soon job 2 ./mpi_checks sizes && printed 'TIMEOUT cannot be' && ! printed result=; }
+bypassed() { run env FI_PROVIDER=udp fi_info --list && printed 'no process .* used tagwire'; }
+unconcerned() { run "$launcher" -n 2 true && [ ! -s log ]; }
 
-warned_if_faulty() {
-    local faulty=0
-    ! "$launcher" --version | grep -E ' 4\.(0\.[0-9]+|1\.[0-5])$' || faulty=1
-    job 2 ./mpi_checks sizes && [ "$(grep -c 'before 4.1.6' log)" = $faulty ]
+misconfigured() { # VARIABLE VALUE
+    ! run env "$1=$2" "$launcher" -n 2 ./mpi_checks sizes && printed "^tagwire: $1" && ! printed result=
 }
 
+flag_wins() {
+    FI_TAGWIRE_DEVICE=emu:tags=1 launch "$prefix/bin/tagwire" run --device emu:tags=3 "$launcher" -n 2 ./mpi_checks sizes &&
+        counters 'map(.device) == ["emu:tags=3", "emu:tags=3"]'
+}
+
+# In these, `tagwire run` cannot see which MPI will run.
+results=(./mpi_results offset claimed cancel-send window-reads window-updates window-counter graph)
+right() { routed "$1" && all_ok && printed '^graph result=ok'; }
+wrapped() { run sh -c 'exec "$@"' sh "$launcher" -n 2 "${results[@]}" && right 2; }
 job_script() (
     eval "$("$prefix/bin/tagwire" run --print-env)"
-    LD_LIBRARY_PATH=${libraries:-} timeout 300 "$launcher" -n 2 ./mpi_checks sizes && went_through 2
+    launch "$launcher" -n 2 "${results[@]}" && right 2
 )
+
+# Only Open MPI 5 is sure to send a rank's messages to itself through libfabric.
+singleton() {
+    run ./mpi_results alone && all_ok && counters 'length == 1' &&
+        case $flavour in openmpi) routed 1 ;; debian) took_its_route ;; esac
+}
+
+refused() { ! "$@" && printed 'refusing Open MPI 4.*or use Open MPI 5' && ! printed result=; }
+# The program's own use of libfabric is not Open MPI's, and is not refused.
+own_tags() { run "$launcher" -n 1 ./mpi_fabric && all_ok; }
 
 # A stand-in for ssh starts the ranks on this host, but like ssh with none of our environment.
 other_host() {
@@ -138,40 +182,75 @@ other_host() {
         mpi_case 2 --host 127.0.0.2:2 -x LD_LIBRARY_PATH ./mpi_checks sizes && printed 'stand-in ran'
 }
 
-install_packages
-build_programs
-
-for TAGWIRE_OFFLOAD in auto always off; do
-    export TAGWIRE_OFFLOAD
-    under="$flavour, offload $TAGWIRE_OFFLOAD"
+check_libfabric() {
     for probe in latency 'depth 10000' contexts limits blocked 'peers 128'; do
         # shellcheck disable=SC2086 # a case and its number
         check "$under: fi_probe $probe" fi_case ./fi_probe $probe
     done
     check "$under: fi_checks" fi_case ./fi_checks
-    for probe in latency rate bandwidth 'depth 10000' 'unexpected 10000' progress flood; do
-        # shellcheck disable=SC2086
-        check "$under: mpi_probe $probe" mpi_case 2 ./mpi_probe $probe
-    done
-    check "$under: who matches large receives" preposted
+    for mode in tagged msg; do check "$under: fi_pingpong $mode" pingpong $mode; done
+}
+
+check_programs() {
+    check "$under: results" mpi_case 2 "${results[@]}"
     check "$under: programs" mpi_case 3 ./mpi_checks sizes read-only collectives windows datatypes cancel finalize
     check "$under: threads" mpi_case 2 ./mpi_checks threads windows
-    for ranks in 8 32; do check "$under: all-to-all on $ranks ranks" mpi_case $ranks ./mpi_checks alltoall; done
+    check "$under: all-to-all on 8 ranks" mpi_case 8 ./mpi_checks alltoall
     check "$under: mpi4py" mpi4py_suite
-    if [ "$flavour" = debian ]; then
-        check "$under: NetPIPE" netpipe
-        for mode in tagged msg; do check "$under: fi_pingpong $mode" pingpong $mode; done
-    fi
-done
+    case $flavour in openmpi | debian) check "$under: NetPIPE" netpipe ;; esac
+}
 
-check "$flavour: fi_info" described
-check "$flavour: one warning if the MPI is faulty, and else none" warned_if_faulty
-check "$flavour: a job script" job_script
-check "$flavour: a bad setting stops the job" misconfigured
-if [ "$flavour" != mpich ]; then
-    check "$flavour: another transport is pointed out" bypassed
-    check "$flavour: the settings reach another host" other_host
-fi
+check_matching() {
+    for probe in latency rate bandwidth progress flood; do
+        check "$under: mpi_probe $probe" mpi_case 2 ./mpi_probe $probe
+    done
+    check "$under: 10,000 receives" queued depth posted_receives
+    check "$under: 10,000 messages" queued unexpected waiting_messages
+    check "$under: who matches large receives" preposted
+    check "$under: all-to-all on 32 ranks" mpi_case 32 ./mpi_checks alltoall
+}
+
+check_starting() {
+    check "$flavour: a wrapper script" wrapped
+    check "$flavour: a job script" job_script
+    check "$flavour: a singleton" singleton
+    check "$flavour: no warning without libfabric" unconcerned
+    check "$flavour: a bad setting stops the job" misconfigured TAGWIRE_CONNECT_TIMEOUT soon
+    case $flavour in openmpi | debian)
+        check "$flavour: so does a bad log level" misconfigured TAGWIRE_LOG loud
+        check "$flavour: so do too many connections" misconfigured FI_TAGWIRE_CONNECTIONS 32769
+        check "$flavour: so does an absent device" misconfigured FI_TAGWIRE_DEVICE ffff:ff:1f.7
+        check "$flavour: the settings reach another host" other_host
+        check "$flavour: a program's own tagged endpoints" own_tags
+        ;;
+    esac
+    case $flavour in
+    openmpi)
+        check "$flavour: fi_info" described
+        check "$flavour: another provider is pointed out" bypassed
+        check "$flavour: a flag beats its variable" flag_wins
+        ;;
+    debian)
+        local tagged=(run "$launcher" --mca pml cm -n 2)
+        check "$flavour: the faulty route is refused" refused "${tagged[@]}" ./mpi_results offset
+        check "$flavour: also under Python" refused "${tagged[@]}" "$python" -c 'from mpi4py import MPI; print("result=ok")'
+        ;;
+    esac
+}
+
+install_packages
+build_programs
+
+# Open MPI 4 posts no tagged receives, so offload means nothing to it.
+if [ "$flavour" = debian ]; then policies=(auto); else policies=(off always auto); fi
+for TAGWIRE_OFFLOAD in "${policies[@]}"; do
+    export TAGWIRE_OFFLOAD
+    under="$flavour, offload $TAGWIRE_OFFLOAD"
+    case $flavour in openmpi | debian) check_libfabric ;; esac
+    check_programs
+    [ "$flavour" = debian ] || check_matching
+done
+check_starting
 
 echo "$passed passed, $failed failed"
 [ $failed = 0 ]

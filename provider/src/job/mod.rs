@@ -1,0 +1,13 @@
+//! What the provider does for the job that it is in.
+
+mod launcher;
+mod mpi;
+pub mod open_mpi;
+
+pub use self::launcher::report_loaded;
+
+/// Called for each endpoint that has opened.
+pub fn join() {
+    launcher::report_used();
+    open_mpi::take_route();
+}

@@ -1,0 +1,51 @@
+//! Asks the MPI library in this process what it is.
+
+use std::ffi::{CStr, CString, c_char, c_int, c_void};
+use std::ptr::NonNull;
+
+/// The largest `MPI_MAX_LIBRARY_VERSION_STRING`, which is MPICH's.
+const VERSION_ROOM: usize = 8192;
+
+/// What `MPI_Get_library_version` says, if there is an MPI.
+pub fn description() -> Option<String> {
+    type Describe = unsafe extern "C" fn(*mut c_char, *mut c_int) -> c_int;
+    let symbol = symbol(c"PMPI_Get_library_version")?;
+    let (mut text, mut len) = (vec![0u8; VERSION_ROOM], 0);
+    // SAFETY: MPI defines the call so, and allows it at any time.
+    unsafe {
+        let describe = std::mem::transmute::<NonNull<c_void>, Describe>(symbol);
+        describe(text.as_mut_ptr().cast(), &raw mut len);
+    }
+    Some(CStr::from_bytes_until_nul(&text).ok()?.to_string_lossy().into_owned())
+}
+
+/// Python and Julia load their MPI privately, so the global scope is not enough.
+pub fn symbol(name: &CStr) -> Option<NonNull<c_void>> {
+    // SAFETY: the name ends in a NUL.
+    let global = NonNull::new(unsafe { libc::dlsym(libc::RTLD_DEFAULT, name.as_ptr()) });
+    global.or_else(|| {
+        libraries().iter().find_map(|path| {
+            // SAFETY: this loads nothing. The handle is left open, which keeps the symbol valid.
+            unsafe {
+                let library = libc::dlopen(path.as_ptr(), libc::RTLD_LAZY | libc::RTLD_NOLOAD);
+                NonNull::new(libc::dlsym(NonNull::new(library)?.as_ptr(), name.as_ptr()))
+            }
+        })
+    })
+}
+
+/// The loaded libraries whose names are an MPI's.
+fn libraries() -> Vec<CString> {
+    unsafe extern "C" fn note(info: *mut libc::dl_phdr_info, _: usize, all: *mut c_void) -> c_int {
+        // SAFETY: the loader gives a valid record, and hands back the list that it was given.
+        let (path, all) =
+            unsafe { (CStr::from_ptr((*info).dlpi_name), &mut *all.cast::<Vec<CString>>()) };
+        let file = path.to_bytes().rsplit(|&byte| byte == b'/').next();
+        all.extend(file.filter(|file| file.starts_with(b"libmpi")).map(|_| path.to_owned()));
+        0
+    }
+    let mut all = Vec::new();
+    // SAFETY: `note` takes this list, and only during the call.
+    unsafe { libc::dl_iterate_phdr(Some(note), (&raw mut all).cast()) };
+    all
+}

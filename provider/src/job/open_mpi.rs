@@ -1,0 +1,113 @@
+//! Keeps each Open MPI on the route that is right for its version.
+//!
+//! Before version 5, its tagged route (`pml/cm` over `mtl/ofi`) sends wrong bytes, hangs and
+//! crashes. The other (`pml/ob1` over `btl/ofi`) is sound, but does its own matching. Only a
+//! rank knows for sure which library it has, so `tagwire run` allows both routes, and the
+//! provider is offered to one.
+
+use std::ffi::{c_char, c_int, c_uint, c_void};
+use std::mem::transmute;
+use std::ptr::{NonNull, null_mut};
+use std::sync::Once;
+
+use super::mpi;
+use crate::boundary::{Errno, Result};
+use crate::settings::{start_logging, variable};
+use crate::sys::*;
+
+const FIRST_SOUND_VERSION: u32 = 5;
+/// `OMPI_MCA_pml`, where `tagwire run` leaves the choice to us.
+const EITHER_ROUTE: &str = "^ucx,yalla";
+/// `ompi_mpi_state` during `MPI_Init`.
+const INIT_STARTED: i32 = 1;
+/// A transport's rank. TCP has 100, and `btl/ofi` always 1,024.
+const BETWEEN_TCP_AND_OFI: c_uint = 512;
+/// The newest interface that Open MPI 4 asks libfabric for.
+const OLD_INTERFACE: u32 = 1 << 16 | 5;
+
+/// The major version of the Open MPI whose `MPI_Init` is running. At any other time our caller
+/// is the program itself, which may have what it likes.
+fn starting() -> Option<u32> {
+    // `MPI_Initialized` would wait for `MPI_Init` to end.
+    let state = mpi::symbol(c"ompi_mpi_state")?.cast::<i32>();
+    // SAFETY: Open MPI has it as a volatile 32-bit integer.
+    (unsafe { state.read_volatile() } == INIT_STARTED).then_some(())?;
+    mpi::description()?.strip_prefix("Open MPI v")?.split('.').next()?.parse().ok()
+}
+
+/// A library that is linked in statically cannot be asked, but its runtime leaves a variable.
+fn is_hidden_old_one(interface: u32) -> bool {
+    interface <= OLD_INTERFACE
+        && variable("OMPI_MCA_ess").is_some()
+        && mpi::symbol(c"ompi_mpi_state").is_none()
+}
+
+fn is_our_choice() -> bool {
+    variable("OMPI_MCA_pml").is_some_and(|routes| routes == EITHER_ROUTE)
+}
+
+/// Whether `fi_getinfo` may answer a caller who wants these capabilities.
+pub fn admit(interface: u32, caps: u64) -> Result {
+    let is_old = match starting() {
+        Some(version) => version < FIRST_SOUND_VERSION,
+        None if is_hidden_old_one(interface) => true,
+        None => return Ok(()),
+    };
+    let is_tagged = caps & FI_TAGGED != 0;
+    if is_old && is_tagged && !is_our_choice() {
+        static REFUSED: Once = Once::new();
+        start_logging()?;
+        REFUSED.call_once(|| {
+            log::error!(
+                "refusing Open MPI 4's mtl/ofi, which sends wrong bytes, hangs or crashes in correct \
+                 programs; start the job by `tagwire run`, with that MPI's own mpirun and no setting \
+                 of pml, or use Open MPI 5"
+            );
+        });
+    }
+    let is_wrong = if is_old { is_tagged } else { caps == FI_MSG && is_our_choice() };
+    if is_wrong { Err(Errno(FI_ENODATA)) } else { Ok(()) }
+}
+
+/// Makes an old Open MPI send through the endpoint that it has opened, and says what that costs.
+pub fn take_route() {
+    if !is_our_choice() || starting().is_none_or(|version| version >= FIRST_SOUND_VERSION) {
+        return;
+    }
+    demote_shared_memory();
+    let rank = ["OMPI_COMM_WORLD_RANK", "PMIX_RANK", "SLURM_PROCID"].into_iter().find_map(variable);
+    if rank.is_none_or(|rank| rank == "0") {
+        log::warn!(
+            "Open MPI 4 matches messages itself, so the NIC's matching and progress in the \
+             background are lost; Open MPI 5 has both"
+        );
+    }
+}
+
+/// Ranks shared memory below `btl/ofi`, which leaves it to windows. The launcher cannot set
+/// this for all versions, because it makes the windows of Open MPI 5 crash.
+fn demote_shared_memory() -> Option<()> {
+    type Find = unsafe extern "C" fn(*const c_char, *mut c_int) -> c_int;
+    type Locate = unsafe extern "C" fn(c_int, *mut *mut c_uint, *mut c_int, *mut c_void) -> c_int;
+    let find = mpi::symbol(c"mca_base_var_find_by_name")?;
+    let locate = mpi::symbol(c"mca_base_var_get_value")?;
+    let (mut index, mut place) = (0, null_mut());
+    // SAFETY: Open MPI 4 declares the calls so, and the setting as an unsigned integer. It is in
+    // `MPI_Init` on this thread, and reads the setting later, when it meets its peers.
+    unsafe {
+        let find = transmute::<NonNull<c_void>, Find>(find);
+        let locate = transmute::<NonNull<c_void>, Locate>(locate);
+        let is_found = find(c"btl_vader_exclusivity".as_ptr(), &raw mut index) == 0
+            && locate(index, &raw mut place, null_mut(), null_mut()) == 0;
+        is_found.then(|| place.write(BETWEEN_TCP_AND_OFI))
+    }
+}
+
+/// Ends a rank that could not open the provider, where `MPI_Init` would go on without it.
+pub fn forbid_bypass(_: &Errno) {
+    if is_our_choice() && starting().is_some() {
+        log::error!("ending this rank, or Open MPI would take another transport");
+        // SAFETY: it does not return. Exit handlers would meet an MPI that is half set up.
+        unsafe { libc::_exit(1) }
+    }
+}

@@ -2,6 +2,7 @@
 
 mod launcher;
 mod mpi;
+pub mod mpich;
 pub mod open_mpi;
 
 pub use self::launcher::report_loaded;
@@ -9,5 +10,6 @@ pub use self::launcher::report_loaded;
 /// Called for each endpoint that has opened.
 pub fn join() {
     launcher::report_used();
+    mpich::recognise();
     open_mpi::take_route();
 }

@@ -9,6 +9,7 @@ use super::side::Side;
 use super::{Port, RX};
 use crate::addresses::NOBODY;
 use crate::boundary::{Result, refuse, require};
+use crate::job::mpich;
 use crate::report::{Failure, Report, bare, with_message};
 use crate::sys::*;
 use crate::token::{MULTI_RECV, UNTAGGED};
@@ -59,7 +60,11 @@ pub fn peek(port: &Port, message: &fi_msg_tagged, flags: u64) -> Result {
     let side = port.state.side(RX)?;
     let selector = select(port, Selector::tag(message.tag).ignore(message.ignore), message.addr)?;
     let found = match flags & (FI_CLAIM | FI_DISCARD) {
-        0 => side.source().context().probe(selector),
+        0 => side
+            .source()
+            .context()
+            .probe(selector)
+            .map(|found| found.filter(|_| !mpich::hides(message))),
         _ => peek_and_take(port, side, selector, message.context, flags)?,
     };
     let entry = bare(message.context, FI_RECV | FI_TAGGED);

@@ -2,11 +2,15 @@
 
 use std::ffi::c_void;
 
-use tagwire::{Buffer, Header};
+use tagwire::{Buffer, Header, Peer};
 
+use super::side::Side;
 use super::{Port, TX, buffers};
+use crate::addresses::NOBODY;
 use crate::boundary::{Errno, Result, refuse, require};
 use crate::info::TX_FLAGS;
+use crate::job::mpich;
+use crate::report::{Report, bare};
 use crate::sys::*;
 use crate::token::{SILENT, UNTAGGED};
 
@@ -71,7 +75,29 @@ pub fn send(
         buffer = buffers::injected(buffer)?;
     }
     let (header, marks) = (at_level(header, flags), label.marks());
+    if label.tag.is_none() && mpich::needs_sends_reported_first() && side.reports(flags) {
+        return send_copy(side, peer, header, buffer, context);
+    }
     side.post(context, flags, marks, |own, token| own.send(peer, header, buffer, token))
+}
+
+/// Sends an untagged copy, and reports that at once. A failure gets an entry with no context.
+#[cold]
+fn send_copy(
+    side: &Side,
+    peer: Peer,
+    header: Header,
+    buffer: Buffer,
+    context: *mut c_void,
+) -> Result {
+    let copy = buffer.into_vec();
+    let entry = fi_cq_tagged_entry { len: copy.len(), ..bare(context, FI_SEND | FI_MSG) };
+    // After this, the queue gives its backlog before anything newer.
+    side.queue().collect(side.source(), None);
+    side.post(std::ptr::null_mut(), 0, UNTAGGED | SILENT, |own, token| {
+        let report = Report { entry, sender: NOBODY, failure: None };
+        own.send(peer, header, copy, token).map(|_| side.queue().push(report))
+    })
 }
 
 #[inline]

@@ -1,0 +1,43 @@
+//! Keeps MPICH and Intel MPI out of two races of their own.
+
+use std::cell::Cell;
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use super::mpi;
+use crate::addresses::NOBODY;
+use crate::sys::*;
+
+static IS_MPICH: AtomicBool = AtomicBool::new(false);
+static IS_INTEL: AtomicBool = AtomicBool::new(false);
+
+/// The tags of `MPI_Dist_graph_create`, with the lowest bit of the context, which marks collectives.
+const EDGE_TAGS: [u32; 2] = [1 << 31 | 26, 1 << 31 | 27];
+/// MPICH makes progress after each. One is enough, unless other collectives take that turn.
+const HIDDEN_PEEKS: u32 = 63;
+
+pub fn recognise() {
+    let description = mpi::description().unwrap_or_default();
+    IS_MPICH.store(description.contains("MPICH"), Ordering::Relaxed);
+    IS_INTEL.store(description.starts_with("Intel(R) MPI"), Ordering::Relaxed);
+}
+
+/// Whether a peek that has found a message must say that it has not yet.
+///
+/// `MPI_Dist_graph_create` probes any source for a length, and then receives from any source.
+/// A rank's message to itself goes through shared memory, which both calls try first. If it
+/// arrives between them, it is read with the other's length. The delay lets it arrive before.
+pub fn hides(peek: &fi_msg_tagged) -> bool {
+    thread_local!(static FOUND: Cell<u32> = const { Cell::new(0) });
+    let is_for_edges = IS_MPICH.load(Ordering::Relaxed)
+        && peek.addr == NOBODY
+        && EDGE_TAGS.contains(&(peek.tag as u32));
+    is_for_edges && FOUND.replace((FOUND.get() + 1) % (HIDDEN_PEEKS + 1)) != HIDDEN_PEEKS
+}
+
+/// Whether an untagged send must be reported before anything that arrives after it.
+///
+/// Intel MPI reuses a window request's record for the answer. If the answer is reported first,
+/// the request never ends, and `MPI_Win_free` waits for ever.
+pub fn needs_sends_reported_first() -> bool {
+    IS_INTEL.load(Ordering::Relaxed)
+}

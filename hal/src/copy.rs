@@ -3,11 +3,14 @@
 //! The C library is tuned for memory that one core owns. It moves short runs with masked
 //! stores, which later loads must wait for, and long ones with a string instruction, which
 //! fetches lines from another core or from memory a few at a time.
+//!
+//! A device, a peer or another thread may touch either end meanwhile. In Rust that would be a data
+//! race, and Rust has no atomic copy. So every access here is made in assembly, where it is as
+//! good as a relaxed atomic access to each byte.
 
 #![allow(unsafe_code)]
 
 use std::arch::asm;
-use std::ptr;
 
 const WORD: usize = 8;
 const LINE: usize = 64;
@@ -17,11 +20,6 @@ const AHEAD: usize = 2048;
 /// Below this, the detour through memory adds more to the latency than it saves.
 #[cfg(target_arch = "x86_64")]
 const STREAMED: usize = 16 << 10;
-
-/// A word at any address. A volatile access to it is neither split nor joined to its neighbours.
-#[derive(Clone, Copy)]
-#[repr(C, packed)]
-pub(crate) struct Unaligned(pub(crate) u64);
 
 /// Starts to fetch a cache line, to be read or to be `written`. Any address will do.
 #[inline(always)]
@@ -43,15 +41,88 @@ pub(crate) fn prefetch(line: *const u8, written: bool) {
 }
 
 /// # Safety
-/// As for [`ptr::copy`]. If the two overlap, the bytes that result are not specified.
+/// The word at `to`, which needs no alignment, can be written.
+#[inline]
+pub(crate) unsafe fn store_word(to: *mut u8, word: u64) {
+    // SAFETY: as the caller promises.
+    unsafe {
+        #[cfg(target_arch = "x86_64")]
+        asm!("mov [{}], {}", in(reg) to, in(reg) word, options(nostack, preserves_flags));
+        #[cfg(target_arch = "aarch64")]
+        asm!("str {1}, [{0}]", in(reg) to, in(reg) word, options(nostack, preserves_flags));
+    }
+}
+
+/// Copies one register of the given class, from `$from` to `$to`, each plus `$index + $offset`.
+macro_rules! copy_register {
+    ($from:expr, $to:expr, $index:expr, $offset:expr, $x86:literal $x86_class:ident, $arm:literal $arm_class:ident) => {{
+        #[cfg(target_arch = "x86_64")]
+        asm!(
+            concat!($x86, " {value}, [{from} + {index} + {offset}]"),
+            concat!($x86, " [{to} + {index} + {offset}], {value}"),
+            from = in(reg) $from, to = in(reg) $to, index = in(reg) $index, offset = const $offset,
+            value = out($x86_class) _, options(nostack, preserves_flags),
+        );
+        #[cfg(target_arch = "aarch64")]
+        asm!(
+            concat!("ldr {value", $arm, "}, [{from}]"),
+            concat!("str {value", $arm, "}, [{to}]"),
+            from = in(reg) $from.add($index).offset($offset),
+            to = in(reg) $to.add($index).offset($offset),
+            value = out($arm_class) _, options(nostack, preserves_flags),
+        );
+    }};
+}
+
+/// # Safety
+/// As for [`copy`], for the word at `index + OFFSET`.
+#[inline]
+unsafe fn copy_word<const OFFSET: isize>(from: *const u8, to: *mut u8, index: usize) {
+    // SAFETY: as the caller promises.
+    unsafe { copy_register!(from, to, index, OFFSET, "mov" reg, ":x" reg) }
+}
+
+/// # Safety
+/// As for [`copy`], for the 16 bytes at `index + OFFSET`.
+#[inline]
+unsafe fn copy_vector<const OFFSET: isize>(from: *const u8, to: *mut u8, index: usize) {
+    // SAFETY: as the caller promises.
+    unsafe { copy_register!(from, to, index, OFFSET, "movups" xmm_reg, ":q" vreg) }
+}
+
+/// The C library's copy, called where the compiler cannot see it.
+///
+/// # Safety
+/// As for [`copy`].
+#[inline]
+unsafe fn memmove(from: *const u8, to: *mut u8, len: usize) {
+    let function = libc::memmove as *const ();
+    // SAFETY: this is a call by the C convention, with the arguments that the caller answers for.
+    unsafe {
+        #[cfg(target_arch = "x86_64")]
+        asm!("call {}", in(reg) function, in("rdi") to, in("rsi") from, in("rdx") len, clobber_abi("C"));
+        #[cfg(target_arch = "aarch64")]
+        asm!("blr {}", in(reg) function, in("x0") to, in("x1") from, in("x2") len, clobber_abi("C"));
+    }
+}
+
+/// # Safety
+/// `len` bytes at `from` can be read, and as many at `to` written. If the two overlap, the bytes
+/// that result are not specified.
 #[inline(always)]
 pub(crate) unsafe fn copy(from: *const u8, to: *mut u8, len: usize) {
     // SAFETY: each piece lies within the `len` bytes.
     unsafe {
         match len.wrapping_sub(WORD) {
-            ..=8 => copy_both_ends::<u64>(from, to, len),
-            9..=24 => copy_both_ends::<u128>(from, to, len),
-            25..=56 => copy_both_ends::<[u128; 2]>(from, to, len),
+            ..=8 => {
+                copy_word::<0>(from, to, 0);
+                copy_word::<-8>(from, to, len);
+            }
+            9..=24 => {
+                copy_vector::<0>(from, to, 0);
+                copy_vector::<-16>(from, to, len);
+            }
+            25..=56 => copy_ends_of_line(from, to, 0, len),
             _ => copy_any(from, to, len),
         }
     }
@@ -63,30 +134,28 @@ pub(crate) unsafe fn copy(from: *const u8, to: *mut u8, len: usize) {
 /// As for [`copy`].
 #[inline(always)]
 pub(crate) unsafe fn copy_words(from: *const u8, to: *mut u8, len: usize) {
-    // SAFETY: each piece lies within the `len` bytes, and needs no alignment.
+    // SAFETY: each piece lies within the `len` bytes.
     unsafe {
         if !(2 * WORD..=4 * WORD).contains(&len) {
             return copy(from, to, len);
         }
-        for offset in [0, WORD, len - 2 * WORD, len - WORD] {
-            to.add(offset)
-                .cast::<Unaligned>()
-                .write(from.add(offset).cast::<Unaligned>().read_volatile());
-        }
+        copy_word::<0>(from, to, 0);
+        copy_word::<8>(from, to, 0);
+        copy_word::<-16>(from, to, len);
+        copy_word::<-8>(from, to, len);
     }
 }
 
 /// # Safety
-/// As for [`copy`], and `len` is from one `T` to two.
-#[inline(always)]
-unsafe fn copy_both_ends<T>(from: *const u8, to: *mut u8, len: usize) {
-    for offset in [0, len - size_of::<T>()] {
-        // SAFETY: as the caller promises.
-        unsafe {
-            to.add(offset)
-                .cast::<T>()
-                .write_unaligned(from.add(offset).cast::<T>().read_unaligned())
-        };
+/// As for [`copy`], for the bytes from `start` to `end`, which are from half a line to a whole one.
+#[inline]
+unsafe fn copy_ends_of_line(from: *const u8, to: *mut u8, start: usize, end: usize) {
+    // SAFETY: as the caller promises.
+    unsafe {
+        copy_vector::<0>(from, to, start);
+        copy_vector::<16>(from, to, start);
+        copy_vector::<-32>(from, to, end);
+        copy_vector::<-16>(from, to, end);
     }
 }
 
@@ -105,9 +174,9 @@ unsafe fn copy_any(from: *const u8, to: *mut u8, len: usize) {
             if offset + AHEAD < whole {
                 fetch(offset + AHEAD);
             }
-            ptr::copy(from.add(offset), to.add(offset), LINE);
+            copy_ends_of_line(from, to, offset, offset + LINE);
         }
-        ptr::copy(from.add(whole), to.add(whole), len - whole);
+        memmove(from.add(whole), to.add(whole), len - whole);
     }
 }
 
@@ -132,23 +201,26 @@ pub(crate) unsafe fn copy_away(from: *const u8, to: *mut u8, len: usize) {
 /// As for [`copy`], and `len` is a line at least.
 #[cfg(target_arch = "x86_64")]
 unsafe fn stream(from: *const u8, to: *mut u8, len: usize) {
-    use std::arch::x86_64::{__m128i, _mm_sfence, _mm_stream_si128};
-
     let first = to.addr().wrapping_neg() % LINE;
     let end = len - (len - first) % LINE;
     // SAFETY: each piece lies within the `len` bytes, and those that are streamed to are
     // aligned. The fence orders them before whatever this thread does next.
     unsafe {
-        ptr::copy(from, to, first);
-        ptr::copy(from.add(end), to.add(end), len - end);
+        memmove(from, to, first);
+        memmove(from.add(end), to.add(end), len - end);
         for line in (first..end).step_by(LINE) {
             prefetch(from.wrapping_add(line + AHEAD), false);
-            let parts = from.add(line).cast::<[__m128i; 4]>().read_unaligned();
-            for (number, part) in parts.into_iter().enumerate() {
-                _mm_stream_si128(to.add(line).cast::<__m128i>().add(number), part);
-            }
+            asm!(
+                "movups {a}, [{from}]", "movups {b}, [{from} + 16]",
+                "movups {c}, [{from} + 32]", "movups {d}, [{from} + 48]",
+                "movntps [{to}], {a}", "movntps [{to} + 16], {b}",
+                "movntps [{to} + 32], {c}", "movntps [{to} + 48], {d}",
+                from = in(reg) from.add(line), to = in(reg) to.add(line),
+                a = out(xmm_reg) _, b = out(xmm_reg) _, c = out(xmm_reg) _, d = out(xmm_reg) _,
+                options(nostack, preserves_flags),
+            );
         }
-        _mm_sfence();
+        std::arch::x86_64::_mm_sfence();
     }
 }
 

@@ -62,7 +62,16 @@ pub struct DmaBuffer<D: Device> {
 impl<D: Device> DmaBuffer<D> {
     /// At least `len` bytes.
     pub fn new(device: &Arc<D>, len: usize) -> Result<Self, Error> {
-        let pages = Pages::zeroed(len).map_err(Error::system("allocate DMA memory"))?;
+        Self::of(device, Pages::zeroed(len))
+    }
+
+    /// The same, for a user's data: a forked child gets a copy.
+    pub fn inheritable(device: &Arc<D>, len: usize) -> Result<Self, Error> {
+        Self::of(device, Pages::zeroed(len).and_then(Pages::inheritable))
+    }
+
+    fn of(device: &Arc<D>, pages: std::io::Result<Pages>) -> Result<Self, Error> {
+        let pages = pages.map_err(Error::system("allocate DMA memory"))?;
         let span = pages.span();
         // SAFETY: the pages outlive the mapping and are reached only through spans.
         let mapping =

@@ -4,33 +4,37 @@
 //! This crate is a part of `tagwire`, which pins its exact version.
 
 pub mod barrier;
+mod clock;
 mod copy;
 mod dma;
 mod dma_ring;
 mod error;
 mod fifo;
+mod fork;
 mod hand_over;
 mod iova;
 mod lock;
 mod memory;
 mod pci;
 mod signal;
-mod turns;
+mod thread;
 mod vfio;
 
 use std::ptr::NonNull;
 use std::time::Duration;
 
+pub use clock::running_time;
 pub use dma::{DmaBuffer, Mapping};
 pub use dma_ring::DmaRing;
 pub use error::{Error, remedy};
 pub use fifo::Fifo;
+pub use fork::{CloseOnFork, PerProcess, Process, ProcessLocal};
 pub use iova::IovaSpace;
-pub use lock::BiasedLock;
+pub use lock::{BiasedLock, LockError};
 pub use memory::{Pages, Span, Window};
 pub use pci::{Function, KernelPort, MELLANOX, PciAddress, Plan, Sysfs};
 pub use signal::Signal;
-pub use turns::ask_for_prompt_turns;
+pub use thread::{ask_for_prompt_turns, spawn_without_signals};
 pub use vfio::Vfio;
 
 /// What a device may do with mapped memory.
@@ -102,7 +106,8 @@ pub trait Device: Send + Sync + 'static {
         0
     }
 
-    /// The time, from an arbitrary start. Every deadline is measured by this.
+    /// The time, from an arbitrary start. Every deadline is measured by this, and time
+    /// for which the process was stopped is left out: see [`running_time`].
     fn now(&self) -> Duration;
 
     /// Lets `time` pass.

@@ -1,9 +1,11 @@
 //! Memory that a device or another process may change at any moment.
 //!
-//! It is never seen through a Rust reference: values are copied in and out.
+//! It is never seen through a Rust reference: values are copied in and out, by atomic words or by
+//! the copies of [`crate::copy`]. So threads that use it at once get stale bytes, but no data race.
 
 #![allow(unsafe_code)]
 
+use std::ffi::c_void;
 use std::io;
 use std::marker::PhantomData;
 use std::os::fd::AsFd;
@@ -11,11 +13,12 @@ use std::ptr::{self, NonNull};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, AtomicU64, Ordering};
 
-use rustix::mm::{self, MapFlags, ProtFlags};
+use rustix::mm::{self, Advice, MapFlags, ProtFlags};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
-use crate::copy::{Unaligned, copy, copy_away, copy_words, prefetch};
-use crate::{Access, hand_over};
+use crate::copy::{copy, copy_away, copy_words, prefetch, store_word};
+use crate::fork::without_forks;
+use crate::{Access, Process, hand_over};
 
 const WORD: usize = size_of::<u64>();
 
@@ -170,9 +173,9 @@ impl Span<'_> {
     /// Copies in payload with one store, which a load of the same bytes then need not wait for.
     #[inline(always)]
     pub fn write_word(self, offset: usize, word: [u8; WORD]) {
-        let target = self.part(offset, WORD).start.cast::<Unaligned>();
+        let target = self.part(offset, WORD);
         // SAFETY: the target is writable, and needs no alignment.
-        unsafe { target.write_volatile(Unaligned(u64::from_ne_bytes(word))) }
+        unsafe { store_word(target.start.as_ptr(), u64::from_ne_bytes(word)) }
     }
 
     /// Copies in the whole of `source`.
@@ -202,8 +205,12 @@ impl Span<'_> {
 }
 
 /// Whole pages, mapped into this process until they are dropped.
+///
+/// A forked child does not have them. It would keep a BAR or a link alive, and on older kernels
+/// part its parent from the pages that a device writes.
 #[derive(Debug)]
 pub struct Pages {
+    process: Process,
     start: NonNull<u8>,
     len: usize,
 }
@@ -220,8 +227,9 @@ impl Pages {
         let len = len.ok_or(io::ErrorKind::OutOfMemory)?;
         let rights = ProtFlags::READ | ProtFlags::WRITE;
         // SAFETY: the kernel chooses a free address.
-        let start = unsafe { mm::mmap_anonymous(ptr::null_mut(), len, rights, MapFlags::PRIVATE) }?;
-        Self::adopt(start.cast(), len)
+        Self::map(len, || unsafe {
+            mm::mmap_anonymous(ptr::null_mut(), len, rights, MapFlags::PRIVATE)
+        })
     }
 
     /// `len` bytes of `file` from `offset`, shared with all who map it.
@@ -232,13 +240,28 @@ impl Pages {
         let mut rights = ProtFlags::READ;
         rights.set(ProtFlags::WRITE, access == Access::ReadWrite);
         // SAFETY: the kernel chooses a free address.
-        let start =
-            unsafe { mm::mmap(ptr::null_mut(), len, rights, MapFlags::SHARED, file, offset) }?;
-        Self::adopt(start.cast(), len)
+        Self::map(len, || unsafe {
+            mm::mmap(ptr::null_mut(), len, rights, MapFlags::SHARED, file, offset)
+        })
     }
 
-    fn adopt(start: *mut u8, len: usize) -> io::Result<Self> {
-        Ok(Self { start: NonNull::new(start).ok_or(io::ErrorKind::AddrNotAvailable)?, len })
+    fn map(len: usize, mmap: impl FnOnce() -> rustix::io::Result<*mut c_void>) -> io::Result<Self> {
+        let process = Process::current();
+        without_forks(|| {
+            let start = NonNull::new(mmap()?.cast()).ok_or(io::ErrorKind::AddrNotAvailable)?;
+            let pages = Self { process, start, len };
+            pages.advise(Advice::LinuxDontFork).map(|()| pages)
+        })
+    }
+
+    /// The same pages, of which a forked child gets a copy, as of any memory of the user's.
+    pub fn inheritable(self) -> io::Result<Self> {
+        self.advise(Advice::LinuxDoFork).map(|()| self)
+    }
+
+    fn advise(&self, on_forks: Advice) -> io::Result<()> {
+        // SAFETY: this is our own mapping, and advice about forks changes none of its bytes.
+        Ok(unsafe { mm::madvise(self.start.as_ptr().cast(), self.len, on_forks) }?)
     }
 
     /// A window on all the pages.
@@ -284,6 +307,10 @@ impl<const LEN: usize> Window<LEN> {
 
 impl Drop for Pages {
     fn drop(&mut self) {
+        // In a forked child, something else may have come to lie at this address.
+        if !self.process.is_current() {
+            return;
+        }
         // SAFETY: this is our own mapping, and no span outlives it.
         if let Err(error) = unsafe { mm::munmap(self.start.as_ptr().cast(), self.len) } {
             log::error!("could not free {} bytes: {error}", self.len);
@@ -302,6 +329,13 @@ mod tests {
         assert_eq!(pages.span().acquire::<[u8; 64]>(64, ready), None);
         pages.span().publish(64, &[7u8; 64]);
         assert_eq!(pages.span().acquire(64, ready), Some([7u8; 64]));
+    }
+
+    #[test]
+    fn a_forked_child_has_only_inheritable_pages() {
+        let pages = [Pages::zeroed(1).unwrap(), Pages::zeroed(1).unwrap().inheritable().unwrap()];
+        let is_mapped = |pages: &Pages| pages.advise(Advice::Normal).is_ok();
+        assert!(crate::fork::holds_in_child(|| pages.each_ref().map(is_mapped) == [false, true]));
     }
 
     #[test]

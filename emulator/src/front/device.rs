@@ -184,7 +184,8 @@ impl Device for EmulatedDevice {
     }
 
     fn now(&self) -> Duration {
-        self.clock.now()
+        // The model's own clock goes on while its process is stopped, as a card's does.
+        if self.simulation.is_some() { self.clock.now() } else { tagwire_hal::running_time() }
     }
 
     fn pause(&self, time: Duration) {

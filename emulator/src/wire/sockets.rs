@@ -2,7 +2,8 @@
 //!
 //! A NIC's LID is the abstract Unix socket that it listens on, so LIDs are
 //! unique and nothing outlives a process. A connection carries a link's memfd
-//! once, and after that only wake-ups and, by closing, news of a death.
+//! once, and after that only wake-ups and, by closing, news of a death. So a forked
+//! child must not keep one open.
 
 use std::io::{self, IoSlice, IoSliceMut};
 use std::mem::MaybeUninit;
@@ -19,7 +20,7 @@ use rustix::net::{
 };
 use rustix::process::geteuid;
 use slab::Slab;
-use tagwire_hal::{Access, Pages, Window};
+use tagwire_hal::{Access, CloseOnFork, Pages, Window};
 
 use super::link::{Channel, LINK_BYTES};
 use super::{News, Subnet};
@@ -31,7 +32,7 @@ const LISTENER: u64 = u64::MAX;
 const FLAGS: SocketFlags = SocketFlags::CLOEXEC.union(SocketFlags::NONBLOCK);
 
 struct Connection {
-    socket: Arc<OwnedFd>,
+    socket: Arc<CloseOnFork>,
     /// Whether its link's memory is still to come.
     expects_memory: bool,
 }
@@ -39,7 +40,7 @@ struct Connection {
 pub(crate) struct SocketSubnet {
     lid: u16,
     identity: u32,
-    listener: OwnedFd,
+    listener: CloseOnFork,
     epoll: OwnedFd,
     connections: Slab<Connection>,
 }
@@ -49,8 +50,9 @@ fn name(lid: u16) -> io::Result<SocketAddrUnix> {
     Ok(SocketAddrUnix::new_abstract_name(name.as_bytes())?)
 }
 
-fn new_socket() -> io::Result<OwnedFd> {
-    Ok(net::socket_with(AddressFamily::UNIX, SocketType::SEQPACKET, FLAGS, None)?)
+fn new_socket() -> io::Result<CloseOnFork> {
+    let open = || net::socket_with(AddressFamily::UNIX, SocketType::SEQPACKET, FLAGS, None);
+    Ok(CloseOnFork::open(open)?)
 }
 
 /// Anyone can take an abstract name or connect to one, so both ends check.
@@ -101,7 +103,7 @@ impl SocketSubnet {
         self.epoll.as_fd()
     }
 
-    fn watch(&mut self, socket: OwnedFd, expects_memory: bool) -> io::Result<usize> {
+    fn watch(&mut self, socket: CloseOnFork, expects_memory: bool) -> io::Result<usize> {
         let id = epoll::EventData::new_u64(self.connections.vacant_key() as u64);
         epoll::add(&self.epoll, &socket, id, epoll::EventFlags::IN)?;
         Ok(self.connections.insert(Connection { socket: Arc::new(socket), expects_memory }))
@@ -116,7 +118,7 @@ impl SocketSubnet {
     }
 
     fn accept(&mut self) -> io::Result<()> {
-        let socket = net::accept_with(&self.listener, FLAGS)?;
+        let socket = CloseOnFork::open(|| net::accept_with(&self.listener, FLAGS))?;
         check_user(&socket)?;
         self.watch(socket, true).map(drop)
     }

@@ -20,19 +20,23 @@ use vfio_bindings::bindings::vfio::{
 use vfio_ioctls::VfioContainer;
 use zerocopy::{FromBytes, IntoBytes};
 
+use super::fork_safety::ForkSafety;
 use super::request;
 use crate::{Access, Error, IovaSpace};
 
 pub(super) struct Iommu {
     container: Arc<VfioContainer>,
     space: Mutex<IovaSpace>,
+    fork_safety: Option<Mutex<ForkSafety>>,
 }
 
 impl Iommu {
     /// The IOMMU of a container that has a group.
     pub(super) fn new(container: Arc<VfioContainer>) -> Result<Self, Error> {
         let ranges = usable_ranges(&container).map_err(Error::system("read the IOMMU's ranges"))?;
-        Ok(Self { container, space: Mutex::new(IovaSpace::new(ranges)) })
+        let release = rustix::system::uname().release().to_string_lossy().into_owned();
+        let fork_safety = ForkSafety::for_kernel(&release).map(Mutex::new);
+        Ok(Self { container, space: Mutex::new(IovaSpace::new(ranges)), fork_safety })
     }
 
     /// # Safety
@@ -52,16 +56,19 @@ impl Iommu {
             iova,
             size: len as u64,
         };
-        // SAFETY: the argument is the one that the request reads, and the
-        // caller answers for the memory that it describes.
-        if unsafe { libc::ioctl(self.container.as_raw_fd(), request::MAP_DMA, &raw const map) } == 0
-        {
-            return Ok(iova);
-        }
-        let cause = io::Error::last_os_error();
-        let mut space = self.space();
-        let needed = space.mapped();
-        space.release(iova, len);
+        let pages = start.addr().get()..start.addr().get() + len;
+        let guarded = self.fork_safety().map_or(Ok(()), |mut safety| safety.add(iova, pages));
+        let mapped = guarded.and_then(|()| {
+            // SAFETY: the argument is the one that the request reads, and the
+            // caller answers for the memory that it describes.
+            match unsafe { libc::ioctl(self.container.as_raw_fd(), request::MAP_DMA, &raw const map) } {
+                0 => Ok(()),
+                _ => Err(io::Error::last_os_error()),
+            }
+        });
+        let Err(cause) = mapped else { return Ok(iova) };
+        let needed = self.space().mapped();
+        self.release(iova, len);
         Err(match (cause.raw_os_error(), getrlimit(Resource::Memlock).current) {
             (Some(libc::ENOMEM), Some(limit)) => Error::Memlock { limit, needed },
             (Some(libc::ENOSPC), _) => Error::TooManyMappings,
@@ -71,8 +78,17 @@ impl Iommu {
 
     pub(super) fn unmap(&self, iova: u64, len: usize) -> Result<(), vfio_ioctls::VfioError> {
         self.container.vfio_dma_unmap(iova, len)?;
-        self.space().release(iova, len);
+        self.release(iova, len);
         Ok(())
+    }
+
+    fn release(&self, iova: u64, len: usize) {
+        self.fork_safety().into_iter().for_each(|mut safety| safety.remove(iova));
+        self.space().release(iova, len);
+    }
+
+    fn fork_safety(&self) -> Option<MutexGuard<'_, ForkSafety>> {
+        Some(self.fork_safety.as_ref()?.lock().unwrap_or_else(PoisonError::into_inner))
     }
 
     fn space(&self) -> MutexGuard<'_, IovaSpace> {

@@ -3,15 +3,17 @@
 #![allow(unsafe_code)]
 
 mod bar;
+mod fork_safety;
 mod iommu;
 
-use std::fs::File;
+use std::fs::{DirEntry, File};
 use std::io;
-use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd};
-use std::os::unix::fs::FileExt;
+use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd, RawFd};
+use std::os::unix::fs::{FileExt, FileTypeExt, MetadataExt};
+use std::path::Path;
 use std::ptr::NonNull;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use vfio_bindings::bindings::vfio::{VFIO_PCI_BAR0_REGION_INDEX, VFIO_PCI_CONFIG_REGION_INDEX};
 use vfio_ioctls::{VfioContainer, VfioDevice, VfioError};
@@ -19,7 +21,7 @@ use vmm_sys_util::eventfd::{EFD_CLOEXEC, EFD_NONBLOCK, EventFd};
 
 use self::bar::Bar;
 use self::iommu::Iommu;
-use crate::{Access, Device, Error, Pages, PciAddress, Signal, Sysfs};
+use crate::{Access, CloseOnFork, Device, Error, Pages, PciAddress, Signal, Sysfs};
 
 /// Requests that `vfio-ioctls` lacks, or whose result it drops.
 mod request {
@@ -41,12 +43,40 @@ const BUS_MASTER: u16 = 1 << 2;
 /// A function that this process owns. Dropping it has the kernel reset the function.
 pub struct Vfio {
     bar: Bar,
+    /// A child that kept these would keep the function running, and taken, after our death.
+    files: CloseOnFork<Files>,
+    interrupt: Signal,
+}
+
+struct Files {
     /// A second descriptor of the device, for I/O whose errors we can see.
     file: File,
     device: VfioDevice,
     iommu: Iommu,
-    interrupt: Signal,
-    opened: Instant,
+}
+
+impl Files {
+    /// Also gives the numbers of all their descriptors.
+    fn open(address: PciAddress, folder: &Path, group: u32) -> Result<(Vec<RawFd>, Self), Error> {
+        let explain = |error| explain(address, group, error);
+        let container = Arc::new(VfioContainer::new(None).map_err(explain)?);
+        let device = VfioDevice::new(folder, container.clone(), true).map_err(explain)?;
+        let file = File::from(duplicate(&device)?);
+        let group = group_descriptor(group).map_err(Error::system("read /proc/self/fd"))?;
+        let descriptors = vec![container.as_raw_fd(), group, device.as_raw_fd(), file.as_raw_fd()];
+        Ok((descriptors, Self { file, device, iommu: Iommu::new(container)? }))
+    }
+}
+
+/// `vfio-ioctls` keeps this to itself. A group can be open only once, so there is no other.
+fn group_descriptor(group: u32) -> io::Result<RawFd> {
+    let node = std::fs::metadata(format!("/dev/vfio/{group}"))?.rdev();
+    let is_node = |entry: &DirEntry| {
+        let about = entry.path().metadata();
+        about.is_ok_and(|about| about.file_type().is_char_device() && about.rdev() == node)
+    };
+    let entry = std::fs::read_dir("/proc/self/fd")?.flatten().find(is_node);
+    entry.and_then(|entry| entry.file_name().to_str()?.parse().ok()).ok_or(io::ErrorKind::NotFound.into())
 }
 
 impl Vfio {
@@ -56,31 +86,27 @@ impl Vfio {
         let function = sysfs.function(address)?;
         function.check_set_up()?;
         let group = function.group()?;
-        let explain = |error| explain(address, group, error);
-        let container = Arc::new(VfioContainer::new(None).map_err(explain)?);
-        let device =
-            VfioDevice::new(&function.folder(), container.clone(), true).map_err(explain)?;
-        let file = File::from(duplicate(&device)?);
+        let files = CloseOnFork::open_many(|| Files::open(address, &function.folder(), group))?;
+        let Files { file, device, .. } = &*files;
 
         let offset = device.get_region_offset(VFIO_PCI_BAR0_REGION_INDEX);
         let len = device.get_region_size(VFIO_PCI_BAR0_REGION_INDEX) as usize;
-        let bar = Pages::shared(&file, offset, len, Access::ReadWrite);
+        let bar = Pages::shared(file, offset, len, Access::ReadWrite);
         let bar = Bar(bar.map_err(Error::system("map the device's registers"))?);
 
         let vector = EventFd::new(EFD_NONBLOCK | EFD_CLOEXEC);
         let vector = vector.map_err(Error::system("create an eventfd"))?;
-        device.enable_msix(vec![&vector]).map_err(explain)?;
+        device.enable_msix(vec![&vector]).map_err(|error| explain(address, group, error))?;
         let interrupt = Signal::from(duplicate(&vector)?);
 
-        let iommu = Iommu::new(container)?;
-        let vfio = Self { bar, file, device, iommu, interrupt, opened: Instant::now() };
+        let vfio = Self { bar, files, interrupt };
         vfio.set_command(MEMORY_SPACE | BUS_MASTER)?;
         Ok(vfio)
     }
 
     fn set_command(&self, bits: u16) -> Result<(), Error> {
-        let config = self.device.get_region_offset(VFIO_PCI_CONFIG_REGION_INDEX);
-        let written = self.file.write_all_at(&bits.to_le_bytes(), config + COMMAND_REGISTER);
+        let config = self.files.device.get_region_offset(VFIO_PCI_CONFIG_REGION_INDEX);
+        let written = self.files.file.write_all_at(&bits.to_le_bytes(), config + COMMAND_REGISTER);
         written.map_err(Error::system("write the PCI command register"))
     }
 }
@@ -128,11 +154,11 @@ impl Device for Vfio {
 
     unsafe fn map(&self, start: NonNull<u8>, len: usize, access: Access) -> Result<u64, Error> {
         // SAFETY: the caller makes the same promises.
-        unsafe { self.iommu.map(start, len, access) }
+        unsafe { self.files.iommu.map(start, len, access) }
     }
 
     fn unmap(&self, iova: u64, len: usize) {
-        if let Err(error) = self.iommu.unmap(iova, len) {
+        if let Err(error) = self.files.iommu.unmap(iova, len) {
             // The caller is about to free the memory, so the device must stop instead.
             let stopped = self.set_command(MEMORY_SPACE);
             log::error!("could not unmap {iova:#x} ({error}); turning DMA off: {stopped:?}");
@@ -156,7 +182,7 @@ impl Device for Vfio {
             return Err(Error::System { action: "reset the device", cause });
         }
         // SAFETY: the request takes no argument.
-        if unsafe { libc::ioctl(self.file.as_raw_fd(), request::RESET) } != 0 {
+        if unsafe { libc::ioctl(self.files.file.as_raw_fd(), request::RESET) } != 0 {
             return Err(Error::System {
                 action: "reset the device",
                 cause: io::Error::last_os_error(),
@@ -166,7 +192,7 @@ impl Device for Vfio {
     }
 
     fn now(&self) -> Duration {
-        self.opened.elapsed()
+        crate::running_time()
     }
 }
 

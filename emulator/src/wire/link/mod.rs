@@ -8,11 +8,10 @@
 mod consumer;
 mod producer;
 
-use std::os::fd::OwnedFd;
 use std::sync::Arc;
 
 use rustix::net::SendFlags;
-use tagwire_hal::{Span, Window};
+use tagwire_hal::{CloseOnFork, Span, Window};
 
 pub(crate) use self::consumer::Consumer;
 pub(crate) use self::producer::{Producer, Room};
@@ -49,7 +48,7 @@ pub(crate) struct Garbled;
 pub(crate) struct Channel {
     pub(super) id: usize,
     pub(super) pages: Window<LINK_BYTES>,
-    pub(super) socket: Option<Arc<OwnedFd>>,
+    pub(super) socket: Option<Arc<CloseOnFork>>,
 }
 
 impl Channel {

@@ -10,12 +10,14 @@ use std::os::unix::net::UnixStream;
 use std::process::{Child, Command, Stdio};
 use std::sync::mpsc::{self, Receiver, RecvTimeoutError};
 use std::sync::{Arc, OnceLock};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
+
+use tagwire::plumbing::running_time;
 
 use crate::patience::Patience;
 
@@ -196,10 +198,10 @@ fn keep_trying<T>(
     limit: Option<Duration>,
     mut attempt: impl FnMut() -> io::Result<T>,
 ) -> io::Result<T> {
-    let start = Instant::now();
+    let start = running_time();
     loop {
         match attempt() {
-            Err(_) if limit.is_none_or(|limit| start.elapsed() < limit) => {
+            Err(_) if limit.is_none_or(|limit| running_time() - start < limit) => {
                 std::thread::sleep(RETRY)
             }
             outcome => return outcome,

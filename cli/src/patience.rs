@@ -1,16 +1,14 @@
 //! How long one process of a pair waits for the other.
 
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use anyhow::{Result, ensure};
-
-/// A longer gap between two looks means that this process was itself stopped.
-const LONGEST_GAP: Duration = Duration::from_secs(1);
+use tagwire::plumbing::running_time;
 
 pub struct Patience {
     /// Nothing, if it never ends.
     left: Option<Duration>,
-    last_look: Option<Instant>,
+    last_look: Option<Duration>,
 }
 
 impl Patience {
@@ -20,9 +18,9 @@ impl Patience {
 
     /// Fails once the time is up. Call it several times a second.
     pub fn check(&mut self) -> Result<()> {
-        let now = Instant::now();
+        let now = running_time();
         let gap = self.last_look.replace(now).map_or(Duration::ZERO, |last| now - last);
-        self.left = self.left.map(|left| left.saturating_sub(gap.min(LONGEST_GAP)));
+        self.left = self.left.map(|left| left.saturating_sub(gap));
         ensure!(
             self.left != Some(Duration::ZERO),
             "the other side never answered; check that it runs and is not stopped, or raise TAGWIRE_CONNECT_TIMEOUT"

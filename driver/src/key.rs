@@ -13,7 +13,7 @@ use tagwire_ring::ifc::{create_mkey_in, mkc};
 
 use crate::firmware::Command;
 use crate::object::{Kind, Object};
-use crate::{Error, Nic};
+use crate::{Error, Nic, ProtectionDomain};
 
 /// A mapping's IOVAs are contiguous, so its key can pretend to huge pages.
 const LOG_PAGE: u32 = 30;
@@ -60,13 +60,13 @@ impl<D: Device> RemoteKey<D> {
 
     /// A key for `len` mapped bytes at `iova`, under those same addresses.
     pub fn new(nic: &Arc<Nic<D>>, iova: u64, len: usize, rights: Rights) -> Result<Self, Error> {
-        Self::create(nic, iova, len, rights, iova, LOG_PAGE)
+        Self::create((nic, nic.resources.domain), iova, len, rights, iova, LOG_PAGE)
     }
 
     /// Like [`RemoteKey::new`], but peers find the bytes at `base + iova % ALIGNMENT`.
-    /// `base` is a multiple of that too.
+    /// `base` is a multiple of that too. Only queue pairs of `domain` serve it.
     pub fn at(
-        nic: &Arc<Nic<D>>,
+        domain: &ProtectionDomain<D>,
         iova: u64,
         len: usize,
         rights: Rights,
@@ -75,7 +75,7 @@ impl<D: Device> RemoteKey<D> {
         let address = base + iova % Self::ALIGNMENT;
         let in_step = (iova ^ address).is_multiple_of(1 << LOG_PAGE);
         Self::create(
-            nic,
+            (domain.nic(), domain.number()),
             iova,
             len,
             rights,
@@ -85,7 +85,7 @@ impl<D: Device> RemoteKey<D> {
     }
 
     fn create(
-        nic: &Arc<Nic<D>>,
+        (nic, domain): (&Arc<Nic<D>>, u32),
         iova: u64,
         len: usize,
         rights: Rights,
@@ -98,7 +98,7 @@ impl<D: Device> RemoteKey<D> {
         entries.resize(entries.len().next_multiple_of(2), 0);
         let octwords = entries.len() as u64 / 2;
         let variant = nic.next_key_variant();
-        let command = create(nic.resources.domain, access_mode::MTT)
+        let command = create(domain, access_mode::MTT)
             .with(context(mkc::RR), rights != Rights::Write)
             .with(context(mkc::RW), writable)
             .with(context(mkc::LW), writable)

@@ -18,6 +18,7 @@ mod object;
 mod path;
 mod pkeys;
 mod port;
+mod protection;
 mod queues;
 mod survey;
 
@@ -28,6 +29,7 @@ pub use nic::Nic;
 pub use path::Path;
 pub use pkeys::PkeyTable;
 pub use port::{Destination, Port};
+pub use protection::ProtectionDomain;
 pub use queues::{
     CompletionQueue, Data, DatagramQueue, QueuePair, Remote, SharedQueue, SharedQueueShape, TagList,
 };

@@ -1,6 +1,5 @@
 //! Choosing how an endpoint is opened.
 
-use std::sync::Arc;
 use std::time::Duration;
 
 use tagwire_driver::Path;
@@ -12,8 +11,8 @@ use crate::settings::{
     parse_switch, partition_of,
 };
 use crate::{
-    Buffer, Device, Endpoint, Error, MAX_NAMED_CONTEXTS, MAX_TAG, Offload, Region, Rejected,
-    Rights, SettingError,
+    Buffer, Device, Endpoint, Error, MAX_NAMED_CONTEXTS, MAX_TAG, Offload, ProtectionDomain,
+    Region, Rejected, Rights, SettingError,
 };
 
 const DEFAULT_CONNECT_TIMEOUT: Duration = Duration::from_secs(60);
@@ -37,6 +36,8 @@ pub struct Builder {
     unexpected_budget: usize,
     named_contexts: usize,
     wide_tags: bool,
+    protection: Option<ProtectionDomain>,
+    remote_rights: Option<Rights>,
 }
 
 impl Builder {
@@ -54,6 +55,8 @@ impl Builder {
             unexpected_budget: 64 << 20,
             named_contexts: 1,
             wide_tags: false,
+            protection: None,
+            remote_rights: Some(Rights::ReadWrite),
         }
     }
 
@@ -127,10 +130,24 @@ impl Builder {
         Self { wide_tags: wide, ..self }
     }
 
+    /// Makes a new protection domain, on the device that an endpoint would have.
+    pub fn protection_domain(&self) -> Result<ProtectionDomain, Error> {
+        ProtectionDomain::new(self.chosen_domain()?.host().clone())
+    }
+
+    /// Puts the endpoint, or the region, in `domain` and on its device.
+    pub fn within(self, domain: &ProtectionDomain) -> Self {
+        Self { protection: Some(domain.clone()), ..self }
+    }
+
+    /// What peers may do through this endpoint, whatever a region allows. The default is all.
+    pub fn remote_rights(self, rights: Option<Rights>) -> Self {
+        Self { remote_rights: rights, ..self }
+    }
+
     /// Opens the endpoint, and the device unless this process has it open already.
     pub fn open(self) -> Result<Endpoint, Error> {
-        let device = self.chosen_device()?;
-        self.open_with(|| Host::open(&device))
+        self.clone().open_with(|| self.chosen_domain())
     }
 
     /// Like [`crate::Context::expose`], on the device that an endpoint would have, before one is
@@ -141,9 +158,16 @@ impl Builder {
         rights: Rights,
         origin: u64,
     ) -> Result<Region, Rejected> {
-        match self.chosen_device().and_then(|device| Host::open(&device)) {
-            Ok(host) => Region::new(&host, buffer.into(), rights, origin),
+        match self.chosen_domain() {
+            Ok(domain) => Region::new(&domain, buffer.into(), rights, origin),
             Err(error) => Err(Rejected { error, buffer: buffer.into() }),
+        }
+    }
+
+    fn chosen_domain(&self) -> Result<ProtectionDomain, Error> {
+        match &self.protection {
+            Some(domain) => domain.host().check_process().map(|()| domain.clone()),
+            None => Host::open(&self.chosen_device()?).map(ProtectionDomain::default_of),
         }
     }
 
@@ -153,7 +177,7 @@ impl Builder {
 
     pub(crate) fn open_with(
         self,
-        host: impl FnOnce() -> Result<Arc<Host>, Error>,
+        domain: impl FnOnce() -> Result<ProtectionDomain, Error>,
     ) -> Result<Endpoint, Error> {
         let timeout = or_variable(self.connect_timeout, "TAGWIRE_CONNECT_TIMEOUT", parse_seconds)?;
         let peer_timeout = self.peer_timeout.map(check_peer_timeout).transpose()?;
@@ -169,7 +193,8 @@ impl Builder {
             within("the named contexts", self.named_contexts, MAX_NAMED_CONTEXTS, "1 to 64")?;
         let prints_stats = or_variable(None, "TAGWIRE_STATS", parse_switch)?.unwrap_or(false);
 
-        let host = host()?;
+        let domain = domain()?;
+        let host = domain.host();
         let path = |port| Path::new(port, partition, peer_timeout.unwrap_or(Path::PEER_TIMEOUT));
         let options = Options {
             offload,
@@ -182,9 +207,10 @@ impl Builder {
             unexpected_budget: self.unexpected_budget,
             max_tag: if self.wide_tags { u64::MAX } else { MAX_TAG },
             named_contexts,
+            remote_rights: self.remote_rights,
             helped: host.helper.is_some(),
         };
-        Endpoint::on_host(&host, options, self.close_timeout, prints_stats)
+        Endpoint::on_host(&domain, options, self.close_timeout, prints_stats)
     }
 }
 

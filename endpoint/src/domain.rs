@@ -1,23 +1,23 @@
 //! One engine behind its lock, shared by application threads and the helper.
 
-use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
-use std::task::{Poll, Waker};
+use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering};
+use std::task::Poll;
+use std::time::Duration;
 
-use tagwire_hal::{BiasedLock, Idle};
+use tagwire_hal::{BiasedLock, Idle, LockError};
 
+use crate::deferred::{Deferred, contain};
 use crate::engine::{Engine, POLLS_PER_CLOCK, Turn};
 use crate::host::Host;
-use crate::{Completion, Context, Error, Limits};
-
-pub(crate) const POISONED: &str =
-    "an earlier call panicked inside this endpoint, so messages may be lost; report that panic";
+use crate::{Completion, Context, Error, Limits, ProtectionDomain};
 
 pub(crate) struct Domain {
     // Fields drop in order: the queues go before their device.
     engine: BiasedLock<Engine>,
+    pub(crate) protection: ProtectionDomain,
     pub(crate) host: Arc<Host>,
+    pub(crate) close_timeout: Duration,
     pub(crate) limits: Limits,
     /// Written under the lock, and read by the helper without it.
     polls: AtomicU64,
@@ -26,19 +26,27 @@ pub(crate) struct Domain {
     /// Whether the helper takes over without being told.
     pub(crate) background: AtomicBool,
     /// One thread at a time runs tasks, so a callback that polls does not recurse.
-    running_tasks: AtomicBool,
+    /// This is that thread's number, or 0.
+    task_runner: AtomicUsize,
 }
 
 impl Domain {
-    pub(crate) fn new(engine: Engine, host: &Arc<Host>, limits: Limits) -> Self {
+    pub(crate) fn new(
+        engine: Engine,
+        protection: &ProtectionDomain,
+        limits: Limits,
+        close_timeout: Duration,
+    ) -> Self {
         Self {
             engine: BiasedLock::new(engine),
-            host: Arc::clone(host),
+            protection: protection.clone(),
+            host: Arc::clone(protection.host()),
+            close_timeout,
             limits,
             polls: 0.into(),
             handed_over_at: u64::MAX.into(),
             background: true.into(),
-            running_tasks: false.into(),
+            task_runner: 0.into(),
         }
     }
 
@@ -50,7 +58,9 @@ impl Domain {
     /// Has the helper do the work from now until the next poll.
     pub(crate) fn hand_over(&self) {
         let polls = self.polls();
-        if self.handed_over_at.swap(polls, Ordering::Release) != polls {
+        if self.handed_over_at.swap(polls, Ordering::Release) != polls
+            && !self.host.nic.is_inherited()
+        {
             self.host.helper.iter().for_each(|helper| helper.wake());
         }
     }
@@ -75,10 +85,7 @@ impl Domain {
         &self,
         action: impl FnOnce(&mut Engine) -> Option<R>,
     ) -> Option<R> {
-        self.engine.with(
-            #[inline(always)]
-            |engine| if self.is_poisoned() { None } else { action(engine) },
-        )
+        self.engine.with_or(action, |engine, action| action(engine), |_, _| None)
     }
 
     /// A general call.
@@ -102,10 +109,10 @@ impl Domain {
         let result = self.engine.with(
             #[inline(always)]
             |engine| {
-                assert!(!self.is_poisoned(), "{POISONED}");
+                assert!(!self.is_poisoned(), "{}", LockError::Poisoned.explain());
                 engine.close_express();
                 let result = action(engine);
-                has_wakers = engine.has_wakers();
+                has_wakers = !engine.deferred.is_empty();
                 result
             },
         );
@@ -115,29 +122,29 @@ impl Domain {
         result
     }
 
-    /// For the helper, and for a destructor, which must not panic too.
+    /// For a destructor, which must not panic, and does nothing in a forked child.
     pub(crate) fn unless_poisoned<R>(&self, action: impl FnOnce(&mut Engine) -> R) -> Option<R> {
-        // The panic may come while this waits for the lock.
-        let act = |engine: &mut Engine| {
-            engine.close_express();
-            engine.merge_lane();
-            (action(engine), engine.take_wakers())
-        };
-        let (result, wakers) =
-            self.engine.with(|engine| (!self.is_poisoned()).then(|| act(engine)))?;
-        wakers.into_iter().for_each(Waker::wake);
+        let (result, deferred) = self.deferring(action)?;
+        deferred.run();
         Some(result)
     }
 
-    /// Runs a caller's code under the lock, at a point where its panic does the engine no harm.
-    #[inline(always)]
-    pub(crate) fn excusing<R>(&self, foreign: impl FnOnce() -> R) -> R {
-        self.engine.excusing(foreign)
+    /// The same for the helper, which holds another lock, and runs the user's code after that.
+    pub(crate) fn deferring<R>(
+        &self,
+        action: impl FnOnce(&mut Engine) -> R,
+    ) -> Option<(R, Deferred)> {
+        let act = |engine: &mut Engine, ()| {
+            engine.close_express();
+            engine.merge_lane();
+            Some((action(engine), std::mem::take(&mut engine.deferred)))
+        };
+        self.engine.with_or((), act, |_, ()| None)
     }
 
     #[cold]
     fn wake(&self) {
-        self.engine.with(Engine::take_wakers).into_iter().for_each(Waker::wake);
+        self.engine.with(|engine| std::mem::take(&mut engine.deferred)).run();
     }
 
     /// Counts a poll, and gives its number. The caller holds the lock.
@@ -231,30 +238,54 @@ impl Domain {
     /// Gives each task that is due one turn, unless another thread is doing so.
     #[inline(never)]
     pub(crate) fn run_tasks(self: &Arc<Self>) {
-        if self.running_tasks.swap(true, Ordering::Acquire) {
-            return;
+        let (won, lost) = (Ordering::Acquire, Ordering::Relaxed);
+        if self.task_runner.compare_exchange(0, this_thread(), won, lost).is_ok() {
+            self.give_turns();
+            // A callback may have closed its own endpoint, after which nobody else would end it.
+            if self.with(|engine| engine.is_closing()) {
+                self.give_turns();
+            }
+            self.task_runner.store(0, Ordering::Release);
         }
+    }
+
+    fn give_turns(self: &Arc<Self>) {
         for _ in 0..self.with(|engine| engine.tasks_due()) {
             if let Some(turn) = self.with(Engine::begin_turn) {
                 self.take_turn(turn);
             }
         }
-        self.running_tasks.store(false, Ordering::Release);
+    }
+
+    /// Goes on with closing, and says whether it has ended. If a task's callback is what closes the
+    /// endpoint, that task cannot be waited for, and nobody else can end the others.
+    pub(crate) fn advance_close(self: &Arc<Self>) -> bool {
+        let is_in_task = self.task_runner.load(Ordering::Relaxed) == this_thread();
+        if is_in_task {
+            self.give_turns();
+        }
+        self.poll(true, |engine| engine.advance_close() && (is_in_task || !engine.has_tasks()))
     }
 
     fn take_turn(self: &Arc<Self>, Turn { task, queue, mut callback, refusal }: Turn) {
         let context = Context::of_task(self, queue);
         // A callback that has ended is dropped in here, as that may panic too.
-        let turn = AssertUnwindSafe(move || match refusal {
+        let turn = move || match refusal {
             Some(error) => Err(Err(error)),
             None => match callback(&context) {
                 Poll::Pending => Ok(callback),
                 Poll::Ready(outcome) => Err(outcome),
             },
-        });
-        match catch_unwind(turn).unwrap_or(Err(Err(Error::TaskPanicked))) {
+        };
+        match contain(turn).unwrap_or(Err(Err(Error::TaskPanicked))) {
             Ok(callback) => self.with(|engine| engine.end_turn(task, callback)),
             Err(outcome) => self.with(|engine| engine.end_task(task, outcome)),
         }
     }
+}
+
+/// A number that no other live thread has, and that is not 0.
+fn this_thread() -> usize {
+    thread_local!(static MARK: u8 = const { 0 });
+    MARK.with(|mark| std::ptr::from_ref(mark).addr())
 }

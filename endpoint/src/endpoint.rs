@@ -7,16 +7,12 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::Duration;
 
-use tagwire_hal::Device as _;
+use tagwire_hal::LockError;
 
 use crate::book::Book;
-use crate::domain::{Domain, POISONED};
+use crate::domain::Domain;
 use crate::engine::{Engine, Options};
-use crate::host::Host;
-use crate::{Address, Builder, Context, Device, Error, Peer, Stats};
-
-/// How long closing polls before it begins to pause, and the longest pause.
-const CLOSE_PATIENCE: Duration = Duration::from_millis(1);
+use crate::{Address, Builder, Context, Device, Error, Peer, ProtectionDomain, Stats};
 
 /// One party to tagged messaging. It dereferences to its first [`Context`], which has the
 /// calls that send and receive. Any thread may make any call.
@@ -47,15 +43,16 @@ impl Endpoint {
     }
 
     pub(crate) fn on_host(
-        host: &Arc<Host>,
+        protection: &ProtectionDomain,
         options: Options,
         close_timeout: Duration,
         prints_stats: bool,
     ) -> Result<Self, Error> {
+        let host = protection.host();
         let (engines, book) =
-            Engine::family(&host.nic, host.tags(), options).map_err(Error::device)?;
+            Engine::family(protection, host.tags(), options).map_err(Error::device)?;
         let attended = |engine| {
-            let domain = Arc::new(Domain::new(engine, host, options.limits()));
+            let domain = Arc::new(Domain::new(engine, protection, options.limits(), close_timeout));
             host.helper.iter().for_each(|helper| helper.attend(&domain));
             Context::new(domain)
         };
@@ -100,12 +97,14 @@ impl Endpoint {
     /// The peer with this address, the same one each time and on every context.
     /// Nothing is sent until it is used.
     pub fn insert(&self, address: &Address) -> Result<Peer, Error> {
+        self.domain.host.check_process()?;
         self.book.own.check_reach(address)?;
         self.book.insert(address)
     }
 
     /// The address of a peer, such as one that sent a message without having been inserted.
     pub fn address_of(&self, peer: Peer) -> Result<Address, Error> {
+        self.domain.host.check_process()?;
         self.book.address(peer)
     }
 
@@ -121,47 +120,36 @@ impl Endpoint {
     /// the peers. Contexts and futures that outlast it get their completions, and accept no more.
     ///
     /// It fails if a message may not have been delivered and no completion that was read said so.
+    /// In a forked child it does nothing.
     pub fn close(mut self) -> Result<(), Error> {
         self.shut_down()
     }
 
     fn shut_down(&mut self) -> Result<(), Error> {
-        let Some(timeout) = self.close_timeout.take() else { return Ok(()) };
+        // The endpoint is the parent's, and a forked child leaves it as it is.
+        let is_ours = self.domain.host.check_process().is_ok();
+        let Some(timeout) = self.close_timeout.take().filter(|_| is_ours) else { return Ok(()) };
         let mut undelivered = 0;
         let poisoned = self.domains().any(|domain| domain.is_poisoned());
         if !poisoned {
             self.domains().for_each(|domain| domain.with(Engine::begin_close));
-            self.drain(timeout);
+            let domains: Vec<_> = self.domains().collect();
+            // Domains may be each other's peers, so each gets its turn.
+            let all_closed =
+                || domains.iter().filter(|domain| !domain.advance_close()).count() == 0;
+            self.domain.host.wait_until(&domains, timeout, all_closed);
             undelivered = self.domains().map(|domain| domain.with(Engine::finish_close)).sum();
             if self.prints_stats {
                 self.print_stats();
             }
         }
-        if let Some(helper) = &self.domain.host.helper {
+        if let Some(helper) = &*self.domain.host.helper {
             self.domains().for_each(|domain| helper.dismiss(domain));
         }
         match undelivered {
-            _ if poisoned => Err(Error::Invalid(POISONED)),
+            _ if poisoned => Err(Error::locked_out(LockError::Poisoned)),
             0 => Ok(()),
             _ => Err(Error::Undelivered(undelivered)),
-        }
-    }
-
-    /// Makes progress until every domain has closed, or `timeout` passes.
-    fn drain(&self, timeout: Duration) {
-        let device = self.domain.host.nic.device();
-        let start = device.now();
-        // Domains may be each other's peers, so each gets its turn.
-        while self.domains().filter(|domain| !domain.poll(true, Engine::advance_close)).count() > 0
-        {
-            let waited = device.now() - start;
-            if waited >= timeout {
-                return;
-            }
-            if waited >= CLOSE_PATIENCE && self.domain.host.helper.is_some() {
-                self.domains().for_each(|domain| domain.hand_over());
-                device.pause((waited / 8).min(CLOSE_PATIENCE));
-            }
         }
     }
 

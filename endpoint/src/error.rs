@@ -29,8 +29,8 @@ pub enum Error {
         capacity: usize,
     },
 
-    /// The receive was cancelled before it had a message.
-    #[error("the receive was cancelled")]
+    /// The receive was cancelled before it had a message, or the send before it had a receive.
+    #[error("the operation was cancelled")]
     Cancelled,
 
     /// The peer cannot be reached, now or later. Other peers are not affected.
@@ -240,6 +240,11 @@ impl fmt::Display for DeviceError {
 impl std::error::Error for DeviceError {}
 
 impl Error {
+    #[cold]
+    pub(crate) fn locked_out(cause: tagwire_hal::LockError) -> Self {
+        Self::Invalid(cause.explain())
+    }
+
     pub(crate) fn device(cause: impl Into<tagwire_driver::Error>) -> Self {
         Self::Device(DeviceError(Arc::new(cause.into())))
     }

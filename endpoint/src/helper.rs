@@ -13,6 +13,7 @@ use std::time::Duration;
 use tagwire_hal::Device;
 
 use crate::backend::Nic;
+use crate::deferred::{Deferred, contain};
 use crate::domain::Domain;
 use crate::engine::Engine;
 
@@ -31,6 +32,8 @@ struct Shared {
     nic: Arc<Nic>,
     charges: Mutex<Vec<Charge>>,
     stop: AtomicBool,
+    /// Dropped after the NIC.
+    _listing: Arc<dyn Send + Sync>,
 }
 
 pub(crate) struct Helper {
@@ -39,16 +42,18 @@ pub(crate) struct Helper {
 }
 
 impl Helper {
-    pub(crate) fn spawn(nic: &Arc<Nic>) -> io::Result<Self> {
+    pub(crate) fn spawn(
+        nic: &Arc<Nic>,
+        listing: Arc<impl Send + Sync + 'static>,
+    ) -> io::Result<Self> {
         let shared = Arc::new(Shared {
             nic: Arc::clone(nic),
             charges: Mutex::default(),
             stop: false.into(),
+            _listing: listing,
         });
         let theirs = Arc::clone(&shared);
-        let thread = std::thread::Builder::new()
-            .name("tagwire-helper".into())
-            .spawn(move || theirs.run())?;
+        let thread = tagwire_hal::spawn_without_signals("tagwire-helper", move || theirs.run())?;
         Ok(Self { shared, thread: Some(thread) })
     }
 
@@ -67,6 +72,21 @@ impl Helper {
         self.thread.iter().for_each(|thread| thread.thread().unpark());
     }
 
+    /// If this is the helper's own thread, it does a round of its work and says so. A callback
+    /// that waits on this thread would otherwise wait for itself.
+    pub(crate) fn serve_if_current(&self) -> bool {
+        let is_current = self.is_current();
+        if is_current {
+            let sleep = self.shared.serve().unwrap_or(TICK).min(TICK);
+            self.shared.nic.device().wait_interrupt(sleep);
+        }
+        is_current
+    }
+
+    fn is_current(&self) -> bool {
+        self.thread.as_ref().is_some_and(|own| own.thread().id() == std::thread::current().id())
+    }
+
     /// On return, the helper no longer serves `domain`.
     pub(crate) fn dismiss(&self, domain: &Arc<Domain>) {
         self.shared.charges().retain(|charge| !Arc::ptr_eq(&charge.domain, domain));
@@ -78,8 +98,7 @@ impl Drop for Helper {
         self.shared.stop.store(true, Ordering::Release);
         self.wake();
         // A task that it ran may have held the last use of the device.
-        let other = self.thread.take_if(|other| other.thread().id() != std::thread::current().id());
-        if other.is_some_and(|thread| thread.join().is_err()) {
+        if !self.is_current() && self.thread.take().is_some_and(|thread| thread.join().is_err()) {
             log::error!("the helper thread had panicked");
         }
     }
@@ -92,29 +111,42 @@ impl Shared {
 
     fn run(&self) {
         tagwire_hal::ask_for_prompt_turns();
-        let device = self.nic.device();
-        let mut with_tasks = Vec::new();
         while !self.stop.load(Ordering::Acquire) {
-            // Each endpoint learns of a failure from its own timer.
-            let _ = self.nic.serve();
-            let now = device.now();
-            let look = |charge: &mut Charge| charge.look(now, &mut with_tasks);
-            let soonest = match &mut self.charges()[..] {
-                [] => Some(LONGEST_SLEEP),
-                charges => charges.iter_mut().filter_map(look).min(),
-            };
-            // Callbacks may open and close endpoints, so they run without the list's lock.
-            match with_tasks.drain(..).map(|domain| run_tasks(&domain)).chain(soonest).min() {
-                Some(sleep) => device.wait_interrupt(sleep),
+            match self.serve() {
+                Some(sleep) => self.nic.device().wait_interrupt(sleep),
                 None => std::thread::park_timeout(LONGEST_SLEEP),
             }
         }
     }
+
+    /// Looks at each charge once, and says how soon to do so again, unless none wants that.
+    fn serve(&self) -> Option<Duration> {
+        // Each endpoint learns of a failure from its own timer.
+        let _ = self.nic.serve();
+        let (now, mut due) = (self.nic.device().now(), Due::default());
+        let soonest = match &mut self.charges()[..] {
+            [] => Some(LONGEST_SLEEP),
+            charges => charges.iter_mut().filter_map(|charge| charge.look(now, &mut due)).min(),
+        };
+        // The user's code may open and close endpoints, so it runs without the list's lock. It
+        // may also have used up a wake-up in a wait of its own, so the next round follows at once.
+        let ran = (!due.deferred.is_empty()).then_some(Duration::ZERO);
+        due.deferred.run();
+        let run = |domain| contain(move || run_tasks(&domain));
+        due.with_tasks.into_iter().filter_map(run).chain(soonest).chain(ran).min()
+    }
+}
+
+/// The user's code that a round has found to be due.
+#[derive(Default)]
+struct Due {
+    deferred: Deferred,
+    with_tasks: Vec<Arc<Domain>>,
 }
 
 impl Charge {
     /// Serves the domain if nobody else does, and says how soon to look again, unless it is not to.
-    fn look(&mut self, now: Duration, with_tasks: &mut Vec<Arc<Domain>>) -> Option<Duration> {
+    fn look(&mut self, now: Duration, due: &mut Due) -> Option<Duration> {
         let polls = self.domain.polls();
         if std::mem::replace(&mut self.polls, polls) != polls {
             self.polled_at = now;
@@ -128,9 +160,10 @@ impl Charge {
             }
         }
         let serve = |engine: &mut Engine| (engine.serve_unattended(), engine.tasks_due());
-        let (more, tasks_due) = self.domain.unless_poisoned(serve).unwrap_or_default();
+        let ((more, tasks_due), deferred) = self.domain.deferring(serve).unwrap_or_default();
+        due.deferred.append(deferred);
         if tasks_due > 0 {
-            with_tasks.push(Arc::clone(&self.domain));
+            due.with_tasks.push(Arc::clone(&self.domain));
         }
         Some(if more { Duration::ZERO } else { LONGEST_SLEEP })
     }

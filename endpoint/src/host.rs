@@ -1,20 +1,26 @@
 //! One open device, which all endpoints of a process that name it share.
 
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError, Weak};
+use std::time::Duration;
 
 use tagwire_emulator::{Config, EmulatedDevice};
-use tagwire_hal::{Sysfs, Vfio};
+use tagwire_hal::{Device as _, LockError, PerProcess, ProcessLocal, Sysfs, Vfio};
 
 use crate::backend::{Backend, Nic};
+use crate::domain::Domain;
 use crate::helper::Helper;
+use crate::protection::Pd;
 use crate::settings::Choice;
 use crate::{Device, Error};
 
+/// How long a wait polls before it begins to pause, and the longest pause.
+const PATIENCE: Duration = Duration::from_millis(1);
+
 /// The devices of this process. An entry outlasts its host until the device is closed.
-static OPEN: Mutex<Vec<(Choice, Weak<Host>)>> = Mutex::new(Vec::new());
+static OPEN: PerProcess<Mutex<Vec<(Choice, Weak<Host>)>>> = PerProcess::new();
 
 fn open_devices() -> MutexGuard<'static, Vec<(Choice, Weak<Host>)>> {
-    OPEN.lock().unwrap_or_else(PoisonError::into_inner)
+    OPEN.get().lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 /// Takes a device off the list when it is dropped.
@@ -29,11 +35,13 @@ impl Drop for Listing {
 pub(crate) struct Host {
     // Fields drop in order: the thread stops, the device closes, and only then may it be opened again.
     /// A stepped NIC has no thread.
-    pub(crate) helper: Option<Helper>,
-    pub(crate) nic: Arc<Nic>,
+    pub(crate) helper: ProcessLocal<Option<Helper>>,
+    pub(crate) default_pd: Arc<ProcessLocal<Pd>>,
+    pub(crate) nic: ProcessLocal<Arc<Nic>>,
     /// Never `auto`.
     pub(crate) device: Device,
-    _listing: Option<Listing>,
+    /// The helper shares it, as that outlasts the host if a callback on its thread drops the host.
+    _listing: ProcessLocal<Arc<OnceLock<Listing>>>,
 }
 
 impl Host {
@@ -68,8 +76,8 @@ impl Host {
         loop {
             let mut open = open_devices();
             let Some(position) = open.iter().position(|(other, _)| *other == choice) else {
-                let mut host = Self::start(open_backend(choice)?, choice, true)?;
-                host._listing = Some(Listing(choice));
+                let host = Self::start(open_backend(choice)?, choice, true)?;
+                host._listing.get_or_init(|| Listing(choice));
                 let host = Arc::new(host);
                 open.push((choice, Arc::downgrade(&host)));
                 return Ok(host);
@@ -80,7 +88,7 @@ impl Host {
                 // A device that has failed is closed when its last user lets go.
                 Some(host) => return host.nic.check().map(|()| host),
                 // It is closing, under its driver's deadlines.
-                None => std::thread::sleep(std::time::Duration::from_millis(1)),
+                None => std::thread::sleep(PATIENCE),
             }
         }
     }
@@ -91,11 +99,43 @@ impl Host {
         helped: bool,
     ) -> Result<Self, tagwire_driver::Error> {
         let nic = Nic::open(backend)?;
-        let helper = helped.then(|| Helper::spawn(&nic)).transpose();
+        let (default_pd, listing) = (Arc::new(ProcessLocal::new(Pd::new(&nic)?)), Arc::default());
+        let helper = helped.then(|| Helper::spawn(&nic, Arc::clone(&listing))).transpose();
         let helper = helper.map_err(tagwire_hal::Error::system("start the helper thread"))?;
         let device = Device(choice);
         log::info!("opened {device}, whose port has LID {}", nic.port().address.lid);
-        Ok(Self { helper, nic, device, _listing: None })
+        let (helper, nic) = (ProcessLocal::new(helper), ProcessLocal::new(nic));
+        Ok(Self { helper, default_pd, nic, device, _listing: ProcessLocal::new(listing) })
+    }
+
+    /// Fails in a forked child.
+    pub(crate) fn check_process(&self) -> Result<(), Error> {
+        if self.nic.is_inherited() { Err(Error::locked_out(LockError::Inherited)) } else { Ok(()) }
+    }
+
+    /// Calls `is_done` until it says so or `timeout` passes, and says which. After a while it
+    /// has the helper do the work of `domains`, and sleeps in between.
+    pub(crate) fn wait_until(
+        &self,
+        domains: &[&Arc<Domain>],
+        timeout: Duration,
+        mut is_done: impl FnMut() -> bool,
+    ) -> bool {
+        let device = self.nic.device();
+        let start = device.now();
+        while !is_done() {
+            let waited = device.now() - start;
+            if waited >= timeout {
+                return false;
+            }
+            if let Some(helper) = self.helper.as_ref().filter(|_| waited >= PATIENCE) {
+                domains.iter().for_each(|domain| domain.hand_over());
+                if !helper.serve_if_current() {
+                    device.pause((waited / 8).min(PATIENCE));
+                }
+            }
+        }
+        true
     }
 
     /// The entries that a tag list may have. An emulator's capability rounds its size up.

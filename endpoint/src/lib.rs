@@ -32,6 +32,7 @@ mod book;
 mod buffer;
 mod builder;
 mod context;
+mod deferred;
 mod domain;
 mod endpoint;
 mod engine;
@@ -39,6 +40,7 @@ mod error;
 mod helper;
 mod host;
 mod message;
+mod protection;
 mod region;
 mod settings;
 mod stats;
@@ -54,6 +56,7 @@ pub use context::{Claim, Context, Operation};
 pub use endpoint::Endpoint;
 pub use error::{AddressError, DeviceError, Error, Limit, PeerFailure, Rejected, SettingError};
 pub use message::{Completion, Envelope, Header, Kind, Limits, Peer, Request, Selector};
+pub use protection::ProtectionDomain;
 pub use region::{Key, Region, Rights};
 pub use settings::{Device, Offload};
 pub use stats::Stats;
@@ -61,7 +64,7 @@ pub use stats::Stats;
 /// What the provider and the program share with the library. It may change in any release.
 #[doc(hidden)]
 pub mod plumbing {
-    pub use tagwire_hal::{BiasedLock, Signal};
+    pub use tagwire_hal::{BiasedLock, PerProcess, Process, Signal, running_time};
 
     pub use crate::settings::log_level;
 }

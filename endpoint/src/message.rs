@@ -55,14 +55,13 @@ pub struct Header {
     pub(crate) has_data: bool,
     pub(crate) tagged: bool,
     pub(crate) synchronous: bool,
-    /// Copying padding along with the byte before it would stall on that byte's store.
-    spare: u8,
+    pub(crate) confirmed: bool,
 }
 
 impl Header {
     /// A message with this tag.
     pub const fn tag(tag: u64) -> Self {
-        Self { tag, data: 0, has_data: false, tagged: true, synchronous: false, spare: 0 }
+        Self { tag, data: 0, has_data: false, tagged: true, synchronous: false, confirmed: false }
     }
 
     /// A message for the oldest receive of [`Selector::untagged`].
@@ -78,6 +77,12 @@ impl Header {
     /// Has the send complete only once a receive has taken its message.
     pub const fn synchronous(self) -> Self {
         Self { synchronous: true, ..self }
+    }
+
+    /// Has the send complete only once the peer's endpoint, and not just its NIC, has the message.
+    /// A receive that was posted in time then holds the bytes. It costs a round trip.
+    pub const fn confirmed(self) -> Self {
+        Self { confirmed: true, ..self }
     }
 
     #[inline]
@@ -101,12 +106,13 @@ pub struct Selector {
     ignore: u64,
     pub(crate) source: Option<Peer>,
     pub(crate) tagged: bool,
+    pub(crate) passive: bool,
 }
 
 impl Selector {
     /// Messages with this tag, from anyone.
     pub const fn tag(tag: u64) -> Self {
-        Self { tag, ignore: 0, source: None, tagged: true }
+        Self { tag, ignore: 0, source: None, tagged: true, passive: false }
     }
 
     /// All tagged messages.
@@ -129,6 +135,13 @@ impl Selector {
     #[must_use]
     pub const fn from(self, peer: Peer) -> Self {
         Self { source: Some(peer), ..self }
+    }
+
+    /// Has a probe or a claim make no connection to its source. It then takes no place under the
+    /// limit of connections, but cannot tell that a peer died before it first spoke.
+    #[must_use]
+    pub const fn passive(self) -> Self {
+        Self { passive: true, ..self }
     }
 
     #[inline(always)]
@@ -214,6 +227,9 @@ pub enum Kind {
     Task,
     /// A peer's [`crate::Context::write_with_notice`] has put its bytes in place.
     Notice,
+    /// An inject that failed, with the token [`Completion::INJECTED`]. One that succeeds has no
+    /// completion.
+    Inject,
 }
 
 /// The end of an operation. Each one that was accepted has exactly one.
@@ -233,6 +249,8 @@ pub struct Completion {
 impl Completion {
     /// The token of a receive whose future was dropped after it had taken a message.
     pub const ABANDONED: u64 = u64::MAX;
+    /// The token of an inject that failed.
+    pub const INJECTED: u64 = u64::MAX - 1;
 
     /// The bytes that were sent or received. For a vectored buffer, see [`Buffer::parts`].
     #[inline]

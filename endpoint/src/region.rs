@@ -3,16 +3,14 @@
 #![allow(unsafe_code)]
 
 use std::fmt;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use tagwire_driver::RemoteKey;
-use tagwire_hal::{Access, Mapping, Span};
+use tagwire_hal::{Access, Mapping, ProcessLocal, Span};
 use tagwire_ring::wqe::RemoteSegment;
 
 use crate::backend::Backend;
-use crate::host::Host;
-use crate::{Buffer, Error, Rejected};
+use crate::{Buffer, Error, ProtectionDomain, Rejected};
 
 const ALIGNMENT: u64 = RemoteKey::<Backend>::ALIGNMENT;
 /// A NIC's key has only 8 bits that tell it from an earlier one. So each region
@@ -30,6 +28,16 @@ pub enum Rights {
     Write,
     /// Read and write it.
     ReadWrite,
+}
+
+impl Rights {
+    pub(crate) fn for_driver(self) -> tagwire_driver::Rights {
+        match self {
+            Self::Read => tagwire_driver::Rights::Read,
+            Self::Write => tagwire_driver::Rights::Write,
+            Self::ReadWrite => tagwire_driver::Rights::ReadWrite,
+        }
+    }
 }
 
 /// What a peer needs to reach a [`Region`]. It travels as a `u64`.
@@ -60,26 +68,29 @@ impl From<Key> for u64 {
     }
 }
 
-/// A buffer that peers with its [`Key`] can reach, through any endpoint on its device.
+/// A buffer that peers with its [`Key`] can reach, through any endpoint of its [`ProtectionDomain`].
 ///
 /// They may write it at any time, so its owner copies bytes in and out. Dropping it revokes the key.
 pub struct Region {
     // Fields drop in order: the key goes before the mapping, and both before the memory and the device.
-    _grant: RemoteKey<Backend>,
-    _mapping: Option<Mapping<Backend>>,
+    _grant: ProcessLocal<(RemoteKey<Backend>, Option<Mapping<Backend>>)>,
     buffer: Buffer,
     key: Key,
-    _host: Arc<Host>,
+    _domain: ProtectionDomain,
 }
 
 impl Region {
     pub(crate) fn new(
-        host: &Arc<Host>,
+        domain: &ProtectionDomain,
         buffer: Buffer,
         rights: Rights,
         origin: u64,
     ) -> Result<Self, Rejected> {
         static REGIONS: AtomicU64 = AtomicU64::new(0);
+        let host = domain.host();
+        if let Err(error) = host.check_process() {
+            return Err(Rejected { error, buffer });
+        }
         if buffer.is_vectored() || buffer.size() == 0 {
             let error = Error::Invalid("a region cannot be empty or vectored; expose one buffer");
             return Err(Rejected { error, buffer });
@@ -88,11 +99,8 @@ impl Region {
             let error = Error::Invalid("a region must end below offset 2^48; lower its origin");
             return Err(Rejected { error, buffer });
         }
-        let (rights, access) = match rights {
-            Rights::Read => (tagwire_driver::Rights::Read, Access::Read),
-            Rights::Write => (tagwire_driver::Rights::Write, Access::ReadWrite),
-            Rights::ReadWrite => (tagwire_driver::Rights::ReadWrite, Access::ReadWrite),
-        };
+        let access = if rights == Rights::Read { Access::Read } else { Access::ReadWrite };
+        let rights = rights.for_driver();
         let grant = || -> Result<_, tagwire_driver::Error> {
             let (mapping, iova) = match buffer.registration(&host.nic) {
                 Some(place) => (None, place.iova),
@@ -110,13 +118,14 @@ impl Region {
             // The NIC's address for a byte lies as far into a page as the byte does.
             let skew = iova.wrapping_sub(origin) % ALIGNMENT;
             let base = generation * GENERATION_SPAN + (origin + skew) / ALIGNMENT * ALIGNMENT;
-            let grant = RemoteKey::at(&host.nic, iova, buffer.size(), rights, base)?;
+            let grant = RemoteKey::at(domain.pd(), iova, buffer.size(), rights, base)?;
             let place = generation * ALIGNMENT + skew;
             Ok((Key(place << 32 | u64::from(grant.value())), grant, mapping))
         };
         match grant() {
-            Ok((key, _grant, _mapping)) => {
-                Ok(Self { _grant, _mapping, buffer, key, _host: Arc::clone(host) })
+            Ok((key, grant, mapping)) => {
+                let _grant = ProcessLocal::new((grant, mapping));
+                Ok(Self { _grant, buffer, key, _domain: domain.clone() })
             }
             Err(error) => Err(Rejected { error: Error::device(error), buffer }),
         }

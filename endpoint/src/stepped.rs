@@ -10,18 +10,18 @@ use crate::backend::Backend;
 use crate::engine::Engine;
 use crate::host::Host;
 use crate::settings::Choice;
-use crate::{Builder, Endpoint, Error};
+use crate::{Builder, Endpoint, Error, ProtectionDomain};
 
 /// Opens an endpoint with a list of up to `tags` entries.
 pub fn open(builder: Builder, device: EmulatedDevice, tags: u16) -> Result<Endpoint, Error> {
     let choice = Choice::Emulated { tags, faults: FaultPlan::default() };
     let host = || Host::start(Backend::Emulated(device), choice, false);
-    builder.open_with(|| host().map(Arc::new).map_err(Error::device))
+    builder.open_with(|| Ok(ProtectionDomain::default_of(Arc::new(host().map_err(Error::device)?))))
 }
 
 /// Opens another endpoint on the NIC of `other`.
 pub fn open_beside(builder: Builder, other: &Endpoint) -> Result<Endpoint, Error> {
-    builder.open_with(|| Ok(Arc::clone(&other.domain.host)))
+    builder.open_with(|| Ok(other.domain.protection.clone()))
 }
 
 /// Takes one turn as the helper thread would.
@@ -37,7 +37,7 @@ pub fn begin_close(endpoint: &Endpoint) {
 
 /// Goes on with closing, and says whether [`Endpoint::close`] would return at once.
 pub fn advance_close(endpoint: &Endpoint) -> bool {
-    endpoint.domains().filter(|domain| !domain.poll(true, Engine::advance_close)).count() == 0
+    endpoint.domains().filter(|domain| !domain.advance_close()).count() == 0
 }
 
 /// Does what [`Endpoint::close`] does at its deadline.

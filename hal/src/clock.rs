@@ -29,7 +29,12 @@ impl RunningClock {
             if now > latest + LONGEST_GAP {
                 // Half a gap is counted, which leaves room for the reading that follows.
                 let all = real - latest - LONGEST_GAP / 2;
-                _ = self.skipped.compare_exchange(skipped, all, Ordering::AcqRel, Ordering::Relaxed);
+                _ = self.skipped.compare_exchange(
+                    skipped,
+                    all,
+                    Ordering::AcqRel,
+                    Ordering::Relaxed,
+                );
             } else {
                 return self.latest.fetch_max(now, Ordering::AcqRel).max(now);
             }

@@ -180,6 +180,11 @@ impl<M> Matcher<M> {
         self.unexpected.take(pattern)
     }
 
+    /// Takes the waiting message with this `label` that its sender has taken back.
+    pub fn retract(&mut self, label: Label, is_it: impl Fn(&M) -> bool) -> Option<M> {
+        self.unexpected.retract(label, is_it)
+    }
+
     /// Posts a receive for which [`Matcher::take`] has just found nothing.
     /// If `offload`, it goes to the NIC as soon as it can.
     #[inline(always)]

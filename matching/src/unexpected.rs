@@ -65,7 +65,22 @@ impl<M> Unexpected<M> {
     /// Takes the oldest message that fits `pattern`.
     #[inline]
     pub(crate) fn take(&mut self, pattern: &Pattern) -> Option<(Label, M)> {
-        let id = self.find(pattern)?;
+        self.find(pattern).map(|id| self.remove(id))
+    }
+
+    /// Takes the message with this `label` that `is_it`. Mostly that is the oldest with the label.
+    pub(crate) fn retract(&mut self, label: Label, is_it: impl Fn(&M) -> bool) -> Option<M> {
+        let oldest = self.find(&Pattern::new(label.tag, 0, Some(label.source)))?;
+        let is_wanted = |&id: &u32| {
+            let (its_label, message) = &self.messages[id as usize];
+            *its_label == label && is_it(message)
+        };
+        let id = std::iter::once(oldest).chain(self.order.iter()).find(is_wanted)?;
+        Some(self.remove(id).1)
+    }
+
+    #[inline]
+    fn remove(&mut self, id: u32) -> (Label, M) {
         self.order.remove(id);
         for index in &mut self.indexes {
             index.buckets.remove(&mut index.links, id, key_of(&self.messages, index.mask));
@@ -74,7 +89,7 @@ impl<M> Unexpected<M> {
         if self.messages.is_empty() && self.messages.capacity() > KEPT_ROOM {
             self.shrink();
         }
-        Some(taken)
+        taken
     }
 
     #[cold]

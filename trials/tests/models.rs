@@ -110,3 +110,86 @@ helper_model!(helper_without_the_wakers_barrier, release: Relaxed, acquire: Acqu
     #[should_panic(expected = "a lost wake-up")]);
 helper_model!(helper_without_the_sleepers_barrier, release: Release, acquire: Relaxed,
     #[should_panic(expected = "a lost wake-up")]);
+
+/// Threads take a biased lock, and earn its bias with every turn. The system call that ends a bias
+/// has the effect of a full fence on both sides, which is how it is modelled.
+macro_rules! lock_model {
+    ($name:ident, light: $light:expr, heavy: $heavy:expr $(, #[$fails:meta])?) => {
+        #[path = "../../hal/src/lock"]
+        mod $name {
+            use loom::cell::UnsafeCell;
+            use loom::sync::Arc;
+
+            mod bias;
+
+            mod sync {
+                use loom::sync::atomic::fence;
+                pub use loom::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
+                pub use loom::sync::{Mutex, MutexGuard};
+                pub use loom::thread::yield_now as pause;
+
+                pub const STREAK: u32 = 1;
+
+                loom::thread_local!(pub static THREAD: std::cell::Cell<usize> = 16.into());
+
+                pub fn this_thread() -> usize {
+                    THREAD.with(std::cell::Cell::get)
+                }
+
+                pub fn can_bias() -> bool {
+                    true
+                }
+
+                pub fn light_fence() {
+                    $light.then(|| fence(Ordering::SeqCst));
+                }
+
+                pub fn heavy_fence() {
+                    $heavy.then(|| fence(Ordering::SeqCst));
+                }
+            }
+
+            /// One turn, in which loom checks that the cell is this thread's alone. A holder
+            /// that `panics` gives the bias up from inside.
+            fn turn((bias, cell): &(bias::Bias, UnsafeCell<()>), panics: bool) {
+                let act = || (cell.with_mut(|_| ()), panics.then(|| bias.renounce()));
+                if let Some(inside) = bias.enter_as_owner() {
+                    act();
+                    assert!(panics || bias.enter_as_owner().is_none() && bias.enter().is_none());
+                    bias::Bias::leave_as_owner(inside);
+                } else {
+                    let streak = bias.enter().expect("this thread is outside");
+                    act();
+                    bias.leave(streak, !panics);
+                }
+            }
+
+            #[test]
+            $(#[$fails])?
+            fn one_thread_at_a_time_is_inside_while_the_bias_changes_hands() {
+                for panics in [false, true] {
+                    let mut model = loom::model::Builder::new();
+                    model.preemption_bound = Some(3);
+                    model.check(move || {
+                        let lock = Arc::new((bias::Bias::default(), UnsafeCell::new(())));
+                        turn(&lock, false);
+                        let theirs = Arc::clone(&lock);
+                        let other = loom::thread::spawn(move || {
+                            sync::THREAD.with(|thread| thread.set(32));
+                            (0..2).for_each(|_| turn(&theirs, false));
+                        });
+                        turn(&lock, panics);
+                        turn(&lock, false);
+                        other.join().unwrap();
+                    });
+                }
+            }
+        }
+    };
+}
+
+lock_model!(lock, light: true, heavy: true);
+lock_model!(lock_without_the_owners_fence, light: false, heavy: true,
+    #[should_panic(expected = "Causality violation")]);
+lock_model!(lock_without_the_system_call, light: true, heavy: false,
+    #[should_panic(expected = "Causality violation")]);

@@ -14,7 +14,7 @@ use super::{CompletionQueue, SharedQueue};
 use crate::firmware::{Command, Patience};
 use crate::object::{Kind, Object};
 use crate::path::RETRIES;
-use crate::{Destination, Error, port};
+use crate::{Destination, Error, ProtectionDomain, Rights, port};
 
 /// A peer without buffers is slow, not dead.
 const RNR_RETRY_FOR_EVER: u8 = 7;
@@ -78,8 +78,8 @@ pub struct QueuePair<D: Device, T> {
     pub(super) send: SendRing<T>,
     /// What every transition is given.
     pub(super) common: Box<Context>,
-    /// Whether the peer may READ and WRITE.
-    serves: bool,
+    /// What the peer may do with remote keys.
+    serves: Option<Rights>,
     log_ack_timeout: u8,
 }
 
@@ -98,7 +98,7 @@ impl<D: Device, T> QueuePair<D, T> {
             context.set(qpc::OFFLOAD_TYPE, qp::OFFLOAD_TYPE_RNDV);
         }
         let mut pair = Self::create(cq, context, 0, blocks)?;
-        pair.serves = true;
+        pair.serves = Some(Rights::ReadWrite);
         pair.initialise(cq, &[])?;
         cq.nic().firmware().await_last_wqe(pair.number(), cq.nic().resources.uar)?;
         Ok(pair)
@@ -107,10 +107,30 @@ impl<D: Device, T> QueuePair<D, T> {
     /// A reliable queue pair that receives nothing: it issues READs and WRITEs,
     /// or with no `blocks` of send ring it serves its peer's.
     pub fn one_sided(cq: &CompletionQueue<D>, blocks: u32) -> Result<Self, Error> {
+        let serves = (blocks == 0).then_some(Rights::ReadWrite);
+        Self::without_receives(cq, blocks, cq.nic().resources.domain, serves)
+    }
+
+    /// One that only serves its peer's READs and WRITEs, with the keys of `domain`, as far as
+    /// `rights` allow.
+    pub fn responder(
+        cq: &CompletionQueue<D>,
+        domain: &ProtectionDomain<D>,
+        rights: Option<Rights>,
+    ) -> Result<Self, Error> {
+        Self::without_receives(cq, 0, domain.number(), rights)
+    }
+
+    fn without_receives(
+        cq: &CompletionQueue<D>,
+        blocks: u32,
+        domain: u32,
+        serves: Option<Rights>,
+    ) -> Result<Self, Error> {
         let mut context = Context::new(qp::ST_RC, cq);
-        context.set(qpc::RQ_TYPE, rq_type::ZERO_LEN_RQ);
+        context.set(qpc::RQ_TYPE, rq_type::ZERO_LEN_RQ).set(qpc::PD, domain);
         let mut pair = Self::create(cq, context, 0, blocks)?;
-        pair.serves = blocks == 0;
+        pair.serves = serves;
         pair.initialise(cq, &[])?;
         Ok(pair)
     }
@@ -138,9 +158,9 @@ impl<D: Device, T> QueuePair<D, T> {
             .with_ring(create_qp_in::PAS, memory.memory(), memory.size());
         let object = Object::create(nic, &Kind::QP, command)?;
         let mut common = Box::new(Context::new(qpc::ST.get(&context.0) as u8, cq));
-        common.set(qpc::LOG_ACK_REQ_FREQ, LOG_ACK_INTERVAL);
+        common.set(qpc::LOG_ACK_REQ_FREQ, LOG_ACK_INTERVAL).set(qpc::PD, qpc::PD.get(&context.0));
         let log_ack_timeout = cq.path().log_ack_timeout();
-        Ok(Self { object, memory, send, common, serves: false, log_ack_timeout })
+        Ok(Self { object, memory, send, common, serves: None, log_ack_timeout })
     }
 
     /// The number that peers and completions know it by.
@@ -158,7 +178,7 @@ impl<D: Device, T> QueuePair<D, T> {
         context
             .path(ads::VHCA_PORT_NUM, port::NUMBER)
             .path(ads::PKEY_INDEX, cq.nic().pkey_index(cq.path().pkey())?)
-            .set(qpc::RWE, self.serves);
+            .set(qpc::RWE, self.serves.is_some_and(|rights| rights != Rights::Read));
         more.iter().for_each(|&(field, value)| _ = context.set(field, value));
         self.transition(opcode::RST2INIT_QP, 0, &context)
     }
@@ -174,8 +194,8 @@ impl<D: Device, T> QueuePair<D, T> {
             .set(qpc::NEXT_RCV_PSN, remote.its_psn.get())
             .set(qpc::MIN_RNR_NAK, RNR_DELAY)
             .set(qpc::LOG_RRA_MAX, capabilities.log_reads_served)
-            .set(qpc::RRE, self.serves)
-            .set(qpc::RWE, self.serves)
+            .set(qpc::RRE, self.serves.is_some_and(|rights| rights != Rights::Write))
+            .set(qpc::RWE, self.serves.is_some_and(|rights| rights != Rights::Read))
             .path(ads::VHCA_PORT_NUM, port::NUMBER)
             .path(ads::RLID, remote.address.lid);
         if port.routed {

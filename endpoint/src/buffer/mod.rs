@@ -12,7 +12,7 @@ use std::ptr::NonNull;
 use std::sync::Arc;
 
 use tagwire_driver::{RemoteKey, Rights};
-use tagwire_hal::{DmaBuffer, Span};
+use tagwire_hal::{DmaBuffer, ProcessLocal, Span};
 
 pub(crate) use self::loan::{Loan, Purpose};
 use self::parts::Parts;
@@ -30,7 +30,7 @@ struct Registered {
 
 enum Owner {
     Vec,
-    Registered(Arc<Registered>),
+    Registered(Arc<ProcessLocal<Registered>>),
     Caller,
     /// The bytes are a part of this buffer's, which nothing reads while it is shared.
     Whole(Arc<Buffer>),
@@ -64,11 +64,13 @@ pub(crate) struct Registration {
 
 impl Buffer {
     pub(crate) fn registered(host: &Arc<Host>, len: usize) -> Result<Self, Error> {
-        let memory = DmaBuffer::new(host.nic.device(), len).map_err(Error::device)?;
+        host.check_process()?;
+        let memory = DmaBuffer::inheritable(host.nic.device(), len).map_err(Error::device)?;
         let key = RemoteKey::new(&host.nic, memory.iova(), len.max(1), Rights::Read)
             .map_err(Error::device)?;
         let start = memory.span().start();
-        let owner = Owner::Registered(Arc::new(Registered { key, memory, host: Arc::clone(host) }));
+        let pages = Registered { key, memory, host: Arc::clone(host) };
+        let owner = Owner::Registered(Arc::new(ProcessLocal::new(pages)));
         Ok(Self { start, len, capacity: len, owner: ManuallyDrop::new(owner) })
     }
 

@@ -31,19 +31,19 @@ impl Claim {
     /// Receives the message into `buffer`. Its completion carries `token`, and
     /// comes on the context that claimed it.
     pub fn receive(mut self, buffer: impl Into<Buffer>, token: u64) {
-        self.settle(buffer.into(), Ticket::new(self.queue, token));
-    }
-
-    fn settle(&mut self, buffer: Buffer, ticket: Ticket) {
+        let (buffer, ticket) = (buffer.into(), Ticket::new(self.queue, token));
         if let Some(claimed) = self.claimed.take() {
-            self.domain.unless_poisoned(|engine| engine.receive_claimed(claimed, buffer, ticket));
+            self.domain.with(|engine| engine.receive_claimed(claimed, buffer, ticket));
         }
     }
 }
 
 impl Drop for Claim {
     fn drop(&mut self) {
-        self.settle(Buffer::default(), Ticket::for_nobody(self.queue));
+        let (buffer, ticket) = (Buffer::default(), Ticket::for_nobody(self.queue));
+        if let Some(claimed) = self.claimed.take() {
+            self.domain.unless_poisoned(|engine| engine.receive_claimed(claimed, buffer, ticket));
+        }
     }
 }
 

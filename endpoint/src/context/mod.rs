@@ -9,13 +9,14 @@ use std::fmt;
 use std::mem::ManuallyDrop;
 use std::sync::{Arc, OnceLock};
 use std::task::Poll;
+use std::time::Duration;
 
 use tagwire_hal::Signal;
 
 pub use self::claim::Claim;
 pub use self::future::Operation;
 use crate::domain::Domain;
-use crate::engine::{Callback, EAGER_MAX, Engine, ONE_BLOCK, Ticket};
+use crate::engine::{Callback, EAGER_MAX, Engine, Injector, ONE_BLOCK, Ticket};
 use crate::{
     Buffer, Envelope, Error, Header, Limits, MAX_INJECT, Peer, Rejected, Request, Selector,
 };
@@ -29,6 +30,8 @@ use crate::{
 pub struct Context {
     pub(crate) domain: Arc<Domain>,
     queue: u32,
+    /// Tells its queue from later ones with the same number.
+    serial: u32,
     /// It is lent to a task's callback, which progress is running already.
     in_task: bool,
     signal: OnceLock<Arc<Signal>>,
@@ -37,16 +40,23 @@ pub struct Context {
 impl Context {
     pub(crate) fn new(domain: Arc<Domain>) -> Self {
         let queue = domain.with(Engine::add_queue);
-        Self { domain, queue, in_task: false, signal: OnceLock::new() }
+        let serial = domain.with(|engine| engine.serial_of(queue));
+        Self { domain, queue, serial, in_task: false, signal: OnceLock::new() }
     }
 
     pub(crate) fn of_task(domain: &Arc<Domain>, queue: u32) -> Self {
-        Self { domain: Arc::clone(domain), queue, in_task: true, signal: OnceLock::new() }
+        let serial = domain.with(|engine| engine.serial_of(queue));
+        Self { domain: Arc::clone(domain), queue, serial, in_task: true, signal: OnceLock::new() }
     }
 
     #[inline]
     fn ticket(&self, token: u64) -> Ticket {
         Ticket::new(self.queue, token)
+    }
+
+    #[inline]
+    fn injector(&self) -> Injector {
+        Injector { queue: self.queue, serial: self.serial }
     }
 
     /// Another context over the same messages and peers, with completions and a receive limit
@@ -127,6 +137,9 @@ impl Context {
         buffer: Buffer,
         ticket: Ticket,
     ) -> Result<(), Rejected> {
+        if let Err(error) = self.domain.host.check_process() {
+            return Err(Rejected { error, buffer });
+        }
         self.domain.sparing_lane(|engine| {
             let is_long = buffer.size() > EAGER_MAX;
             engine.send(peer, header, buffer, ticket)?;
@@ -139,15 +152,14 @@ impl Context {
         })
     }
 
-    /// Sends a copy of up to [`crate::MAX_INJECT`] bytes, with no completion.
-    ///
-    /// If the peer fails first, later calls for that peer and [`crate::Endpoint::close`] say so.
+    /// Sends a copy of up to [`crate::MAX_INJECT`] bytes. It has a completion only if it fails,
+    /// with [`crate::Kind::Inject`] and the token [`crate::Completion::INJECTED`].
     #[inline(always)]
     pub fn inject(&self, peer: Peer, header: impl Into<Header>, bytes: &[u8]) -> Result<(), Error> {
         let header = header.into();
         match self.domain.express(
             #[inline(always)]
-            |engine| engine.inject_express::<ONE_BLOCK>(peer, header, bytes),
+            |engine| engine.inject_express::<ONE_BLOCK>(peer, header, bytes, self.injector()),
         ) {
             Some(()) => Ok(()),
             None => self.inject_any(peer, &{ header }, bytes),
@@ -156,12 +168,16 @@ impl Context {
 
     #[inline(never)]
     fn inject_any(&self, peer: Peer, header: &Header, bytes: &[u8]) -> Result<(), Error> {
+        self.domain.host.check_process()?;
         let express = self.domain.express_for_all(
             #[inline(always)]
-            |engine| engine.inject_express::<MAX_INJECT>(peer, *header, bytes),
+            |engine| engine.inject_express::<MAX_INJECT>(peer, *header, bytes, self.injector()),
         );
         express.map_or_else(
-            || self.domain.sparing_lane(|engine| engine.inject(peer, *header, bytes)),
+            || {
+                self.domain
+                    .sparing_lane(|engine| engine.inject(peer, *header, bytes, self.injector()))
+            },
             Ok,
         )
     }
@@ -191,6 +207,9 @@ impl Context {
         buffer: Buffer,
         token: u64,
     ) -> Result<Request, Rejected> {
+        if let Err(error) = self.domain.host.check_process() {
+            return Err(Rejected { error, buffer });
+        }
         self.domain.sparing_lane(|engine| {
             let outcome = engine.receive(*selector, buffer, self.ticket(token));
             engine.open_express(self.queue);
@@ -224,6 +243,35 @@ impl Context {
     /// Says whether there was one that had no message yet.
     pub fn cancel_token(&self, token: u64) -> bool {
         self.domain.with(|engine| engine.cancel_token(self.ticket(token)))
+    }
+
+    /// Asks that a send of this context which was posted with `token` be taken back, and says
+    /// whether there was one. It still completes exactly once: with [`Error::Cancelled`] if no
+    /// receive has taken it and none will, and otherwise as usual. That needs no call by the peer.
+    pub fn cancel_send(&self, token: u64) -> bool {
+        self.domain.with(|engine| engine.cancel_send(self.ticket(token)))
+    }
+
+    /// Ends this context's operations, so that neither the NIC nor the library touches their
+    /// buffers again. Their completions can be read afterwards.
+    ///
+    /// Receives are withdrawn, and the rest is waited for, up to [`crate::Builder::close_timeout`].
+    /// Then sends are cancelled. A peer that does not answer that either loses its connection.
+    pub fn close(&self) {
+        /// A peer that runs answers well within this.
+        const GRACE: Duration = Duration::from_secs(2);
+        let (domain, queue) = (&self.domain, self.queue);
+        let step = |action: fn(&mut Engine, u32), timeout| {
+            let is_free = || !domain.poll(true, |engine| engine.has_buffers_of(queue));
+            domain.unless_poisoned(|engine| action(engine, queue)).is_none()
+                || domain.host.wait_until(&[domain], timeout, is_free)
+        };
+        let is_free = step(Engine::withdraw_receives, domain.close_timeout)
+            || step(Engine::recall_sends, GRACE)
+            || step(Engine::cut_off, GRACE);
+        if !is_free {
+            domain.with(|engine| engine.stop("it does not give up the receives in its list"));
+        }
     }
 
     /// The message that a receive for `selector` would take now, if one is waiting.

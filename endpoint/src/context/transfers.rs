@@ -8,7 +8,7 @@ impl Context {
     /// Lets peers that are given the region's key reach `buffer`, with these `rights`.
     /// That takes a firmware command, and for an unregistered buffer a system call.
     pub fn expose(&self, buffer: impl Into<Buffer>, rights: Rights) -> Result<Region, Rejected> {
-        Region::new(&self.domain.host, buffer.into(), rights, 0)
+        Region::new(&self.domain.protection, buffer.into(), rights, 0)
     }
 
     /// Starts to fill `buffer` from `offset` in a region of `peer`. Its completion carries `token`.
@@ -65,8 +65,8 @@ impl Context {
         self.domain.with(|engine| engine.transfer(transfer, buffer, self.ticket(token)))
     }
 
-    /// Has peers' notices complete here, with `token`, unless a context that this shares with
-    /// takes them already. They wait until one does.
+    /// Has peers' notices complete here, with `token`, once no context that this shares with
+    /// and that asked earlier is left. They wait until one takes them.
     pub fn take_notices(&self, token: u64) {
         self.domain.with(|engine| engine.take_notices(self.ticket(token)));
     }

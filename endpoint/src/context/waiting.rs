@@ -62,7 +62,7 @@ impl Context {
         if most == 0 {
             self.after_progress(|_| ());
         } else {
-            self.poll_each(|completion| {
+            self.poll_each_general(|completion| {
                 batch.push(completion);
                 batch.len() - before < most
             });
@@ -71,23 +71,15 @@ impl Context {
     }
 
     /// Like [`Context::poll`], but gives completions to `each` while there are any and it says
-    /// to go on. This is the cheapest way to read many.
-    ///
-    /// `each` runs under the endpoint's lock, which the helper thread may be waiting for. So it
-    /// must be brief, and it deadlocks if it uses, opens or drops any endpoint, context, claim
-    /// or operation. If it panics, only the completion that it had is lost.
-    #[inline(always)]
+    /// to go on. No lock is held while `each` runs.
     pub fn poll_each(&self, mut each: impl FnMut(Completion) -> bool) {
-        if !self.poll_each_express(&mut each) {
-            self.poll_each_general(each);
-        }
+        while self.poll().is_some_and(&mut each) {}
     }
 
-    /// The first half of [`Context::poll_each`]. Unless it says that it has done, it gave nothing.
+    /// For the provider: `each` runs under the lock. Unless it says that it has done, it gave nothing.
     #[doc(hidden)]
     #[inline(always)]
     pub fn poll_each_express(&self, each: impl FnMut(Completion) -> bool) -> bool {
-        let each = self.excused(each);
         let done = self.domain.poll_express(
             self.queue,
             #[inline(always)]
@@ -96,22 +88,11 @@ impl Context {
         done.is_some()
     }
 
-    /// The second half of [`Context::poll_each`], which will also do by itself.
+    /// For the provider: like [`Context::poll_each`], but `each` runs under the lock.
     #[doc(hidden)]
     #[inline(never)]
     pub fn poll_each_general(&self, each: impl FnMut(Completion) -> bool) {
-        self.domain.read(!self.in_task, self.queue, self.excused(each));
-    }
-
-    #[inline(always)]
-    fn excused(&self, mut each: impl FnMut(Completion) -> bool) -> impl FnMut(Completion) -> bool {
-        #[inline(always)]
-        move |completion| {
-            self.domain.excusing(
-                #[inline(always)]
-                || each(completion),
-            )
-        }
+        self.domain.read(!self.in_task, self.queue, each);
     }
 
     /// Like [`Context::poll`], but waits up to `timeout`, asleep after the first half
@@ -141,7 +122,11 @@ impl Context {
         let found = loop {
             let found = self.next_or_watch(&waker);
             match deadline.checked_sub(self.domain.host.nic.device().now()) {
-                Some(left) if found.is_none() => std::thread::park_timeout(left.min(LONGEST_SLEEP)),
+                Some(left) if found.is_none() => {
+                    if !self.domain.host.helper.iter().any(|helper| helper.serve_if_current()) {
+                        std::thread::park_timeout(left.min(LONGEST_SLEEP));
+                    }
+                }
                 _ => break found,
             }
         };
@@ -177,11 +162,8 @@ impl Context {
         }
         let new = Signal::new().map_err(tagwire_hal::Error::system("make an eventfd"));
         let new = new.map_err(Error::device)?;
-        let signal = self.signal.get_or_init(|| {
-            let signal = Arc::new(new);
-            self.domain.with(|engine| engine.watch_with_signal(self.queue, Arc::clone(&signal)));
-            signal
-        });
+        let signal = self.signal.get_or_init(|| Arc::new(new));
+        self.domain.with(|engine| engine.watch_with_signal(self.queue, Arc::clone(signal)));
         Ok(signal.as_fd())
     }
 

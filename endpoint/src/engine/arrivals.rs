@@ -213,6 +213,10 @@ impl Engine {
             Control::Gate { qpn } => self.accept_gate(index, qpn)?,
             Control::Notice { data, len } => self.accept_notice(index, data, len)?,
             Control::Noted => self.accept_noted(index)?,
+            Control::Retract { send, tag, tagged } => self.accept_retract(index, send, tag, tagged),
+            Control::Retracted { send } => self.accept_retracted(index, send)?,
+            Control::AckRequest => self.accept_ack_request(index)?,
+            Control::Ack => self.confirm_sends(index, self.connections[index].confirming),
         }
         Ok(())
     }

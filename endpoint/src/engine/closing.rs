@@ -72,10 +72,13 @@ impl Engine {
         }
         for &index in indexes {
             let cause = self.doom(index.into(), PeerFailure::Lost);
+            let error = self.error_of(index.into());
             let mut connection = self.connections.remove(index.into());
             for outbox in connection.outboxes() {
                 while let Some(meaning) = outbox.retire(&mut self.pools) {
-                    self.undelivered += u64::from(meaning == Meaning::Injected);
+                    if let Meaning::Injected(injector) = meaning {
+                        self.fail_inject(injector, error.clone());
+                    }
                 }
                 self.connection_of_qp.remove(outbox.pair.number());
             }
@@ -87,7 +90,7 @@ impl Engine {
         }
     }
 
-    fn error_of(&mut self, index: usize) -> Error {
+    pub(super) fn error_of(&mut self, index: usize) -> Error {
         let (peer, cause) = (self.connections[index].peer, self.doom(index, PeerFailure::Lost));
         self.failure.clone().unwrap_or(Error::Peer { peer, cause })
     }
@@ -125,6 +128,10 @@ impl Engine {
         self.reap();
     }
 
+    pub(crate) fn stop(&mut self, reason: &str) {
+        self.fail_device(Fault(reason.into()));
+    }
+
     fn connection_indexes(&self) -> Vec<usize> {
         self.connections.iter().map(|(index, _)| index).collect()
     }
@@ -154,7 +161,7 @@ impl Engine {
         self.tidy_up();
         // Nobody may poll later, to finish a receive that the NIC has yet to give up.
         let withdrawn = !self.matcher.has_removals_pending() || self.failure.is_some();
-        self.connections.is_empty() && self.tasks.alive == 0 && withdrawn
+        self.connections.is_empty() && withdrawn
     }
 
     /// Gives up on the peers that are left, and counts the messages that may not have arrived.
@@ -181,6 +188,7 @@ impl Engine {
         if connection.phase == Phase::Ready {
             connection.phase = Phase::Parting;
         }
+        self.confirm_sends(index, usize::MAX);
         self.advance_farewell(index);
     }
 

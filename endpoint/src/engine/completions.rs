@@ -4,9 +4,9 @@
 //! the limits, and its buffer is moved only once.
 
 use super::outbox::Meaning;
-use super::queues::{Reader, Ticket};
+use super::queues::{Injector, Reader, Ticket};
 use super::{Engine, receiving, sending};
-use crate::{Completion, Envelope, Error, Kind};
+use crate::{Buffer, Completion, Envelope, Error, Header, Kind, Peer};
 
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Finished {
@@ -61,7 +61,25 @@ impl Engine {
     fn forget_inject(&mut self, id: u32) {
         let send = self.sends.vacate(id);
         drop(send.loan.end());
-        self.undelivered += u64::from(send.error.take().is_some());
+        let injector = Injector { queue: send.ticket.queue, serial: send.ticket.token as u32 };
+        if let Some(error) = send.error.take() {
+            self.fail_inject(injector, *error);
+        }
+    }
+
+    /// Gives an inject the completion that it has only if it fails.
+    #[cold]
+    pub(super) fn fail_inject(&mut self, Injector { queue, serial }: Injector, error: Error) {
+        let Some(own) = self.queues.get_mut(queue as usize).filter(|own| own.serial == serial)
+        else {
+            self.undelivered += 1;
+            return;
+        };
+        own.others += 1;
+        let ((id, send), ticket) = (self.sends.occupy(), Ticket::new(queue, Completion::INJECTED));
+        send.begin(Kind::Inject, Peer::NOBODY, Header::untagged(), &mut Buffer::default(), ticket);
+        (send.step, send.error) = (sending::Step::Done, Some(Box::new(error)));
+        self.announce(Finished { kind: Kind::Inject, id }, queue);
     }
 
     #[cold]
@@ -96,7 +114,7 @@ impl Engine {
     pub(super) fn take(&mut self, Finished { kind, id }: Finished) -> Completion {
         match kind {
             Kind::Receive | Kind::Release => self.take_receive(kind, id),
-            Kind::Send | Kind::Read | Kind::Write => self.take_send(kind, id),
+            Kind::Send | Kind::Read | Kind::Write | Kind::Inject => self.take_send(kind, id),
             Kind::Task => self.take_task(id),
             Kind::Notice => self.take_notice(id),
         }
@@ -138,7 +156,7 @@ impl Engine {
             let connection = &mut self.connections[index];
             let id = match connection.outbox.oldest_meaning() {
                 Some(Meaning::Sent(id)) => id,
-                None | Some(Meaning::Injected | Meaning::Nothing) => {
+                None | Some(Meaning::Injected(_) | Meaning::Nothing) => {
                     left -= connection.outbox.retire_unawaited(&mut self.pools, left);
                     if left == 0 {
                         self.pass_sent(index);
@@ -152,6 +170,7 @@ impl Engine {
             if (send.ticket.queue, send.ticket.reader, send.kind)
                 != (queue, Reader::Queue, Kind::Send)
                 || send.loan.is_pinned()
+                || send.header.confirmed
             {
                 return None;
             }

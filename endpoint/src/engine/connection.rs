@@ -87,6 +87,9 @@ pub(super) struct Connection {
     pub(super) backlog: VecDeque<u32>,
     /// Sends whose payload the peer has asked for.
     pub(super) pushes: VecDeque<u32>,
+    /// Sends that the peer's NIC has and the peer is to confirm, and how many it has been asked for.
+    pub(super) unconfirmed: VecDeque<u32>,
+    pub(super) confirming: usize,
     /// Whether it is on the engine's list of connections to pump.
     pub(super) flagged: bool,
     pub(super) purse: Purse,

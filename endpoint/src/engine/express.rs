@@ -16,7 +16,7 @@ use super::credit::cost;
 use super::lane::LANE_SLOTS;
 use super::outbox::Meaning;
 use super::protocol::{EAGER_MAX, HEADER, WITH_DATA, eager};
-use super::queues::Ticket;
+use super::queues::{Injector, Ticket};
 use super::transmit::body;
 use super::waiting::Waiting;
 use super::{Engine, Options};
@@ -138,6 +138,7 @@ impl Engine {
         let index = self.links.shortcut(peer)?;
         let connection = self.connections.get(index)?;
         let clear = !header.synchronous
+            && !header.confirmed
             && header.tag <= self.options.max_tag
             && connection.phase == Phase::Ready
             && connection.backlog.is_empty()
@@ -152,13 +153,14 @@ impl Engine {
         peer: Peer,
         header: Header,
         bytes: &[u8],
+        injector: Injector,
     ) -> Option<()> {
         let index = self.clear_to_send(peer, header).filter(|_| bytes.len() <= MOST)?;
         let connection = &mut self.connections[index];
         connection.purse.pay(bytes.len())?;
         self.stats.sent_eager += 1;
         let head = eager(header, connection.our_number);
-        connection.outbox.send_short(&mut self.pools, head, bytes, None);
+        connection.outbox.send_short(&mut self.pools, head, bytes, Meaning::Injected(injector));
         Some(())
     }
 
@@ -188,7 +190,7 @@ impl Engine {
         send.begin(Kind::Send, peer, header, buffer, ticket);
         let (outbox, head) = (&mut connection.outbox, eager(header, connection.our_number));
         if len <= MAX_INJECT {
-            outbox.send_short(&mut self.pools, head, &send.loan.buffer[..len], Some(id));
+            outbox.send_short(&mut self.pools, head, &send.loan.buffer[..len], Meaning::Sent(id));
         } else {
             let body = body::<TagHeader>(&self.nic, &send.loan, 0..len, &mut self.scratch);
             outbox.post(

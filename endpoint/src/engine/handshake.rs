@@ -80,6 +80,8 @@ impl Engine {
             errands: Default::default(),
             backlog: Default::default(),
             pushes: Default::default(),
+            unconfirmed: Default::default(),
+            confirming: 0,
             flagged: false,
             purse: Default::default(),
             account,

@@ -21,6 +21,7 @@ mod progress;
 mod promises;
 mod protocol;
 mod queues;
+mod recall;
 mod receiving;
 mod sending;
 mod table;
@@ -32,7 +33,6 @@ mod transmit;
 mod waiting;
 
 use std::sync::Arc;
-use std::task::Waker;
 use std::time::Duration;
 
 use hashbrown::HashMap;
@@ -56,7 +56,7 @@ use self::promises::Promise;
 pub(crate) use self::protocol::EAGER_MAX;
 use self::protocol::{BUFFER_LEN, HANDSHAKE_QKEY};
 use self::queues::Queue;
-pub(crate) use self::queues::Ticket;
+pub(crate) use self::queues::{Injector, Ticket};
 pub(crate) use self::receiving::Claimed;
 use self::sending::{MAX_KEPT_INJECTS, Send};
 use self::table::Table;
@@ -67,7 +67,8 @@ pub(crate) use self::transfers::Transfer;
 use self::waiting::{Storage, Waiting};
 use crate::backend::{Backend, Nic};
 use crate::book::Book;
-use crate::{Address, Error, Limit, Limits, MAX_TAG, Offload, Stats};
+use crate::deferred::Deferred;
+use crate::{Address, Error, Limit, Limits, MAX_TAG, Offload, ProtectionDomain, Rights, Stats};
 
 /// Buffers for messages that the NIC does not match.
 const BUFFERS: usize = 256;
@@ -83,6 +84,7 @@ pub(crate) struct Options {
     pub(crate) unexpected_budget: usize,
     pub(crate) max_tag: u64,
     pub(crate) named_contexts: usize,
+    pub(crate) remote_rights: Option<Rights>,
     /// Whether the device has a helper thread.
     pub(crate) helped: bool,
 }
@@ -110,6 +112,7 @@ pub(crate) struct Engine {
     cq: CompletionQueue<Backend>,
     pools: Pools,
     nic: Arc<Nic>,
+    protection: ProtectionDomain,
 
     options: Options,
     book: Arc<Book>,
@@ -137,8 +140,8 @@ pub(crate) struct Engine {
     promises: Slab<Promise>,
     notices: Notices,
     tokens: Tokens,
-    /// To be woken once the lock is released.
-    wakers: Vec<Waker>,
+    queues_made: u32,
+    pub(crate) deferred: Deferred,
     tasks: Tasks,
     /// Calls that came to nothing, and that only trying again will help.
     misses: u64,
@@ -168,15 +171,17 @@ pub(crate) struct Engine {
 impl Engine {
     /// The domains of one endpoint, and their address book.
     pub(crate) fn family(
-        nic: &Arc<Nic>,
+        protection: &ProtectionDomain,
         tags: u16,
         options: Options,
     ) -> Result<(Vec<Self>, Arc<Book>), tagwire_driver::Error> {
-        let mut engines = vec![Self::new(nic, tags, options, None)?];
+        let mut engines = vec![Self::new(protection, tags, options, None)?];
         let book = Arc::clone(&engines[0].book);
         for context in 1..options.named_contexts {
-            let engine =
-                Self { context: context as u8, ..Self::new(nic, tags, options, Some(&book))? };
+            let engine = Self {
+                context: context as u8,
+                ..Self::new(protection, tags, options, Some(&book))?
+            };
             engines[0].siblings.push(engine.datagrams.qpn());
             engines.push(engine);
         }
@@ -184,11 +189,12 @@ impl Engine {
     }
 
     fn new(
-        nic: &Arc<Nic>,
+        protection: &ProtectionDomain,
         tags: u16,
         options: Options,
         book: Option<&Arc<Book>>,
     ) -> Result<Self, tagwire_driver::Error> {
+        let nic: &Arc<Nic> = &protection.host().nic;
         let tags = if options.offload == Offload::Off { 0 } else { tags };
         // Room for a completion for everything at once, as when every queue pair is flushed.
         let requests = SHARED_PLACES + 2 * RESERVED_PLACES * options.connections;
@@ -239,7 +245,9 @@ impl Engine {
             promises: Slab::new(),
             notices: Notices::default(),
             tokens: None,
-            wakers: Vec::new(),
+            queues_made: 0,
+            deferred: Deferred::default(),
+            protection: protection.clone(),
             tasks: Tasks::default(),
             misses: 0,
             helper_awaits_interrupt: false,
@@ -298,6 +306,10 @@ impl Engine {
         } += 1;
         self.misses += 1;
         Error::TryAgain(limit)
+    }
+
+    pub(crate) fn is_closing(&self) -> bool {
+        self.refusal.is_some()
     }
 
     /// Fails if the device has, or the endpoint is closing.

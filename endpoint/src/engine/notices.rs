@@ -36,7 +36,8 @@ pub(super) struct Window {
 pub(super) struct Notices {
     /// Each with its token.
     unread: Slab<(Envelope, u64)>,
-    pub(super) reader: Option<Ticket>,
+    /// The first takes them, and the others stand in line.
+    readers: Vec<Ticket>,
     /// Those that came while there was no reader.
     early: Vec<u32>,
 }
@@ -91,7 +92,7 @@ impl Engine {
     }
 
     fn deliver_notice(&mut self, id: u32) {
-        let Some(Ticket { token, queue, .. }) = self.notices.reader else {
+        let Some(&Ticket { token, queue, .. }) = self.notices.readers.first() else {
             return self.notices.early.push(id);
         };
         self.notices.unread[id as usize].1 = token;
@@ -99,9 +100,23 @@ impl Engine {
     }
 
     pub(crate) fn take_notices(&mut self, ticket: Ticket) {
-        self.notices.reader.get_or_insert(ticket);
+        if self.notices.readers.iter().all(|reader| reader.queue != ticket.queue) {
+            self.notices.readers.push(ticket);
+        }
         for id in std::mem::take(&mut self.notices.early) {
             self.deliver_notice(id);
+        }
+    }
+
+    /// Passes a queue's notices, the unread ones too, to the next in line.
+    pub(super) fn give_up_notices(&mut self, queue: u32) {
+        self.notices.readers.retain(|reader| reader.queue != queue);
+        for _ in 0..self.queues[queue as usize].completions.len() {
+            let completions = &mut self.queues[queue as usize].completions;
+            match completions.pop_front() {
+                Some(Finished { kind: Kind::Notice, id }) => self.deliver_notice(id),
+                other => other.into_iter().for_each(|other| completions.push_back(other)),
+            }
         }
     }
 

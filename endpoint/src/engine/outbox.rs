@@ -12,6 +12,7 @@ use tagwire_ring::tag_header::TagHeader;
 use tagwire_ring::wqe::{DataSegment, Operation, Request};
 
 use super::protocol::EAGER_MAX;
+use super::queues::Injector;
 use crate::backend::{Backend, Nic};
 
 pub(super) const SEND_BLOCKS: u32 = 256;
@@ -28,7 +29,7 @@ const CHUNKS_PER_PEER: usize = 32;
 pub(super) enum Meaning {
     Nothing,
     /// An inject has arrived.
-    Injected,
+    Injected(Injector),
     /// This send is complete.
     Sent(u32),
     /// This receive's payload has been read.
@@ -53,9 +54,8 @@ pub(super) struct Note {
 }
 
 impl Default for Note {
-    /// That of an inject of one block, which is not stored.
     fn default() -> Self {
-        Self { meaning: Meaning::Injected, chunk: None }
+        Self { meaning: Meaning::Nothing, chunk: None }
     }
 }
 
@@ -141,14 +141,15 @@ impl Outbox {
         pools: &mut Pools,
         head: (Option<u32>, TagHeader),
         payload: &[u8],
-        send: Option<u32>,
+        meaning: Meaning,
     ) {
+        let is_send = matches!(meaning, Meaning::Sent(_));
         pools.places -= 1;
         // A send shares a later completion while an earlier one is on its way.
-        let signalled = (send.is_some() && !self.expects_completion()) || self.is_due_a_signal();
+        let signalled = (is_send && !self.expects_completion()) || self.is_due_a_signal();
         self.count(signalled);
-        self.send_is_unsignalled |= send.is_some() && !signalled;
-        let note = send.map(|id| Note { meaning: Meaning::Sent(id), chunk: None });
+        self.send_is_unsignalled |= is_send && !signalled;
+        let note = Some(Note { meaning, chunk: None });
         self.pair.send_short(head, payload, signalled, note);
     }
 
@@ -219,7 +220,7 @@ impl Outbox {
         let scarce = !borrowed || pools.places < SHARED_PLACES / 2;
         let awaited = chunk.is_some()
             || matches!(operation, Operation::Write(_) | Operation::Nop)
-            || !matches!(meaning, Meaning::Nothing | Meaning::Injected);
+            || !matches!(meaning, Meaning::Nothing | Meaning::Injected(_));
         let signalled = awaited || scarce || self.is_due_a_signal();
         self.count(signalled);
         self.pair.post(

@@ -268,13 +268,13 @@ impl Engine {
             }
             count -= 1;
             match outbox.retire(&mut self.pools) {
-                Some(Meaning::Sent(send)) => self.finish_send(send, index),
+                Some(Meaning::Sent(send)) => self.finish_or_confirm(send, index),
                 Some(Meaning::Read(receive)) => self.finish_read(receive, index),
                 Some(Meaning::Parted) => {
                     self.connections[index].farewell.acknowledged = true;
                     self.advance_farewell(index);
                 }
-                Some(Meaning::Nothing | Meaning::Injected | Meaning::Moved(_)) | None => {}
+                Some(Meaning::Nothing | Meaning::Injected(_) | Meaning::Moved(_)) | None => {}
             }
         }
         self.use_freed_room(index);
@@ -297,7 +297,10 @@ impl Engine {
         self.retire(index, self.connections[index].outbox.pair.ended_by(counter)? - 1);
         // The operation that it was for fails with the connection.
         let meaning = self.connections[index].outbox.retire(&mut self.pools);
-        self.undelivered += u64::from(meaning == Some(Meaning::Injected));
+        if let Some(Meaning::Injected(injector)) = meaning {
+            let error = self.error_of(index);
+            self.fail_inject(injector, error);
+        }
         Ok(())
     }
 

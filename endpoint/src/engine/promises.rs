@@ -5,7 +5,7 @@ use std::task::Waker;
 use super::Engine;
 use super::completions::Finished;
 use super::queues::{Reader, Ticket};
-use crate::{Completion, Kind, Request};
+use crate::{Completion, Kind, Peer, Request};
 
 pub(super) enum Promise {
     Awaited(Option<Waker>),
@@ -29,7 +29,7 @@ impl Engine {
     pub(super) fn keep_promise(&mut self, finished: Finished, ticket: Ticket) {
         let id = ticket.token as usize;
         match std::mem::replace(&mut self.promises[id], Promise::Kept(finished, ticket.queue)) {
-            Promise::Awaited(waker) => self.wakers.extend(waker),
+            Promise::Awaited(waker) => self.deferred.wake(waker),
             Promise::Kept(..) | Promise::Dropped => drop(self.drop_promise(id as u32, None)),
         }
     }
@@ -60,7 +60,9 @@ impl Engine {
                 self.promises.remove(id as usize);
                 let receive = (finished.kind == Kind::Receive)
                     .then(|| &mut self.receives.table[finished.id as usize]);
-                if let Some(receive) = receive.filter(|receive| receive.error.is_none()) {
+                if let Some(receive) =
+                    receive.filter(|receive| receive.message.peer != Peer::NOBODY)
+                {
                     receive.ticket = Ticket::new(queue, Completion::ABANDONED);
                     self.announce(finished, queue);
                 } else {

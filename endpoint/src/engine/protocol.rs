@@ -92,6 +92,14 @@ pub(super) enum Control {
     Notice { data: u32, len: u64 },
     /// I have read another batch of your notices.
     Noted,
+    /// Give back the offer of my `send`, if no receive has taken it.
+    Retract { send: u32, tag: u64, tagged: bool },
+    /// No receive has taken your `send`, and none will.
+    Retracted { send: u32 },
+    /// Tell me when you have dealt with all that came before this.
+    AckRequest,
+    /// I have.
+    Ack,
 }
 
 #[derive(Clone, Copy, Debug, FromBytes, IntoBytes, Immutable)]
@@ -117,6 +125,10 @@ impl Control {
             Self::Gate { qpn } => (7, qpn.unwrap_or(0), qpn.is_some().into(), 0),
             Self::Notice { data, len } => (8, data, len, 0),
             Self::Noted => (9, 0, 0, 0),
+            Self::Retract { send, tag, tagged } => (10, send, tag, tagged.into()),
+            Self::Retracted { send } => (11, send, 0, 0),
+            Self::AckRequest => (12, 0, 0, 0),
+            Self::Ack => (13, 0, 0, 0),
         };
         let (small, first, second) = (small.into(), first.into(), second.into());
         RawControl { opcode: header_op::NO_TAG, kind, reserved: [0; 2], small, first, second }
@@ -135,6 +147,10 @@ impl Control {
             7 if small <= MAX_QPN => Self::Gate { qpn: (first != 0).then_some(small) },
             8 => Self::Notice { data: small, len: first },
             9 => Self::Noted,
+            10 => Self::Retract { send: small, tag: first, tagged: second != 0 },
+            11 => Self::Retracted { send: small },
+            12 => Self::AckRequest,
+            13 => Self::Ack,
             _ => return None,
         })
     }

@@ -10,7 +10,7 @@ use tagwire_hal::{Fifo, Signal};
 
 use super::Engine;
 use super::completions::Finished;
-use crate::{Completion, Kind};
+use crate::{Completion, Error, Kind};
 
 /// Who reads an operation's completion.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -47,8 +47,16 @@ impl Ticket {
     }
 }
 
+/// The context that posted an inject. It may be gone by the time that the inject fails.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Injector {
+    pub(crate) queue: u32,
+    pub(crate) serial: u32,
+}
+
 #[derive(Default)]
 pub(super) struct Queue {
+    pub(super) serial: u32,
     pub(super) completions: Fifo<Finished>,
     /// Receives and claims whose completions have not been read.
     pub(super) receives: usize,
@@ -93,15 +101,20 @@ impl Queue {
 
 impl Engine {
     pub(crate) fn add_queue(&mut self) -> u32 {
-        self.queues.insert(Queue::default()) as u32
+        self.queues_made = self.queues_made.wrapping_add(1);
+        self.queues.insert(Queue { serial: self.queues_made, ..Queue::default() }) as u32
+    }
+
+    pub(crate) fn serial_of(&self, queue: u32) -> u32 {
+        self.queues[queue as usize].serial
     }
 
     /// Withdraws a queue's receives, and throws its completions away from now on.
     pub(crate) fn retire_queue(&mut self, id: u32) {
-        self.notices.reader.take_if(|reader| reader.queue == id);
+        self.give_up_notices(id);
         let queue = &mut self.queues[id as usize];
         (queue.retired, queue.watched, queue.signal) = (true, true, None);
-        self.wakers.append(&mut queue.wakers);
+        self.deferred.wake(queue.wakers.drain(..));
         // This keeps it until the end of the function.
         queue.others += 1;
         while let Some(finished) = self.queues[id as usize].completions.pop_front() {
@@ -151,7 +164,7 @@ impl Engine {
         }
         queue.completions.push_back(finished);
         queue.raise();
-        self.wakers.append(&mut queue.wakers);
+        self.deferred.wake(queue.wakers.drain(..));
         queue.watched = queue.task.is_some() || queue.signal.is_some();
         if let Some(task) = queue.task {
             self.schedule(task);
@@ -160,14 +173,18 @@ impl Engine {
 
     /// Ends an operation whose completion nobody will read. A failure to deliver is still told.
     pub(super) fn discard(&mut self, finished: Finished, queue: u32) {
-        if let Completion { kind: Kind::Send | Kind::Write, result: Err(error), .. } =
-            self.take(finished)
-        {
-            match self.queues[queue as usize].task {
-                Some(task) => self.spoil_task(task, error),
-                None => self.undelivered += 1,
-            }
+        let completion = self.take(finished);
+        let lost = match (completion.kind, &completion.result) {
+            (Kind::Send | Kind::Write | Kind::Inject, Err(error)) => Some(error),
+            (Kind::Task, Err(error @ (Error::Peer { .. } | Error::AccessDenied(_)))) => Some(error),
+            _ => None,
+        };
+        match (lost, self.queues[queue as usize].task) {
+            (Some(error), Some(task)) => self.spoil_task(task, error.clone()),
+            (Some(_), None) => self.undelivered += 1,
+            (None, _) => {}
         }
+        self.deferred.drop_later(completion);
         self.release_if_unused(queue);
     }
 
@@ -201,15 +218,5 @@ impl Engine {
     pub(crate) fn unwatch(&mut self, id: u32, waker: &Waker) -> Option<Waker> {
         let wakers = &mut self.queues[id as usize].wakers;
         wakers.iter().position(|old| old.will_wake(waker)).map(|at| wakers.swap_remove(at))
-    }
-
-    #[inline]
-    pub(crate) fn has_wakers(&self) -> bool {
-        !self.wakers.is_empty()
-    }
-
-    /// Those that are due to be woken.
-    pub(crate) fn take_wakers(&mut self) -> Vec<Waker> {
-        std::mem::take(&mut self.wakers)
     }
 }

@@ -194,7 +194,8 @@ impl Engine {
     fn check_source(&mut self, selector: Selector) -> Result<(), Error> {
         self.check()?;
         self.misses += 1;
-        if let Some(peer) = selector.source {
+        let is_watched = |&peer: &Peer| !selector.passive || self.links.get(peer).is_some();
+        if let Some(peer) = selector.source.filter(is_watched) {
             let index = self.connection_to(peer)?;
             self.connections[index].probed = true;
         }

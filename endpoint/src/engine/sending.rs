@@ -8,7 +8,7 @@ use super::arrivals::Violation;
 use super::connection::Phase;
 use super::outbox::{Body, Meaning};
 use super::protocol::{REMARKED, eager};
-use super::queues::{Reader, Ticket};
+use super::queues::{Injector, Reader, Ticket};
 use crate::buffer::Loan;
 use crate::{Buffer, Error, Header, Key, Kind, Limit, MAX_INJECT, Peer, PeerFailure, Rejected};
 
@@ -39,6 +39,8 @@ pub(super) struct Send {
     pub(super) peer: Peer,
     pub(super) header: Header,
     pub(super) step: Step,
+    /// Whether the application has asked to take it back.
+    pub(super) cancelled: bool,
 }
 
 impl Default for Send {
@@ -52,6 +54,7 @@ impl Default for Send {
             peer: Peer::NOBODY,
             header,
             step: Step::Done,
+            cancelled: false,
         }
     }
 }
@@ -69,7 +72,12 @@ impl Send {
     ) {
         self.loan.begin(buffer);
         (self.ticket, self.kind, self.peer, self.header) = (ticket, kind, peer, header);
-        self.step = Step::Ours;
+        (self.step, self.cancelled) = (Step::Ours, false);
+    }
+
+    /// What the offer of the send `id` carries as its context.
+    pub(super) fn context(&self, id: u32) -> u32 {
+        if self.header.has_data { id | REMARKED } else { id }
     }
 }
 
@@ -114,22 +122,34 @@ impl Engine {
     }
 
     #[inline]
-    pub(crate) fn inject(&mut self, peer: Peer, header: Header, bytes: &[u8]) -> Result<(), Error> {
+    pub(crate) fn inject(
+        &mut self,
+        peer: Peer,
+        header: Header,
+        bytes: &[u8],
+        injector: Injector,
+    ) -> Result<(), Error> {
         if bytes.len() > MAX_INJECT {
             return Err(Error::TooLongToInject(bytes.len()));
         }
-        if header.synchronous {
+        if header.synchronous || header.confirmed {
             return Err(Error::Invalid(
-                "an inject has no completion to be synchronous; use `send`",
+                "an inject has no completion to be synchronous or confirmed; use `send`",
             ));
         }
         let index = self.connection_for_sending(peer, header.tag)?;
-        self.inject_at_once(index, header, bytes)
-            .map_or_else(|| self.inject_later(index, header, bytes), Ok)
+        self.inject_at_once(index, header, bytes, injector)
+            .map_or_else(|| self.inject_later(index, header, bytes, injector), Ok)
     }
 
     /// Unlike an express inject, this makes do with scarce room.
-    fn inject_at_once(&mut self, index: usize, header: Header, bytes: &[u8]) -> Option<()> {
+    fn inject_at_once(
+        &mut self,
+        index: usize,
+        header: Header,
+        bytes: &[u8],
+        injector: Injector,
+    ) -> Option<()> {
         let connection = &mut self.connections[index];
         let clear = connection.phase == Phase::Ready
             && connection.backlog.is_empty()
@@ -137,19 +157,31 @@ impl Engine {
         clear.then(|| connection.purse.pay(bytes.len()))??;
         let (immediate, header) = eager(header, connection.our_number);
         let (send, body) = (Operation::Send(immediate), Body::Inline(bytes));
-        connection.outbox.post(&mut self.pools, send, header.as_bytes(), body, Meaning::Injected);
+        connection.outbox.post(
+            &mut self.pools,
+            send,
+            header.as_bytes(),
+            body,
+            Meaning::Injected(injector),
+        );
         connection.outbox.pair.ring();
         self.stats.sent_eager += 1;
         Some(())
     }
 
     #[cold]
-    fn inject_later(&mut self, index: usize, header: Header, bytes: &[u8]) -> Result<(), Error> {
+    fn inject_later(
+        &mut self,
+        index: usize,
+        header: Header,
+        bytes: &[u8],
+        injector: Injector,
+    ) -> Result<(), Error> {
         // An application that only injects never polls, and room or credit may be waiting to be seen.
         let peer = self.connections[index].peer;
         self.catch_up();
         let index = self.connection_for_sending(peer, header.tag)?;
-        if self.inject_at_once(index, header, bytes).is_some() {
+        if self.inject_at_once(index, header, bytes, injector).is_some() {
             return Ok(());
         }
         let kept = &mut self.connections[index].injects_kept;
@@ -160,7 +192,8 @@ impl Engine {
             return Err(self.try_again(Limit::Injects));
         }
         *kept += 1;
-        let ticket = Ticket { token: 0, queue: 0, reader: Reader::Inject };
+        let ticket =
+            Ticket { token: injector.serial.into(), queue: injector.queue, reader: Reader::Inject };
         self.enqueue(index, header, bytes.to_vec().into(), ticket);
         Ok(())
     }
@@ -225,6 +258,14 @@ impl Engine {
         };
         self.connections[index].pushes.push_back(id & !REMARKED);
         self.flag(index);
+        Ok(())
+    }
+
+    pub(super) fn accept_retracted(&mut self, index: usize, id: u32) -> Result<(), Violation> {
+        if !self.offered(index, id)?.cancelled {
+            return Err(Violation("it gives back a message that was not asked for"));
+        }
+        self.fail_send(id & !REMARKED, index, Error::Cancelled);
         Ok(())
     }
 

@@ -80,6 +80,10 @@ impl Engine {
         }
     }
 
+    pub(crate) fn has_tasks(&self) -> bool {
+        self.tasks.alive > 0
+    }
+
     #[inline]
     pub(crate) fn tasks_due(&self) -> usize {
         self.tasks.due.len()
@@ -112,7 +116,10 @@ impl Engine {
     /// A task's callback is gone. It completes when the operations that it began have ended.
     pub(crate) fn end_task(&mut self, id: u32, outcome: Outcome) {
         let task = &mut self.tasks.table[id as usize];
-        task.outcome = std::mem::replace(&mut task.outcome, Err(Error::Cancelled)).and(outcome);
+        match task.outcome {
+            Ok(_) => task.outcome = outcome,
+            Err(_) => self.deferred.drop_later(outcome),
+        }
         self.tasks.alive -= 1;
         let queue = task.queue;
         self.retire_queue(queue);
@@ -122,7 +129,7 @@ impl Engine {
     pub(super) fn spoil_task(&mut self, id: u32, error: Error) {
         let outcome = &mut self.tasks.table[id as usize].outcome;
         if outcome.is_ok() {
-            *outcome = Err(error);
+            self.deferred.drop_later(std::mem::replace(outcome, Err(error)));
         }
     }
 

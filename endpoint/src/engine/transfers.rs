@@ -21,7 +21,7 @@ use super::queues::Ticket;
 use super::sending::Step;
 use super::transmit::body;
 use crate::buffer::Purpose;
-use crate::{Buffer, Error, Header, Key, Kind, Peer, PeerFailure, Rejected};
+use crate::{Buffer, Error, Header, Key, Kind, Peer, PeerFailure, Rejected, Rights};
 
 /// What a caller asks to be moved.
 #[derive(Clone, Copy, Debug)]
@@ -164,7 +164,8 @@ impl Engine {
         let is_answer = |errand: &Errand| matches!(errand, Errand::Control(Control::Gate { .. }));
         require(!connection.errands.iter().any(is_answer), "it asks for two gates at once")?;
         connection.gate = None;
-        let gate = QueuePair::one_sided(&self.cq, 0)
+        let rights = self.options.remote_rights.map(Rights::for_driver);
+        let gate = QueuePair::responder(&self.cq, self.protection.pd(), rights)
             .and_then(|mut gate| gate.connect(&remote).map(|()| gate));
         connection.gate =
             gate.inspect_err(|error| log::warn!("refusing one-sided access: {error}")).ok();

@@ -176,8 +176,8 @@ impl Engine {
         };
         send.step = Step::Offered { readable: place.is_some() };
 
+        let (context, cancelled) = (send.context(id), send.cancelled);
         let mut post = |operation, opcode, rest: &[u8]| {
-            let context = if send.header.has_data { id | REMARKED } else { id };
             let header = wire_header(opcode, context, send.header, connection.our_number);
             connection.outbox.post(
                 &mut self.pools,
@@ -205,6 +205,9 @@ impl Engine {
                 if short == LONG_LENGTH { &long } else { &[] },
             );
             self.stats.sent_announced += 1;
+        }
+        if cancelled {
+            self.recall(id);
         }
     }
 

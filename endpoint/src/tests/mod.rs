@@ -1,6 +1,7 @@
 //! Endpoints on stepped NICs, where one thread and one seed decide everything.
 
 mod contexts;
+mod endings;
 mod failures;
 mod flow;
 mod futures;
@@ -156,8 +157,7 @@ impl World {
         self.completions.clear();
         let domains = || self.endpoints.iter().flat_map(Endpoint::domains);
         domains().for_each(|domain| domain.with(Engine::begin_close));
-        let all_closed =
-            |_| domains().filter(|domain| !domain.poll(true, Engine::advance_close)).count() == 0;
+        let all_closed = |_| domains().filter(|domain| !domain.advance_close()).count() == 0;
         assert!((0..PATIENCE).any(all_closed), "{context}: closing never ended");
         for endpoint in self.endpoints {
             endpoint.close().unwrap_or_else(|error| panic!("{context}: {error}"));

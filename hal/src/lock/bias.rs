@@ -58,7 +58,8 @@ impl Bias {
     pub(super) fn enter(&self) -> Option<MutexGuard<'_, Streak>> {
         let thread = this_thread();
         let is_inside = |slot: usize| self.inside[slot].load(Ordering::Relaxed);
-        if self.holder.load(Ordering::Relaxed) == thread || self.slot_of(thread).is_some_and(is_inside)
+        if self.holder.load(Ordering::Relaxed) == thread
+            || self.slot_of(thread).is_some_and(is_inside)
         {
             return None;
         }

@@ -3,8 +3,8 @@
 #![allow(unsafe_code)]
 
 pub(super) use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
-use std::sync::{OnceLock, atomic};
 pub(super) use std::sync::{Mutex, MutexGuard};
+use std::sync::{OnceLock, atomic};
 use std::time::Duration;
 
 use rustix::thread::{MembarrierCommand, membarrier};
@@ -17,7 +17,9 @@ pub(super) const STREAK: u32 = 512;
 /// Where the kernel forbids `membarrier`, no lock is ever biased.
 pub(super) fn can_bias() -> bool {
     static REGISTERED: PerProcess<OnceLock<bool>> = PerProcess::new();
-    *REGISTERED.get().get_or_init(|| membarrier(MembarrierCommand::RegisterPrivateExpedited).is_ok())
+    *REGISTERED
+        .get()
+        .get_or_init(|| membarrier(MembarrierCommand::RegisterPrivateExpedited).is_ok())
 }
 
 /// A multiple of 16 that no other live thread has, nor any thread of a parent process.

@@ -21,7 +21,8 @@ pub(super) struct ForkSafety(BTreeMap<u64, Range<usize>>);
 impl ForkSafety {
     /// One for a kernel of this `release`, if that needs it.
     pub(super) fn for_kernel(release: &str) -> Option<Self> {
-        let mut numbers = release.split(|next: char| !next.is_ascii_digit()).map_while(|it| it.parse().ok());
+        let mut numbers =
+            release.split(|next: char| !next.is_ascii_digit()).map_while(|it| it.parse().ok());
         (numbers.next().zip(numbers.next()) < Some(COPIES_PINNED_PAGES)).then(Self::default)
     }
 
@@ -55,7 +56,12 @@ mod tests {
 
     #[test]
     fn on_an_old_kernel_a_child_lacks_a_page_until_its_last_mapping_ends() {
-        assert!(["5.9.0", "5.14.0-70.el9", "6.1.0"].map(ForkSafety::for_kernel).iter().all(Option::is_none));
+        assert!(
+            ["5.9.0", "5.14.0-70.el9", "6.1.0"]
+                .map(ForkSafety::for_kernel)
+                .iter()
+                .all(Option::is_none)
+        );
         let mut safety = ForkSafety::for_kernel("4.18.0-553.el8").unwrap();
         let page = rustix::param::page_size();
         let memory = Pages::zeroed(2 * page).unwrap().inheritable().unwrap();

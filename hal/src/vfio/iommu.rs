@@ -61,7 +61,9 @@ impl Iommu {
         let mapped = guarded.and_then(|()| {
             // SAFETY: the argument is the one that the request reads, and the
             // caller answers for the memory that it describes.
-            match unsafe { libc::ioctl(self.container.as_raw_fd(), request::MAP_DMA, &raw const map) } {
+            match unsafe {
+                libc::ioctl(self.container.as_raw_fd(), request::MAP_DMA, &raw const map)
+            } {
                 0 => Ok(()),
                 _ => Err(io::Error::last_os_error()),
             }

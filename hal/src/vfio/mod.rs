@@ -76,7 +76,9 @@ fn group_descriptor(group: u32) -> io::Result<RawFd> {
         about.is_ok_and(|about| about.file_type().is_char_device() && about.rdev() == node)
     };
     let entry = std::fs::read_dir("/proc/self/fd")?.flatten().find(is_node);
-    entry.and_then(|entry| entry.file_name().to_str()?.parse().ok()).ok_or(io::ErrorKind::NotFound.into())
+    entry
+        .and_then(|entry| entry.file_name().to_str()?.parse().ok())
+        .ok_or(io::ErrorKind::NotFound.into())
 }
 
 impl Vfio {

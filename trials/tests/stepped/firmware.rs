@@ -6,8 +6,8 @@ use std::time::Duration;
 
 use tagwire::{Endpoint, Selector};
 use tagwire_driver::{
-    CompletionQueue, Data, Destination, Error, Nic, QueuePair, Remote, RemoteKey, Rights,
-    SharedQueue, SharedQueueShape,
+    CompletionQueue, Data, Destination, Error, Nic, ProtectionDomain, QueuePair, Remote, RemoteKey,
+    Rights, SharedQueue, SharedQueueShape,
 };
 use tagwire_emulator::{Audit, Config, EmulatedDevice, Fault, Inspector, Report, Simulation};
 use tagwire_hal::{Device, DmaBuffer};
@@ -104,9 +104,11 @@ fn the_most_connections_and_a_region_of_many_gibibytes_fit_in_their_commands() {
     let (nic, inspector, simulation) = open(nic(""));
     let memory = DmaBuffer::new(nic.device(), LEN).unwrap();
     let base = memory.iova() + RemoteKey::<EmulatedDevice>::ALIGNMENT;
-    let key = RemoteKey::at(&nic, memory.iova(), LEN, Rights::Read, base).unwrap();
+    let domain = ProtectionDomain::new(&nic).unwrap();
+    let key = RemoteKey::at(&domain, memory.iova(), LEN, Rights::Read, base).unwrap();
     let cq = CompletionQueue::new(&nic, 8).unwrap();
-    let [mut reader, mut server] = [64, 0].map(|blocks| QueuePair::one_sided(&cq, blocks).unwrap());
+    let mut reader = QueuePair::one_sided(&cq, 64).unwrap();
+    let mut server = QueuePair::<_, ()>::responder(&cq, &domain, Some(Rights::Read)).unwrap();
     reader.connect(&remote(nic.port().address, server.number())).unwrap();
     server.connect(&remote(nic.port().address, reader.number())).unwrap();
     memory.span().write(LEN - 8, b"the last");

@@ -1,0 +1,56 @@
+//! The user's code, which runs only when no lock is held.
+//!
+//! Waking or dropping anything of the user's may call or drop an endpoint, or panic.
+
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::task::Waker;
+
+enum Item {
+    Wake(Waker),
+    Drop(Box<dyn Send>),
+}
+
+/// What has fallen due under a lock.
+#[derive(Default)]
+#[must_use = "call `run` once the lock is released"]
+pub(crate) struct Deferred(Vec<Item>);
+
+impl Deferred {
+    #[inline]
+    pub(crate) fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
+    pub(crate) fn wake(&mut self, wakers: impl IntoIterator<Item = Waker>) {
+        self.0.extend(wakers.into_iter().map(Item::Wake));
+    }
+
+    pub(crate) fn drop_later(&mut self, value: impl Send + 'static) {
+        self.0.push(Item::Drop(Box::new(value)));
+    }
+
+    pub(crate) fn append(&mut self, mut other: Self) {
+        self.0.append(&mut other.0);
+    }
+
+    #[cold]
+    pub(crate) fn run(self) {
+        for item in self.0 {
+            contain(|| match item {
+                Item::Wake(waker) => waker.wake(),
+                Item::Drop(value) => drop(value),
+            });
+        }
+    }
+}
+
+/// Runs the user's code. Its panic ends here, as this thread may hold another's completion.
+pub(crate) fn contain<R>(foreign: impl FnOnce() -> R) -> Option<R> {
+    let payload = match catch_unwind(AssertUnwindSafe(foreign)) {
+        Ok(result) => return Some(result),
+        Err(payload) => payload,
+    };
+    // The payload's destructor may panic too.
+    catch_unwind(AssertUnwindSafe(|| drop(payload))).unwrap_or_else(std::mem::forget);
+    None
+}

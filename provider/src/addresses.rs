@@ -83,7 +83,9 @@ pub struct Addresses {
 }
 
 // SAFETY: it begins with its header.
-unsafe impl Object for Addresses {}
+unsafe impl Object for Addresses {
+    type Header = fid_av;
+}
 
 impl Addresses {
     /// The number of an address, and the receive context that `fi_rx_addr` added to it.
@@ -128,7 +130,7 @@ pub unsafe extern "C" fn open(
             }),
             entries: Mutex::default(),
             context_bits: rx_ctx_bits as u32,
-            _domain: Domain::share(domain),
+            _domain: Domain::share(domain)?,
         };
         addresses.publish(place)
     })
@@ -149,7 +151,7 @@ unsafe extern "C" fn insert(
             FI_EBADFLAGS,
             "fi_av_insert: unknown flags",
         )?;
-        let (mut entries, mut inserted) = (lock(&Addresses::at(handle).entries), 0);
+        let (mut entries, mut inserted) = (lock(&Addresses::at(handle)?.entries), 0);
         for (at, name) in array(names.cast::<[u8; Address::LEN]>(), count).iter().enumerate() {
             let outcome = entries.insert(name);
             inserted += usize::from(outcome.is_ok());
@@ -174,7 +176,7 @@ unsafe extern "C" fn remove(
     status(|| {
         require(flags == 0, FI_EBADFLAGS, "fi_av_remove takes no flags")?;
         // SAFETY: by the contract.
-        let (addresses, numbers) = unsafe { (Addresses::at(handle), array(numbers, count)) };
+        let (addresses, numbers) = unsafe { (Addresses::at(handle)?, array(numbers, count)) };
         numbers.iter().try_for_each(|&number| lock(&addresses.entries).remove(number))
     })
 }
@@ -187,7 +189,7 @@ unsafe extern "C" fn look_up(
 ) -> c_int {
     // SAFETY: by the contract.
     status(|| unsafe {
-        let addresses = Addresses::at(handle);
+        let addresses = Addresses::at(handle)?;
         let address = lock(&addresses.entries).get(addresses.split(number).0)?;
         // Here, an address that is cut short is no error.
         match give_bytes(&address.to_bytes(), place.cast(), room) {

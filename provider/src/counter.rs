@@ -62,6 +62,8 @@ pub struct Counter {
 
 // SAFETY: it begins with its header.
 unsafe impl Object for Counter {
+    type Header = fid_cntr;
+
     unsafe fn control(&self, command: c_int, argument: *mut c_void) -> Result {
         // SAFETY: as the caller promises.
         unsafe { self.counts.wait.control(command, argument) }
@@ -125,30 +127,31 @@ pub unsafe extern "C" fn open(
             head: Head::new(fid_cntr { fid, ops: table(&CALLS) }),
             counts: Arc::new(Counts { values: Default::default(), changed: false.into(), wait }),
             sources: SourceSet::default(),
-            _domain: Domain::share(domain),
+            _domain: Domain::share(domain)?,
         };
         counter.publish(place)
     })
 }
 
 unsafe extern "C" fn read<const WHICH: usize>(handle: *mut fid_cntr) -> u64 {
-    // SAFETY: by the contract.
-    let counter = unsafe { Counter::at(handle) };
-    let update = || {
-        counter.update(None);
+    let updated = status(|| {
+        // SAFETY: by the contract.
+        unsafe { Counter::at(handle)? }.update(None);
         Ok(())
-    };
-    // This call has no other way to tell of a panic.
-    if status(update) != 0 {
-        counter.counts.values[FAILURES].fetch_add(1, Ordering::AcqRel);
+    });
+    // SAFETY: by the contract. A forked child can use its own copy of the values too.
+    let counts = unsafe { &(*handle.cast::<Counter>()).counts };
+    // This call has no other way to tell of an error.
+    if updated != 0 {
+        counts.values[FAILURES].fetch_add(1, Ordering::AcqRel);
     }
-    counter.counts.read()[WHICH]
+    counts.read()[WHICH]
 }
 
 unsafe extern "C" fn add<const WHICH: usize>(handle: *mut fid_cntr, amount: u64) -> c_int {
     status(|| {
         // SAFETY: by the contract.
-        unsafe { Counter::at(handle) }.counts.add(WHICH, amount);
+        unsafe { Counter::at(handle)? }.counts.add(WHICH, amount);
         Ok(())
     })
 }
@@ -156,7 +159,7 @@ unsafe extern "C" fn add<const WHICH: usize>(handle: *mut fid_cntr, amount: u64)
 unsafe extern "C" fn set<const WHICH: usize>(handle: *mut fid_cntr, value: u64) -> c_int {
     status(|| {
         // SAFETY: by the contract.
-        unsafe { Counter::at(handle) }.counts.set(WHICH, value);
+        unsafe { Counter::at(handle)? }.counts.set(WHICH, value);
         Ok(())
     })
 }
@@ -164,7 +167,7 @@ unsafe extern "C" fn set<const WHICH: usize>(handle: *mut fid_cntr, value: u64) 
 unsafe extern "C" fn wait(handle: *mut fid_cntr, threshold: u64, timeout: c_int) -> c_int {
     status(|| {
         // SAFETY: by the contract.
-        let counter = unsafe { Counter::at(handle) };
+        let counter = unsafe { Counter::at(handle)? };
         let failed_before = counter.counts.read()[FAILURES];
         let look = |waker: Option<&Waker>| match counter.update(waker) {
             [successes, _] if successes >= threshold => Some(Ok(())),

@@ -3,7 +3,7 @@
 use std::ffi::{c_int, c_void};
 use std::sync::{Arc, OnceLock};
 
-use tagwire::{Builder, Device, Endpoint};
+use tagwire::{Builder, Endpoint, Error, ProtectionDomain};
 
 use crate::boundary::{Errno, Result, given, require, status, unsupported};
 use crate::fabric::Fabric;
@@ -17,8 +17,8 @@ use crate::{addresses, counter, job, memory, port, queue, settings};
 pub struct Domain {
     head: Head<fid_domain>,
     builder: Builder,
-    /// What `auto` turned out to mean.
-    device: OnceLock<Device>,
+    /// It keeps the keys of this domain from working through another. Making it opens the device.
+    protection: OnceLock<ProtectionDomain>,
     /// Whether peers reach a region by its addresses, instead of by offsets.
     virtual_addresses: bool,
     fabric: Arc<Fabric>,
@@ -26,6 +26,8 @@ pub struct Domain {
 
 // SAFETY: it begins with its header.
 unsafe impl Object for Domain {
+    type Header = fid_domain;
+
     unsafe fn bind(&self, _events: *mut fid, flags: u64) -> Result {
         require(flags & FI_REG_MR == 0, FI_ENOSYS, "memory is registered at once, with no event")
     }
@@ -52,14 +54,19 @@ impl Domain {
         if self.virtual_addresses { start.addr() as u64 } else { 0 }
     }
 
-    pub fn builder(&self) -> Builder {
-        self.device.get().cloned().into_iter().fold(self.builder.clone(), Builder::device)
+    pub fn builder(&self) -> std::result::Result<Builder, Error> {
+        let protection = match self.protection.get() {
+            Some(made) => made,
+            None => {
+                self.builder.protection_domain().map(|new| self.protection.get_or_init(|| new))?
+            }
+        };
+        Ok(self.builder.clone().within(protection))
     }
 
     pub fn open_endpoint(&self, choose: impl FnOnce(Builder) -> Builder) -> Result<Endpoint> {
-        let opened = choose(self.builder()).open().map_err(settings::blame);
-        let endpoint = opened.inspect_err(forbid_bypass)?;
-        self.device.get_or_init(|| endpoint.device());
+        let opened = self.builder().and_then(|builder| choose(builder).open());
+        let endpoint = opened.map_err(settings::blame).inspect_err(forbid_bypass)?;
         job::join();
         Ok(endpoint)
     }
@@ -94,9 +101,9 @@ pub unsafe extern "C" fn open(
         let domain = Domain {
             head: Head::new(fid_domain { fid, ops: table(&CALLS), mr: table(&memory::CALLS) }),
             builder: settings::builder().inspect_err(forbid_bypass)?,
-            device: OnceLock::new(),
+            protection: OnceLock::new(),
             virtual_addresses: mode & (FI_MR_BASIC as c_int | FI_MR_VIRT_ADDR) != 0,
-            fabric: Fabric::share(fabric),
+            fabric: Fabric::share(fabric)?,
         };
         domain.publish(place)
     })

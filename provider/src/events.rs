@@ -19,6 +19,8 @@ pub struct Events {
 
 // SAFETY: it begins with its header.
 unsafe impl Object for Events {
+    type Header = fid_eq;
+
     unsafe fn control(&self, command: c_int, argument: *mut c_void) -> Result {
         // SAFETY: as the caller promises.
         unsafe { self.wait.control(command, argument) }
@@ -46,16 +48,24 @@ pub unsafe extern "C" fn open(
         require(attributes.flags & FI_WRITE == 0, FI_ENOSYS, "event queues cannot be written")?;
         let head = Head::new(fid_eq { fid: Events::fid(FI_CLASS_EQ, context), ops: table(&CALLS) });
         let wait = WaitObject::new(attributes.wait_obj)?;
-        Events { head, wait, _fabric: Fabric::share(fabric) }.publish(place)
+        Events { head, wait, _fabric: Fabric::share(fabric)? }.publish(place)
     })
 }
 
-extern "C" fn read(_: *mut fid_eq, _: *mut u32, _: *mut c_void, _: usize, _: u64) -> isize {
-    -(FI_EAGAIN as isize)
+unsafe extern "C" fn read(
+    handle: *mut fid_eq,
+    _: *mut u32,
+    _: *mut c_void,
+    _: usize,
+    _: u64,
+) -> isize {
+    // SAFETY: by the contract.
+    counted(|| unsafe { Events::at(handle) }.and(Err(Errno(FI_EAGAIN))))
 }
 
-extern "C" fn read_error(_: *mut fid_eq, _: *mut fi_eq_err_entry, _: u64) -> isize {
-    -(FI_EAGAIN as isize)
+unsafe extern "C" fn read_error(handle: *mut fid_eq, _: *mut fi_eq_err_entry, _: u64) -> isize {
+    // SAFETY: by the contract.
+    counted(|| unsafe { Events::at(handle) }.and(Err(Errno(FI_EAGAIN))))
 }
 
 unsafe extern "C" fn wait(
@@ -66,7 +76,9 @@ unsafe extern "C" fn wait(
     timeout: c_int,
     _: u64,
 ) -> isize {
-    // SAFETY: by the contract.
-    let events = unsafe { Events::at(handle) };
-    counted(|| events.wait.wait(timeout, OnSignal::Return, |_| None)?.ok_or(Errno(FI_EAGAIN)))
+    counted(|| {
+        // SAFETY: by the contract.
+        let events = unsafe { Events::at(handle)? };
+        events.wait.wait(timeout, OnSignal::Return, |_| None)?.ok_or(Errno(FI_EAGAIN))
+    })
 }

@@ -4,6 +4,7 @@ use std::ffi::{c_int, c_void};
 
 use crate::boundary::{Errno, array, given, refuse, status, unsupported};
 use crate::counter::Counter;
+use crate::events::Events;
 use crate::job::open_mpi::forbid_bypass;
 use crate::object::{Head, Object, table};
 use crate::queue::Queue;
@@ -18,7 +19,9 @@ pub struct Fabric {
 }
 
 // SAFETY: it begins with its header.
-unsafe impl Object for Fabric {}
+unsafe impl Object for Fabric {
+    type Header = fid_fabric;
+}
 
 static CALLS: fi_ops_fabric = fi_ops_fabric {
     size: size_of::<fi_ops_fabric>(),
@@ -50,9 +53,9 @@ unsafe extern "C" fn try_wait(_: *mut fid_fabric, handles: *mut *mut fid, count:
     status(|| unsafe {
         array(handles, count.max(0) as usize).iter().try_for_each(|&handle| {
             let may_sleep = match given(handle)?.fclass as c_int {
-                FI_CLASS_CQ => Queue::at(handle).prepare_to_sleep(),
-                FI_CLASS_CNTR => Counter::at(handle).prepare_to_sleep(),
-                FI_CLASS_EQ => true,
+                FI_CLASS_CQ => Queue::at(handle)?.prepare_to_sleep(),
+                FI_CLASS_CNTR => Counter::at(handle)?.prepare_to_sleep(),
+                FI_CLASS_EQ => Events::at(handle).map(|_| true)?,
                 _ => return Err(refuse(FI_EINVAL, "fi_trywait takes queues and counters")),
             };
             if may_sleep { Ok(()) } else { Err(Errno(FI_EAGAIN)) }

@@ -2,7 +2,7 @@
 
 use std::ffi::{CStr, c_char, c_int};
 
-use tagwire::{Address, MAX_INJECT, MAX_NAMED_CONTEXTS, MAX_TAG};
+use tagwire::{Address, MAX_INJECT, MAX_NAMED_CONTEXTS, MAX_TAG, Rights};
 
 use crate::NAME;
 use crate::boundary::{Errno, Result, refuse, require, status};
@@ -82,6 +82,16 @@ fn implied(wanted: u64) -> u64 {
 /// Those of an endpoint's `caps` that one of its sides has, if that asks for `wanted`.
 fn narrowed(caps: u64, wanted: u64) -> u64 {
     if wanted & KINDS == 0 { caps } else { caps & (implied(wanted) | !(KINDS | DIRECTIONS)) }
+}
+
+/// The rights that capabilities, or a region's access flags, give to peers.
+pub fn rights(flags: u64) -> Option<Rights> {
+    match (flags & FI_REMOTE_READ != 0, flags & FI_REMOTE_WRITE != 0) {
+        (false, false) => None,
+        (true, false) => Some(Rights::Read),
+        (false, true) => Some(Rights::Write),
+        (true, true) => Some(Rights::ReadWrite),
+    }
 }
 
 /// All traffic has one class.
@@ -176,6 +186,12 @@ impl Attributes {
     pub fn caps(&self) -> u64 {
         let sides = self.tx.caps | self.rx.caps;
         implied(self.info.caps | sides & !DIRECTIONS) | sides
+    }
+
+    /// What peers may do through an endpoint whose receive side has these capabilities.
+    pub fn remote_rights(&self, rx_caps: u64) -> Option<Rights> {
+        let caps = if self.info.caps == 0 { rx_caps } else { rx_caps & implied(self.info.caps) };
+        rights(caps)
     }
 
     /// Fails unless a domain can be as these say.

@@ -3,11 +3,11 @@
 use std::ffi::{c_int, c_void};
 use std::sync::Arc;
 
-use tagwire::{Buffer, Region, Rights};
+use tagwire::{Buffer, Region};
 
 use crate::boundary::{Errno, Result, array, give_bytes, given, refuse, require, status};
 use crate::domain::Domain;
-use crate::info::NO_AUTH_KEYS;
+use crate::info::{NO_AUTH_KEYS, rights};
 use crate::object::{Head, Object};
 use crate::sys::*;
 
@@ -25,6 +25,8 @@ struct Memory {
 
 // SAFETY: it begins with its header.
 unsafe impl Object for Memory {
+    type Header = fid_mr;
+
     /// Every endpoint of the domain serves it already.
     unsafe fn bind(&self, other: *mut fid, _flags: u64) -> Result {
         // SAFETY: as the caller promises.
@@ -92,16 +94,10 @@ unsafe fn expose(
     access: u64,
     origin: u64,
 ) -> Result<Option<Region>> {
-    let rights = match (access & FI_REMOTE_READ != 0, access & FI_REMOTE_WRITE != 0) {
-        _ if bytes.iov_len == 0 => return Ok(None),
-        (false, false) => return Ok(None),
-        (true, false) => Rights::Read,
-        (false, true) => Rights::Write,
-        (true, true) => Rights::ReadWrite,
-    };
+    let Some(rights) = rights(access).filter(|_| bytes.iov_len > 0) else { return Ok(None) };
     // SAFETY: as the caller promises.
     let buffer = unsafe { Buffer::from_raw_parts(bytes.iov_base.cast(), bytes.iov_len) };
-    Ok(Some(domain.builder().expose(buffer, rights, origin)?))
+    Ok(Some(domain.builder()?.expose(buffer, rights, origin)?))
 }
 
 unsafe extern "C" fn register_vector(
@@ -120,7 +116,7 @@ unsafe extern "C" fn register_vector(
         require(count <= 1, FI_EINVAL, "a region is one stretch of memory; register each part")?;
         require(offset == 0, FI_EINVAL, "a region's offset must be 0")?;
         require(flags == 0, FI_EBADFLAGS, "registration takes no flags")?;
-        let domain = Domain::share(domain);
+        let domain = Domain::share(domain)?;
         let bytes = array(parts, count).first();
         let origin = bytes.map_or(0, |bytes| domain.origin_of(bytes.iov_base));
         let exposed = bytes.map(|bytes| expose(&domain, bytes, access, origin));
@@ -158,7 +154,7 @@ unsafe extern "C" fn register_attributes(
         // SAFETY: by the contract. The struct has grown, so each field is read by itself, and
         // only if the caller's version has it.
         unsafe {
-            let has_key = Domain::at(domain).api_version() >= VERSION_WITH_AUTH_KEYS;
+            let has_key = Domain::at(domain)?.api_version() >= VERSION_WITH_AUTH_KEYS;
             require(!has_key || (*attributes).auth_key_size == 0, FI_EINVAL, NO_AUTH_KEYS)?;
             let fi_mr_attr { mr_iov, iov_count, access, offset, context, .. } = *attributes;
             match register_vector(

@@ -2,26 +2,34 @@
 //!
 //! Each lives in an `Arc`, and begins with the header that libfabric defines. Whatever depends on
 //! an object has a clone of that `Arc`, so the object cannot be closed first.
+//!
+//! A forked child has copies of its parent's objects, whose locks may be held for ever and whose
+//! NIC is the parent's. So every call checks the process before it touches anything else.
 
 use std::cell::UnsafeCell;
 use std::ffi::{c_int, c_void};
 use std::sync::Arc;
 
+use tagwire::plumbing::Process;
+
 use crate::boundary::{Errno, Result, given, refuse, require, status, unsupported};
 use crate::sys::*;
 
-/// A header. Only C uses it once the object is open.
-#[repr(transparent)]
-pub struct Head<T>(UnsafeCell<T>);
+const INHERITED: &str = "this object was opened before a fork, and belongs to the parent; open a \
+                         new fabric in the child";
 
-// SAFETY: Rust never reads or writes one that C can reach, and its tables are constant.
+/// A header, which only C uses once the object is open, and the process that opened it.
+#[repr(C)]
+pub struct Head<T>(UnsafeCell<T>, Process);
+
+// SAFETY: Rust never reads or writes a header that C can reach, and its tables are constant.
 unsafe impl<T> Send for Head<T> {}
 // SAFETY: as for `Send`.
 unsafe impl<T> Sync for Head<T> {}
 
 impl<T> Head<T> {
     pub fn new(header: T) -> Self {
-        Self(UnsafeCell::new(header))
+        Self(UnsafeCell::new(header), Process::current())
     }
 }
 
@@ -31,8 +39,11 @@ pub fn table<T>(calls: &'static T) -> *mut T {
 }
 
 /// # Safety
-/// The type is `repr(C)`, and begins with a [`Head`] whose first field is [`Object::fid`].
+/// The type is `repr(C)`, and begins with a [`Head`] of its [`Object::Header`], whose first field
+/// is [`Object::fid`].
 pub unsafe trait Object: Send + Sync + Sized {
+    type Header;
+
     const CALLS: &'static fi_ops = &fi_ops {
         size: size_of::<fi_ops>(),
         close: Some(close::<Self>),
@@ -68,42 +79,59 @@ pub unsafe trait Object: Send + Sync + Sized {
     ///
     /// # Safety
     /// `place` is null or can be written.
-    unsafe fn publish<Header>(self, place: *mut *mut Header) -> Result {
+    unsafe fn publish<Handle>(self, place: *mut *mut Handle) -> Result {
         require(!place.is_null(), FI_EINVAL, "there is no place for the new handle")?;
         // SAFETY: as the caller promises.
         unsafe { place.write(Arc::into_raw(Arc::new(self)).cast_mut().cast()) };
         Ok(())
     }
 
+    /// Whether a parent of this process opened it.
+    ///
+    /// # Safety
+    /// `handle` is an open one of this type.
+    #[inline]
+    unsafe fn is_inherited<Handle>(handle: *mut Handle) -> bool {
+        // SAFETY: the object begins with this.
+        !unsafe { &*handle.cast::<Head<Self::Header>>() }.1.is_current()
+    }
+
+    /// The object, unless it is inherited.
+    ///
     /// # Safety
     /// `handle` is an open one of this type, and stays so while the result is used.
     #[inline]
-    unsafe fn at<'a, Header>(handle: *mut Header) -> &'a Self {
+    unsafe fn at<'a, Handle>(handle: *mut Handle) -> Result<&'a Self> {
         // SAFETY: as the caller promises.
-        unsafe { &*handle.cast() }
+        unsafe {
+            require(!Self::is_inherited(handle), FI_EOPBADSTATE, INHERITED)?;
+            Ok(&*handle.cast())
+        }
     }
 
     /// A share of the object, which keeps it from being closed.
     ///
     /// # Safety
     /// `handle` is an open one of this type.
-    unsafe fn share<Header>(handle: *mut Header) -> Arc<Self> {
+    unsafe fn share<Handle>(handle: *mut Handle) -> Result<Arc<Self>> {
         // SAFETY: `publish` made the handle from an `Arc`, and C still has that count.
         unsafe {
+            Self::at(handle)?;
             Arc::increment_strong_count(handle.cast::<Self>());
-            Arc::from_raw(handle.cast())
+            Ok(Arc::from_raw(handle.cast()))
         }
     }
 
-    /// Like [`Object::share`], for a handle that may be anybody's.
+    /// Like [`Object::share`], for a handle that may be another provider's.
     ///
     /// # Safety
-    /// `handle` is null or open.
-    unsafe fn recognise(handle: *mut fid, class: c_int) -> Option<Arc<Self>> {
+    /// `handle` is open, and has this type's class.
+    unsafe fn recognise(handle: *mut fid) -> Result<Arc<Self>> {
         // SAFETY: an object of ours is of the type that its class says.
         unsafe {
-            let header = given(handle).ok()?;
-            (header.fclass == class as usize && is_ours(header)).then(|| Self::share(handle))
+            let why = "that object is another provider's; open one on this domain";
+            require(is_ours(given(handle)?), FI_EINVAL, why)?;
+            Self::share(handle)
         }
     }
 }
@@ -123,6 +151,11 @@ fn is_ours(header: &fid) -> bool {
 
 unsafe extern "C" fn close<T: Object>(handle: *mut fid) -> c_int {
     status(|| {
+        // SAFETY: by the contract.
+        if unsafe { T::is_inherited(handle) } {
+            // It is only forgotten, as dropping it would act on what the parent still uses.
+            return Ok(());
+        }
         // SAFETY: by the contract, C gives up the count that `publish` gave it.
         match Arc::try_unwrap(unsafe { Arc::from_raw(handle.cast::<T>()) }) {
             Ok(_closed) => Ok(()),
@@ -136,7 +169,7 @@ unsafe extern "C" fn close<T: Object>(handle: *mut fid) -> c_int {
 
 unsafe extern "C" fn bind<T: Object>(handle: *mut fid, other: *mut fid, flags: u64) -> c_int {
     // SAFETY: by the contract.
-    status(|| unsafe { T::at(handle).bind(other, flags) })
+    status(|| unsafe { T::at(handle)?.bind(other, flags) })
 }
 
 unsafe extern "C" fn control<T: Object>(
@@ -147,9 +180,9 @@ unsafe extern "C" fn control<T: Object>(
     // SAFETY: by the contract.
     status(|| unsafe {
         if command != FI_ALIAS {
-            return T::at(handle).control(command, argument);
+            return T::at(handle)?.control(command, argument);
         }
         let fi_alias { fid, flags } = *given(argument.cast())?;
-        T::share(handle).alias(flags)?.publish(fid)
+        T::share(handle)?.alias(flags)?.publish(fid)
     })
 }

@@ -1,10 +1,11 @@
 //! A context whose completions go to one queue, and how they read there.
 
 use std::ffi::c_void;
+use std::ptr::null_mut;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
-use tagwire::{Completion, Context, Kind, Peer};
+use tagwire::{Completion, Context, Error, Kind, Peer};
 
 use crate::addresses::NOBODY;
 use crate::counter::Counts;
@@ -77,6 +78,29 @@ impl Source {
         tokens.into_iter().any(|token| self.context.cancel_token(token))
     }
 
+    /// Like [`Source::cancel_receive`], for a send. Injects have no context, and are never cancelled.
+    pub fn cancel_send(&self, context: *mut c_void) -> bool {
+        let tokens = self.tokens.candidates(context, &[0, UNTAGGED]);
+        !context.is_null() && tokens.into_iter().any(|token| self.context.cancel_send(token))
+    }
+
+    /// Ends all operations, so that their buffers are the caller's again. They get no entries,
+    /// but those that ran to their end are counted.
+    pub fn close(&self) {
+        self.context.close();
+        let mut undelivered = 0;
+        while let Some(completion) = self.context.poll() {
+            let is_delivery = matches!(completion.kind, Kind::Send | Kind::Inject | Kind::Write);
+            undelivered += u64::from(is_delivery && completion.result.is_err());
+            if is_delivery || !matches!(completion.result, Err(Error::Cancelled)) {
+                self.report(completion);
+            }
+        }
+        if undelivered > 0 {
+            log::warn!("{}", Error::Undelivered(undelivered));
+        }
+    }
+
     /// Counts a completion. A success that is to be reported goes to `succeed`, with its
     /// sender, and a failure is returned.
     // A call would copy the completion through memory, for each message.
@@ -87,6 +111,10 @@ impl Source {
         succeed: impl FnOnce(Entry, Option<Peer>),
     ) -> Option<Report> {
         let Completion { kind, token, result, buffer, .. } = completion;
+        if kind == Kind::Inject {
+            // Its token is not one of ours. Where sends are counted, none is posted as an inject.
+            return result.err().map(|error| Report::failed(bare(null_mut(), FI_SEND), error));
+        }
         let class = if token & UNTAGGED == 0 { FI_TAGGED } else { FI_MSG };
         let (flags, counts) = match kind {
             Kind::Receive => (FI_RECV | class, &self.counts[RECEIVES]),

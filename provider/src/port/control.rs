@@ -35,9 +35,13 @@ pub static NAMING: fi_ops_cm = fi_ops_cm {
 unsafe extern "C" fn cancel(handle: *mut fid, context: *mut c_void) -> isize {
     counted(|| {
         // SAFETY: by the contract.
-        let state = &unsafe { Port::at(handle) }.state;
-        if let Some(side) = state.enabled_side(RX) {
-            side.source().cancel_receive(context);
+        let state = &unsafe { Port::at(handle)? }.state;
+        let source = |direction| state.enabled_side(direction).map(|side| side.source());
+        // Reads and writes end by themselves, with no call by the peer.
+        if !source(RX).is_some_and(|source| source.cancel_receive(context))
+            && let Some(source) = source(TX)
+        {
+            source.cancel_send(context);
         }
         Ok(0)
     })
@@ -58,7 +62,7 @@ unsafe extern "C" fn get_option(
     // SAFETY: by the contract.
     status(|| unsafe {
         only_option(level, name)?;
-        let least = Port::at(handle).state.min_multi_recv();
+        let least = Port::at(handle)?.state.min_multi_recv();
         give_bytes(&least.to_ne_bytes(), place.cast(), room)
     })
 }
@@ -74,7 +78,7 @@ unsafe extern "C" fn set_option(
     status(|| unsafe {
         only_option(level, name)?;
         require(len == size_of::<usize>(), FI_EINVAL, "FI_OPT_MIN_MULTI_RECV is a size_t")?;
-        Port::at(handle).state.set_min_multi_recv(*given(value.cast())?);
+        Port::at(handle)?.state.set_min_multi_recv(*given(value.cast())?);
         Ok(())
     })
 }
@@ -94,7 +98,7 @@ unsafe extern "C" fn transmit_context(
 ) -> c_int {
     // SAFETY: by the contract.
     status(|| unsafe {
-        let port = Port::share(handle);
+        let port = Port::share(handle)?;
         let directory = port.state.directory();
         let grant = |wanted: &mut fi_tx_attr| -> Result<_> {
             let size = context_size(wanted.size, directory.endpoint().limits().sends)?;
@@ -115,7 +119,7 @@ unsafe extern "C" fn receive_context(
 ) -> c_int {
     // SAFETY: by the contract.
     status(|| unsafe {
-        let port = Port::share(handle);
+        let port = Port::share(handle)?;
         let directory = port.state.directory();
         let grant = |wanted: &mut fi_rx_attr| -> Result<_> {
             let size = context_size(wanted.size, directory.endpoint().limits().receives)?;
@@ -129,14 +133,14 @@ unsafe extern "C" fn receive_context(
 
 unsafe extern "C" fn receive_room(handle: *mut fid_ep) -> isize {
     // SAFETY: by the contract.
-    counted(|| Ok(unsafe { Port::at(handle) }.state.side(RX)?.source().context().receive_room()))
+    counted(|| Ok(unsafe { Port::at(handle)? }.state.side(RX)?.source().context().receive_room()))
 }
 
 unsafe extern "C" fn name(handle: *mut fid, place: *mut c_void, room: *mut usize) -> c_int {
     // SAFETY: by the contract.
     status(|| unsafe {
         give_bytes(
-            &Port::at(handle).state.directory().endpoint().address().to_bytes(),
+            &Port::at(handle)?.state.directory().endpoint().address().to_bytes(),
             place.cast(),
             room,
         )

@@ -6,7 +6,7 @@ macro_rules! data_calls {
         unsafe extern "C" fn $name(handle: *mut fid_ep $(, $argument: $type)*) -> isize {
             // SAFETY: by the contract, which keeps a buffer until its operation completes.
             $crate::boundary::counted(|| unsafe {
-                let $port = <$crate::port::Port as $crate::object::Object>::at(handle);
+                let $port = <$crate::port::Port as $crate::object::Object>::at(handle)?;
                 $body.map(|()| 0)
             })
         }
@@ -55,6 +55,8 @@ pub struct Port {
 
 // SAFETY: it begins with its header.
 unsafe impl Object for Port {
+    type Header = fid_ep;
+
     unsafe fn bind(&self, other: *mut fid, flags: u64) -> Result {
         // SAFETY: as the caller promises.
         unsafe { self.state.bind(other, flags) }
@@ -136,6 +138,7 @@ impl Port {
                 .receive_limit(rx.size)
                 .wide_tags(wanted.ep.mem_tag_format > MAX_TAG)
                 .named_contexts(named)
+                .remote_rights(wanted.remote_rights(rx.caps))
         })?;
         let directory = Arc::new(Directory::new(endpoint, wanted.caps()));
         let state = PortState::new(role, tx.caps | rx.caps, directory, domain);
@@ -179,7 +182,7 @@ pub unsafe extern "C" fn open_plain(
 ) -> c_int {
     // SAFETY: by the contract.
     status(|| unsafe {
-        Port::open(Domain::share(domain), &Attributes::read(info), Role::Plain, context)?
+        Port::open(Domain::share(domain)?, &Attributes::read(info), Role::Plain, context)?
             .publish(place)
     })
 }
@@ -194,6 +197,6 @@ pub unsafe extern "C" fn open_scalable(
     status(|| unsafe {
         let wanted = Attributes::read(info);
         let counts = [wanted.ep.tx_ctx_cnt, wanted.ep.rx_ctx_cnt].map(|count| count.max(1));
-        Port::open(Domain::share(domain), &wanted, Role::Scalable(counts), context)?.publish(place)
+        Port::open(Domain::share(domain)?, &wanted, Role::Scalable(counts), context)?.publish(place)
     })
 }

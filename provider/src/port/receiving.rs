@@ -3,7 +3,7 @@
 use std::ffi::c_void;
 
 use hashbrown::hash_map::Entry;
-use tagwire::{Buffer, Envelope, Error, Selector};
+use tagwire::{Buffer, Envelope, Error, PeerFailure, Selector};
 
 use super::side::Side;
 use super::{Port, RX};
@@ -58,7 +58,8 @@ pub fn receive_untagged(
 #[inline]
 pub fn peek(port: &Port, message: &fi_msg_tagged, flags: u64) -> Result {
     let side = port.state.side(RX)?;
-    let selector = select(port, Selector::tag(message.tag).ignore(message.ignore), message.addr)?;
+    let selector = Selector::tag(message.tag).ignore(message.ignore).passive();
+    let selector = select(port, selector, message.addr)?;
     let found = match flags & (FI_CLAIM | FI_DISCARD) {
         0 => side
             .source()
@@ -69,7 +70,10 @@ pub fn peek(port: &Port, message: &fi_msg_tagged, flags: u64) -> Result {
     };
     let entry = bare(message.context, FI_RECV | FI_TAGGED);
     side.queue().push(match found {
-        Ok(None) => Report { entry, sender: NOBODY, failure: Some(Failure::NoMessage) },
+        // A peer that has closed has not failed. It only has no more messages.
+        Ok(None) | Err(Error::Peer { cause: PeerFailure::Closed, .. }) => {
+            Report { entry, sender: NOBODY, failure: Some(Failure::NoMessage) }
+        }
         Ok(Some(envelope)) => found_report(side, message.context, &envelope),
         Err(error @ Error::Peer { .. }) => Report::failed(entry, error),
         Err(error) => return Err(error.into()),

@@ -39,7 +39,11 @@ impl Label {
 /// NIC having the message.
 #[inline]
 fn at_level(header: Header, flags: u64) -> Header {
-    if flags & FI_MATCH_COMPLETE != 0 { header.synchronous() } else { header }
+    match flags & (FI_DELIVERY_COMPLETE | FI_MATCH_COMPLETE) {
+        0 => header,
+        FI_DELIVERY_COMPLETE => header.confirmed(),
+        _ => header.confirmed().synchronous(),
+    }
 }
 
 /// Remote data as it travels.

@@ -129,24 +129,21 @@ impl PortState {
     pub unsafe fn bind(&self, other: *mut fid, flags: u64) -> Result {
         let (bindings, enabled) = &mut *lock(&self.bindings);
         require(!*enabled, FI_EOPBADSTATE, "bind an endpoint before it is enabled")?;
-        let foreign = || refuse(FI_EINVAL, "that object cannot be bound to this endpoint");
         let is_scalable = matches!(self.role, Role::Scalable(_));
         // SAFETY: as the caller promises.
         unsafe {
             match given(other)?.fclass as c_int {
                 FI_CLASS_EQ => Ok(()),
-                FI_CLASS_AV => self
-                    .directory
-                    .bind(&Addresses::recognise(other, FI_CLASS_AV).ok_or_else(foreign)?),
+                FI_CLASS_AV => self.directory.bind(&Addresses::recognise(other)?),
                 FI_CLASS_CQ if !is_scalable => {
-                    let queue = Queue::recognise(other, FI_CLASS_CQ).ok_or_else(foreign)?;
+                    let queue = Queue::recognise(other)?;
                     bindings.bind_queue(queue, flags)
                 }
                 FI_CLASS_CNTR if !is_scalable => {
-                    let counter = Counter::recognise(other, FI_CLASS_CNTR).ok_or_else(foreign)?;
+                    let counter = Counter::recognise(other)?;
                     bindings.bind_counter(&counter, flags)
                 }
-                _ => Err(foreign()),
+                _ => Err(refuse(FI_EINVAL, "that object cannot be bound to this endpoint")),
             }
         }
     }
@@ -206,12 +203,21 @@ impl PortState {
 
 impl Drop for PortState {
     fn drop(&mut self) {
+        self.claims().clear();
         let (bindings, _) = &*lock(&self.bindings);
-        for direction in [TX, RX] {
+        let mut closing = Vec::new();
+        // Receives are withdrawn before sends are waited for.
+        for direction in [RX, TX] {
             let Some(side) = self.sides[direction].get() else { continue };
             side.queue().detach(side.source());
             self.sources.remove(side.source());
-            bindings.counters(direction).for_each(|counter| counter.detach(side.source()));
+            for counter in bindings.counters(direction) {
+                counter.detach(side.source());
+                side.queue().collect(side.source(), None);
+            }
+            closing.push(side.source());
         }
+        closing.dedup_by_key(|source| Arc::as_ptr(source));
+        closing.into_iter().for_each(|source| source.close());
     }
 }

@@ -45,7 +45,7 @@ pub unsafe extern "C" fn open(
             (*attributes).format = FI_CQ_FORMAT_CONTEXT;
         }
         let head = fid_cq { fid: Queue::fid(FI_CLASS_CQ, context), ops: table(calls) };
-        Queue::new(Domain::share(domain), head, wait_obj)?.publish(place)
+        Queue::new(Domain::share(domain)?, head, wait_obj)?.publish(place)
     })
 }
 
@@ -65,7 +65,7 @@ unsafe extern "C" fn read_from<F: Copy>(
     senders: *mut fi_addr_t,
 ) -> isize {
     // SAFETY: by the contract.
-    counted(|| unsafe { Queue::at(handle).read(&mut Output::<F>::new(entries, senders, room)) })
+    counted(|| unsafe { Queue::at(handle)?.read(&mut Output::<F>::new(entries, senders, room)) })
 }
 
 unsafe extern "C" fn wait<F: Copy>(
@@ -90,7 +90,7 @@ unsafe extern "C" fn wait_from<F: Copy>(
 ) -> isize {
     // SAFETY: by the contract.
     counted(|| unsafe {
-        Queue::at(handle).wait(&mut Output::<F>::new(entries, senders, room), timeout)
+        Queue::at(handle)?.wait(&mut Output::<F>::new(entries, senders, room), timeout)
     })
 }
 
@@ -100,13 +100,13 @@ unsafe extern "C" fn read_failure(
     _: u64,
 ) -> isize {
     // SAFETY: by the contract.
-    counted(|| unsafe { Queue::at(handle).read_failure(place) })
+    counted(|| unsafe { Queue::at(handle)?.read_failure(place) })
 }
 
 unsafe extern "C" fn signal(handle: *mut fid_cq) -> c_int {
     status(|| {
         // SAFETY: by the contract.
-        unsafe { Queue::at(handle) }.signal();
+        unsafe { Queue::at(handle)? }.signal();
         Ok(())
     })
 }

@@ -51,6 +51,8 @@ pub struct Queue {
 
 // SAFETY: it begins with its header.
 unsafe impl Object for Queue {
+    type Header = fid_cq;
+
     unsafe fn control(&self, command: c_int, argument: *mut c_void) -> Result {
         // SAFETY: as the caller promises.
         unsafe { self.wait.control(command, argument) }

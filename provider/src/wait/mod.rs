@@ -7,9 +7,10 @@ mod sleepers;
 use std::ffi::{c_int, c_void};
 use std::sync::Arc;
 use std::task::Waker;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use tagwire::Context;
+use tagwire::plumbing::running_time;
 
 use self::descriptor::Descriptor;
 use self::signal_mask::HeldSignals;
@@ -19,7 +20,8 @@ use crate::sys::*;
 
 /// How long a wait polls before it leaves the work to the helper thread and sleeps.
 const SPIN: Duration = Duration::from_micros(500);
-/// An endpoint may be bound meanwhile, and it will not know of the sleeper.
+/// An endpoint may be bound meanwhile, and it will not know of the sleeper. The clock must also
+/// be read this often, or it takes the sleep for a stop.
 const LONGEST_SLEEP: Duration = Duration::from_millis(100);
 
 /// What a wait does once a signal handler has run on its thread.
@@ -84,9 +86,9 @@ impl WaitObject {
         // A handler that ran between two sleeps would go unseen, so signals come only in a sleep.
         let held = (on_signal == OnSignal::Return).then(HeldSignals::new);
         let timeout = u64::try_from(timeout).map_or(Duration::MAX, Duration::from_millis);
-        let (start, waker) = (Instant::now(), Waker::from(Arc::clone(&self.sleepers)));
+        let (start, waker) = (running_time(), Waker::from(Arc::clone(&self.sleepers)));
         loop {
-            let waited = start.elapsed();
+            let waited = running_time().saturating_sub(start);
             let wakes = (waited >= SPIN).then(|| self.sleepers.wakes());
             let found = look(wakes.map(|_| &waker));
             if found.is_some() || waited >= timeout {

@@ -64,6 +64,17 @@ void close_all(void)
         OK(fi_close(opened[--opened_count]));
 }
 
+pid_t fork_case(void)
+{
+    pid_t child = fork();
+    TRUE(child >= 0);
+    if (child == 0) {
+        alarm(2 * PATIENCE_MS / 1000);
+        opened_count = 0;
+    }
+    return child;
+}
+
 int get_info(void)
 {
     fi_freeinfo(info);
@@ -238,8 +249,7 @@ int main(int argc, char **argv)
             chosen |= strcmp(argv[arg], cases[i].name) == 0;
         if (!chosen)
             continue;
-        if (fork() == 0) {
-            alarm(2 * PATIENCE_MS / 1000);
+        if (fork_case() == 0) {
             hints = fi_allocinfo();
             hints->caps = FI_MSG | FI_TAGGED;
             hints->ep_attr->type = FI_EP_RDM;

@@ -11,6 +11,7 @@
 #include <stdbool.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/types.h>
 
 #define COUNT(array) (sizeof(array) / sizeof *(array))
 #define SAME(got, want) same((long long)(got), (long long)(want), #got, __FILE__, __LINE__)
@@ -51,6 +52,8 @@ void same(long long got, long long want, const char *what, const char *file, int
 void close_later(struct fid *fid);
 void close_now(struct fid *fid);
 void close_all(void);
+/* The child has a deadline of its own, and nothing to close yet. */
+pid_t fork_case(void);
 int get_info(void);
 void open_domain(void);
 struct fid_cq *open_cq(void);

@@ -144,3 +144,33 @@ CASE(a_raw_key_reaches_a_target_that_has_no_queue)
     OK(strcmp(memory, "written"));
     OK(fi_mr_unmap_key(domain, key));
 }
+
+CASE(a_key_works_only_through_its_own_domain_and_with_the_endpoints_rights)
+{
+    static const uint64_t rights[] = {0, FI_REMOTE_READ, FI_REMOTE_WRITE, BOTH};
+    static char memory[8], word[8];
+
+    ask_for_rma(0);
+    start();
+    struct port stranger = b;
+    start();
+    uint64_t key = expose(memory, sizeof memory, BOTH);
+    OK(fi_write(a.ep, "foreign", 8, NULL, insert(stranger.ep), 0, key, NULL));
+    failed(a, NULL, FI_EACCES);
+    SAME(memory[0], 0);
+
+    for (size_t i = 0; i < COUNT(rights); i++) {
+        hints->caps = FI_RMA | FI_READ | rights[i];
+        OK(get_info());
+        struct port target = open_port(open_cq());
+        OK(fi_enable(target.ep));
+        for (int writes = 0; writes < 2; writes++) {
+            OK(writes ? fi_write(a.ep, word, 8, NULL, target.address, 0, key, NULL)
+                      : fi_read(a.ep, word, 8, NULL, target.address, 0, key, NULL));
+            if (rights[i] & (writes ? FI_REMOTE_WRITE : FI_REMOTE_READ))
+                done(a, NULL);
+            else
+                failed(a, NULL, FI_EACCES);
+        }
+    }
+}

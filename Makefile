@@ -4,6 +4,8 @@ RELEASE := $(or $(CARGO_TARGET_DIR),target)/release
 BENCH := $(abspath $(RELEASE)/../bench)
 BENCH_CFLAGS := -std=gnu11 -O2 -Wall -Wextra
 TRIAL := $(abspath $(RELEASE)/../mpi-test/prefix)
+OPEN_MPI_5 := $(abspath $(RELEASE)/../mpi-test/openmpi)
+WITH_OPEN_MPI_5 := -I$(OPEN_MPI_5)/include -L$(OPEN_MPI_5)/lib -Wl,-rpath,$(OPEN_MPI_5)/lib -lmpi
 SCRIPTS := .ci/run provider/*.sh tests/*.sh tests/mpi/*.sh tests/guest/*.sh tests/guest/suites/*.sh tests/guest/init
 
 OPEN_MPI := openmpi-bin libopenmpi-dev
@@ -58,14 +60,16 @@ lint:
 	RUSTDOCFLAGS='-D warnings' cargo doc --workspace --no-deps --document-private-items
 	shellcheck $(SCRIPTS)
 
-# Needs Open MPI and valgrind. On Debian, as root, they are installed if they are missing.
-# SECTIONS picks some.
+# Needs micromamba, to install Open MPI 5, and valgrind. On Debian, as root, that is installed
+# if it is missing. SECTIONS picks some.
 bench:
-	$(call need,mpicc,$(OPEN_MPI))
 	$(call need,valgrind,valgrind)
+	tests/mpi/conda.sh openmpi $(OPEN_MPI_5)
 	$(MAKE) install PREFIX=$(BENCH) DESTDIR=
-	mpicc $(BENCH_CFLAGS) tests/mpi/mpi_probe.c -o $(BENCH)/mpi_probe
-	mpicc $(BENCH_CFLAGS) cli/benches/speed/sweep.c -o $(BENCH)/sweep
+	ln -sfn $(OPEN_MPI_5) $(BENCH)/openmpi
+	cc $(BENCH_CFLAGS) tests/mpi/mpi_probe.c -o $(BENCH)/mpi_probe $(WITH_OPEN_MPI_5)
+	cc $(BENCH_CFLAGS) cli/benches/speed/sweep.c -o $(BENCH)/sweep $(WITH_OPEN_MPI_5)
+	cc $(BENCH_CFLAGS) cli/benches/speed/mpi_patterns.c -o $(BENCH)/mpi_patterns $(WITH_OPEN_MPI_5)
 	cc $(BENCH_CFLAGS) cli/benches/speed/provider_cost.c -o $(BENCH)/provider_cost -lfabric
 	cargo bench --package tagwire-cli --bench speed -- $(BENCH) $(SECTIONS)
 

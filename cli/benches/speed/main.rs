@@ -1,6 +1,6 @@
 //! `make bench`: every figure of `docs/performance.md`, as a table, as JSON and as plots.
 //!
-//! The first argument is the folder with the C programs and the provider, which
+//! The first argument is the folder with the C programs, Open MPI and the provider, which
 //! also takes the results. Any others choose sections. It fails if a target is missed.
 
 mod counts;
@@ -8,6 +8,7 @@ mod curves;
 mod engine;
 mod guarantees;
 mod mpi;
+mod patterns;
 #[path = "../../tests/puppet/mod.rs"]
 mod puppet;
 mod report;
@@ -23,10 +24,11 @@ use self::report::Report;
 
 type Section = fn(&Path, &mut Report) -> Result<()>;
 
-const SECTIONS: [(&str, &str, Section); 7] = [
+const SECTIONS: [(&str, &str, Section); 8] = [
     ("cost", "Host cost, by callgrind, without the emulator", counts::host_cost),
     ("scale", "The matching engine alone", counts::scale),
     ("mpi", "Open MPI on tagwire, against the better of ob1 and UCX", timings::through_mpi),
+    ("patterns", "Applications' patterns, against the better of ob1 and UCX", patterns::measure),
     ("rust", "The Rust API", timings::through_rust),
     ("guarantees", "The guarantees, in Rust", guarantees::measure),
     ("mpi-guarantees", "The guarantees, through Open MPI", timings::guarantees_through_mpi),

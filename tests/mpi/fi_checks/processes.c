@@ -218,8 +218,12 @@ CASE(failed_inject)
 
     OK(fi_tinject(a.ep, "x", 1, peer, 1));
     OK(fi_tinject(b.ep, "x", 1, peer, 1));
-    TRUE(failed(a, NULL, FI_ETIMEDOUT).flags & FI_SEND);
-    TRUE(failed(b, NULL, FI_ETIMEDOUT).flags & FI_SEND);
+    for (int counted = 0; counted < 2; counted++) {
+        struct fi_cq_err_entry entry = next_failure(counted ? b : a, NULL);
+        /* Another process on this host may have taken the dead one's port, and then that refuses. */
+        TRUE(entry.err == FI_ETIMEDOUT || entry.err == FI_ECONNREFUSED);
+        TRUE(entry.flags & FI_SEND);
+    }
     TRUE(fi_cntr_read(counter) == 0 && fi_cntr_readerr(counter) == 1);
     nothing_left(a);
     nothing_left(b);

@@ -187,7 +187,7 @@ struct fi_cq_tagged_entry done(struct port port, void *context)
     return entry;
 }
 
-struct fi_cq_err_entry failed(struct port port, void *context, int error)
+struct fi_cq_err_entry next_failure(struct port port, void *context)
 {
     /* From libfabric 1.20 on, the entry is a word longer than older headers have it. */
     struct {
@@ -197,9 +197,15 @@ struct fi_cq_err_entry failed(struct port port, void *context, int error)
     struct fi_cq_tagged_entry unused;
     SAME(fi_cq_sread(port.cq, &unused, 1, NULL, PATIENCE_MS), -FI_EAVAIL);
     SAME(fi_cq_readerr(port.cq, &room.entry, 0), 1);
-    SAME(room.entry.err, error);
     SAME(room.entry.op_context, context);
     return room.entry;
+}
+
+struct fi_cq_err_entry failed(struct port port, void *context, int error)
+{
+    struct fi_cq_err_entry entry = next_failure(port, context);
+    SAME(entry.err, error);
+    return entry;
 }
 
 void nothing_left(struct port port)

@@ -73,6 +73,7 @@ uint64_t expose(void *bytes, size_t len, uint64_t access);
 /* The next entry, which must be a success, or a failure with `error`, of this context. */
 struct fi_cq_tagged_entry done(struct port port, void *context);
 struct fi_cq_err_entry failed(struct port port, void *context, int error);
+struct fi_cq_err_entry next_failure(struct port port, void *context);
 void nothing_left(struct port port);
 /* Returns once all that `from` has sent to `to` has arrived. It uses one completion at `to`. */
 void flush(struct port from, struct port to);

@@ -48,6 +48,9 @@ pub struct Config {
     pub pin_limit: usize,
     /// In this process, the most mappings, as under VFIO.
     pub max_mappings: usize,
+    /// In this process, whether a mapping for [`tagwire_hal::Access::Read`] keeps the bytes that
+    /// it began with, as it can before Linux 6.2.
+    pub stale_pins: bool,
     /// What is to go wrong.
     pub faults: FaultPlan,
     /// In this process, see [`tagwire_hal::Device::counter_origin`].
@@ -86,6 +89,7 @@ impl Default for Config {
             lists_events: true,
             pin_limit: usize::MAX,
             max_mappings: 65_535,
+            stale_pins: false,
             faults: FaultPlan::default(),
             origin: 0,
         }

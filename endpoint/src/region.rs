@@ -99,7 +99,7 @@ impl Region {
             let error = Error::Invalid("a region must end below offset 2^48; lower its origin");
             return Err(Rejected { error, buffer });
         }
-        let access = if rights == Rights::Read { Access::Read } else { Access::ReadWrite };
+        let access = if rights == Rights::Read { Access::ReadLive } else { Access::ReadWrite };
         let rights = rights.for_driver();
         let grant = || -> Result<_, tagwire_driver::Error> {
             let (mapping, iova) = match buffer.registration(&host.nic) {

@@ -5,8 +5,9 @@ use std::ops::RangeInclusive;
 
 use crate::Error;
 
-/// Low addresses stay unmapped, so that a zeroed pointer faults.
-const LOWEST: u64 = 1 << 20;
+/// Below this lie the host bridge's windows for 32-bit devices, which VFIO does not report.
+/// It also makes a zeroed or truncated pointer fault.
+const LOWEST: u64 = 1 << 32;
 /// A mapping of this size begins at a multiple of it, so that a key over it needs few entries.
 const HUGE: u64 = 1 << 30;
 
@@ -29,6 +30,20 @@ impl IovaSpace {
             (start < end).then_some((start, end))
         };
         Self { free: ranges.into_iter().filter_map(whole_pages).collect(), page, mapped: 0 }
+    }
+
+    /// The space without the `windows` of PCI devices. A switch may send DMA there to the device
+    /// that has the window, and not to the IOMMU.
+    pub fn without(mut self, windows: impl IntoIterator<Item = RangeInclusive<u64>>) -> Self {
+        for window in windows {
+            let below = window.start() / self.page * self.page;
+            let above = (window.end() | (self.page - 1)).saturating_add(1);
+            let parts =
+                |(start, end): (u64, u64)| [(start, end.min(below)), (start.max(above), end)];
+            self.free =
+                self.free.into_iter().flat_map(parts).filter(|(start, end)| start < end).collect();
+        }
+        self
     }
 
     /// Takes `len` bytes, and a guard page after them so that an overrun faults.
@@ -75,10 +90,25 @@ mod tests {
 
     #[test]
     fn addresses_stay_inside_the_reported_ranges() {
-        let mut space = IovaSpace::new([0..=0x3f_ffff, 0xfef0_0000..=0xffff_ffff]);
-        assert_eq!(space.allocate(2 * MIB).unwrap(), LOWEST);
-        assert_eq!(space.allocate(2 * MIB).unwrap(), 0xfef0_0000);
+        let mut space = IovaSpace::new([0..=0x1_002f_ffff, 0x2_fef0_0000..=0x2_ffff_ffff]);
+        assert_eq!(space.allocate(2 * MIB).unwrap(), 0x1_0000_0000);
+        assert_eq!(space.allocate(2 * MIB).unwrap(), 0x2_fef0_0000);
         assert!(matches!(space.allocate(16 * MIB), Err(Error::OutOfAddresses { .. })));
+    }
+
+    #[test]
+    fn addresses_avoid_the_windows_that_sysfs_lists() {
+        let root = tempfile::tempdir().unwrap();
+        let bridge = root.path().join("sys/bus/pci/devices/0000:3a:00.0");
+        std::fs::create_dir_all(&bridge).unwrap();
+        let resources = "0x0000000000000000 0x0000000000000000 0x0000000000000000\n\
+                         0x00000000c0000000 0x00000000c0ffffff 0x0000000000000200\n\
+                         0x0000000100200000 0x00000001402000ff 0x0000000000102201\n";
+        std::fs::write(bridge.join("resource"), resources).unwrap();
+        let windows = crate::Sysfs::under(root.path()).memory_windows();
+        let mut space = IovaSpace::new([0..=u64::MAX]).without(windows);
+        let taken = [(); 2].map(|()| space.allocate(MIB).unwrap());
+        assert_eq!(taken, [0x1_0000_0000, 0x1_4020_0000 + space.page]);
     }
 
     #[test]

@@ -40,8 +40,10 @@ pub use vfio::Vfio;
 /// What a device may do with mapped memory.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Access {
-    /// Read it.
+    /// Read it. The device may miss what the host writes after it was mapped.
     Read,
+    /// Read it, with whatever the host writes later. The memory itself need not be writable.
+    ReadLive,
     /// Read and write it.
     ReadWrite,
 }

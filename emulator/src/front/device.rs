@@ -146,13 +146,23 @@ impl Device for EmulatedDevice {
             }
             let iova = iovas.allocate(len)?;
             // SAFETY: the caller keeps the pages, with `access`, until `unmap`.
-            unsafe { memory.map(iova, Span::from_raw(start, len), access) };
+            let pages = unsafe { Span::from_raw(start, len) };
+            if nic.config.stale_pins && access == Access::Read {
+                let copied = memory.map_copy(iova, pages).inspect_err(|_| iovas.release(iova, len));
+                copied.map_err(Error::system("copy pinned pages"))?;
+            } else {
+                // SAFETY: as above.
+                unsafe { memory.map(iova, pages, access) };
+            }
             Ok(iova)
         })
     }
 
     fn unmap(&self, iova: u64, len: usize) {
-        self.runner.with(|nic| nic.transport.host.memory.unmap(iova, len as u64));
+        self.runner.with(|nic| {
+            nic.transport.host.memory.unmap_copy(iova);
+            nic.transport.host.memory.unmap(iova, len as u64);
+        });
         self.iovas().release(iova, len);
     }
 

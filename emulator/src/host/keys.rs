@@ -30,7 +30,7 @@ impl Right {
     #[inline(always)]
     fn copy(self, memory: Span<'_>, wire: Span<'_>) {
         match self.access() {
-            Access::Read => wire.copy_for_another_core(memory),
+            Access::Read | Access::ReadLive => wire.copy_for_another_core(memory),
             Access::ReadWrite => memory.copy_from(0, wire),
         }
     }

@@ -4,10 +4,11 @@
 
 use std::cell::Cell;
 use std::collections::BTreeMap;
+use std::io;
 use std::ops::Range;
 use std::ptr::{self, NonNull};
 
-use tagwire_hal::{Access, Span};
+use tagwire_hal::{Access, Pages, Span};
 use tagwire_ring::PAGE;
 
 /// Why the NIC could not reach some memory.
@@ -47,6 +48,8 @@ pub(crate) struct Grant(Cell<(Region, u64)>);
 #[derive(Debug, Default)]
 pub(crate) struct Memory {
     regions: BTreeMap<u64, Region>,
+    /// What stands in for the host's pages at some IOVAs.
+    copies: BTreeMap<u64, Pages>,
     /// Changes whenever a cached region may have become wrong.
     generation: u64,
     bus_master: bool,
@@ -64,6 +67,24 @@ impl Memory {
             self.unmap(iova, len);
             self.regions
                 .insert(iova, Region { iova, len, host, writable: access == Access::ReadWrite });
+        }
+    }
+
+    /// Maps a copy of `pages` at `iova` for reading, so that the NIC misses later writes to them.
+    pub(crate) fn map_copy(&mut self, iova: u64, pages: Span<'_>) -> io::Result<()> {
+        let copy = Pages::zeroed(pages.size())?;
+        copy.span().copy_from(0, pages);
+        self.unmap_copy(iova);
+        // SAFETY: only `unmap_copy` drops the copy, and it unmaps all of it first.
+        unsafe { self.map(iova, copy.span(), Access::Read) };
+        self.copies.insert(iova, copy);
+        Ok(())
+    }
+
+    /// Undoes [`Memory::map_copy`], if that has mapped something at `iova`.
+    pub(crate) fn unmap_copy(&mut self, iova: u64) {
+        if let Some(copy) = self.copies.remove(&iova) {
+            self.unmap(iova, copy.span().size() as u64);
         }
     }
 
@@ -132,7 +153,7 @@ impl Memory {
         let (region, generation) = tlb.0.get();
         let offset = iova.wrapping_sub(region.iova);
         let hit = generation == self.generation
-            && (access == Access::Read || region.writable)
+            && (access != Access::ReadWrite || region.writable)
             && offset < region.len
             && len as u64 <= region.len - offset;
         // SAFETY: the bytes lie in a region that `map`'s caller keeps mapped, so

@@ -8,6 +8,7 @@ mod tests;
 mod usage;
 
 use std::fs;
+use std::ops::RangeInclusive;
 use std::path::{Path, PathBuf};
 
 pub use address::PciAddress;
@@ -68,6 +69,19 @@ impl Sysfs {
         .into_iter()
         .filter_map(|(module, sign)| (!sign.exists()).then_some(module))
         .collect()
+    }
+
+    /// The addresses that PCI devices answer to, and that bridges pass on to them.
+    pub(crate) fn memory_windows(&self) -> Vec<RangeInclusive<u64>> {
+        let window = |line: &str| {
+            let mut numbers =
+                line.split(' ').map(|word| u64::from_str_radix(word.strip_prefix("0x")?, 16).ok());
+            Some(numbers.next()??..=numbers.next()??).filter(|window| !window.is_empty())
+        };
+        addresses_in(&self.root.join("sys/bus/pci/devices"))
+            .filter_map(|address| text(&self.folder(address).join("resource")))
+            .flat_map(|lines| lines.lines().filter_map(window).collect::<Vec<_>>())
+            .collect()
     }
 
     fn folder(&self, address: PciAddress) -> PathBuf {

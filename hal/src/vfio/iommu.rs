@@ -7,7 +7,7 @@
 
 use std::io;
 use std::mem::offset_of;
-use std::ops::RangeInclusive;
+use std::ops::{Range, RangeInclusive};
 use std::os::fd::AsRawFd;
 use std::ptr::NonNull;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
@@ -21,8 +21,8 @@ use vfio_ioctls::VfioContainer;
 use zerocopy::{FromBytes, IntoBytes};
 
 use super::fork_safety::ForkSafety;
-use super::request;
-use crate::{Access, Error, IovaSpace};
+use super::{copy_on_write, request};
+use crate::{Access, Error, IovaSpace, Sysfs};
 
 pub(super) struct Iommu {
     container: Arc<VfioContainer>,
@@ -36,7 +36,8 @@ impl Iommu {
         let ranges = usable_ranges(&container).map_err(Error::system("read the IOMMU's ranges"))?;
         let release = rustix::system::uname().release().to_string_lossy().into_owned();
         let fork_safety = ForkSafety::for_kernel(&release).map(Mutex::new);
-        Ok(Self { container, space: Mutex::new(IovaSpace::new(ranges)), fork_safety })
+        let space = IovaSpace::new(ranges).without(Sysfs::default().memory_windows());
+        Ok(Self { container, space: Mutex::new(space), fork_safety })
     }
 
     /// # Safety
@@ -48,27 +49,21 @@ impl Iommu {
         access: Access,
     ) -> Result<u64, Error> {
         let iova = self.space().allocate(len)?;
-        let write = if access == Access::ReadWrite { VFIO_DMA_MAP_FLAG_WRITE } else { 0 };
-        let map = vfio_iommu_type1_dma_map {
-            argsz: size_of::<vfio_iommu_type1_dma_map>() as u32,
-            flags: VFIO_DMA_MAP_FLAG_READ | write,
-            vaddr: start.as_ptr().expose_provenance() as u64,
-            iova,
-            size: len as u64,
-        };
-        let pages = start.addr().get()..start.addr().get() + len;
-        let guarded = self.fork_safety().map_or(Ok(()), |mut safety| safety.add(iova, pages));
-        let mapped = guarded.and_then(|()| {
-            // SAFETY: the argument is the one that the request reads, and the
-            // caller answers for the memory that it describes.
-            match unsafe {
-                libc::ioctl(self.container.as_raw_fd(), request::MAP_DMA, &raw const map)
-            } {
-                0 => Ok(()),
-                _ => Err(io::Error::last_os_error()),
+        let address = start.as_ptr().expose_provenance();
+        let pages = address..address + len;
+        let guarded = self.fork_safety().map_or(Ok(()), |mut it| it.add(iova, pages.clone()));
+        // SAFETY: the caller makes the same promises. The kernel checks what may be written.
+        let map_whole = |()| unsafe { self.map_run(pages.clone(), iova, access != Access::Read) };
+        let outcome = match guarded.and_then(map_whole) {
+            Err(cause)
+                if access == Access::ReadLive && cause.raw_os_error() == Some(libc::EFAULT) =>
+            {
+                // SAFETY: as above.
+                unsafe { self.map_in_runs(pages, iova) }
             }
-        });
-        let Err(cause) = mapped else { return Ok(iova) };
+            other => other,
+        };
+        let Err(cause) = outcome else { return Ok(iova) };
         let needed = self.space().mapped();
         self.release(iova, len);
         Err(match (cause.raw_os_error(), getrlimit(Resource::Memlock).current) {
@@ -76,6 +71,42 @@ impl Iommu {
             (Some(libc::ENOSPC), _) => Error::TooManyMappings,
             _ => Error::System { action: "map memory for DMA", cause },
         })
+    }
+
+    /// Maps for writing only those of `pages` that a write would copy.
+    ///
+    /// # Safety
+    /// As for [`crate::Device::map`].
+    unsafe fn map_in_runs(&self, pages: Range<usize>, iova: u64) -> io::Result<()> {
+        let maps = std::fs::read("/proc/self/maps").unwrap_or_default();
+        for (run, writable) in copy_on_write::runs(&String::from_utf8_lossy(&maps), pages.clone()) {
+            let done = run.start - pages.start;
+            // SAFETY: the run is a part of the caller's pages.
+            let outcome = unsafe { self.map_run(run, iova + done as u64, writable) };
+            if outcome.is_err() && done > 0 {
+                self.container.vfio_dma_unmap(iova, done).map_err(io::Error::other)?;
+            }
+            outcome?;
+        }
+        Ok(())
+    }
+
+    /// # Safety
+    /// As for [`crate::Device::map`].
+    unsafe fn map_run(&self, pages: Range<usize>, iova: u64, writable: bool) -> io::Result<()> {
+        let map = vfio_iommu_type1_dma_map {
+            argsz: size_of::<vfio_iommu_type1_dma_map>() as u32,
+            flags: VFIO_DMA_MAP_FLAG_READ | if writable { VFIO_DMA_MAP_FLAG_WRITE } else { 0 },
+            vaddr: pages.start as u64,
+            iova,
+            size: pages.len() as u64,
+        };
+        // SAFETY: the argument is the one that the request reads, and the
+        // caller answers for the memory that it describes.
+        match unsafe { libc::ioctl(self.container.as_raw_fd(), request::MAP_DMA, &raw const map) } {
+            0 => Ok(()),
+            _ => Err(io::Error::last_os_error()),
+        }
     }
 
     pub(super) fn unmap(&self, iova: u64, len: usize) -> Result<(), vfio_ioctls::VfioError> {

@@ -3,6 +3,7 @@
 #![allow(unsafe_code)]
 
 mod bar;
+mod copy_on_write;
 mod fork_safety;
 mod iommu;
 

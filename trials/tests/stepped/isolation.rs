@@ -29,8 +29,8 @@ fn no_key_lets_a_peer_reach_firmware_pages_or_rings() {
     let keys = [key.value(), landing.key.get()];
 
     let mut reached = BTreeSet::new();
-    // Addresses are handed out upwards from 1 MiB, and the queue pairs below get the next ones.
-    for page in (1 << 20..own.iova() + 8 * PAGE as u64).step_by(PAGE) {
+    // Addresses are handed out upwards from 4 GiB, and the queue pairs below get the next ones.
+    for page in (1 << 32..own.iova() + 8 * PAGE as u64).step_by(PAGE) {
         for (key, writes) in keys.into_iter().flat_map(|key| [(key, false), (key, true)]) {
             let mut pairs = [8, 0].map(|blocks| QueuePair::<_, ()>::one_sided(cq, blocks).unwrap());
             let (address, psn) = (nic.port().address, Psn::default());

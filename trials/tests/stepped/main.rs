@@ -3,6 +3,7 @@
 mod field_failures;
 mod firmware;
 mod isolation;
+mod pinning;
 mod plans;
 mod seeded;
 mod subnet;

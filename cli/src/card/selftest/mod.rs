@@ -1,6 +1,7 @@
 //! `tagwire selftest`.
 
 mod experiments;
+mod regions;
 mod rig;
 mod traffic;
 
@@ -84,12 +85,13 @@ fn test<D: Device>(
     let survey = Survey::take(open()?)?;
     let mut checks = vec![capability_bits(&survey)];
     let finished = observe(&mut checks, open, &progress, || {
-        [("traffic_software", Offload::Off), ("traffic_offloaded", Offload::Always)]
+        let traffic = [("traffic_software", Offload::Off), ("traffic_offloaded", Offload::Always)]
             .map(|(name, offload)| {
                 progress.set_message(name);
                 Check::new(name, traffic::run(device, offload), Vec::new())
-            })
-            .into()
+            });
+        let regions = Check::new("read_only_regions", regions::run(device), Vec::new());
+        traffic.into_iter().chain([regions]).collect()
     });
     let report = add_checks(info::add_survey(report, &survey), &checks);
     Ok(match finished {

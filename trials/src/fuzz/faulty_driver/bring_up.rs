@@ -76,6 +76,8 @@ impl Driver {
     }
 
     pub(super) fn bring_up(&mut self) {
+        let high = (self.queue >> 32) as u32;
+        self.arena.device.write32(initial_seg::CMDQ_PHY_ADDR_63_32.register(), high);
         self.arena.device.write32(initial_seg::CMDQ_PHY_ADDR_31_12.register(), self.queue as u32);
         self.short(opcode::ENABLE_HCA, &[]);
         self.short(opcode::SET_ISSI, &[(set_issi_in::CURRENT_ISSI, 1)]);

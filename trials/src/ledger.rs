@@ -33,6 +33,8 @@ pub(crate) struct Ledger {
     entries: Vec<Entry>,
     /// Tokens, in the order of their completions.
     pub(crate) history: Vec<u64>,
+    /// Whose injects have failed, and why.
+    pub(crate) failed_injects: Vec<(usize, Error)>,
 }
 
 impl Ledger {
@@ -65,6 +67,10 @@ impl Ledger {
 
     pub(crate) fn settle(&mut self, owner: usize, completion: Completion) {
         let Completion { token, result, mut buffer, .. } = completion;
+        if token == Completion::INJECTED {
+            let error = result.expect_err("an inject has a completion only if it fails");
+            return self.failed_injects.push((owner, error));
+        }
         let entry = self.entries.get_mut(token as usize).filter(|entry| entry.owner == owner);
         let entry =
             entry.unwrap_or_else(|| panic!("{owner} completed {token}, which is not its own"));

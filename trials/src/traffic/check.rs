@@ -82,6 +82,7 @@ impl Traffic {
         for (who, other, error) in &self.refusals {
             self.check_excuse(*who, *other, error, harmed);
         }
+        self.check_failed_injects(harmed);
         let (count, results) = (self.world.endpoints.len(), self.world.close());
         let any_harm = (0..count).any(|who| harmed(&self.world, who));
         assert!(any_harm || results.iter().all(Result::is_ok), "closing gave {results:?}");
@@ -104,6 +105,16 @@ impl Traffic {
             _ => false,
         };
         assert!(excused, "nothing excuses this error of {who}, about {other:?}: {error}");
+    }
+
+    fn check_failed_injects(&self, harmed: Harm<'_>) {
+        let failures = &self.world.ledger.failed_injects;
+        for (who, error) in failures {
+            self.check_excuse(*who, None, error, harmed);
+            let injects = self.messages.iter().filter(|it| it.from == *who && it.token.is_none());
+            let failed = failures.iter().filter(|other| other.0 == *who);
+            assert!(failed.count() <= injects.count(), "an inject of {who} failed twice");
+        }
     }
 
     fn check_messages(&self, harmed: Harm<'_>) {

@@ -170,6 +170,8 @@ fn bad_settings_name_themselves_and_what_they_accept() {
         ("DEVICE", "emu:tags=N"),
         ("OFFLOAD", "always"),
         ("CONNECT_TIMEOUT", "seconds"),
+        ("PEER_TIMEOUT", "0.001 to 3600"),
+        ("PKEY", "hexadecimal"),
         ("STATS", "1 or 0"),
         ("LOG", "debug"),
     ] {

@@ -184,6 +184,8 @@ impl Nic {
     fn begin_stall(&mut self) {
         let end = self.transport.clock.now() + self.config.faults.length(Fault::Stall);
         self.faults().stall_ends = Some(end);
+        // The counter moves only when it is read, but firmware has run until now.
+        self.firmware.heartbeats += 1;
         self.wake_at(end);
     }
 

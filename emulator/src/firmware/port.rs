@@ -126,6 +126,12 @@ impl Nic {
         }
     }
 
+    /// Does what a subnet manager does when the partitions are changed.
+    pub(crate) fn set_pkeys(&mut self, pkeys: &[u16]) {
+        self.config.pkeys = pkeys.into();
+        self.transport.host.raise(Event::Port(port_change::PKEY));
+    }
+
     fn access_description(&mut self, data: &[u8], write: bool) -> Reply {
         if write {
             self.firmware.description = Some(set_node_in::NODE_DESCRIPTION.of(data).to_vec());

@@ -68,6 +68,12 @@ impl Inspector {
         self.0.with(|nic| nic.strike(fault));
     }
 
+    /// Rewrites the port's P_Key table. Queue pairs that are connected keep their P_Keys.
+    #[doc(hidden)]
+    pub fn set_pkeys(&self, pkeys: &[u16]) {
+        self.0.with(|nic| nic.set_pkeys(pkeys));
+    }
+
     /// Gives `write` the memory of each of its links, and whether that is an outgoing one.
     #[doc(hidden)]
     pub fn scribble(&self, mut write: impl FnMut(bool, Span<'_>)) {

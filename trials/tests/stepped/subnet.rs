@@ -57,6 +57,15 @@ fn the_setting_chooses_among_partitions_and_names_those_that_there_are() {
 }
 
 #[test]
+fn an_open_endpoint_follows_its_partition_to_another_place_in_the_table() {
+    let mut world = world_of(1, vec![member_of(&[0x8001]); 2], &Endpoint::builder());
+    world.nics[0].set_pkeys(&[0x8002, 0x8001]);
+    settle(&mut world);
+    pass(&mut world, 0, 1, 1, 20_000);
+    close(world);
+}
+
+#[test]
 fn a_peer_is_lost_only_when_an_outage_outlasts_the_peer_timeout() {
     for (timeout, outage, survives) in
         [(None, 7, true), (None, 10, false), (Some(30), 25, true), (Some(1), 2, false)]

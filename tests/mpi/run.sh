@@ -64,6 +64,7 @@ build_programs() {
     "${cc[@]}" "$here"/fi_checks/*.c -lfabric -o fi_checks
     for program in mpi_probe mpi_checks mpi_results; do "${cc[@]}" "$here/$program.c" "${mpi[@]}" -o $program; done
     "${cc[@]}" "$here/mpi_fabric.c" "${mpi[@]}" -lfabric -o mpi_fabric
+    "${cc[@]}" "$here/mpi_static.c" -lfabric -o mpi_static
 }
 
 launch() { LD_LIBRARY_PATH=${libraries:-} timeout --kill-after 10 300 "$@"; }
@@ -233,7 +234,9 @@ check_starting() {
     debian)
         local tagged=(run "$launcher" --mca pml cm -n 2)
         check "$flavour: the faulty route is refused" refused "${tagged[@]}" ./mpi_results offset
-        check "$flavour: also under Python" refused "${tagged[@]}" "$python" -c 'from mpi4py import MPI; print("result=ok")'
+        check "$flavour: also if it is linked statically" refused "${tagged[@]}" ./mpi_static
+        check "$flavour: but not another program that asks the same" fi_case ./mpi_static
+        check "$flavour: a privately loaded library is refused" refused "${tagged[@]}" "$python" -c 'from mpi4py import MPI; print("result=ok")'
         ;;
     esac
 }

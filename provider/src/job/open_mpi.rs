@@ -22,8 +22,9 @@ const EITHER_ROUTE: &str = "^ucx,yalla";
 const INIT_STARTED: i32 = 1;
 /// A transport's rank. TCP has 100, and `btl/ofi` always 1,024.
 const BETWEEN_TCP_AND_OFI: c_uint = 512;
-/// The newest interface that Open MPI 4 asks libfabric for.
+/// What Open MPI 4.1's tagged route asks libfabric for.
 const OLD_INTERFACE: u32 = 1 << 16 | 5;
+const OLD_CAPS: u64 = FI_TAGGED | FI_DIRECTED_RECV | FI_LOCAL_COMM | FI_REMOTE_COMM;
 
 /// The major version of the Open MPI whose `MPI_Init` is running. At any other time our caller
 /// is the program itself, which may have what it likes.
@@ -35,9 +36,11 @@ fn starting() -> Option<u32> {
     mpi::description()?.strip_prefix("Open MPI v")?.split('.').next()?.parse().ok()
 }
 
-/// A library that is linked in statically cannot be asked, but its runtime leaves a variable.
-fn is_hidden_old_one(interface: u32) -> bool {
-    interface <= OLD_INTERFACE
+/// A library that is linked in statically cannot be asked. It is known by what it wants, and by
+/// a variable of its runtime.
+fn is_hidden_old_one(interface: u32, caps: u64) -> bool {
+    interface == OLD_INTERFACE
+        && caps & OLD_CAPS == OLD_CAPS
         && variable("OMPI_MCA_ess").is_some()
         && mpi::symbol(c"ompi_mpi_state").is_none()
 }
@@ -50,7 +53,7 @@ fn is_our_choice() -> bool {
 pub fn admit(interface: u32, caps: u64) -> Result {
     let is_old = match starting() {
         Some(version) => version < FIRST_SOUND_VERSION,
-        None if is_hidden_old_one(interface) => true,
+        None if is_hidden_old_one(interface, caps) => true,
         None => return Ok(()),
     };
     let is_tagged = caps & FI_TAGGED != 0;

@@ -19,7 +19,8 @@ fn select(port: &Port, selector: Selector, from: fi_addr_t) -> Result<Selector> 
     Ok(port.state.directory().source(from)?.map_or(selector, |peer| selector.from(peer)))
 }
 
-#[inline]
+// A call would copy the selector and the buffer through memory.
+#[inline(always)]
 pub fn receive_tagged(
     port: &Port,
     selector: Selector,

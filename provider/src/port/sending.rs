@@ -65,7 +65,8 @@ pub fn remote_data(flags: u64, data: u64) -> Result<Option<u64>> {
     Ok((flags & FI_REMOTE_CQ_DATA != 0).then_some(data))
 }
 
-#[inline]
+// Each C call knows its own tag, data and flags, so inlining removes most of the branches.
+#[inline(always)]
 pub fn send(
     port: &Port,
     label: Label,
@@ -104,15 +105,25 @@ fn send_copy(
     })
 }
 
-#[inline]
+#[inline(always)]
 pub fn inject(port: &Port, label: Label, bytes: &[u8]) -> Result {
     let side = port.state.side(TX)?;
     let (peer, header) = (port.state.directory().destination(label.to)?, label.header()?);
-    if !side.source().counts_sends() {
-        return Ok(side.source().context().inject(peer, header, bytes)?);
+    if side.source().counts_sends() {
+        return inject_counted(
+            side,
+            peer,
+            at_level(header, port.default_flags(TX)),
+            label.marks(),
+            bytes,
+        );
     }
-    // A counter must tell success from failure, and only a send has a completion for both.
-    let (marks, copy) = (label.marks() | SILENT, buffers::copy_of(bytes)?);
-    let header = at_level(header, port.default_flags(TX));
-    side.post(std::ptr::null_mut(), 0, marks, |own, token| own.send(peer, header, copy, token))
+    Ok(side.source().context().inject(peer, header, bytes)?)
+}
+
+/// A counter must tell success from failure, and only a send has a completion for both.
+#[inline(never)]
+fn inject_counted(side: &Side, peer: Peer, header: Header, marks: u64, bytes: &[u8]) -> Result {
+    let (context, copy) = (std::ptr::null_mut(), buffers::copy_of(bytes)?);
+    side.post(context, 0, marks | SILENT, |own, token| own.send(peer, header, copy, token))
 }

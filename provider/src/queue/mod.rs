@@ -196,14 +196,17 @@ impl Queue {
         for _ in 0..sources.len() {
             *last = if *last + 1 < sources.len() { *last + 1 } else { 0 };
             let source = &*sources[*last];
-            source.context().poll_each_general(|completion| {
-                let succeed = |entry, peer| output.push(entry, || source.number_of(peer));
-                let Some(failure) = source.translate(completion, succeed) else {
-                    return !output.is_full();
-                };
-                self.keep(backlog, failure);
-                false
-            });
+            source.context().poll_each_general(
+                #[inline(always)]
+                |completion| {
+                    let succeed = |entry, peer| output.push(entry, || source.number_of(peer));
+                    let Some(failure) = source.translate(completion, succeed) else {
+                        return !output.is_full();
+                    };
+                    self.keep(backlog, failure);
+                    false
+                },
+            );
             if output.is_full() || backlog.len() > held {
                 break;
             }

@@ -30,7 +30,7 @@ impl Nic {
             return u32::MAX;
         }
         // A driver that waits for a command may do nothing but read registers.
-        self.follow_stall();
+        self.follow_firmware();
         let is_running = !(self.transport.host.firmware_hung || self.is_stalled());
         if offset == init::HEALTH_COUNTER.register() && is_running {
             self.firmware.heartbeats += 1;
@@ -73,7 +73,7 @@ impl Nic {
                 firmware.queue = firmware.queue >> 32 << 32 | u64::from(value >> 12 << 12)
             }
             (COMMAND_DOORBELL, _) => {
-                firmware.rung |= value;
+                self.ring_commands(value);
                 while at_once && self.run_commands() {}
             }
             (_, Some((uar, register @ (doorbell::EQ_DOORBEL_OFFSET | EQ_UPDATE)))) => {

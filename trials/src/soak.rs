@@ -52,6 +52,7 @@ fn mild_faults(rng: &mut Rng, with_outage: bool) -> Vec<String> {
         format!("rnr={}%", rng.u8(1..=30)),
         format!("abort={}%", rng.u8(1..=20)),
         format!("stall@{}/{}ms", rng.u8(1..80), rng.u16(1..9000)),
+        format!("slow-command={}%/{}us", rng.u8(1..=100), rng.u16(1..5000)),
     ];
     faults
         .extend(with_outage.then(|| format!("link-down@{}/{}ms", rng.u8(1..80), rng.u16(1..500))));

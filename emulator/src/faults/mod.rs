@@ -50,6 +50,8 @@ pub(crate) struct Faults {
     outage: Option<(Duration, Duration)>,
     /// When stalled firmware goes on.
     stall_ends: Option<Duration>,
+    /// The slots of slow commands, and when each is to run.
+    slow: Vec<(u32, Duration)>,
     /// NICs whose next packet is late, and until when.
     late: Vec<(u16, Duration)>,
     tamperer: Option<Tamperer>,
@@ -78,8 +80,10 @@ impl Faults {
 
     fn count(&mut self, fault: Fault) {
         self.injected[fault as usize] += 1;
-        let is_routine =
-            matches!(fault, Fault::Delay | Fault::Loss | Fault::NotReady | Fault::Abort);
+        let is_routine = matches!(
+            fault,
+            Fault::Delay | Fault::Loss | Fault::NotReady | Fault::Abort | Fault::SlowCommand
+        );
         log::log!(if is_routine { log::Level::Debug } else { log::Level::Info }, "fault: {fault}");
     }
 }
@@ -174,7 +178,7 @@ impl Nic {
             self.inflict(fault);
         }
         self.follow_outage();
-        self.follow_stall();
+        self.follow_firmware();
     }
 
     pub(crate) fn is_stalled(&self) -> bool {
@@ -189,10 +193,28 @@ impl Nic {
         self.wake_at(end);
     }
 
-    /// Ends a stall whose time is up, and runs the commands that have waited.
-    pub(crate) fn follow_stall(&mut self) {
-        let (Some(faults), clock) = (&mut self.faults, &self.transport.clock) else { return };
-        if faults.stall_ends.take_if(|end| *end <= clock.now()).is_some() {
+    /// Takes note of the command doorbell, which has a bit for each slot.
+    pub(crate) fn ring_commands(&mut self, slots: u32) {
+        for slot in (0..u32::BITS).filter(|slot| slots >> slot & 1 != 0) {
+            if self.suffers(Fault::SlowCommand) {
+                let due =
+                    self.transport.clock.now() + self.config.faults.length(Fault::SlowCommand);
+                self.faults().slow.push((slot, due));
+                self.wake_at(due);
+            } else {
+                self.firmware.rung |= 1 << slot;
+            }
+        }
+    }
+
+    /// Runs the commands that have waited long enough, for a stall to end or for being slow.
+    pub(crate) fn follow_firmware(&mut self) {
+        let Some(faults) = &mut self.faults else { return };
+        let now = self.transport.clock.now();
+        let due = faults.slow.extract_if(.., |slow| slow.1 <= now);
+        let slots = due.fold(0, |slots, (slot, _)| slots | 1 << slot);
+        self.firmware.rung |= slots;
+        if faults.stall_ends.take_if(|end| *end <= now).is_some() || slots != 0 {
             while self.run_commands() {}
         }
     }
@@ -237,7 +259,9 @@ impl Nic {
 
     /// A reset revives dead firmware, but does not reach a function that has vanished.
     pub(crate) fn reset_faults(&mut self) {
-        self.faults.iter_mut().for_each(|faults| faults.stall_ends = None);
+        self.faults
+            .iter_mut()
+            .for_each(|faults| (faults.stall_ends, faults.slow) = (None, Vec::new()));
         match self.condition() {
             Condition::Working => {}
             Condition::Dead => {

@@ -37,6 +37,8 @@ pub enum Fault {
     Abort,
     /// The subnet manager gives the port another address.
     Renumber,
+    /// Firmware takes its time over a command, as a card's does. Traffic goes on.
+    SlowCommand,
 }
 
 impl Fault {
@@ -55,6 +57,7 @@ impl Fault {
         Self::Stall,
         Self::Abort,
         Self::Renumber,
+        Self::SlowCommand,
     ];
 
     fn name(self) -> &'static str {
@@ -72,6 +75,7 @@ impl Fault {
             Self::Stall => "stall",
             Self::Abort => "abort",
             Self::Renumber => "renumber",
+            Self::SlowCommand => "slow-command",
         }
     }
 
@@ -81,6 +85,7 @@ impl Fault {
             Self::Delay => Some(Duration::from_millis(1)),
             Self::LinkDown => Some(Duration::from_millis(100)),
             Self::Stall => Some(Duration::from_secs(10)),
+            Self::SlowCommand => Some(Duration::from_millis(5)),
             _ => None,
         }
     }
@@ -119,7 +124,8 @@ struct Rule {
 /// `loss=1%,delay=5%/2ms,link-down@3s/500ms,vanish@10000,seed=7`.
 ///
 /// After a [`Fault`]'s name, `=` gives its chance, and `@` the one occasion or
-/// the time at which it strikes. A delay, a link-down or a stall may add `/` and its length.
+/// the time at which it strikes. A delay, a link-down, a stall or a slow command may add `/`
+/// and its length.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct FaultPlan {
     pub(super) seed: u64,
@@ -153,7 +159,7 @@ impl FaultPlan {
             |fault: &&Fault| fault.name().replace('-', "") == name.replace(['-', '_'], "");
         let &fault = Fault::ALL.iter().find(is_named).ok_or(
             "the faults delay, loss, rnr, command-error, command-hang, cq-error, link-down, \
-             fatal, vanish, map-error, stall, abort and renumber, and seed=N, \
+             fatal, vanish, map-error, stall, abort, renumber and slow-command, and seed=N, \
              with commas between them",
         )?;
         let trigger = match when.split_at_checked(1) {
@@ -166,7 +172,9 @@ impl FaultPlan {
             ),
         };
         let length = length.map(|length| {
-            fault.usual_length().ok_or("a length only for delay, link-down and stall")?;
+            fault
+                .usual_length()
+                .ok_or("a length only for delay, link-down, stall and slow-command")?;
             parse_time(length).ok_or("after / a time of up to a day, such as 50us, 2ms or 1.5s")
         });
         let rule = Rule { trigger, length: length.transpose()? };

@@ -207,7 +207,11 @@ impl Device for EmulatedDevice {
     fn pause(&self, time: Duration) {
         match &self.simulation {
             Some(simulation) => simulation.pass(time),
-            None => self.clock.pause(time),
+            None => {
+                self.clock.pause(time);
+                // A driver that waits for a slow command may have no other thread to run the NIC.
+                self.runner.with(Nic::follow_firmware);
+            }
         }
     }
 }

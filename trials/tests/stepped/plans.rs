@@ -21,6 +21,7 @@ fn faults_that_rc_recovers_from_are_invisible() {
         (Fault::NotReady, "rnr=80%"),
         (Fault::Abort, "abort=50%"),
         (Fault::LinkDown, "link-down@30/7s"),
+        (Fault::SlowCommand, "slow-command=100%"),
     ] {
         let mut world = trio(plan);
         for (tag, len) in (0..40).zip([8, 5000, 60_000].into_iter().cycle()) {

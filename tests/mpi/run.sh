@@ -15,7 +15,7 @@ work=$(mktemp -d)
 trap 'rm -rf "$work"' EXIT
 cd "$work"
 
-export TAGWIRE_DEVICE=emu TAGWIRE_STATS=1 PROBE_TIMEOUT=240
+export TAGWIRE_DEVICE=emu TAGWIRE_LOG=warn TAGWIRE_STATS=1 PROBE_TIMEOUT=240
 export OMPI_ALLOW_RUN_AS_ROOT=1 OMPI_ALLOW_RUN_AS_ROOT_CONFIRM=1
 export OMPI_MCA_rmaps_base_oversubscribe=1 PRTE_MCA_rmaps_default_mapping_policy=:oversubscribe
 export OMPI_MCA_btl_tcp_if_include=lo I_MPI_HYDRA_IFACE=lo
@@ -143,6 +143,7 @@ pingpong() { # MODE
 
 described() { run fi_info -p tagwire -v && run fi_info -e && printed 'prov_name: tagwire$' && printed FI_TAGWIRE_DEVICE; }
 bypassed() { run env FI_PROVIDER=udp fi_info --list && printed 'no process .* used tagwire'; }
+untagged() { run env "$launcher" --mca pml ob1 -n 2 ./mpi_checks sizes && all_ok && printed 'no process .* used tagwire'; }
 unconcerned() { run "$launcher" -n 2 true && [ ! -s log ]; }
 
 misconfigured() { # VARIABLE VALUE
@@ -229,9 +230,11 @@ check_starting() {
     openmpi)
         check "$flavour: fi_info" described
         check "$flavour: another provider is pointed out" bypassed
+        check "$flavour: so is another transport" untagged
         check "$flavour: a flag beats its variable" flag_wins
         ;;
     debian)
+        check "$flavour: the right route, by hand" mpi_case 2 --mca pml ob1 "${results[@]}"
         local tagged=(run "$launcher" --mca pml cm -n 2)
         check "$flavour: the faulty route is refused" refused "${tagged[@]}" ./mpi_results offset
         check "$flavour: also if it is linked statically" refused "${tagged[@]}" ./mpi_static

@@ -18,6 +18,8 @@ use crate::sys::*;
 const FIRST_SOUND_VERSION: u32 = 5;
 /// `OMPI_MCA_pml`, where `tagwire run` leaves the choice to us.
 const EITHER_ROUTE: &str = "^ucx,yalla";
+/// `OMPI_MCA_btl`, likewise.
+const OUR_TRANSPORTS: &str = "self,ofi,vader,tcp";
 /// `ompi_mpi_state` during `MPI_Init`.
 const INIT_STARTED: i32 = 1;
 /// A transport's rank. TCP has 100, and `btl/ofi` always 1,024.
@@ -49,6 +51,10 @@ fn is_our_choice() -> bool {
     variable("OMPI_MCA_pml").is_some_and(|routes| routes == EITHER_ROUTE)
 }
 
+fn has_our_transports() -> bool {
+    variable("OMPI_MCA_btl").is_some_and(|transports| transports == OUR_TRANSPORTS)
+}
+
 /// Whether `fi_getinfo` may answer a caller who wants these capabilities.
 pub fn admit(interface: u32, caps: u64) -> Result {
     let is_old = match starting() {
@@ -68,21 +74,21 @@ pub fn admit(interface: u32, caps: u64) -> Result {
             );
         });
     }
-    let is_wrong = if is_old { is_tagged } else { caps == FI_MSG && is_our_choice() };
+    let is_wrong = if is_old { is_tagged } else { caps == FI_MSG && has_our_transports() };
     if is_wrong { Err(Errno(FI_ENODATA)) } else { Ok(()) }
 }
 
 /// Makes an old Open MPI send through the endpoint that it has opened, and says what that costs.
 pub fn take_route() {
-    if !is_our_choice() || starting().is_none_or(|version| version >= FIRST_SOUND_VERSION) {
+    if !has_our_transports() || starting().is_none_or(|version| version >= FIRST_SOUND_VERSION) {
         return;
     }
     demote_shared_memory();
     let rank = ["OMPI_COMM_WORLD_RANK", "PMIX_RANK", "SLURM_PROCID"].into_iter().find_map(variable);
     if rank.is_none_or(|rank| rank == "0") {
         log::warn!(
-            "Open MPI 4 matches messages itself, so the NIC's matching and progress in the \
-             background are lost; Open MPI 5 has both"
+            "Open MPI 4 matches messages itself, so the NIC's matching, transfers without copies \
+             and progress in the background are lost; Open MPI 5 has them"
         );
     }
 }

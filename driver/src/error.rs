@@ -44,6 +44,9 @@ pub enum Error {
     )]
     PortInactive { state: &'static str, waited: Duration },
 
+    #[error("the queue pair was never created, or has been destroyed")]
+    NoQueuePair,
+
     #[error("the port is in no partition; add it to one in the subnet manager's configuration")]
     NoPartition,
 

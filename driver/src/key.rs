@@ -11,8 +11,8 @@ use tagwire_ring::Field;
 use tagwire_ring::codes::{access_mode, opcode};
 use tagwire_ring::ifc::{create_mkey_in, mkc};
 
-use crate::firmware::Command;
-use crate::object::{Kind, Object};
+use crate::firmware::{Command, Kind};
+use crate::object::Object;
 use crate::{Error, Nic, ProtectionDomain};
 
 /// A mapping's IOVAs are contiguous, so its key can pretend to huge pages.

@@ -18,6 +18,7 @@ mod object;
 mod path;
 mod pkeys;
 mod port;
+mod port_cache;
 mod protection;
 mod queues;
 mod survey;

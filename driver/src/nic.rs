@@ -2,26 +2,28 @@
 
 use std::sync::atomic::{AtomicU8, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::task::{Poll, ready};
 use std::time::Duration;
 
 use tagwire_hal::Device;
 use tagwire_ring::wqe::DataSegment;
 use tagwire_ring::{PAGE, Pkey};
 
-use crate::firmware::{Command, Firmware, Resources, Verdict};
+use crate::firmware::{Answer, Command, Firmware, Hca, Resources};
+use crate::port_cache::{PortCache, Reading};
 use crate::{Capabilities, Error, Port};
 
 /// A ConnectX function with running firmware.
 ///
 /// Only the control path takes its lock: queues ring their own doorbells.
 pub struct Nic<D: Device> {
-    firmware: Mutex<Firmware<D>>,
+    hca: Hca<D>,
     device: Arc<D>,
     pub(crate) resources: Resources,
     /// Where its UAR page lies in the BAR.
     doorbells: usize,
-    port: Mutex<Port>,
-    verdict: Verdict,
+    /// Its lock is taken before the firmware's, and never held during a pause.
+    port: Mutex<PortCache>,
     key_variant: AtomicU8,
 }
 
@@ -35,14 +37,14 @@ impl<D: Device> Nic<D> {
     /// Like [`Nic::open`], but after `wait` it takes the port as it is, for diagnosis.
     pub fn open_in_any_state(device: D, wait: Duration) -> Result<Arc<Self>, Error> {
         let device = Arc::new(device);
-        let (mut firmware, resources) = Firmware::start(&device)?;
-        let port = Port::activate(&mut firmware, &*device, &resources.capabilities, wait)?;
-        let port = Mutex::new(port);
-        let verdict = firmware.verdict.clone();
-        let (firmware, key_variant) =
-            (Mutex::new(firmware), AtomicU8::new(device.counter_origin() as u8));
+        let mut hca = Hca::boot(&device)?;
+        let resources = hca.bring_up()?;
+        hca.firmware().execute_if_allowed(Port::turn_on())?;
+        let reading = Reading::when_active(hca.firmware(), &resources.capabilities, wait)?;
+        let port = Mutex::new(PortCache::new(reading, resources.capabilities));
+        let key_variant = AtomicU8::new(device.counter_origin() as u8);
         let doorbells = resources.uar as usize * PAGE;
-        Ok(Arc::new(Self { firmware, device, resources, doorbells, port, verdict, key_variant }))
+        Ok(Arc::new(Self { hca, device, resources, doorbells, port, key_variant }))
     }
 
     /// The device underneath.
@@ -58,34 +60,31 @@ impl<D: Device> Nic<D> {
 
     /// Its port, as firmware last described it.
     pub fn port(&self) -> Port {
-        *self.port.lock().unwrap_or_else(PoisonError::into_inner)
+        self.port_cache().port()
     }
 
     /// Its port as it is now, once it is active. A subnet manager can change it at any time.
     pub fn current_port(&self) -> Result<Port, Error> {
-        let port = self.read_port(Port::ACTIVE_LIMIT)?;
+        let reading =
+            Reading::when_active(self.firmware(), self.capabilities(), Port::ACTIVE_LIMIT)?;
+        let port = self.port_cache().store(reading);
         port.check_active().map(|()| port)
     }
 
-    fn read_port(&self, wait: Duration) -> Result<Port, Error> {
-        self.firmware().notices.pkeys_changed = false;
-        let execute = &mut |command| self.execute(command);
-        let port = Port::await_active(&*self.device, self.capabilities(), wait, execute)
-            .inspect_err(|_| self.firmware().notices.pkeys_changed = true)?;
-        *self.port.lock().unwrap_or_else(PoisonError::into_inner) = port;
-        Ok(port)
-    }
-
-    /// Where the partition of `pkey` now is in the port's table.
-    pub(crate) fn pkey_index(&self, pkey: Pkey) -> Result<u16, Error> {
+    /// Where the partition of `pkey` is in the port's table, once the table has been read since
+    /// [`Firmware::port_changes`] gave `changes`.
+    pub(crate) fn poll_pkey_index(&self, pkey: Pkey, changes: u64) -> Poll<Result<u16, Error>> {
         // A port that is not active yet has no partition, and can still be examined.
         if pkey.partition() == 0 {
-            return Ok(0);
+            return Poll::Ready(Ok(0));
         }
-        let changed = self.firmware().notices.pkeys_changed;
-        let table = if changed { self.read_port(Duration::ZERO)? } else { self.port() }.pkeys;
+        let table = ready!(self.port_cache().poll_since(self.firmware(), changes))?.pkeys;
         let missing = || Error::NotInPartition { wanted: pkey.partition(), has: table.to_string() };
-        table.index_of(pkey).ok_or_else(missing)
+        Poll::Ready(table.index_of(pkey).ok_or_else(missing))
+    }
+
+    fn port_cache(&self) -> MutexGuard<'_, PortCache> {
+        self.port.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     /// Names `len` mapped bytes at `iova` in a work request.
@@ -98,16 +97,24 @@ impl<D: Device> Nic<D> {
         }
     }
 
-    /// Handles events and checks health. Call it after each interrupt, and
-    /// several times a second.
+    /// Handles events, moves posted commands on and checks health, and waits for nothing. Call it
+    /// after each interrupt, and several times a second.
     pub fn serve(&self) -> Result<(), Error> {
-        self.firmware().serve()
+        self.firmware().serve()?;
+        self.port_cache().advance(self.firmware());
+        self.check()
+    }
+
+    /// Whether a command is under way, or its answer has yet to be taken. An answer raises no
+    /// interrupt, so whoever serves should then look again within a millisecond.
+    pub fn has_commands_pending(&self) -> bool {
+        self.firmware().has_commands_pending()
     }
 
     /// Fails if the NIC has been stopped. If so, it no longer touches memory.
     #[inline]
     pub fn check(&self) -> Result<(), Error> {
-        self.verdict.check()
+        self.firmware().check()
     }
 
     /// Resets the device for good, and gives the error that calls now fail with.
@@ -115,12 +122,13 @@ impl<D: Device> Nic<D> {
         self.firmware().stop(reason)
     }
 
-    pub(crate) fn execute(&self, command: Command) -> Result<Vec<u8>, Error> {
+    pub(crate) fn execute(&self, command: Command) -> Answer {
         self.firmware().execute(command)
     }
 
-    pub(crate) fn firmware(&self) -> MutexGuard<'_, Firmware<D>> {
-        self.firmware.lock().unwrap_or_else(PoisonError::into_inner)
+    #[inline]
+    pub(crate) fn firmware(&self) -> &Firmware<D> {
+        self.hca.firmware()
     }
 
     #[inline(always)]

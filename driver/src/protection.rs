@@ -5,8 +5,8 @@ use std::sync::Arc;
 use tagwire_hal::Device;
 use tagwire_ring::codes::opcode;
 
-use crate::firmware::Command;
-use crate::object::{Kind, Object};
+use crate::firmware::{Command, Kind};
+use crate::object::Object;
 use crate::{Error, Nic};
 
 /// A key opens memory only to queue pairs of its own domain. Drop those before this.

@@ -8,7 +8,7 @@ use tagwire_ring::codes::caps;
 use tagwire_ring::ifc::initial_seg;
 
 use crate::Error;
-use crate::firmware::Firmware;
+use crate::firmware::Hca;
 
 /// A function's firmware version and general capabilities.
 #[derive(Clone, Debug)]
@@ -22,7 +22,7 @@ impl Survey {
     /// Asks a device that has just been reset. Its port is left alone.
     pub fn take(device: impl Device) -> Result<Self, Error> {
         let device = Arc::new(device);
-        let capabilities = Firmware::boot(&device)?.query_capabilities(caps::GENERAL_DEVICE)?;
+        let capabilities = Hca::boot(&device)?.query_capabilities(caps::GENERAL_DEVICE)?;
         let words = [0, 4].map(|offset| device.read32(offset).to_be_bytes());
         let firmware =
             [initial_seg::FW_REV_MAJOR, initial_seg::FW_REV_MINOR, initial_seg::FW_REV_SUBMINOR]

@@ -5,6 +5,11 @@ use tagwire_ring::codes::{access_register, opcode};
 use tagwire_ring::ifc::{access_register_in, access_register_out, nop_in, nop_out};
 use tagwire_ring::{Field, PAGE, command};
 
+use crate::Error;
+
+/// A command's reply, or why it has none.
+pub(crate) type Answer = Result<Vec<u8>, Error>;
+
 #[derive(Debug)]
 pub(crate) struct Command {
     pub(crate) bytes: Vec<u8>,

@@ -10,12 +10,14 @@ use tagwire_ring::eqe::{self, Event};
 use tagwire_ring::ifc::{create_eq_in, eqc};
 use tagwire_ring::registers::{EQ_UPDATE, EqDoorbell};
 
-use super::Command;
+use super::command::Command;
 use crate::Error;
 
 /// Entries that stay free, for those that were taken since the NIC last heard of our progress.
 const SPARE: u32 = 128;
 const REPORT_EVERY: u32 = SPARE / 2;
+/// The most that a ConnectX allows.
+const MAX_ENTRIES: u32 = 1 << 22;
 
 pub(super) struct EventQueue<D: Device> {
     ring: DmaBuffer<D>,
@@ -28,8 +30,9 @@ pub(super) struct EventQueue<D: Device> {
 
 impl<D: Device> EventQueue<D> {
     /// An empty ring with room for at least `events`.
-    pub(super) fn new(device: &Arc<D>, events: u32, uar: u32) -> Result<Self, Error> {
-        let entries = (events + SPARE).next_power_of_two();
+    pub(super) fn new(device: &Arc<D>, events: u64, uar: u32) -> Result<Self, Error> {
+        Error::unless_within("an event queue", events, (MAX_ENTRIES - SPARE).into())?;
+        let entries = (events as u32 + SPARE).next_power_of_two();
         let ring = DmaBuffer::new(device, entries as usize * eqe::BYTES)?;
         let consumed = EntryCounter::new(device.counter_origin());
         for position in (0..entries).map(|step| consumed.plus(step)) {

@@ -8,7 +8,7 @@ use tagwire_ring::codes::interface;
 use tagwire_ring::ifc::{health_buffer, initial_seg};
 use tagwire_ring::registers::INTERFACE_STATE;
 
-use super::Timeouts;
+use super::timeouts::Timeouts;
 
 const INTERVAL: Duration = Duration::from_secs(1);
 pub(super) const VANISHED: &str = "it has vanished from the PCI bus";

@@ -9,13 +9,16 @@ use tagwire_ring::PAGE;
 use tagwire_ring::codes::{caps, opcode, query_caps, query_pages, register};
 use tagwire_ring::ifc::{
     access_register_out, cmd_hca_cap, dtor_reg, init_hca_in, initial_seg, query_hca_cap_out,
-    query_issi_out, set_hca_cap_in, set_issi_in,
+    query_issi_out, query_pages_out, set_hca_cap_in, set_issi_in,
 };
 use tagwire_ring::registers::COMMAND_REVISION;
 
-use super::health::{Health, has_vanished, read};
-use super::{Channel, Command, Firmware, PagePool, Patience, Timeouts};
-use crate::object::Kind;
+use super::backoff::TimedWait;
+use super::command::Command;
+use super::control::Firmware;
+use super::health::{has_vanished, read};
+use super::kind::Kind;
+use super::timeouts::Timeouts;
 use crate::{Capabilities, Error, key};
 
 /// The version of the command set that is spoken here.
@@ -31,56 +34,51 @@ pub(crate) struct Resources {
     pub(crate) local_key: u32,
 }
 
-impl<D: Device> Firmware<D> {
-    /// Takes a device from reset to running firmware.
-    pub(crate) fn start(device: &Arc<D>) -> Result<(Self, Resources), Error> {
-        let mut firmware = Self::boot(device)?;
-        let resources = firmware.bring_up()?;
-        Ok((firmware, resources))
-    }
+/// An enabled function, which undoes its bring-up when it is dropped.
+pub(crate) struct Hca<D: Device> {
+    firmware: Firmware<D>,
+    /// The commands that undo bring-up, to be run last first.
+    undo: Vec<Command>,
+}
 
+impl<D: Device> Hca<D> {
     /// Takes a device from reset to where firmware says what it can do.
     pub(crate) fn boot(device: &Arc<D>) -> Result<Self, Error> {
         wait_until_ready(&**device, Timeouts::USUAL.start)?;
         if read(&**device, initial_seg::CMD_INTERFACE_REV) != COMMAND_REVISION {
             return Err(Error::Unsupported("revision 5 of the command interface"));
         }
-        let mut firmware = Self {
-            device: Arc::clone(device),
-            channel: Channel::new(device)?,
-            pages: PagePool::new(),
-            page_shortage: None,
-            events: None,
-            last_wqes: None,
-            timeouts: Timeouts::read(&**device),
-            notices: Default::default(),
-            health: None,
-            undo: Vec::new(),
-            enabled: false,
-            verdict: Default::default(),
-        };
-        wait_until_ready(&**device, firmware.timeouts.start)?;
+        let timeouts = Timeouts::read(&**device);
+        let firmware = Firmware::new(device, timeouts)?;
+        wait_until_ready(&**device, timeouts.start)?;
         firmware.execute(Command::short(opcode::ENABLE_HCA))?;
-        firmware.enabled = true;
-        firmware.agree_on_command_set()?;
-        firmware.give_startup_pages(query_pages::BOOT_PAGES)?;
-        if firmware.timeouts.are_stated {
-            let reply = firmware.execute(Command::register(
-                register::DTOR,
-                false,
-                &[0; dtor_reg::BYTES],
-            ))?;
-            firmware.timeouts =
-                firmware.timeouts.with_register(access_register_out::REGISTER_DATA.of(&reply));
+        let hca = Self { firmware, undo: Vec::new() };
+        hca.agree_on_command_set()?;
+        hca.give_startup_pages(query_pages::BOOT_PAGES)?;
+        if timeouts.are_stated {
+            let query = Command::register(register::DTOR, false, &[0; dtor_reg::BYTES]);
+            let reply = hca.firmware.execute(query)?;
+            let stated = access_register_out::REGISTER_DATA.of(&reply);
+            hca.firmware.set_timeouts(timeouts.with_register(stated));
         }
-        Ok(firmware)
+        Ok(hca)
     }
 
-    fn bring_up(&mut self) -> Result<Resources, Error> {
+    #[inline]
+    pub(crate) fn firmware(&self) -> &Firmware<D> {
+        &self.firmware
+    }
+
+    /// Goes on from [`Hca::boot`] to running firmware.
+    pub(crate) fn bring_up(&mut self) -> Result<Resources, Error> {
         let endianness = if cfg!(target_endian = "big") { 0x80 } else { 0 };
         let endianness =
             std::array::from_fn::<u8, 16, _>(|at| if at == 0 { endianness } else { 0 });
-        self.execute_if_allowed(Command::register(register::HOST_ENDIANNESS, true, &endianness))?;
+        self.firmware.execute_if_allowed(Command::register(
+            register::HOST_ENDIANNESS,
+            true,
+            &endianness,
+        ))?;
         let wants_owner_id = self.set_capabilities()?.wants_owner_id;
         self.give_startup_pages(query_pages::INIT_PAGES)?;
 
@@ -89,14 +87,14 @@ impl<D: Device> Firmware<D> {
             let random = [0, 1].map(|half| RandomState::new().hash_one(half).to_ne_bytes());
             init = init.with_bytes(init_hca_in::SW_OWNER_ID, random.as_flattened());
         }
-        self.execute(init)?;
+        self.firmware.execute(init)?;
         self.undo.push(Command::short(opcode::TEARDOWN_HCA));
-        self.health = Some(Health::default());
+        self.firmware.expect_heartbeat(true);
         let general = self.query_capabilities(caps::GENERAL_DEVICE)?;
         let capabilities = Capabilities::gather(&general, |group| self.query_capabilities(group))?;
 
         let uar = self.create_for_life(&Kind::UAR, Command::short(opcode::ALLOC_UAR))?;
-        if (uar as usize + 1) * PAGE > self.device.bar_len() {
+        if (uar as usize + 1) * PAGE > self.firmware.device().bar_len() {
             return Err(Error::impossible("a UAR's index", uar));
         }
         let event_queue = self.create_event_queues(uar, capabilities.reports_xrq_errors)?;
@@ -105,24 +103,26 @@ impl<D: Device> Firmware<D> {
         Ok(Resources { capabilities, uar, event_queue, domain, local_key })
     }
 
-    fn agree_on_command_set(&mut self) -> Result<(), Error> {
-        let reply =
-            self.execute(Command::short(opcode::QUERY_ISSI).reply(query_issi_out::BYTES))?;
+    fn agree_on_command_set(&self) -> Result<(), Error> {
+        let reply = self
+            .firmware
+            .execute(Command::short(opcode::QUERY_ISSI).reply(query_issi_out::BYTES))?;
         if query_issi_out::SUPPORTED_ISSI_DW0.get32(&reply) & 1 << ISSI == 0 {
             return Err(Error::Unsupported("version 1 of the command set (ISSI)"));
         }
-        self.execute(Command::short(opcode::SET_ISSI).with(set_issi_in::CURRENT_ISSI, ISSI))
+        self.firmware
+            .execute(Command::short(opcode::SET_ISSI).with(set_issi_in::CURRENT_ISSI, ISSI))
             .map(drop)
     }
 
-    pub(crate) fn query_capabilities(&mut self, group: u16) -> Result<Vec<u8>, Error> {
+    pub(crate) fn query_capabilities(&self, group: u16) -> Result<Vec<u8>, Error> {
         let query =
             Command::short(opcode::QUERY_HCA_CAP).modifier(group << 1 | query_caps::GET_CUR);
-        let reply = self.execute(query.reply(query_hca_cap_out::BYTES))?;
+        let reply = self.firmware.execute(query.reply(query_hca_cap_out::BYTES))?;
         Ok(query_hca_cap_out::CAPABILITY.of(&reply)[..cmd_hca_cap::BYTES].to_vec())
     }
 
-    fn set_capabilities(&mut self) -> Result<Capabilities, Error> {
+    fn set_capabilities(&self) -> Result<Capabilities, Error> {
         let mut caps = self.query_capabilities(caps::GENERAL_DEVICE)?;
         let parsed = Capabilities::parse(&caps)?;
         cmd_hca_cap::CMDIF_CHECKSUM.set(&mut caps, 0u8);
@@ -131,57 +131,73 @@ impl<D: Device> Firmware<D> {
         // The smallest table, as Linux chooses.
         cmd_hca_cap::PKEY_TABLE_SIZE.set(&mut caps, 0u8);
         let set = Command::new(opcode::SET_HCA_CAP, set_hca_cap_in::BYTES);
-        self.execute(set.with_bytes(set_hca_cap_in::CAPABILITY, &caps))?;
+        self.firmware.execute(set.with_bytes(set_hca_cap_in::CAPABILITY, &caps))?;
         Ok(parsed)
     }
 
     /// Creates an object that lasts until teardown, and gives its number.
-    pub(super) fn create_for_life(&mut self, kind: &Kind, command: Command) -> Result<u32, Error> {
-        let number = kind.number_in(&self.execute(command)?);
+    fn create_for_life(&mut self, kind: &Kind, command: Command) -> Result<u32, Error> {
+        let number = kind.number_in(&self.firmware.execute(command)?);
         self.undo.push(kind.destroy(number));
         Ok(number)
     }
 
+    /// Gives firmware what it needs for one stage of bring-up.
+    fn give_startup_pages(&self, stage: u16) -> Result<(), Error> {
+        let reply = self.firmware.execute(Command::short(opcode::QUERY_PAGES).modifier(stage))?;
+        let function = query_pages_out::FUNCTION_ID.get(&reply) as u16;
+        let wanted = query_pages_out::NUM_PAGES.get32(&reply).cast_signed();
+        self.firmware.give_pages(function, wanted.try_into().unwrap_or(0))
+    }
+
+    /// Creates both event queues, and gives the number of the general one.
+    fn create_event_queues(&mut self, uar: u32, xrq_errors: bool) -> Result<u32, Error> {
+        let command = self.firmware.prepare_events(uar, xrq_errors)?;
+        let number = self.create_for_life(&Kind::EQ, command)?;
+        self.firmware.start_events(number);
+        self.firmware.wait(|| self.firmware.poll_last_wqe_room(uar)).map(|()| number)
+    }
+
     fn tear_down(&mut self) -> Result<(), Error> {
-        self.destroy_last_wqe_queue()?;
+        let (firmware, device) = (&self.firmware, &**self.firmware.device());
+        firmware.finish_commands()?;
+        firmware.destroy_last_wqe_queue()?;
         while let Some(command) = self.undo.pop() {
             if self.undo.is_empty() {
-                self.health = None;
+                firmware.expect_heartbeat(false);
             }
-            // The event queue's memory must outlast it, but its doorbell must not.
-            let doomed_events = self.events.take_if(|_| command.name() == "DESTROY_EQ");
-            self.execute(command)?;
-            drop(doomed_events);
+            if command.name() == "DESTROY_EQ" {
+                firmware.destroy_event_queue(command)?;
+            } else {
+                firmware.execute(command)?;
+            }
         }
-        let limit = self.timeouts.page_return;
-        let mut patience = Patience::new(&*self.device, limit);
-        while !self.take_all_pages()? {
-            if !patience.wait(&*self.device) {
+        let limit = firmware.timeouts().page_return;
+        let mut wait = TimedWait::new(device, limit);
+        while !firmware.take_all_pages()? {
+            if !wait.pause(device) {
                 return Err(Error::Timeout { what: "returning its pages", limit });
             }
         }
-        if self.enabled {
-            self.execute(Command::short(opcode::DISABLE_HCA))?;
-        }
-        Ok(())
+        firmware.execute(Command::short(opcode::DISABLE_HCA)).map(drop)
     }
 }
 
-impl<D: Device> Drop for Firmware<D> {
+impl<D: Device> Drop for Hca<D> {
     fn drop(&mut self) {
         if let Err(error) = self.tear_down() {
-            self.stop(format!("its teardown failed: {error}"));
+            self.firmware.stop(format!("its teardown failed: {error}"));
         }
     }
 }
 
 fn wait_until_ready(device: &impl Device, limit: Duration) -> Result<(), Error> {
-    let mut patience = Patience::new(device, limit);
+    let mut wait = TimedWait::new(device, limit);
     while read(device, initial_seg::INITIALIZING) != 0 {
         if has_vanished(device) {
             return Err(Error::Stopped("it does not answer on the PCI bus".into()));
         }
-        if !patience.wait(device) {
+        if !wait.pause(device) {
             return Err(Error::Timeout { what: "starting its firmware", limit });
         }
     }

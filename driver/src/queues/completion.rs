@@ -13,8 +13,8 @@ use tagwire_ring::ifc::{cqc, create_cq_in};
 use tagwire_ring::registers::CqDoorbell;
 use zerocopy::{FromZeros, IntoBytes};
 
-use crate::firmware::Command;
-use crate::object::{Kind, Object};
+use crate::firmware::{Command, Kind};
+use crate::object::Object;
 use crate::{Error, Nic, Path};
 
 const ENTRY: usize = size_of::<RawCqe>();
@@ -62,8 +62,7 @@ impl<D: Device> CompletionQueue<D> {
             .with(context(cqc::DBR_ADDR), memory.record_iova())
             .with_ring(create_cq_in::PAS, memory.memory(), memory.size());
         let object = Object::create(nic, &Kind::CQ, command)?;
-        let events = Arc::default();
-        nic.firmware().notices.completion_events.insert(object.number, Arc::clone(&events));
+        let events = nic.firmware().add_cq(object.number);
         let (consumed, lap) = (consumed.get(), consumed.owner(entries).into());
         Ok(Self {
             object,
@@ -75,6 +74,13 @@ impl<D: Device> CompletionQueue<D> {
             armed_at: None,
             path: Box::new(path),
         })
+    }
+
+    /// Makes room among the NIC's events for `pairs` more queue pairs that receive into a shared
+    /// queue, for as long as this queue lives. It waits for firmware, so that making them need not.
+    pub fn reserve_queue_pairs(&mut self, pairs: usize) -> Result<(), Error> {
+        let (nic, pairs) = (self.nic(), pairs.try_into().unwrap_or(u32::MAX));
+        nic.firmware().reserve_last_wqe_room(self.number(), pairs, nic.resources.uar)
     }
 
     /// How many entries the ring has.
@@ -170,6 +176,6 @@ impl<D: Device> CompletionQueue<D> {
 
 impl<D: Device> Drop for CompletionQueue<D> {
     fn drop(&mut self) {
-        self.object.nic.firmware().notices.completion_events.remove(&self.object.number);
+        self.object.nic.firmware().remove_cq(self.object.number);
     }
 }

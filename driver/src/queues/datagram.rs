@@ -2,13 +2,11 @@
 
 use tagwire_hal::{Device, DmaBuffer, barrier};
 use tagwire_ring::ROUTING_HEADER;
-use tagwire_ring::codes::{doorbell, opcode, qp, rq_type, syndrome};
+use tagwire_ring::codes::{doorbell, syndrome};
 use tagwire_ring::counter::WorkCounter;
 use tagwire_ring::cqe::Outcome;
-use tagwire_ring::ifc::qpc;
 use tagwire_ring::wqe::{AddressVector, Operation, Request, SEGMENT};
 
-use super::pair::Context;
 use super::{CompletionQueue, Data, QueuePair};
 use crate::{Destination, Error};
 
@@ -16,7 +14,6 @@ const BUFFERS: u32 = 64;
 const SEND_BLOCKS: u32 = 128;
 /// A longer datagram would fail the queue pair, so each buffer takes a whole MTU.
 const BUFFER_LEN: usize = 4096 + 64;
-const LOG_MAX_LEN: u8 = 12;
 
 /// Sends and receives datagrams of up to [`Data::MAX_INLINE`] bytes. Any may be lost.
 pub struct DatagramQueue<D: Device> {
@@ -34,21 +31,18 @@ impl<D: Device> DatagramQueue<D> {
     /// A queue pair that talks to others with the same `qkey`.
     pub fn new(cq: &CompletionQueue<D>, qkey: u32) -> Result<Self, Error> {
         let buffers = DmaBuffer::new(cq.nic().device(), BUFFERS as usize * BUFFER_LEN)?;
-        let mut context = Context::new(qp::ST_UD, cq);
-        context.set(qpc::RQ_TYPE, rq_type::NON_ZERO_RQ).set(qpc::LOG_RQ_SIZE, BUFFERS.ilog2());
-        let mut pair = QueuePair::create(cq, context, BUFFERS as usize * SEGMENT, SEND_BLOCKS)?;
+        let pair = QueuePair::datagram(cq, qkey, BUFFERS, SEND_BLOCKS)?;
         for index in 0..BUFFERS as usize {
             let iova = buffers.iova() + (index * BUFFER_LEN) as u64;
-            pair.memory.memory().span().store(index * SEGMENT, &cq.nic().segment(iova, BUFFER_LEN));
+            pair.memory()
+                .memory()
+                .span()
+                .store(index * SEGMENT, &cq.nic().segment(iova, BUFFER_LEN));
         }
-        pair.common.set(qpc::MTU, qp::MTU_4K_BYTES).set(qpc::LOG_MSG_MAX, LOG_MAX_LEN);
-        let record = pair.memory.record_iova();
-        pair.initialise(cq, &[(qpc::Q_KEY, qkey.into()), (qpc::DBR_ADDR, record)])?;
         let received = WorkCounter::new(cq.nic().device().counter_origin());
-        let queue = Self { pair, buffers, qkey, routed: cq.path().port().routed, received };
+        let mut queue = Self { pair, buffers, qkey, routed: cq.path().port().routed, received };
         queue.post_buffers();
-        queue.pair.transition(opcode::INIT2RTR_QP, 0, &queue.pair.common)?;
-        queue.pair.transition(opcode::RTR2RTS_QP, 0, &queue.pair.common)?;
+        queue.pair.start_datagrams()?;
         Ok(queue)
     }
 
@@ -61,6 +55,11 @@ impl<D: Device> DatagramQueue<D> {
     /// Whether a datagram would leave now.
     pub fn has_room(&self) -> bool {
         self.pair.has_room()
+    }
+
+    /// How many datagrams would surely leave now, however long each is.
+    pub fn room(&self) -> usize {
+        ((SEND_BLOCKS / Data::MAX_BLOCKS) as usize).saturating_sub(self.pair.outstanding())
     }
 
     /// Sends `bytes`, or loses them if there is no room.
@@ -88,7 +87,7 @@ impl<D: Device> DatagramQueue<D> {
             Outcome::SendFailed { syndrome: why, .. }
             | Outcome::ReceiveFailed { syndrome: why, .. } => {
                 let why = syndrome::name(why);
-                Err(self.pair.object.nic.stop(format!("a datagram queue pair failed with {why}")))
+                Err(self.pair.nic().stop(format!("a datagram queue pair failed with {why}")))
             }
             _ => Err(Error::impossible("the queue pair of a tag-matching completion", self.qpn())),
         }
@@ -114,7 +113,7 @@ impl<D: Device> DatagramQueue<D> {
     fn post_buffers(&self) {
         barrier::to_device();
         self.pair
-            .memory
+            .memory()
             .record()
             .store_be32(4 * doorbell::RCV_DBR, self.received.plus(BUFFERS).get());
     }

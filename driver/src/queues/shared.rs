@@ -12,8 +12,8 @@ use zerocopy::IntoBytes;
 
 use super::CompletionQueue;
 use crate::Error;
-use crate::firmware::Command;
-use crate::object::{Kind, Object};
+use crate::firmware::{Command, Kind};
+use crate::object::Object;
 
 /// A link segment and a data segment.
 const ENTRY: usize = 2 * SEGMENT;

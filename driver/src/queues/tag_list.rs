@@ -52,7 +52,7 @@ impl<D: Device> TagList<D> {
     /// an append, its `buffer`. Removals and syncs always get a completion.
     pub fn post(&mut self, action: ListAction, handled: u16, buffer: Option<DataSegment>) {
         if !self.pair.has_room() {
-            self.pair.object.nic.stop("it matches tags without finishing list operations".into());
+            self.pair.nic().stop("it matches tags without finishing list operations".into());
             return;
         }
         self.unsignalled += 1;

@@ -117,8 +117,10 @@ macro_rules! lock_model {
     ($name:ident, light: $light:expr, heavy: $heavy:expr $(, #[$fails:meta])?) => {
         #[path = "../../hal/src/lock"]
         mod $name {
+            // After a failure, loom's own would panic again as it is dropped.
+            use std::sync::Arc;
+
             use loom::cell::UnsafeCell;
-            use loom::sync::Arc;
 
             mod bias;
 

@@ -5,6 +5,7 @@ mod firmware;
 mod isolation;
 mod pinning;
 mod plans;
+mod posted_commands;
 mod seeded;
 mod subnet;
 

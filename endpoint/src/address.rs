@@ -3,7 +3,7 @@
 use std::fmt;
 use std::str::FromStr;
 
-use tagwire_driver::Destination;
+pub(crate) use tagwire_driver::Destination;
 use tagwire_emulator::is_emulated_subnet;
 use zerocopy::big_endian::{U16, U32};
 use zerocopy::{FromBytes, Immutable, IntoBytes, transmute};

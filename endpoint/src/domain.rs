@@ -8,25 +8,23 @@ use std::time::Duration;
 use tagwire_hal::{BiasedLock, Idle, LockError};
 
 use crate::deferred::{Deferred, contain};
-use crate::engine::{Engine, POLLS_PER_CLOCK, Turn};
+use crate::engine::{Engine, Turn};
 use crate::host::Host;
-use crate::{Completion, Context, Error, Limits, ProtectionDomain};
+use crate::{Context, Error, Limits, ProtectionDomain};
 
 pub(crate) struct Domain {
     // Fields drop in order: the queues go before their device.
     engine: BiasedLock<Engine>,
-    pub(crate) protection: ProtectionDomain,
-    pub(crate) host: Arc<Host>,
-    pub(crate) close_timeout: Duration,
-    pub(crate) limits: Limits,
+    protection: ProtectionDomain,
+    limits: Limits,
+    close_timeout: Duration,
     /// Written under the lock, and read by the helper without it.
     polls: AtomicU64,
     /// What `polls` was when the application last said that it stops polling.
     handed_over_at: AtomicU64,
     /// Whether the helper takes over without being told.
-    pub(crate) background: AtomicBool,
-    /// One thread at a time runs tasks, so a callback that polls does not recurse.
-    /// This is that thread's number, or 0.
+    has_background_progress: AtomicBool,
+    /// The thread that is running tasks, or 0. Only one does, so a callback that polls does not recurse.
     task_runner: AtomicUsize,
 }
 
@@ -40,28 +38,55 @@ impl Domain {
         Self {
             engine: BiasedLock::new(engine),
             protection: protection.clone(),
-            host: Arc::clone(protection.host()),
-            close_timeout,
             limits,
+            close_timeout,
             polls: 0.into(),
             handed_over_at: u64::MAX.into(),
-            background: true.into(),
+            has_background_progress: true.into(),
             task_runner: 0.into(),
         }
     }
+
+    pub(crate) fn protection(&self) -> &ProtectionDomain {
+        &self.protection
+    }
+
+    pub(crate) fn host(&self) -> &Arc<Host> {
+        self.protection.host()
+    }
+
+    pub(crate) fn limits(&self) -> Limits {
+        self.limits
+    }
+
+    pub(crate) fn close_timeout(&self) -> Duration {
+        self.close_timeout
+    }
+
+    pub(crate) fn is_poisoned(&self) -> bool {
+        self.engine.is_poisoned()
+    }
+
+    // Who makes progress.
 
     #[inline]
     pub(crate) fn polls(&self) -> u64 {
         self.polls.load(Ordering::Relaxed)
     }
 
+    /// Counts a poll, and gives its number. The caller holds the lock.
+    #[inline]
+    pub(crate) fn count_poll(&self) -> u64 {
+        let polls = self.polls() + 1;
+        self.polls.store(polls, Ordering::Relaxed);
+        polls
+    }
+
     /// Has the helper do the work from now until the next poll.
     pub(crate) fn hand_over(&self) {
         let polls = self.polls();
-        if self.handed_over_at.swap(polls, Ordering::Release) != polls
-            && !self.host.nic.is_inherited()
-        {
-            self.host.helper.iter().for_each(|helper| helper.wake());
+        if self.handed_over_at.swap(polls, Ordering::Release) != polls {
+            self.host().wake_helper();
         }
     }
 
@@ -69,64 +94,63 @@ impl Domain {
         self.handed_over_at.load(Ordering::Acquire) == self.polls()
     }
 
-    pub(crate) fn is_poisoned(&self) -> bool {
-        self.engine.is_poisoned()
+    pub(crate) fn set_background_progress(&self, on: bool) {
+        self.has_background_progress.store(on, Ordering::Release);
     }
 
-    /// An express call, if this thread has the lock's bias.
-    #[inline(always)]
-    pub(crate) fn express<R>(&self, action: impl FnOnce(&mut Engine) -> Option<R>) -> Option<R> {
-        self.engine.with_bias(action)
+    pub(crate) fn has_background_progress(&self) -> bool {
+        self.has_background_progress.load(Ordering::Acquire)
     }
 
-    /// An express call, by any thread.
+    // Taking the lock. Any call may finish something that another thread waits for. The user's code
+    // that falls due by that runs once the lock is released.
+
     #[inline(always)]
-    pub(crate) fn express_for_all<R>(
+    fn with_or<R>(
         &self,
-        action: impl FnOnce(&mut Engine) -> Option<R>,
-    ) -> Option<R> {
-        self.engine.with_or(action, |engine, action| action(engine), |_, _| None)
-    }
-
-    /// A general call.
-    #[inline(always)]
-    pub(crate) fn with<R>(&self, action: impl FnOnce(&mut Engine) -> R) -> R {
-        self.sparing_lane(
+        action: impl FnOnce(&mut Engine) -> R,
+        refuse: impl FnOnce(LockError) -> R,
+    ) -> R {
+        let mut has_news = false;
+        let result = std::mem::ManuallyDrop::new(self.engine.with_or(
             #[inline(always)]
             |engine| {
-                engine.merge_lane();
-                action(engine)
-            },
-        )
-    }
-
-    /// A general call that merges the lane only if it has to.
-    ///
-    /// Any call may finish something that another thread waits for, and then wakes that thread.
-    #[inline(always)]
-    pub(crate) fn sparing_lane<R>(&self, action: impl FnOnce(&mut Engine) -> R) -> R {
-        let mut has_wakers = false;
-        let result = self.engine.with(
-            #[inline(always)]
-            |engine| {
-                assert!(!self.is_poisoned(), "{}", LockError::Poisoned.explain());
-                engine.close_express();
                 let result = action(engine);
-                has_wakers = !engine.deferred.is_empty();
+                has_news = engine.completions().has_news();
                 result
             },
-        );
-        if has_wakers {
-            self.wake();
+            refuse,
+        ));
+        if has_news {
+            self.run_deferred();
         }
-        result
+        std::mem::ManuallyDrop::into_inner(result)
     }
 
-    /// For a destructor, which must not panic, and does nothing in a forked child.
-    pub(crate) fn unless_poisoned<R>(&self, action: impl FnOnce(&mut Engine) -> R) -> Option<R> {
-        let (result, deferred) = self.deferring(action)?;
-        deferred.run();
-        Some(result)
+    #[cold]
+    #[inline(never)]
+    fn run_deferred(&self) {
+        self.engine.with_or(Engine::take_deferred, |_| Deferred::default()).run();
+    }
+
+    /// For a call that can fail.
+    #[inline(always)]
+    pub(crate) fn try_with<T>(
+        &self,
+        action: impl FnOnce(&mut Engine) -> Result<T, Error>,
+    ) -> Result<T, Error> {
+        self.with_or(action, |cause| Err(Error::locked_out(cause)))
+    }
+
+    /// For one that cannot. It panics in a forked child, on re-entry, and after a panic inside.
+    #[inline(always)]
+    pub(crate) fn with<R>(&self, action: impl FnOnce(&mut Engine) -> R) -> R {
+        self.with_or(action, |cause| panic!("{}", cause.explain()))
+    }
+
+    /// For a destructor, which in those cases does nothing.
+    pub(crate) fn if_usable<R>(&self, action: impl FnOnce(&mut Engine) -> R) -> Option<R> {
+        self.with_or(|engine| Some(action(engine)), |_| None)
     }
 
     /// The same for the helper, which holds another lock, and runs the user's code after that.
@@ -134,106 +158,33 @@ impl Domain {
         &self,
         action: impl FnOnce(&mut Engine) -> R,
     ) -> Option<(R, Deferred)> {
-        let act = |engine: &mut Engine, ()| {
-            engine.close_express();
-            engine.merge_lane();
-            Some((action(engine), std::mem::take(&mut engine.deferred)))
-        };
-        self.engine.with_or((), act, |_, ()| None)
+        self.engine.with_or(|engine| Some((action(engine), engine.take_deferred())), |_| None)
     }
 
-    #[cold]
-    fn wake(&self) {
-        self.engine.with(|engine| std::mem::take(&mut engine.deferred)).run();
-    }
-
-    /// Counts a poll, and gives its number. The caller holds the lock.
-    #[inline(always)]
-    pub(crate) fn count_poll(&self) -> u64 {
-        let polls = self.polls() + 1;
-        self.polls.store(polls, Ordering::Relaxed);
-        polls
-    }
-
-    /// Makes progress if it `advances`, and then looks for something.
-    #[inline(always)]
-    pub(crate) fn poll<R>(
-        self: &Arc<Self>,
-        advances: bool,
-        look: impl FnOnce(&mut Engine) -> R,
-    ) -> R {
-        let (mut idle, mut tasks_due) = (Idle::Poll, 0);
-        let found = self.with(
-            #[inline(always)]
-            |engine| {
-                if advances {
-                    idle = engine.poll(self.count_poll());
-                    tasks_due = engine.tasks_due();
-                }
-                look(engine)
-            },
-        );
-        self.end_poll(idle, tasks_due);
+    /// Makes progress, and then looks for something.
+    pub(crate) fn poll<R>(self: &Arc<Self>, look: impl FnOnce(&mut Engine) -> R) -> R {
+        let mut after = AfterPoll::default();
+        let found = self.with(|engine| {
+            let idle = engine.poll(self.count_poll());
+            after = AfterPoll::new(idle, engine);
+            look(engine)
+        });
+        self.end_poll(after);
         found
     }
 
-    /// Makes progress if it `advances`, and gives a queue's completions to `each`.
-    #[inline(always)]
-    pub(crate) fn read(
-        self: &Arc<Self>,
-        advances: bool,
-        queue: u32,
-        each: impl FnMut(Completion) -> bool,
-    ) {
-        if !advances {
-            return self.read_in_task(queue, &mut { each });
-        }
-        let (idle, tasks_due) = self.sparing_lane(
-            #[inline(always)]
-            |engine| {
-                let idle = engine.read(self.count_poll(), queue, each);
-                engine.open_express(queue);
-                (idle, engine.tasks_due())
-            },
-        );
-        self.end_poll(idle, tasks_due);
-    }
-
-    #[cold]
-    fn read_in_task(&self, queue: u32, each: &mut dyn FnMut(Completion) -> bool) {
-        self.with(|engine| engine.hand_out(queue, each));
-    }
-
-    /// An express call that counts as a poll of `queue`, which is never a task's.
-    /// Now and then it fails, so that the timers run.
-    #[inline(always)]
-    pub(crate) fn poll_express<R>(
-        &self,
-        queue: u32,
-        poll: impl FnOnce(&mut Engine) -> Option<R>,
-    ) -> Option<R> {
-        self.express(
-            #[inline(always)]
-            |engine| {
-                let polls = self.polls() + 1;
-                if !engine.is_express_for(queue) || polls.is_multiple_of(POLLS_PER_CLOCK) {
-                    return None;
-                }
-                self.polls.store(polls, Ordering::Relaxed);
-                poll(engine)
-            },
-        )
-    }
-
-    #[inline(always)]
-    fn end_poll(self: &Arc<Self>, idle: Idle, tasks_due: usize) {
-        if tasks_due > 0 {
+    /// Does what a poll has left for when the lock is released.
+    #[inline]
+    pub(crate) fn end_poll(self: &Arc<Self>, AfterPoll { tasks_due, yields }: AfterPoll) {
+        if tasks_due {
             self.run_tasks();
         }
-        if idle == Idle::Yield {
+        if yields {
             std::thread::yield_now();
         }
     }
+
+    // Tasks.
 
     /// Gives each task that is due one turn, unless another thread is doing so.
     #[inline(never)]
@@ -242,7 +193,7 @@ impl Domain {
         if self.task_runner.compare_exchange(0, this_thread(), won, lost).is_ok() {
             self.give_turns();
             // A callback may have closed its own endpoint, after which nobody else would end it.
-            if self.with(|engine| engine.is_closing()) {
+            if self.with(|engine| engine.refusal().is_some()) {
                 self.give_turns();
             }
             self.task_runner.store(0, Ordering::Release);
@@ -250,12 +201,42 @@ impl Domain {
     }
 
     fn give_turns(self: &Arc<Self>) {
-        for _ in 0..self.with(|engine| engine.tasks_due()) {
-            if let Some(turn) = self.with(Engine::begin_turn) {
-                self.take_turn(turn);
+        for _ in 0..self.with(|engine| engine.completions().tasks_due()) {
+            if let (Some(turn), allowed) =
+                self.with(|engine| (engine.completions().begin_turn(), engine.check()))
+            {
+                self.take_turn(turn, allowed);
             }
         }
     }
+
+    /// Unless it is `allowed`, the task ends with that error instead.
+    fn take_turn(
+        self: &Arc<Self>,
+        Turn { task, context, mut callback }: Turn,
+        allowed: Result<(), Error>,
+    ) {
+        let context = Context::of_task(self, context);
+        // A callback that has ended is dropped in here, as that may panic too.
+        let turn = move || match allowed.map(|()| callback(&context)) {
+            Ok(Poll::Pending) => Ok(callback),
+            Ok(Poll::Ready(outcome)) => Err(outcome),
+            Err(error) => Err(Err(error)),
+        };
+        let after = contain(turn).unwrap_or(Err(Err(Error::TaskPanicked)));
+        self.with(|engine| match after {
+            Ok(callback) => {
+                let must_end = engine.refusal().is_some();
+                engine.completions().end_turn(task, callback, must_end);
+            }
+            Err(outcome) => {
+                let context = engine.completions().end_task(task, outcome);
+                engine.drop_context(context);
+            }
+        });
+    }
+
+    // Closing.
 
     /// Goes on with closing, and says whether it has ended. If a task's callback is what closes the
     /// endpoint, that task cannot be waited for, and nobody else can end the others.
@@ -264,23 +245,37 @@ impl Domain {
         if is_in_task {
             self.give_turns();
         }
-        self.poll(true, |engine| engine.advance_close() && (is_in_task || !engine.has_tasks()))
+        self.poll(|engine| {
+            engine.advance_close() && (is_in_task || !engine.completions().has_tasks())
+        })
     }
 
-    fn take_turn(self: &Arc<Self>, Turn { task, queue, mut callback, refusal }: Turn) {
-        let context = Context::of_task(self, queue);
-        // A callback that has ended is dropped in here, as that may panic too.
-        let turn = move || match refusal {
-            Some(error) => Err(Err(error)),
-            None => match callback(&context) {
-                Poll::Pending => Ok(callback),
-                Poll::Ready(outcome) => Err(outcome),
-            },
-        };
-        match contain(turn).unwrap_or(Err(Err(Error::TaskPanicked))) {
-            Ok(callback) => self.with(|engine| engine.end_turn(task, callback)),
-            Err(outcome) => self.with(|engine| engine.end_task(task, outcome)),
-        }
+    /// Gives up on the peers that are left, and counts the messages that may not have arrived.
+    pub(crate) fn finish_close(self: &Arc<Self>) -> u64 {
+        self.with(Engine::abandon_peers);
+        self.await_firmware();
+        self.with(|engine| engine.completions().undelivered())
+    }
+
+    /// Waits, without the lock, until the queue pairs that are ending have gone. Each command has
+    /// a deadline, so this ends.
+    pub(crate) fn await_firmware(self: &Arc<Self>) {
+        self.host()
+            .wait_until(&[self], Duration::MAX, || !self.poll(|engine| engine.awaits_firmware()));
+    }
+}
+
+/// What a poll leaves for when the lock is released.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct AfterPoll {
+    tasks_due: bool,
+    yields: bool,
+}
+
+impl AfterPoll {
+    #[inline]
+    pub(crate) fn new(idle: Idle, engine: &mut Engine) -> Self {
+        Self { tasks_due: engine.completions().tasks_due() > 0, yields: idle == Idle::Yield }
     }
 }
 

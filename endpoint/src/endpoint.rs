@@ -4,14 +4,13 @@ use std::fmt;
 use std::io::Write;
 use std::ops::Deref;
 use std::sync::Arc;
-use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use tagwire_hal::LockError;
 
-use crate::book::Book;
 use crate::domain::Domain;
-use crate::engine::{Engine, Options};
+use crate::engine::{AddressTable, Engine, Options};
+use crate::host::Host;
 use crate::{Address, Builder, Context, Device, Error, Peer, ProtectionDomain, Stats};
 
 /// One party to tagged messaging. It dereferences to its first [`Context`], which has the
@@ -24,10 +23,9 @@ pub struct Endpoint {
     first: Context,
     /// The other named contexts.
     others: Vec<Context>,
-    book: Arc<Book>,
+    addresses: Arc<AddressTable>,
     connect_timeout: Option<Duration>,
-    /// Taken when the endpoint closes.
-    close_timeout: Option<Duration>,
+    is_open: bool,
     prints_stats: bool,
 }
 
@@ -49,31 +47,33 @@ impl Endpoint {
         prints_stats: bool,
     ) -> Result<Self, Error> {
         let host = protection.host();
-        let (engines, book) =
-            Engine::family(protection, host.tags(), options).map_err(Error::device)?;
+        let (engines, addresses) = Engine::family(protection, options).map_err(Error::device)?;
         let attended = |engine| {
             let domain = Arc::new(Domain::new(engine, protection, options.limits(), close_timeout));
             host.helper.iter().for_each(|helper| helper.attend(&domain));
             Context::new(domain)
         };
         let mut others: Vec<_> = engines.into_iter().map(attended).collect();
-        let (first, close_timeout) = (others.remove(0), Some(close_timeout));
-        let connect_timeout = options.connect_timeout;
-        Ok(Self { first, others, book, connect_timeout, close_timeout, prints_stats })
+        let (first, connect_timeout) = (others.remove(0), options.connect_timeout);
+        Ok(Self { first, others, addresses, connect_timeout, is_open: true, prints_stats })
     }
 
     pub(crate) fn domains(&self) -> impl Iterator<Item = &Arc<Domain>> {
-        std::iter::once(&self.first).chain(&self.others).map(|context| &context.domain)
+        std::iter::once(&self.first).chain(&self.others).map(Context::domain)
+    }
+
+    pub(crate) fn host(&self) -> &Arc<Host> {
+        self.domain().host()
     }
 
     /// What peers need to reach this endpoint, and all its contexts.
     pub fn address(&self) -> Address {
-        self.book.own
+        self.addresses.own()
     }
 
     /// The NIC that it is on, which is never `auto`.
     pub fn device(&self) -> Device {
-        self.domain.host.device.clone()
+        self.host().device.clone()
     }
 
     /// How long it gives a peer to answer, unless that is for ever. A runtime
@@ -97,23 +97,23 @@ impl Endpoint {
     /// The peer with this address, the same one each time and on every context.
     /// Nothing is sent until it is used.
     pub fn insert(&self, address: &Address) -> Result<Peer, Error> {
-        self.domain.host.check_process()?;
-        self.book.own.check_reach(address)?;
-        self.book.insert(address)
+        self.host().check_process()?;
+        self.addresses.own().check_reach(address)?;
+        self.addresses.insert(address)
     }
 
     /// The address of a peer, such as one that sent a message without having been inserted.
     pub fn address_of(&self, peer: Peer) -> Result<Address, Error> {
-        self.domain.host.check_process()?;
-        self.book.address(peer)
+        self.host().check_process()?;
+        self.addresses.address(peer)
     }
 
     /// Whether the helper thread takes over by itself when polling stops. It does by default.
     ///
     /// If not, nothing moves between polls, except after [`Context::hand_over`].
     pub fn set_background_progress(&self, on: bool) {
-        self.domains().for_each(|domain| domain.background.store(on, Ordering::Release));
-        self.domain.host.helper.iter().for_each(|helper| helper.wake());
+        self.domains().for_each(|domain| domain.set_background_progress(on));
+        self.host().wake_helper();
     }
 
     /// Withdraws the posted receives, ends the tasks, waits for outstanding sends, and tells
@@ -127,8 +127,9 @@ impl Endpoint {
 
     fn shut_down(&mut self) -> Result<(), Error> {
         // The endpoint is the parent's, and a forked child leaves it as it is.
-        let is_ours = self.domain.host.check_process().is_ok();
-        let Some(timeout) = self.close_timeout.take().filter(|_| is_ours) else { return Ok(()) };
+        if !std::mem::take(&mut self.is_open) || self.host().check_process().is_err() {
+            return Ok(());
+        }
         let mut undelivered = 0;
         let poisoned = self.domains().any(|domain| domain.is_poisoned());
         if !poisoned {
@@ -137,13 +138,13 @@ impl Endpoint {
             // Domains may be each other's peers, so each gets its turn.
             let all_closed =
                 || domains.iter().filter(|domain| !domain.advance_close()).count() == 0;
-            self.domain.host.wait_until(&domains, timeout, all_closed);
-            undelivered = self.domains().map(|domain| domain.with(Engine::finish_close)).sum();
+            self.host().wait_until(&domains, self.domain().close_timeout(), all_closed);
+            undelivered = self.domains().map(Domain::finish_close).sum();
             if self.prints_stats {
                 self.print_stats();
             }
         }
-        if let Some(helper) = &*self.domain.host.helper {
+        if let Some(helper) = &*self.host().helper {
             self.domains().for_each(|domain| helper.dismiss(domain));
         }
         match undelivered {

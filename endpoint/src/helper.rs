@@ -15,13 +15,13 @@ use tagwire_hal::Device;
 use crate::backend::Nic;
 use crate::deferred::{Deferred, contain};
 use crate::domain::Domain;
-use crate::engine::Engine;
+use crate::engine::{Engine, NextTurn};
 
 const TICK: Duration = Duration::from_millis(1);
 /// Timers and health need a look this often, interrupt or not.
 const LONGEST_SLEEP: Duration = Duration::from_millis(100);
 
-struct Charge {
+struct Attended {
     domain: Arc<Domain>,
     polls: u64,
     /// When `polls` was last seen to change.
@@ -30,7 +30,7 @@ struct Charge {
 
 struct Shared {
     nic: Arc<Nic>,
-    charges: Mutex<Vec<Charge>>,
+    attended: Mutex<Vec<Attended>>,
     stop: AtomicBool,
     /// Dropped after the NIC.
     _listing: Arc<dyn Send + Sync>,
@@ -48,7 +48,7 @@ impl Helper {
     ) -> io::Result<Self> {
         let shared = Arc::new(Shared {
             nic: Arc::clone(nic),
-            charges: Mutex::default(),
+            attended: Mutex::default(),
             stop: false.into(),
             _listing: listing,
         });
@@ -58,7 +58,7 @@ impl Helper {
     }
 
     pub(crate) fn attend(&self, domain: &Arc<Domain>) {
-        self.shared.charges().push(Charge {
+        self.shared.attended().push(Attended {
             domain: Arc::clone(domain),
             polls: 0,
             polled_at: Duration::ZERO,
@@ -66,7 +66,7 @@ impl Helper {
         self.wake();
     }
 
-    /// Has it look at its charges now.
+    /// Has it look at its domains now.
     pub(crate) fn wake(&self) {
         self.shared.nic.device().wake();
         self.thread.iter().for_each(|thread| thread.thread().unpark());
@@ -89,7 +89,7 @@ impl Helper {
 
     /// On return, the helper no longer serves `domain`.
     pub(crate) fn dismiss(&self, domain: &Arc<Domain>) {
-        self.shared.charges().retain(|charge| !Arc::ptr_eq(&charge.domain, domain));
+        self.shared.attended().retain(|it| !Arc::ptr_eq(&it.domain, domain));
     }
 }
 
@@ -105,8 +105,8 @@ impl Drop for Helper {
 }
 
 impl Shared {
-    fn charges(&self) -> MutexGuard<'_, Vec<Charge>> {
-        self.charges.lock().unwrap_or_else(PoisonError::into_inner)
+    fn attended(&self) -> MutexGuard<'_, Vec<Attended>> {
+        self.attended.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     fn run(&self) {
@@ -119,21 +119,23 @@ impl Shared {
         }
     }
 
-    /// Looks at each charge once, and says how soon to do so again, unless none wants that.
+    /// Looks at each domain once, and says how soon to do so again, unless none wants that.
     fn serve(&self) -> Option<Duration> {
         // Each endpoint learns of a failure from its own timer.
         let _ = self.nic.serve();
         let (now, mut due) = (self.nic.device().now(), Due::default());
-        let soonest = match &mut self.charges()[..] {
+        let soonest = match &mut self.attended()[..] {
             [] => Some(LONGEST_SLEEP),
-            charges => charges.iter_mut().filter_map(|charge| charge.look(now, &mut due)).min(),
+            attended => attended.iter_mut().filter_map(|it| it.look(now, &mut due)).min(),
         };
+        // Firmware raises no interrupt when it has answered a command about pages.
+        let firmware = self.nic.has_commands_pending().then_some(TICK);
         // The user's code may open and close endpoints, so it runs without the list's lock. It
         // may also have used up a wake-up in a wait of its own, so the next round follows at once.
         let ran = (!due.deferred.is_empty()).then_some(Duration::ZERO);
         due.deferred.run();
         let run = |domain| contain(move || run_tasks(&domain));
-        due.with_tasks.into_iter().filter_map(run).chain(soonest).chain(ran).min()
+        due.with_tasks.into_iter().filter_map(run).chain(soonest).chain(ran).chain(firmware).min()
     }
 }
 
@@ -144,7 +146,7 @@ struct Due {
     with_tasks: Vec<Arc<Domain>>,
 }
 
-impl Charge {
+impl Attended {
     /// Serves the domain if nobody else does, and says how soon to look again, unless it is not to.
     fn look(&mut self, now: Duration, due: &mut Due) -> Option<Duration> {
         let polls = self.domain.polls();
@@ -152,20 +154,25 @@ impl Charge {
             self.polled_at = now;
         }
         if !self.domain.is_handed_over() {
-            if !self.domain.background.load(Ordering::Acquire) {
+            if !self.domain.has_background_progress() {
                 return None;
             }
             if now < self.polled_at + TICK {
                 return Some(TICK);
             }
         }
-        let serve = |engine: &mut Engine| (engine.serve_unattended(), engine.tasks_due());
-        let ((more, tasks_due), deferred) = self.domain.deferring(serve).unwrap_or_default();
+        let serve =
+            |engine: &mut Engine| (engine.serve_unattended(), engine.completions().tasks_due());
+        let ((next, tasks_due), deferred) = self.domain.deferring(serve).unwrap_or_default();
         due.deferred.append(deferred);
         if tasks_due > 0 {
             due.with_tasks.push(Arc::clone(&self.domain));
         }
-        Some(if more { Duration::ZERO } else { LONGEST_SLEEP })
+        Some(match next {
+            NextTurn::Now => Duration::ZERO,
+            NextTurn::Soon => TICK,
+            NextTurn::OnInterrupt => LONGEST_SLEEP,
+        })
     }
 }
 
@@ -174,7 +181,7 @@ fn run_tasks(domain: &Arc<Domain>) -> Duration {
     let before = domain.with(|engine| engine.receives_posted());
     domain.run_tasks();
     // A new receive may have found its message at once. Other tasks that are due only try again.
-    let only_trying =
-        domain.with(|engine| engine.tasks_due() > 0 && engine.receives_posted() == before);
+    let only_trying = domain
+        .with(|engine| engine.completions().tasks_due() > 0 && engine.receives_posted() == before);
     if only_trying { TICK } else { Duration::ZERO }
 }

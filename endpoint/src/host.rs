@@ -14,12 +14,14 @@ use crate::settings::Choice;
 use crate::{Device, Error};
 
 /// How long a wait polls before it begins to pause, and the longest pause.
-const PATIENCE: Duration = Duration::from_millis(1);
+const SPIN: Duration = Duration::from_millis(1);
 
 /// The devices of this process. An entry outlasts its host until the device is closed.
-static OPEN: PerProcess<Mutex<Vec<(Choice, Weak<Host>)>>> = PerProcess::new();
+static OPEN: PerProcess<Mutex<OpenDevices>> = PerProcess::new();
 
-fn open_devices() -> MutexGuard<'static, Vec<(Choice, Weak<Host>)>> {
+type OpenDevices = Vec<(Choice, Weak<Host>)>;
+
+fn open_devices() -> MutexGuard<'static, OpenDevices> {
     OPEN.get().lock().unwrap_or_else(PoisonError::into_inner)
 }
 
@@ -88,7 +90,7 @@ impl Host {
                 // A device that has failed is closed when its last user lets go.
                 Some(host) => return host.nic.check().map(|()| host),
                 // It is closing, under its driver's deadlines.
-                None => std::thread::sleep(PATIENCE),
+                None => std::thread::sleep(SPIN),
             }
         }
     }
@@ -106,6 +108,11 @@ impl Host {
         log::info!("opened {device}, whose port has LID {}", nic.port().address.lid);
         let (helper, nic) = (ProcessLocal::new(helper), ProcessLocal::new(nic));
         Ok(Self { helper, default_pd, nic, device, _listing: ProcessLocal::new(listing) })
+    }
+
+    /// Has the helper look at its domains now.
+    pub(crate) fn wake_helper(&self) {
+        self.helper.iter().filter(|_| !self.helper.is_inherited()).for_each(Helper::wake);
     }
 
     /// Fails in a forked child.
@@ -128,10 +135,10 @@ impl Host {
             if waited >= timeout {
                 return false;
             }
-            if let Some(helper) = self.helper.as_ref().filter(|_| waited >= PATIENCE) {
+            if waited >= SPIN {
                 domains.iter().for_each(|domain| domain.hand_over());
-                if !helper.serve_if_current() {
-                    device.pause((waited / 8).min(PATIENCE));
+                if !self.helper.iter().any(Helper::serve_if_current) {
+                    device.pause((waited / 8).min(SPIN));
                 }
             }
         }

@@ -28,7 +28,6 @@
 
 mod address;
 mod backend;
-mod book;
 mod buffer;
 mod builder;
 mod context;

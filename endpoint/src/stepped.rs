@@ -21,12 +21,12 @@ pub fn open(builder: Builder, device: EmulatedDevice, tags: u16) -> Result<Endpo
 
 /// Opens another endpoint on the NIC of `other`.
 pub fn open_beside(builder: Builder, other: &Endpoint) -> Result<Endpoint, Error> {
-    builder.open_with(|| Ok(other.domain.protection.clone()))
+    builder.open_with(|| Ok(other.domain().protection().clone()))
 }
 
 /// Takes one turn as the helper thread would.
 pub fn attend(endpoint: &Endpoint) {
-    let _ = endpoint.domain.host.nic.serve();
+    let _ = endpoint.host().nic.serve();
     endpoint.domains().for_each(|domain| _ = domain.with(Engine::serve_unattended));
 }
 
@@ -42,5 +42,5 @@ pub fn advance_close(endpoint: &Endpoint) -> bool {
 
 /// Does what [`Endpoint::close`] does at its deadline.
 pub fn give_up_closing(endpoint: &Endpoint) {
-    endpoint.domains().for_each(|domain| _ = domain.with(Engine::finish_close));
+    endpoint.domains().for_each(|domain| _ = domain.finish_close());
 }

@@ -12,7 +12,6 @@ use tagwire_hal::{Device, DmaBuffer};
 use tagwire_ring::codes::syndrome;
 use tagwire_ring::counter::Psn;
 use tagwire_ring::cqe::{Cqe, Outcome};
-use tagwire_ring::tag_header::TagHeader;
 use tagwire_ring::wqe::{DataSegment, Operation, RemoteSegment, Request};
 
 const LEN: usize = 20_000;
@@ -187,13 +186,11 @@ fn a_command_that_never_ends_has_a_deadline_and_later_calls_fail_at_once() {
 #[test]
 fn a_completion_names_only_the_start_of_a_request_in_flight() {
     let mut test = Loop::new(64);
-    let short = (None, TagHeader::new(0, 0, 0));
     let request = Request { operation: Operation::Send(None), signalled: false, fenced: false };
-    // The requests begin at blocks 0, 1, 4 and 5, and only the second and the last have notes.
-    test.pair.send_short(short, &[], false, None);
-    test.pair.post(&request, Data { inline: &[0; 150], ..Data::default() }, ());
-    test.pair.send_short(short, &[], false, None);
-    test.pair.send_short(short, &[], false, Some(()));
+    // The requests begin at blocks 0, 1, 4 and 5.
+    for len in [16, 150, 16, 16] {
+        test.pair.post(&request, Data { inline: &[0; 150][..len], ..Data::default() }, ());
+    }
     let ended = [0, 1, 2, 3, 4, 5, 6, u16::MAX].map(|counter| test.pair.ended_by(counter).ok());
     assert_eq!(ended, [Some(1), Some(2), None, None, Some(3), Some(4), None, None]);
     assert_eq!(

@@ -169,3 +169,17 @@ fn an_endpoint_that_is_dropped_wakes_those_who_wait_on_it() {
         }
     });
 }
+
+#[test]
+fn the_helpers_alone_connect_two_endpoints_whose_firmware_is_slow() {
+    let open = |tags| {
+        let device = format!("emu:tags={tags},faults=slow-command=100%/5ms").parse().unwrap();
+        tagwire::Endpoint::builder().device(device).open().unwrap()
+    };
+    let (sender, receiver) = (open(13), open(14));
+    let is_ready = epoll_on(&receiver, epoll::EventFlags::IN);
+    receiver.receive(Selector::any(), vec![0; 30_000], 0).unwrap();
+    sender.send(sender.insert(&receiver.address()).unwrap(), 0, bytes(30_000), 0).unwrap();
+    assert!(is_ready(LONG));
+    assert!(receiver.poll().unwrap().bytes().unwrap() == bytes(30_000));
+}

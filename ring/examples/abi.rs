@@ -10,8 +10,8 @@ use tagwire_ring::cqe::{Cqe, Outcome, Payload, Route, Stage};
 use tagwire_ring::registers::{COMMAND_TIMEOUT, INTERFACE_STATE, QUEUE_TIMEOUT};
 use tagwire_ring::tag_header::{RendezvousHeader, TagHeader};
 use tagwire_ring::wqe::{
-    AddressVector, AtomicSegment, DataSegment, KeyChange, LinkSegment, ListAction, MAX_BYTES,
-    Operation, QueueSegment, RemoteSegment, Request, SEGMENT, Writer,
+    AddressVector, AtomicSegment, BLOCK, DataSegment, KeyChange, LinkSegment, ListAction,
+    MAX_BYTES, Operation, QueueSegment, RemoteSegment, Request, SEGMENT, Writer,
 };
 use tagwire_ring::{Field, ifc};
 use zerocopy::IntoBytes;
@@ -82,6 +82,7 @@ fn work_requests() {
         }
         pointer.into_iter().for_each(|pointer| writer.pointer(pointer));
         let (heading, blocks) = writer.finish(QPN, COUNTER);
+        let blocks = &scratch.as_chunks::<BLOCK>().0[..blocks];
         show(name, &blocks.as_flattened()[..usize::from(heading.segments()) * SEGMENT]);
     }
 }

@@ -112,17 +112,6 @@ pub enum Route {
     Unexpected,
 }
 
-/// The route of a tagged message that no list has matched, as [`RawCqe::as_unmatched`] wants it.
-#[derive(Clone, Copy, Debug)]
-pub struct Unmatched(u16);
-
-impl Unmatched {
-    /// [`Route::Unexpected`] if the queue has a list, and otherwise [`Route::Plain`].
-    pub fn new(has_list: bool) -> Self {
-        Self(if has_list { u16::from_ne_bytes([app::TAG_MATCHING, tag_op::UNEXPECTED]) } else { 0 })
-    }
-}
-
 /// How far a matched message has come.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Stage {
@@ -223,19 +212,6 @@ impl RawCqe {
             _ => Route::Plain,
         };
         Some((self.counter.get(), self.payload().filter(|_| self.is_plain())?, route))
-    }
-
-    /// Like [`RawCqe::as_received`], for a message that no list has matched. It is quicker, and
-    /// may miss one.
-    #[inline(always)]
-    pub fn as_unmatched(&self, route: Unmatched) -> Option<(u16, Payload)> {
-        const WITH_IMMEDIATE: u8 = (completion::RESP_SEND ^ completion::RESP_SEND_IMM) << 4;
-        const FREE: u8 = Ownership::new().with_owner(true).with_solicited(true).into_bits();
-        let ownership = self.ownership.into_bits();
-        let is_one = ownership & !(FREE | WITH_IMMEDIATE) == completion::RESP_SEND << 4
-            && u16::from_ne_bytes([self.app, self.app_op]) == route.0;
-        let immediate = (ownership & WITH_IMMEDIATE != 0).then(|| self.immediate.get());
-        is_one.then(|| (self.counter.get(), Payload { len: self.len.get(), immediate }))
     }
 
     /// The syndrome and the vendor's own code, if this entry reports an error.

@@ -4,7 +4,7 @@ use zerocopy::big_endian::U32;
 use zerocopy::{FromBytes, IntoBytes};
 
 use crate::command::{Entry, MailboxLink, Refusal};
-use crate::cqe::{Cqe, Outcome, RawCqe, Route, Unmatched};
+use crate::cqe::{Cqe, Outcome, RawCqe};
 use crate::eqe::Event;
 use crate::tag_header::Headers;
 use crate::wqe::{BLOCK, MAX_BYTES, Operation, Piece, Request, Service, ShortSend, Wqe, Writer};
@@ -36,11 +36,6 @@ fn completion(bytes: &[u8]) -> Option<()> {
     let outcome = parsed.map(|cqe| cqe.outcome);
     assert_eq!(raw.as_sent().is_some(), matches!(outcome, Some(Outcome::Sent { .. })));
     assert_eq!(raw.as_received().is_some(), matches!(outcome, Some(Outcome::Received { .. })));
-    for (has_list, route) in [(true, Route::Unexpected), (false, Route::Plain)] {
-        if let Some((counter, payload)) = raw.as_unmatched(Unmatched::new(has_list)) {
-            assert_eq!(outcome, Some(Outcome::Received { counter, payload, route }));
-        }
-    }
     let cqe = parsed?;
     assert_eq!(Cqe::parse(&cqe.encode()), Ok(cqe));
     Some(())
@@ -63,6 +58,7 @@ fn work_request(bytes: &[u8], service: Service) -> Option<()> {
         }
     }
     let (_, blocks) = writer.finish(wqe.heading.qpn(), wqe.heading.counter());
+    let blocks = &scratch.as_chunks::<BLOCK>().0[..blocks];
     // Nothing here writes XRC requests, which are RC's with one more segment.
     let service = if service == Service::Extended { Service::Connected } else { service };
     let again = Wqe::parse(blocks.as_flattened(), service).expect("an encoded request parses");

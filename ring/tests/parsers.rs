@@ -5,8 +5,8 @@ use tagwire_ring::cqe::{Cqe, Outcome, Payload, Stage};
 use tagwire_ring::eqe::Event;
 use tagwire_ring::tag_header::{Headers, TagHeader};
 use tagwire_ring::wqe::{
-    AtomicSegment, DataSegment, KeyChange, ListAction, MAX_BYTES, Operation, RemoteSegment,
-    Request, Service, ShortHead, ShortSend, Wqe, Writer,
+    AtomicSegment, BLOCK, DataSegment, KeyChange, ListAction, MAX_BYTES, Operation, RemoteSegment,
+    Request, Service, ShortSend, Wqe, Writer,
 };
 use tagwire_ring::{Malformed, round_trip};
 use zerocopy::IntoBytes;
@@ -19,7 +19,8 @@ fn work_request(operation: Operation, inline: &[u8]) -> Vec<u8> {
         writer.inline(inline, &[]);
     }
     writer.pointer(DataSegment::new(1, 2, 3));
-    writer.finish(7, 9).1.as_flattened().to_vec()
+    let (_, blocks) = writer.finish(7, 9);
+    scratch[..blocks * BLOCK].to_vec()
 }
 
 fn short_send() -> Vec<u8> {
@@ -115,25 +116,4 @@ fn malformed_completions_events_and_headers_are_errors() {
     assert!(Event::parse(&[0xff; 64]).is_err());
     assert_eq!(Headers::parse(&[1; 31]), Err(Malformed::Short("a rendezvous header")));
     assert_eq!(Headers::parse(&[]), Err(Malformed::Short("a tag header")));
-}
-
-#[test]
-fn a_short_head_is_what_the_writer_makes() {
-    let header = TagHeader::new(3, 0x0102_0304, 0x0506_0708_090a_0b0c);
-    for len in 0..=220 {
-        for (immediate, signalled) in [(None, true), (Some(0xa1b2_c3d4), false)] {
-            let request =
-                Request { operation: Operation::Send(immediate), signalled, fenced: false };
-            let mut scratch = [0; MAX_BYTES];
-            let mut writer = Writer::new(&mut scratch, &request);
-            writer.inline(header.as_bytes(), &[9; 220][..len]);
-            let blocks = writer.finish(0xab_cdef, 0xfedc).1;
-            assert_eq!(blocks.len() == 1, len <= ShortHead::MAX_PAYLOAD);
-            let head = ShortHead::new((0xab_cdef, 0xfedc), immediate, signalled, header, len);
-            let count = head.count.to_be_bytes();
-            let parts =
-                [head.heading.as_bytes(), head.control.as_bytes(), &count, head.header.as_bytes()];
-            assert!(blocks[0].starts_with(&parts.concat()), "{len} bytes, {request:?}");
-        }
-    }
 }

@@ -10,7 +10,7 @@ use crate::engine::{Kind, Queue, STEPS};
 use crate::mpi::output_of;
 use crate::report::Report;
 use crate::report::Target::{self, AtMost};
-use crate::workloads::{FLAG, MESSAGES, WARM_UP};
+use crate::workloads::{Case, FLAG, MESSAGES, WARM_UP};
 
 /// The two ways into the emulator from a warm endpoint. A card does that work itself.
 const DOORBELL: &str = "EmulatedDevice as tagwire_hal::Device>::write64";
@@ -65,36 +65,46 @@ fn count_own(folder: &Path, workload: &str) -> Result<Count> {
     count(folder, &std::env::current_exe()?, &format!("{FLAG} {workload}"))
 }
 
+/// A case, the most that it may cost, and the windows and receive buffers that it is counted with.
+type Cost = (Case, &'static str, f64, &'static [usize], &'static [usize]);
+
+const COSTS: [Cost; 5] = [
+    (Case::Inject, "inject", 180.0, &[1, 64], &[64]),
+    (Case::Send, "send, with its completion", 450.0, &[1, 64], &[64]),
+    (Case::InOrder, "receive in order", 420.0, &[1, 64], &[64, 65_536]),
+    (Case::OutOfOrder, "receive out of order", 650.0, &[64], &[64, 65_536]),
+    (Case::Unexpected, "receive after its message", 650.0, &[1, 64], &[64, 65_536]),
+];
+
 pub fn host_cost(folder: &Path, report: &mut Report) -> Result<()> {
     let per_message = |total: f64| [total / MESSAGES as f64];
-    for (part, what, most) in [
-        ("inject", "inject 8 bytes", Some(150.0)),
-        ("send", "send 8 bytes and complete it", None),
-        ("receive", "post a receive and complete it", Some(300.0)),
-    ] {
-        for window in [1, 64] {
-            let (name, arguments) =
-                (format!("{what}, {window} in flight"), format!("{part} {window}"));
-            let target = |extra| most.map_or(Target::None, |most| AtMost(most + extra));
-            let own = count_own(folder, &arguments)?;
-            let program = folder.join("provider_cost");
-            let provided = count(folder, &program, &format!("{arguments} {MESSAGES}"))?;
-            for (name, count, extra) in [
-                (&*format!("{name}: instructions"), &own, 0.0),
-                ("  through the provider", &provided, 100.0),
-            ] {
-                report.value(name, per_message(count.instructions - count.in_loop), target(extra));
-                report.value(
-                    "    with the calling loop",
-                    per_message(count.instructions),
-                    Target::None,
-                );
+    for (case, what, most, windows, lens) in COSTS {
+        for (window, len) in
+            windows.iter().flat_map(|window| lens.iter().map(move |len| (window, len)))
+        {
+            let count = count_own(folder, &format!("{} {window} {len}", case as usize))?;
+            let name = format!("{what}, {window} in flight, {len} B");
+            report.value(&name, per_message(count.instructions - count.in_loop), AtMost(most));
+            report.value("  with the calling loop", per_message(count.instructions), Target::None);
+            report.value(
+                "  NIC completions",
+                per_message(count.text.trim().parse()?),
+                Target::None,
+            );
+            if matches!(case, Case::Inject | Case::Send) {
+                // Callgrind counts calls even while it counts no instructions.
+                let doorbells = count.doorbells / (WARM_UP + MESSAGES) as f64;
+                report.value("  doorbells", [doorbells], Target::None);
             }
-            // Callgrind counts calls even while it counts no instructions.
-            let doorbells = own.doorbells / (WARM_UP + MESSAGES) as f64;
-            report.value("  doorbells", [doorbells], Target::None);
-            report.value("  NIC completions", per_message(own.text.trim().parse()?), Target::None);
         }
+    }
+    for (part, window) in
+        ["inject", "send", "receive"].into_iter().flat_map(|it| [(it, 1), (it, 64)])
+    {
+        let count =
+            count(folder, &folder.join("provider_cost"), &format!("{part} {window} {MESSAGES}"))?;
+        let name = format!("{part} through the provider, {window} in flight");
+        report.value(&name, per_message(count.instructions - count.in_loop), Target::None);
     }
     Ok(())
 }

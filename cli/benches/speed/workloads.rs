@@ -13,6 +13,27 @@ pub const FLAG: &str = "workload";
 pub const MESSAGES: usize = 32_768;
 pub const WARM_UP: usize = 16_384;
 
+/// One endpoint is counted, and it deals with this many others in turn.
+const PEERS: usize = 8;
+
+/// What the counted endpoint does with each message.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Case {
+    Inject,
+    Send,
+    /// The receives are posted first.
+    InOrder,
+    /// The same, and the messages come in the reverse order.
+    OutOfOrder,
+    /// The messages come first.
+    Unexpected,
+}
+
+impl Case {
+    pub const ALL: [Self; 5] =
+        [Self::Inject, Self::Send, Self::InOrder, Self::OutOfOrder, Self::Unexpected];
+}
+
 /// Callgrind counts only what runs inside this.
 #[expect(unsafe_code, reason = "callgrind finds it by its name")]
 // SAFETY: nothing else in the program has this name.
@@ -35,7 +56,10 @@ pub fn run(arguments: &[String]) -> Result<()> {
             let _queue = Queue::new(Kind::ALL[kind.parse::<usize>()?], 1_000_000);
             println!("{}", (resident("VmRSS:") - before) as f64 / 1e6);
         }
-        [part, window] => println!("{}", pass_messages(part, window.parse()?)?),
+        [case, window, len] => {
+            let case = Case::ALL[case.parse::<usize>()?];
+            println!("{}", pass_messages(case, window.parse()?, len.parse()?)?);
+        }
         _ => bail!("there is no workload {arguments:?}"),
     }
     Ok(())
@@ -74,56 +98,79 @@ fn next(endpoint: &Endpoint) -> Completion {
     }
 }
 
-/// Two endpoints, and how they know each other.
-fn connected() -> Result<([Endpoint; 2], [Peer; 2])> {
-    let [sender, receiver] = [Endpoint::open()?, Endpoint::open()?];
-    let peers = [sender.insert(&receiver.address())?, receiver.insert(&sender.address())?];
-    sender.inject(peers[0], 0, &[])?;
-    receiver.receive(Selector::tag(0), Vec::new(), 0)?;
-    while receiver.wait(Duration::from_secs(1)).is_none() {}
-    // Valgrind is so slow that the helper would take over, and its work would go uncounted.
-    [&sender, &receiver].iter().for_each(|side| side.set_background_progress(false));
-    Ok(([sender, receiver], peers))
+/// An endpoint, and the counted one as it knows it.
+struct Other {
+    endpoint: Endpoint,
+    hub: Peer,
+    /// What the counted one knows it as.
+    peer: Peer,
 }
 
-/// Passes windows of 8-byte messages from one endpoint to another, of which `part` is counted.
-/// Gives the number of completions that the NIC wrote for the counted side.
-fn pass_messages(part: &str, window: usize) -> Result<u64> {
-    let ([sender, receiver], [to, from]) = connected()?;
-    let [mut full, mut empty] = [1, 0].map(|byte| {
-        std::iter::repeat_with(|| Buffer::from(vec![byte; 8])).take(window).collect::<Vec<_>>()
-    });
-    let completions =
-        || if part == "receive" { &receiver } else { &sender }.stats().nic_completions;
+fn connect(hub: &Endpoint) -> Result<Other> {
+    let endpoint = Endpoint::open()?;
+    let (peer, to_hub) = (hub.insert(&endpoint.address())?, endpoint.insert(&hub.address())?);
+    hub.inject(peer, 0, &[])?;
+    endpoint.receive(Selector::tag(0), Vec::new(), 0)?;
+    while endpoint.wait(Duration::from_secs(1)).is_none() {}
+    // Valgrind is so slow that the helper would take over, and its work would go uncounted.
+    endpoint.set_background_progress(false);
+    Ok(Other { endpoint, hub: to_hub, peer })
+}
+
+/// Passes windows of 8-byte messages, each with a new tag, into buffers of `len` bytes.
+/// Gives the number of completions that the NIC wrote for the counted endpoint.
+fn pass_messages(case: Case, window: usize, len: usize) -> Result<u64> {
+    let hub = Endpoint::open()?;
+    let others = (0..PEERS).map(|_| connect(&hub)).collect::<Result<Vec<_>>>()?;
+    hub.set_background_progress(false);
+    let other = |tag: u64| &others[tag as usize % PEERS];
+    let [mut full, mut empty] = [vec![1; 8], vec![0; len]]
+        .map(|bytes| Vec::from_iter((0..window).map(|_| Buffer::from(bytes.clone()))));
     let mut before = 0;
     for first in (0..WARM_UP + MESSAGES).step_by(window) {
-        before = if first == WARM_UP { completions() } else { before };
-        let step = |name, work: &mut dyn FnMut()| match first >= WARM_UP && name == part {
-            true => counted(work),
-            false => work(),
-        };
-        step("receive", &mut || {
-            while let Some(buffer) = empty.pop() {
-                calls::receive(&receiver, from, black_box(7), buffer, black_box(0));
+        before = if first == WARM_UP { hub.stats().nic_completions } else { before };
+        let count = |work: &mut dyn FnMut()| if first >= WARM_UP { counted(work) } else { work() };
+        let tags = || first as u64..(first + window) as u64;
+        if matches!(case, Case::Inject | Case::Send) {
+            for (tag, buffer) in tags().zip(empty.drain(..)) {
+                other(tag).endpoint.receive(Selector::tag(tag), buffer, 0)?;
             }
-        });
-        // A receiver polls in vain while it waits, which no message is charged for.
-        assert!(receiver.poll().is_none() && (part != "send" || sender.poll().is_none()));
-        if part == "send" {
-            step("send", &mut || {
-                while let Some(buffer) = full.pop() {
-                    calls::send(&sender, to, black_box(7), buffer, black_box(0));
-                }
+            // A sender polls in vain while it waits, which no message is charged for.
+            assert!(case == Case::Inject || hub.poll().is_none());
+            count(&mut || match case {
+                Case::Inject => tags()
+                    .for_each(|tag| calls::inject(&hub, other(tag).peer, tag, black_box(&[1; 8]))),
+                _ => tags()
+                    .zip(full.drain(..))
+                    .for_each(|(tag, buffer)| calls::send(&hub, other(tag).peer, tag, buffer, tag)),
             });
+            empty.extend(tags().map(|tag| next(&other(tag).endpoint).buffer));
+            count(&mut || (full.len()..window).for_each(|_| full.push(next(&hub).buffer)));
         } else {
-            step("inject", &mut || {
-                full.iter().for_each(|bytes| calls::inject(&sender, to, black_box(7), bytes));
-            });
+            let mut post = || {
+                let mut buffers = tags().zip(empty.drain(..));
+                count(&mut || {
+                    buffers.by_ref().for_each(|(tag, buffer)| {
+                        calls::receive(&hub, other(tag).peer, tag, buffer, tag)
+                    })
+                });
+            };
+            (case != Case::Unexpected).then(&mut post);
+            // So does a receiver.
+            assert!(hub.poll().is_none());
+            let inject = |tag| other(tag).endpoint.inject(other(tag).hub, tag, &[1; 8]);
+            match case {
+                Case::OutOfOrder => tags().rev().try_for_each(inject)?,
+                _ => tags().try_for_each(inject)?,
+            }
+            while case == Case::Unexpected && hub.stats().waiting_messages < window as u64 {
+                count(&mut || assert!(calls::poll(&hub).is_none()));
+            }
+            (case == Case::Unexpected).then(post);
+            count(&mut || (0..window).for_each(|_| empty.push(next(&hub).buffer)));
         }
-        step("receive", &mut || (0..window).for_each(|_| empty.push(next(&receiver).buffer)));
-        step("send", &mut || (full.len()..window).for_each(|_| full.push(next(&sender).buffer)));
-        assert!(empty.iter().all(|buffer| **buffer == [1; 8]));
-        empty.iter_mut().for_each(|buffer| buffer.fill(0));
+        assert!(empty.len() == window && empty.iter().all(|buffer| buffer[..8] == [1; 8]));
+        empty.iter_mut().for_each(|buffer| buffer[..8].fill(0));
     }
-    Ok(completions() - before)
+    Ok(hub.stats().nic_completions - before)
 }

@@ -1,6 +1,5 @@
 //! Completion queues.
 
-use std::mem::offset_of;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering};
 
@@ -11,7 +10,6 @@ use tagwire_ring::counter::EntryCounter;
 use tagwire_ring::cqe::{Ownership, RawCqe};
 use tagwire_ring::ifc::{cqc, create_cq_in};
 use tagwire_ring::registers::CqDoorbell;
-use zerocopy::{FromZeros, IntoBytes};
 
 use crate::firmware::{Command, Kind};
 use crate::object::Object;
@@ -95,32 +93,14 @@ impl<D: Device> CompletionQueue<D> {
     }
 
     /// Takes a private copy of the next entry, for [`tagwire_ring::cqe::Cqe::parse`].
+    #[inline(always)]
     pub fn poll(&mut self) -> Option<RawCqe> {
         let raw = self.next().acquire(0, |last| self.hands_over(last))?;
-        self.pass();
-        Some(raw)
-    }
-
-    /// Copies only what [`RawCqe::as_sent`] and [`RawCqe::as_received`] need of the next
-    /// entry, and its origin. The entry stays until [`Self::pass`] or [`Self::poll`].
-    #[inline(always)]
-    pub fn glance(&self) -> Option<RawCqe> {
-        let (entry, mut raw) = (self.next(), RawCqe::new_zeroed());
-        let last = Some(entry.load(LAST_WORD)).filter(|&last| self.hands_over(last))?;
-        barrier::from_device();
-        let middle = offset_of!(RawCqe, user_index)..offset_of!(RawCqe, timestamp);
-        entry.load_into(middle.start, &mut raw.as_mut_bytes()[middle]);
-        raw.as_mut_bytes()[LAST_WORD..].copy_from_slice(&last);
-        Some(raw)
-    }
-
-    /// Moves past the entry of [`Self::glance`].
-    #[inline(always)]
-    pub fn pass(&mut self) {
         self.consumed = self.consumed.wrapping_add(1);
         if self.consumed.is_multiple_of(RELEASE) {
             self.release();
         }
+        Some(raw)
     }
 
     /// The ring is a multiple of [`RELEASE`] long, so a lap can only begin here.

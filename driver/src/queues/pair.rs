@@ -6,20 +6,15 @@
 use std::sync::Arc;
 use std::task::Poll;
 
-use tagwire_hal::{Device, DmaRing};
-use tagwire_ring::wqe::{BLOCK, SEGMENT};
+use tagwire_hal::{Device, DmaRing, barrier};
+use tagwire_ring::codes::doorbell;
+use tagwire_ring::wqe::{BLOCK, Request, SEGMENT};
 
 use super::context::{QpContext, Receives, Remote};
-use super::send::SendRing;
+use super::send::{Data, SendRing};
 use super::transitions::Transitions;
 use super::{CompletionQueue, SharedQueue};
 use crate::{Error, Nic, ProtectionDomain, Rights};
-
-/// What work requests and doorbells need of a queue pair's object in firmware.
-pub(super) struct QpObject<D: Device> {
-    pub(super) nic: Arc<Nic<D>>,
-    pub(super) number: u32,
-}
 
 /// What only firmware commands need.
 struct Control {
@@ -29,15 +24,16 @@ struct Control {
 
 /// A queue pair, with a note of type `T` for each request in flight.
 /// Drop it before its completion queue and shared queue.
-pub struct QueuePair<D: Device, T> {
-    pub(super) object: QpObject<D>,
+pub struct QueuePair<D: Device, T: Copy + Default> {
+    nic: Arc<Nic<D>>,
+    number: u32,
     /// The receive ring if any, the send ring, and the doorbell record.
-    pub(super) memory: DmaRing<D, BLOCK>,
-    pub(super) send: SendRing<T>,
+    memory: DmaRing<D, BLOCK>,
+    send: SendRing<T>,
     control: Box<Control>,
 }
 
-impl<D: Device, T> QueuePair<D, T> {
+impl<D: Device, T: Copy + Default> QueuePair<D, T> {
     /// Begins a reliable queue pair that receives into `shared`, and lets its peer use remote keys.
     ///
     /// With no `blocks` of send ring, and a tag list, the NIC uses the send side for rendezvous.
@@ -82,7 +78,8 @@ impl<D: Device, T> QueuePair<D, T> {
             [context.create(nic, &memory, blocks), context.initialise(memory.record_iova())];
         let transitions = Transitions::new(nic, commands, cq.path().pkey(), event_room);
         let mut pair = Self {
-            object: QpObject { nic: Arc::clone(nic), number: 0 },
+            nic: Arc::clone(nic),
+            number: 0,
             memory,
             send: SendRing::new(blocks, nic.device().counter_origin()),
             control: Box::new(Control { context, transitions }),
@@ -93,7 +90,7 @@ impl<D: Device, T> QueuePair<D, T> {
 
     /// Begins to connect to `remote`, ready to receive and to send. It follows creation.
     pub fn begin_connect(&mut self, remote: &Remote) {
-        let commands = self.control.context.connect(&self.object.nic, remote);
+        let commands = self.control.context.connect(&self.nic, remote);
         self.control.transitions.modify(commands);
         self.run_transitions();
     }
@@ -101,7 +98,7 @@ impl<D: Device, T> QueuePair<D, T> {
     /// Begins to end the queue pair's DMA and completions, and gives up whatever else was begun.
     /// Completions already written can still be retired, but nothing more may be posted.
     pub fn begin_destroy(&mut self) {
-        self.control.transitions.end(&self.object.nic);
+        self.control.transitions.end(&self.nic);
         self.run_transitions();
     }
 
@@ -116,12 +113,12 @@ impl<D: Device, T> QueuePair<D, T> {
     }
 
     fn run_transitions(&mut self) {
-        self.control.transitions.advance(&self.object.nic);
-        self.object.number = self.control.transitions.number();
+        self.control.transitions.advance(&self.nic);
+        self.number = self.control.transitions.number();
     }
 
     fn wait(&mut self) -> Result<(), Error> {
-        let nic = Arc::clone(&self.object.nic);
+        let nic = Arc::clone(&self.nic);
         nic.firmware().wait(|| self.advance())
     }
 
@@ -188,11 +185,60 @@ impl<D: Device, T> QueuePair<D, T> {
     /// The number that peers and completions know it by, from its creation on.
     #[inline]
     pub fn number(&self) -> u32 {
-        self.object.number
+        self.number
+    }
+
+    /// Whether any one request would fit.
+    #[inline]
+    pub fn has_room(&self) -> bool {
+        self.send.has_room()
+    }
+
+    /// How many requests have not been retired.
+    #[inline]
+    pub fn outstanding(&self) -> usize {
+        self.send.outstanding()
+    }
+
+    /// Writes a request, which [`QueuePair::ring`] then starts. `note` comes
+    /// back when it is retired.
+    ///
+    /// # Panics
+    /// Without [`QueuePair::has_room`], or with too many inline bytes.
+    #[inline(always)]
+    pub fn post(&mut self, request: &Request, data: Data<'_>, note: T) {
+        self.send.post((&self.memory, self.number), request, data, note);
+    }
+
+    /// Tells the NIC of all requests posted since the last call, with one doorbell.
+    #[inline]
+    pub fn ring(&mut self) {
+        if let Some((blocks, newest)) = self.send.take_unannounced() {
+            barrier::to_device();
+            self.memory.record().store_be32(4 * doorbell::SND_DBR, blocks);
+            self.nic.ring(doorbell::BF_OFFSET, newest.into_bits().get());
+        }
+    }
+
+    /// How many requests a completion for `counter` ends: that one and all before it.
+    #[inline]
+    pub fn ended_by(&self, counter: u16) -> Result<usize, Error> {
+        self.send.ended_by(counter)
+    }
+
+    /// The note of the oldest request that has not been retired.
+    pub fn oldest(&self) -> Option<&T> {
+        self.send.oldest()
+    }
+
+    /// Frees the oldest request's place, which the NIC must have finished with.
+    #[inline]
+    pub fn retire(&mut self) -> Option<T> {
+        self.send.retire()
     }
 
     pub(super) fn nic(&self) -> &Nic<D> {
-        &self.object.nic
+        &self.nic
     }
 
     pub(super) fn memory(&self) -> &DmaRing<D, BLOCK> {
@@ -200,7 +246,7 @@ impl<D: Device, T> QueuePair<D, T> {
     }
 }
 
-impl<D: Device, T> Drop for QueuePair<D, T> {
+impl<D: Device, T: Copy + Default> Drop for QueuePair<D, T> {
     fn drop(&mut self) {
         self.destroy();
     }

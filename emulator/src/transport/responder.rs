@@ -219,7 +219,7 @@ impl Transport {
         } else {
             DataSegment { len: source.len, ..entry.buffer }
         };
-        let add_buffer = |writer: &mut Writer<'_>| writer.pointer(buffer);
+        let add_buffer = |writer: &mut Writer<&mut _>| writer.pointer(buffer);
         qp.send.post_own(qp.number, read, add_buffer, Some(Rendezvous { slot, header, source }));
         self.schedule(qp);
         Verdict::Accepted

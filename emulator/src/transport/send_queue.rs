@@ -115,7 +115,7 @@ impl SendQueue {
         &mut self,
         qpn: u32,
         operation: Operation,
-        add_data: impl FnOnce(&mut Writer<'_>),
+        add_data: impl FnOnce(&mut Writer<&mut [u8; MAX_BYTES]>),
         rendezvous: Option<Rendezvous>,
     ) {
         let Source::Own(requests) = &mut self.source else { return };
@@ -123,7 +123,8 @@ impl SendQueue {
         let mut writer =
             Writer::new(&mut scratch, &Request { operation, signalled: true, fenced: false });
         add_data(&mut writer);
-        requests.push_back((writer.finish(qpn, self.announced.get() as u16).1[0], rendezvous));
+        writer.finish(qpn, self.announced.get() as u16);
+        requests.push_back((scratch.as_chunks().0[0], rendezvous));
         self.announced = self.announced.plus(1);
     }
 

@@ -114,7 +114,8 @@ impl Transport {
     #[inline(never)]
     fn finish_rendezvous(&mut self, qp: &mut Qp, Rendezvous { slot, header, source }: Rendezvous) {
         let fin = TagHeader { opcode: header_op::FIN, ..header };
-        let add_fin = |writer: &mut Writer<'_>| writer.inline(fin.as_bytes(), source.as_bytes());
+        let add_fin =
+            |writer: &mut Writer<&mut _>| writer.inline(fin.as_bytes(), source.as_bytes());
         qp.send.post_own(qp.number, Operation::Send(None), add_fin, None);
         self.report_match(
             qp,

@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use tagwire_driver::{RemoteKey, Rights};
 use tagwire_hal::{Access, Device, Mapping};
+use tagwire_ring::wqe::DataSegment;
 
 use super::{Buffer, Registration};
 use crate::backend::{Backend, Nic};
@@ -20,6 +21,19 @@ pub(crate) enum Purpose {
     Source,
     /// A peer will read it, under a key of its own.
     Offer,
+}
+
+/// The bytes of a work request, after its header.
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum Body<'a> {
+    /// Few enough to lie in the request itself.
+    Inline(&'a [u8]),
+    /// The NIC reaches them where they are.
+    Registered(DataSegment),
+    /// They are copied to a bounce buffer.
+    Unregistered(&'a [u8]),
+    /// The NIC is to read this many into a bounce buffer.
+    Bounced(usize),
 }
 
 /// An unregistered buffer's pages, mapped for one operation.
@@ -41,7 +55,7 @@ pub(crate) struct Loan {
 
 impl Loan {
     /// Takes `buffer`, and leaves it empty. Any earlier loan has ended.
-    #[inline(always)]
+    #[inline]
     pub(crate) fn begin(&mut self, buffer: &mut Buffer) {
         std::mem::forget(std::mem::replace(&mut self.buffer, buffer.take()));
     }
@@ -75,7 +89,7 @@ impl Loan {
         })
     }
 
-    #[inline(always)]
+    #[inline]
     pub(crate) fn is_pinned(&self) -> bool {
         self.pin.is_some()
     }
@@ -85,10 +99,10 @@ impl Loan {
         self.pin.take().map(|pin| (pin.purpose, pin.len, pin.took))
     }
 
-    /// Gives the buffer back, once it is unpinned.
-    #[inline(always)]
-    pub(crate) fn end(&mut self) -> Buffer {
+    /// The buffer, for the caller to take, once it is unpinned.
+    #[inline]
+    pub(crate) fn end(&mut self) -> &mut Buffer {
         assert!(!self.is_pinned(), "the NIC can still reach the buffer");
-        self.buffer.take()
+        &mut self.buffer
     }
 }

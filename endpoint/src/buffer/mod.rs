@@ -14,7 +14,7 @@ use std::sync::Arc;
 use tagwire_driver::{RemoteKey, Rights};
 use tagwire_hal::{DmaBuffer, ProcessLocal, Span};
 
-pub(crate) use self::loan::{Loan, Purpose};
+pub(crate) use self::loan::{Body, Loan, Purpose};
 use self::parts::Parts;
 use crate::Error;
 use crate::backend::{Backend, Nic};

@@ -5,14 +5,14 @@ use std::sync::Arc;
 
 use super::Context;
 use crate::domain::Domain;
-use crate::engine::{Claimed, Ticket};
+use crate::engine::{Claimed, ContextId, Ticket};
 use crate::{Buffer, Envelope};
 
 /// A message that only this can receive. Dropping it discards the message, and the sender completes.
 #[must_use = "dropping a claim discards its message"]
 pub struct Claim {
     domain: Arc<Domain>,
-    queue: u32,
+    context: ContextId,
     envelope: Envelope,
     claimed: Option<Claimed>,
 }
@@ -20,7 +20,7 @@ pub struct Claim {
 impl Claim {
     pub(super) fn new(context: &Context, claimed: Claimed) -> Self {
         let (domain, envelope) = (Arc::clone(&context.domain), claimed.envelope());
-        Self { domain, queue: context.queue, envelope, claimed: Some(claimed) }
+        Self { domain, context: context.id.id(), envelope, claimed: Some(claimed) }
     }
 
     /// The message's sender, tag and length.
@@ -31,18 +31,18 @@ impl Claim {
     /// Receives the message into `buffer`. Its completion carries `token`, and
     /// comes on the context that claimed it.
     pub fn receive(mut self, buffer: impl Into<Buffer>, token: u64) {
-        let (buffer, ticket) = (buffer.into(), Ticket::new(self.queue, token));
+        let (mut buffer, ticket) = (buffer.into(), Ticket::new(self.context, token));
         if let Some(claimed) = self.claimed.take() {
-            self.domain.with(|engine| engine.receive_claimed(claimed, buffer, ticket));
+            self.domain.with(|engine| engine.receive_claimed(claimed, &mut buffer, ticket));
         }
     }
 }
 
 impl Drop for Claim {
     fn drop(&mut self) {
-        let (buffer, ticket) = (Buffer::default(), Ticket::for_nobody(self.queue));
+        let (mut buffer, ticket) = (Buffer::default(), Ticket::for_nobody(self.context));
         if let Some(claimed) = self.claimed.take() {
-            self.domain.unless_poisoned(|engine| engine.receive_claimed(claimed, buffer, ticket));
+            self.domain.if_usable(|engine| engine.receive_claimed(claimed, &mut buffer, ticket));
         }
     }
 }

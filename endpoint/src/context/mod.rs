@@ -1,25 +1,39 @@
-//! The calls that start operations.
+//! The calls that start operations, and that read their completions.
 
 mod claim;
 mod future;
-mod transfers;
-mod waiting;
 
 use std::fmt;
 use std::mem::ManuallyDrop;
+use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::{Arc, OnceLock};
-use std::task::Poll;
+use std::task::{Poll, Wake, Waker};
+use std::thread::Thread;
 use std::time::Duration;
 
-use tagwire_hal::Signal;
+use tagwire_hal::{Device, Signal};
 
 pub use self::claim::Claim;
 pub use self::future::Operation;
-use crate::domain::Domain;
-use crate::engine::{Callback, EAGER_MAX, Engine, Injector, ONE_BLOCK, Ticket};
+use crate::domain::{AfterPoll, Domain};
+use crate::engine::{Access, Callback, ContextId, EAGER_MAX, Engine, Ticket, WeakContext};
 use crate::{
-    Buffer, Envelope, Error, Header, Limits, MAX_INJECT, Peer, Rejected, Request, Selector,
+    Buffer, Completion, Envelope, Error, Header, Key, Kind, Limits, Peer, Region, Rejected,
+    Request, Rights, Selector,
 };
+
+/// How long a wait polls before it leaves the work to the helper and sleeps.
+const SPIN: Duration = Duration::from_micros(500);
+/// Another thread's poll takes the work back from the helper, which may be set not to notice its end.
+const LONGEST_SLEEP: Duration = Duration::from_millis(100);
+
+struct Unpark(Thread);
+
+impl Wake for Unpark {
+    fn wake(self: Arc<Self>) {
+        self.0.unpark();
+    }
+}
 
 /// Where operations are posted, and where their completions come. Any thread may make any call.
 ///
@@ -28,10 +42,8 @@ use crate::{
 ///
 /// Dropping one withdraws its receives and throws its completions away. Its sends go on.
 pub struct Context {
-    pub(crate) domain: Arc<Domain>,
-    queue: u32,
-    /// Tells its queue from later ones with the same number.
-    serial: u32,
+    domain: Arc<Domain>,
+    id: WeakContext,
     /// It is lent to a task's callback, which progress is running already.
     in_task: bool,
     signal: OnceLock<Arc<Signal>>,
@@ -39,24 +51,37 @@ pub struct Context {
 
 impl Context {
     pub(crate) fn new(domain: Arc<Domain>) -> Self {
-        let queue = domain.with(Engine::add_queue);
-        let serial = domain.with(|engine| engine.serial_of(queue));
-        Self { domain, queue, serial, in_task: false, signal: OnceLock::new() }
+        let id = domain.with(|engine| engine.completions().add_context());
+        Self { domain, id, in_task: false, signal: OnceLock::new() }
     }
 
-    pub(crate) fn of_task(domain: &Arc<Domain>, queue: u32) -> Self {
-        let serial = domain.with(|engine| engine.serial_of(queue));
-        Self { domain: Arc::clone(domain), queue, serial, in_task: true, signal: OnceLock::new() }
+    pub(crate) fn of_task(domain: &Arc<Domain>, id: WeakContext) -> Self {
+        Self { domain: Arc::clone(domain), id, in_task: true, signal: OnceLock::new() }
+    }
+
+    pub(crate) fn domain(&self) -> &Arc<Domain> {
+        &self.domain
     }
 
     #[inline]
     fn ticket(&self, token: u64) -> Ticket {
-        Ticket::new(self.queue, token)
+        Ticket::new(self.id.id(), token)
     }
 
-    #[inline]
-    fn injector(&self) -> Injector {
-        Injector { queue: self.queue, serial: self.serial }
+    /// Has `start` begin an operation, which takes the buffer unless it fails.
+    #[inline(always)]
+    fn lend<T>(
+        &self,
+        buffer: Buffer,
+        start: impl FnOnce(&mut Engine, &mut Buffer) -> Result<T, Error>,
+    ) -> Result<T, Rejected> {
+        // What is left after a success owns nothing.
+        let mut buffer = ManuallyDrop::new(buffer);
+        let started = self.domain.try_with(
+            #[inline(always)]
+            |engine| start(engine, &mut buffer),
+        );
+        started.map_err(|error| Rejected { error, buffer: ManuallyDrop::into_inner(buffer) })
     }
 
     /// Another context over the same messages and peers, with completions and a receive limit
@@ -67,7 +92,7 @@ impl Context {
 
     /// What it accepts.
     pub fn limits(&self) -> Limits {
-        self.domain.limits
+        self.domain.limits()
     }
 
     /// How many more sends, reads and writes to `peer` would be accepted now, from this
@@ -78,7 +103,7 @@ impl Context {
 
     /// How many more receives and claims it would accept now.
     pub fn receive_room(&self) -> usize {
-        self.domain.with(|engine| engine.receive_room(self.queue))
+        self.domain.with(|engine| engine.completions().receive_room(self.id.id()))
     }
 
     /// A registered buffer of `len` zeros. That takes a system call and a
@@ -86,14 +111,14 @@ impl Context {
     ///
     /// A peer that was once sent a large message from it can read it for as long as it exists.
     pub fn allocate(&self, len: usize) -> Result<Buffer, Error> {
-        Buffer::registered(&self.domain.host, len)
+        Buffer::registered(self.domain.host(), len)
     }
 
     /// Starts to send `buffer` under a tag or a [`Header`]. Its completion carries `token`.
     ///
     /// A send of up to 8 KiB usually completes when the peer's NIC has it. A
     /// longer one, or one to a peer with no room, completes once it is received.
-    #[inline(always)]
+    #[inline]
     pub fn send(
         &self,
         peer: Peer,
@@ -101,120 +126,54 @@ impl Context {
         buffer: impl Into<Buffer>,
         token: u64,
     ) -> Result<(), Rejected> {
-        let (header, mut buffer) = (header.into(), ManuallyDrop::new(buffer.into()));
-        let ticket = self.ticket(token);
-        match self.domain.express(
+        let (header, buffer) = (header.into(), buffer.into());
+        let is_long = buffer.size() > EAGER_MAX;
+        self.lend(
+            buffer,
             #[inline(always)]
-            |engine| engine.send_express::<ONE_BLOCK>(peer, header, &mut buffer, ticket),
-        ) {
-            Some(()) => Ok(()),
-            None => self.send_any(peer, header, ManuallyDrop::into_inner(buffer), token),
-        }
+            |engine, buffer| {
+                engine.send(peer, header, buffer, self.ticket(token))?;
+                if is_long {
+                    self.poll_after_long_send(engine);
+                }
+                Ok(())
+            },
+        )
     }
 
+    /// A run of long sends can outlast the helper's tick, and it would then take the core.
     #[inline(never)]
-    fn send_any(
-        &self,
-        peer: Peer,
-        header: Header,
-        buffer: Buffer,
-        token: u64,
-    ) -> Result<(), Rejected> {
-        let (mut buffer, ticket) = (buffer, self.ticket(token));
-        self.domain
-            .express_for_all(
-                #[inline(always)]
-                |engine| engine.send_express::<EAGER_MAX>(peer, header, &mut buffer, ticket),
-            )
-            .map_or_else(|| self.send_general(peer, header, buffer, ticket), Ok)
-    }
-
-    #[inline(never)]
-    fn send_general(
-        &self,
-        peer: Peer,
-        header: Header,
-        buffer: Buffer,
-        ticket: Ticket,
-    ) -> Result<(), Rejected> {
-        if let Err(error) = self.domain.host.check_process() {
-            return Err(Rejected { error, buffer });
+    fn poll_after_long_send(&self, engine: &mut Engine) {
+        let is_helpers_turn = self.in_task || self.domain.is_handed_over();
+        if !is_helpers_turn && engine.completions().tasks_due() == 0 {
+            engine.poll(self.domain.count_poll());
         }
-        self.domain.sparing_lane(|engine| {
-            let is_long = buffer.size() > EAGER_MAX;
-            engine.send(peer, header, buffer, ticket)?;
-            // A run of these can outlast the helper's patience, and it would then take the core.
-            let is_helpers_turn = self.in_task || self.domain.is_handed_over();
-            if is_long && !is_helpers_turn && engine.tasks_due() == 0 {
-                engine.poll(self.domain.count_poll());
-            }
-            Ok(())
-        })
     }
 
     /// Sends a copy of up to [`crate::MAX_INJECT`] bytes. It has a completion only if it fails,
     /// with [`crate::Kind::Inject`] and the token [`crate::Completion::INJECTED`].
-    #[inline(always)]
+    #[inline]
     pub fn inject(&self, peer: Peer, header: impl Into<Header>, bytes: &[u8]) -> Result<(), Error> {
         let header = header.into();
-        match self.domain.express(
+        self.domain.try_with(
             #[inline(always)]
-            |engine| engine.inject_express::<ONE_BLOCK>(peer, header, bytes, self.injector()),
-        ) {
-            Some(()) => Ok(()),
-            None => self.inject_any(peer, &{ header }, bytes),
-        }
-    }
-
-    #[inline(never)]
-    fn inject_any(&self, peer: Peer, header: &Header, bytes: &[u8]) -> Result<(), Error> {
-        self.domain.host.check_process()?;
-        let express = self.domain.express_for_all(
-            #[inline(always)]
-            |engine| engine.inject_express::<MAX_INJECT>(peer, *header, bytes, self.injector()),
-        );
-        express.map_or_else(
-            || {
-                self.domain
-                    .sparing_lane(|engine| engine.inject(peer, *header, bytes, self.injector()))
-            },
-            Ok,
+            |engine| engine.inject(peer, header, bytes, self.id),
         )
     }
 
     /// Posts `buffer` for the first message that fits `selector`. Its completion carries `token`.
-    #[inline(always)]
+    #[inline]
     pub fn receive(
         &self,
         selector: Selector,
         buffer: impl Into<Buffer>,
         token: u64,
     ) -> Result<Request, Rejected> {
-        let (mut buffer, ticket) = (ManuallyDrop::new(buffer.into()), self.ticket(token));
-        match self.domain.express(
+        self.lend(
+            buffer.into(),
             #[inline(always)]
-            |engine| engine.receive_express(selector, &mut buffer, ticket),
-        ) {
-            Some(request) => Ok(request),
-            None => self.receive_any(&{ selector }, ManuallyDrop::into_inner(buffer), token),
-        }
-    }
-
-    #[inline(never)]
-    fn receive_any(
-        &self,
-        selector: &Selector,
-        buffer: Buffer,
-        token: u64,
-    ) -> Result<Request, Rejected> {
-        if let Err(error) = self.domain.host.check_process() {
-            return Err(Rejected { error, buffer });
-        }
-        self.domain.sparing_lane(|engine| {
-            let outcome = engine.receive(*selector, buffer, self.ticket(token));
-            engine.open_express(self.queue);
-            outcome
-        })
+            |engine, buffer| engine.receive(selector, buffer, self.ticket(token)),
+        )
     }
 
     /// Posts `buffer` for untagged messages from anyone, until less than `least` bytes are left
@@ -229,8 +188,9 @@ impl Context {
         least: usize,
         token: u64,
     ) -> Result<Request, Rejected> {
-        let buffer = buffer.into();
-        self.domain.with(|engine| engine.receive_many(buffer, least, self.ticket(token)))
+        self.lend(buffer.into(), |engine, buffer| {
+            engine.receive_many(buffer, least, self.ticket(token))
+        })
     }
 
     /// Asks that a receive be withdrawn. It still completes exactly once: with
@@ -242,14 +202,14 @@ impl Context {
     /// Like [`Context::cancel`], for a receive of this context that was posted with `token`.
     /// Says whether there was one that had no message yet.
     pub fn cancel_token(&self, token: u64) -> bool {
-        self.domain.with(|engine| engine.cancel_token(self.ticket(token)))
+        self.domain.with(|engine| engine.cancel_receive(self.id.id(), token))
     }
 
     /// Asks that a send of this context which was posted with `token` be taken back, and says
     /// whether there was one. It still completes exactly once: with [`Error::Cancelled`] if no
     /// receive has taken it and none will, and otherwise as usual. That needs no call by the peer.
     pub fn cancel_send(&self, token: u64) -> bool {
-        self.domain.with(|engine| engine.cancel_send(self.ticket(token)))
+        self.domain.with(|engine| engine.cancel_send(self.id.id(), token))
     }
 
     /// Ends this context's operations, so that neither the NIC nor the library touches their
@@ -260,46 +220,57 @@ impl Context {
     pub fn close(&self) {
         /// A peer that runs answers well within this.
         const GRACE: Duration = Duration::from_secs(2);
-        let (domain, queue) = (&self.domain, self.queue);
-        let step = |action: fn(&mut Engine, u32), timeout| {
-            let is_free = || !domain.poll(true, |engine| engine.has_buffers_of(queue));
-            domain.unless_poisoned(|engine| action(engine, queue)).is_none()
-                || domain.host.wait_until(&[domain], timeout, is_free)
+        let (domain, id) = (&self.domain, self.id.id());
+        let step = |action: fn(&mut Engine, ContextId), timeout| {
+            let is_free = || !domain.poll(|engine| engine.has_buffers_of(id));
+            domain.if_usable(|engine| action(engine, id)).is_none()
+                || domain.host().wait_until(&[domain], timeout, is_free)
         };
-        let is_free = step(Engine::withdraw_receives, domain.close_timeout)
-            || step(Engine::recall_sends, GRACE)
-            || step(Engine::cut_off, GRACE);
-        if !is_free {
-            domain.with(|engine| engine.stop("it does not give up the receives in its list"));
+        if step(Engine::withdraw_receives_of, domain.close_timeout())
+            || step(Engine::cancel_sends_of, GRACE)
+        {
+            return;
+        }
+        domain.with(|engine| engine.end_connections_of(id));
+        domain.await_firmware();
+        if !step(Engine::withdraw_receives_of, GRACE) {
+            domain.with(|engine| {
+                engine.stop_device("it does not give up the receives in its list".into())
+            });
+            domain.await_firmware();
         }
     }
 
     /// The message that a receive for `selector` would take now, if one is waiting.
-    #[inline(always)]
+    #[inline]
     pub fn probe(&self, selector: Selector) -> Result<Option<Envelope>, Error> {
-        match self.domain.poll_express(
-            self.queue,
+        self.look(
             #[inline(always)]
-            |engine| engine.probe_express(selector),
-        ) {
-            Some(found) => Ok(found),
-            None => self.probe_any(&{ selector }),
-        }
-    }
-
-    #[inline(never)]
-    fn probe_any(&self, selector: &Selector) -> Result<Option<Envelope>, Error> {
-        self.after_progress(|engine| {
-            let found = engine.probe(*selector);
-            engine.open_express(self.queue);
-            found
-        })
+            |engine| engine.probe(selector),
+        )
     }
 
     /// Like [`Context::probe`], but takes the message, so that no other receive can.
     pub fn claim(&self, selector: Selector) -> Result<Option<Claim>, Error> {
-        let claimed = self.after_progress(|engine| engine.claim(selector, self.queue))?;
+        let claimed = self.look(|engine| engine.claim(selector, self.id.id()))?;
         Ok(claimed.map(|claimed| Claim::new(self, claimed)))
+    }
+
+    /// Makes progress, unless that is what runs this context's task, and then calls `look`.
+    #[inline(always)]
+    fn look<T>(&self, look: impl FnOnce(&mut Engine) -> Result<T, Error>) -> Result<T, Error> {
+        let mut after = AfterPoll::default();
+        let found = self.domain.try_with(
+            #[inline(always)]
+            |engine| {
+                if !self.in_task {
+                    after = AfterPoll::new(engine.poll(self.domain.count_poll()), engine);
+                }
+                look(engine)
+            },
+        );
+        self.domain.end_poll(after);
+        found
     }
 
     /// Starts a task: an operation of the application's own, such as a collective. Its
@@ -318,27 +289,308 @@ impl Context {
         token: u64,
     ) -> Result<(), Error> {
         let mut callback: Option<Callback> = Some(Box::new(callback));
-        self.domain.with(|engine| engine.start_task(&mut callback, self.ticket(token)))?;
+        self.domain.try_with(|engine| engine.start_task(&mut callback, self.ticket(token)))?;
         self.domain.run_tasks();
         Ok(())
     }
 
+    // One-sided access.
+
+    /// Lets peers that are given the region's key reach `buffer`, with these `rights`.
+    /// That takes a firmware command, and for an unregistered buffer a system call.
+    pub fn expose(&self, buffer: impl Into<Buffer>, rights: Rights) -> Result<Region, Rejected> {
+        Region::new(self.domain.protection(), buffer.into(), rights, 0)
+    }
+
+    /// Starts to fill `buffer` from `offset` in a region of `peer`. Its completion carries `token`.
+    ///
+    /// Reads, writes and messages that are in flight together take effect in any order.
+    pub fn read(
+        &self,
+        peer: Peer,
+        key: Key,
+        offset: u64,
+        buffer: impl Into<Buffer>,
+        token: u64,
+    ) -> Result<(), Rejected> {
+        let access = Access { kind: Kind::Read, key, offset, notice: None };
+        self.lend(buffer.into(), |engine, buffer| {
+            engine.transfer(peer, access, buffer, self.ticket(token))
+        })
+    }
+
+    /// Starts to copy `buffer` to `offset` in a region of `peer`. Its completion carries
+    /// `token`, and a message that is sent after that finds the bytes in place.
+    pub fn write(
+        &self,
+        peer: Peer,
+        key: Key,
+        offset: u64,
+        buffer: impl Into<Buffer>,
+        token: u64,
+    ) -> Result<(), Rejected> {
+        let access = Access { kind: Kind::Write, key, offset, notice: None };
+        self.lend(buffer.into(), |engine, buffer| {
+            engine.transfer(peer, access, buffer, self.ticket(token))
+        })
+    }
+
+    /// Like [`Context::write`], and once the bytes are in place the peer gets a [`Kind::Notice`]
+    /// with `data`. While it has 4,096 of ours unread, further ones wait to complete.
+    pub fn write_with_notice(
+        &self,
+        peer: Peer,
+        key: Key,
+        offset: u64,
+        buffer: impl Into<Buffer>,
+        data: u32,
+        token: u64,
+    ) -> Result<(), Rejected> {
+        let access = Access { kind: Kind::Write, key, offset, notice: Some(data) };
+        self.lend(buffer.into(), |engine, buffer| {
+            engine.transfer(peer, access, buffer, self.ticket(token))
+        })
+    }
+
+    /// Has peers' notices complete here, with `token`, once no context that this shares with
+    /// and that asked earlier is left. They wait until one takes them.
+    pub fn take_notices(&self, token: u64) {
+        self.domain.with(|engine| engine.completions().take_notices(self.ticket(token)));
+    }
+
+    // Operations as futures.
+
+    /// Like [`Context::send`], with a future for the completion.
+    pub fn send_async(
+        &self,
+        peer: Peer,
+        header: impl Into<Header>,
+        buffer: impl Into<Buffer>,
+    ) -> Result<Operation, Rejected> {
+        let header = header.into();
+        self.lend_async(buffer.into(), |engine, buffer, ticket| {
+            engine.send(peer, header, buffer, ticket).map(|()| None)
+        })
+    }
+
+    /// Like [`Context::receive`], with a future for the completion.
+    pub fn receive_async(
+        &self,
+        selector: Selector,
+        buffer: impl Into<Buffer>,
+    ) -> Result<Operation, Rejected> {
+        self.lend_async(buffer.into(), |engine, buffer, ticket| {
+            engine.receive(selector, buffer, ticket).map(Some)
+        })
+    }
+
+    /// Like [`Context::read`], with a future for the completion.
+    pub fn read_async(
+        &self,
+        peer: Peer,
+        key: Key,
+        offset: u64,
+        buffer: impl Into<Buffer>,
+    ) -> Result<Operation, Rejected> {
+        let access = Access { kind: Kind::Read, key, offset, notice: None };
+        self.lend_async(buffer.into(), |engine, buffer, ticket| {
+            engine.transfer(peer, access, buffer, ticket).map(|()| None)
+        })
+    }
+
+    /// Like [`Context::write`], with a future for the completion.
+    pub fn write_async(
+        &self,
+        peer: Peer,
+        key: Key,
+        offset: u64,
+        buffer: impl Into<Buffer>,
+    ) -> Result<Operation, Rejected> {
+        let access = Access { kind: Kind::Write, key, offset, notice: None };
+        self.lend_async(buffer.into(), |engine, buffer, ticket| {
+            engine.transfer(peer, access, buffer, ticket).map(|()| None)
+        })
+    }
+
+    /// Like [`Context::start`], with a future for the completion.
+    pub fn start_async(
+        &self,
+        callback: impl FnMut(&Self) -> Poll<Result<Buffer, Error>> + Send + 'static,
+    ) -> Result<Operation, Error> {
+        let mut callback: Option<Callback> = Some(Box::new(callback));
+        let operation = self.lend_async(Buffer::default(), |engine, _, ticket| {
+            engine.start_task(&mut callback, ticket).map(|()| None)
+        })?;
+        self.domain.run_tasks();
+        Ok(operation)
+    }
+
+    /// Like [`Context::lend`], for an operation whose completion goes to a new future.
+    fn lend_async(
+        &self,
+        buffer: Buffer,
+        start: impl FnOnce(&mut Engine, &mut Buffer, Ticket) -> Result<Option<Request>, Error>,
+    ) -> Result<Operation, Rejected> {
+        let (future, receive) = self.lend(buffer, |engine, buffer| {
+            let (future, ticket) = engine.completions().add_future(self.id.id());
+            let started = start(engine, buffer, ticket).map(|receive| (future, receive));
+            started.inspect_err(|_| engine.completions().remove_future(future))
+        })?;
+        Ok(Operation::new(&self.domain, future, receive))
+    }
+
+    // Reading completions.
+
+    /// Makes progress, and gives the oldest unread completion. It does not block.
+    #[inline]
+    pub fn poll(&self) -> Option<Completion> {
+        self.read_completions(
+            #[inline(always)]
+            |engine| engine.next_completion(self.id.id()),
+        )
+    }
+
+    /// Makes progress, unless that is what runs this context's task, and then calls `read`.
     #[inline(always)]
-    fn after_progress<R>(&self, look: impl FnOnce(&mut Engine) -> R) -> R {
-        self.domain.poll(!self.in_task, look)
+    fn read_completions<R>(&self, read: impl FnOnce(&mut Engine) -> R) -> R {
+        let mut after = AfterPoll::default();
+        let found = self.domain.with(
+            #[inline(always)]
+            |engine| {
+                if !self.in_task {
+                    after = AfterPoll::new(
+                        engine.poll_for(self.domain.count_poll(), self.id.id()),
+                        engine,
+                    );
+                }
+                ManuallyDrop::new(read(engine))
+            },
+        );
+        self.domain.end_poll(after);
+        ManuallyDrop::into_inner(found)
+    }
+
+    /// Like [`Context::poll`], but adds up to `most` completions to `batch`, and says how many.
+    #[inline]
+    pub fn poll_many(&self, batch: &mut Vec<Completion>, most: usize) -> usize {
+        let before = batch.len();
+        self.read_completions(|engine| {
+            batch.extend(std::iter::from_fn(|| engine.next_completion(self.id.id())).take(most))
+        });
+        batch.len() - before
+    }
+
+    /// Like [`Context::poll`], but gives completions to `each` while there are any and it says
+    /// to go on. No lock is held while `each` runs.
+    pub fn poll_each(&self, mut each: impl FnMut(Completion) -> bool) {
+        while self.poll().is_some_and(&mut each) {}
+    }
+
+    /// Like [`Context::poll_each`], for the provider, whose `each` is brief and runs under the lock.
+    #[doc(hidden)]
+    #[inline]
+    pub fn poll_under_lock(&self, mut each: impl FnMut(Completion) -> bool) {
+        self.read_completions(
+            #[inline(always)]
+            |engine| while engine.next_completion(self.id.id()).is_some_and(&mut each) {},
+        );
+    }
+
+    /// Like [`Context::poll`], but waits up to `timeout`, asleep after the first half
+    /// millisecond. In a task's callback it does not wait.
+    pub fn wait(&self, timeout: Duration) -> Option<Completion> {
+        let host = self.domain.host();
+        let timeout = if self.in_task { Duration::ZERO } else { timeout };
+        let mut start = None;
+        loop {
+            // The clock costs more than a poll.
+            if let Some(found) = (0..16).find_map(|_| self.poll()) {
+                return Some(found);
+            }
+            let now = host.nic.device().now();
+            let waited = now - *start.get_or_insert(now);
+            if waited >= timeout {
+                return None;
+            }
+            if waited >= SPIN && host.helper.is_some() {
+                return self.sleep_until(now.saturating_add(timeout - waited));
+            }
+        }
+    }
+
+    fn sleep_until(&self, deadline: Duration) -> Option<Completion> {
+        let waker = Waker::from(Arc::new(Unpark(std::thread::current())));
+        let found = loop {
+            let found = self.next_or_watch(&waker);
+            match deadline.checked_sub(self.domain.host().nic.device().now()) {
+                Some(left) if found.is_none() => {
+                    if !self.domain.host().helper.iter().any(|helper| helper.serve_if_current()) {
+                        std::thread::park_timeout(left.min(LONGEST_SLEEP));
+                    }
+                }
+                _ => break found,
+            }
+        };
+        self.domain.with(|engine| engine.completions().unwatch(self.id.id(), &waker));
+        found
+    }
+
+    fn next_or_watch(&self, waker: &Waker) -> Option<Completion> {
+        let mut waker = Some(waker.clone());
+        let found = self.domain.with(|engine| {
+            let found = engine.next_completion(self.id.id());
+            found.is_none().then(|| engine.completions().watch(self.id.id(), &mut waker));
+            found
+        });
+        if found.is_none() {
+            self.hand_over();
+        }
+        found
+    }
+
+    /// Like [`Context::wait`], for any executor. Dropping the future loses no completion.
+    pub async fn next(&self) -> Completion {
+        std::future::poll_fn(|task| {
+            let found = self.poll().or_else(|| self.next_or_watch(task.waker()));
+            found.map_or(Poll::Pending, Poll::Ready)
+        })
+        .await
+    }
+
+    /// A descriptor for `epoll` and its like. It becomes readable when a completion comes, and
+    /// stays so until a poll finds none left. Do not read it.
+    ///
+    /// Each such change is a system call, from the first call of this on.
+    pub fn descriptor(&self) -> Result<BorrowedFd<'_>, Error> {
+        if let Some(signal) = self.signal.get() {
+            return Ok(signal.as_fd());
+        }
+        let new = Signal::new().map_err(tagwire_hal::Error::system("make an eventfd"));
+        let new = new.map_err(Error::device)?;
+        let signal = self.signal.get_or_init(|| Arc::new(new));
+        self.domain.with(|engine| {
+            engine.completions().watch_with_signal(self.id.id(), Arc::clone(signal))
+        });
+        Ok(signal.as_fd())
+    }
+
+    /// Says that the caller is about to sleep or compute, so that the helper thread takes
+    /// over at once instead of within a few milliseconds. Waits and futures do this themselves.
+    pub fn hand_over(&self) {
+        self.domain.hand_over();
     }
 }
 
 impl Drop for Context {
     fn drop(&mut self) {
         if !self.in_task {
-            self.domain.unless_poisoned(|engine| engine.retire_queue(self.queue));
+            self.domain.if_usable(|engine| engine.drop_context(self.id.id()));
         }
     }
 }
 
 impl fmt::Debug for Context {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "Context({} on {})", self.queue, self.domain.host.device)
+        write!(f, "Context({} on {})", u32::from(self.id.id()), self.domain.host().device)
     }
 }

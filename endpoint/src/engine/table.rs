@@ -1,56 +1,44 @@
-//! Operations by number. A record is large, so it is filled in and emptied where it lies.
+//! Records by handle.
 
+use std::marker::PhantomData;
 use std::ops::{Index, IndexMut};
 
+use crate::engine::handles::Handle;
+
 const OCCUPIED: u32 = u32::MAX;
-const RESERVED: u32 = u32::MAX - 1;
 
 struct Entry<T> {
-    /// The next vacant entry, or [`OCCUPIED`], or [`RESERVED`].
+    /// The next vacant entry, or [`OCCUPIED`].
     next: u32,
     record: T,
 }
 
-pub(super) struct Table<T> {
+/// Operations, under handles that it gives out. A record is large, so it is filled in and emptied
+/// where it lies.
+pub(crate) struct Table<H, T> {
     entries: Vec<Entry<T>>,
     /// The first vacant entry, or the end.
     next: u32,
+    handle: PhantomData<H>,
 }
 
-impl<T: Default> Table<T> {
-    pub(super) fn new() -> Self {
-        Self { entries: Vec::new(), next: 0 }
+impl<H, T> Default for Table<H, T> {
+    fn default() -> Self {
+        Self { entries: Vec::new(), next: 0, handle: PhantomData }
     }
+}
 
-    /// A number, and its record as the last operation left it.
-    #[inline(always)]
-    pub(super) fn occupy(&mut self) -> (u32, &mut T) {
-        self.take_vacant(OCCUPIED)
-    }
-
-    /// A number that nothing finds until it is [filled](Table::fill).
+impl<H: Handle + From<u32>, T: Default> Table<H, T> {
+    /// A handle, and its record as the last operation left it.
     #[inline]
-    pub(super) fn reserve(&mut self) -> u32 {
-        self.take_vacant(RESERVED).0
-    }
-
-    /// The record of a reserved number, as the last operation left it.
-    #[inline]
-    pub(super) fn fill(&mut self, id: u32) -> &mut T {
-        let entry = &mut self.entries[id as usize];
-        assert!(std::mem::replace(&mut entry.next, OCCUPIED) == RESERVED, "it was not reserved");
-        &mut entry.record
-    }
-
-    #[inline(always)]
-    fn take_vacant(&mut self, state: u32) -> (u32, &mut T) {
+    pub(crate) fn occupy(&mut self) -> (H, &mut T) {
         let id = self.next;
         let entry = match id as usize {
             index if index < self.entries.len() => &mut self.entries[index],
             _ => Self::grow(&mut self.entries),
         };
-        self.next = std::mem::replace(&mut entry.next, state);
-        (id, &mut entry.record)
+        self.next = std::mem::replace(&mut entry.next, OCCUPIED);
+        (id.into(), &mut entry.record)
     }
 
     #[cold]
@@ -59,49 +47,112 @@ impl<T: Default> Table<T> {
         entries.push_mut(Entry { next: entries.len() as u32 + 1, record: T::default() })
     }
 
-    /// Frees a number. The caller takes whatever its record owns.
-    #[inline(always)]
-    pub(super) fn vacate(&mut self, id: u32) -> &mut T {
-        let entry = &mut self.entries[id as usize];
+    /// Frees a handle. The caller takes whatever its record owns.
+    #[inline]
+    pub(crate) fn vacate(&mut self, id: H) -> &mut T {
+        let entry = &mut self.entries[id.index()];
         assert!(entry.next == OCCUPIED, "an operation ends once");
-        entry.next = std::mem::replace(&mut self.next, id);
+        entry.next = std::mem::replace(&mut self.next, id.index() as u32);
         &mut entry.record
     }
 
-    pub(super) fn get(&self, id: usize) -> Option<&T> {
-        self.entries.get(id).filter(|entry| entry.next == OCCUPIED).map(|entry| &entry.record)
+    pub(crate) fn get(&self, id: H) -> Option<&T> {
+        self.entries.get(id.index()).filter(|it| it.next == OCCUPIED).map(|it| &it.record)
     }
 
-    pub(super) fn get_mut(&mut self, id: usize) -> Option<&mut T> {
-        self.entries.get_mut(id).filter(|it| it.next == OCCUPIED).map(|it| &mut it.record)
+    pub(crate) fn get_mut(&mut self, id: H) -> Option<&mut T> {
+        self.entries.get_mut(id.index()).filter(|it| it.next == OCCUPIED).map(|it| &mut it.record)
     }
 
     /// The most records that it has held at once.
-    #[inline(always)]
-    pub(super) fn capacity(&self) -> usize {
+    pub(crate) fn capacity(&self) -> usize {
         self.entries.len()
     }
 
-    pub(super) fn iter(&self) -> impl Iterator<Item = (usize, &T)> {
-        (0..self.entries.len()).filter_map(|id| Some((id, self.get(id)?)))
+    pub(crate) fn iter(&self) -> impl Iterator<Item = (H, &T)> {
+        (0..self.entries.len() as u32).map(H::from).filter_map(|id| Some((id, self.get(id)?)))
+    }
+
+    /// The handles of the records that are `wanted`, so that the caller can go on to change them.
+    pub(crate) fn select(&self, wanted: impl Fn(&T) -> bool) -> Vec<H> {
+        self.iter().filter(|(_, record)| wanted(record)).map(|(id, _)| id).collect()
     }
 }
 
-/// For a number of our own. One that a peer or the NIC gave goes through [`Table::get`].
-impl<T> Index<usize> for Table<T> {
+/// For a handle of our own. One that a peer or the NIC gave goes through [`Table::get`].
+impl<H: Handle, T> Index<H> for Table<H, T> {
     type Output = T;
 
-    #[inline(always)]
-    fn index(&self, id: usize) -> &T {
-        debug_assert!(self.entries[id].next == OCCUPIED, "the operation has ended");
-        &self.entries[id].record
+    #[inline]
+    fn index(&self, id: H) -> &T {
+        debug_assert!(self.entries[id.index()].next == OCCUPIED, "the operation has ended");
+        &self.entries[id.index()].record
     }
 }
 
-impl<T> IndexMut<usize> for Table<T> {
-    #[inline(always)]
-    fn index_mut(&mut self, id: usize) -> &mut T {
-        debug_assert!(self.entries[id].next == OCCUPIED, "the operation has ended");
-        &mut self.entries[id].record
+impl<H: Handle, T> IndexMut<H> for Table<H, T> {
+    #[inline]
+    fn index_mut(&mut self, id: H) -> &mut T {
+        debug_assert!(self.entries[id.index()].next == OCCUPIED, "the operation has ended");
+        &mut self.entries[id.index()].record
+    }
+}
+
+/// One part's own state for each of the handles that another part gives out.
+pub(crate) struct SideTable<H, T>(Vec<Option<T>>, PhantomData<H>);
+
+impl<H, T> Default for SideTable<H, T> {
+    fn default() -> Self {
+        Self(Vec::new(), PhantomData)
+    }
+}
+
+impl<H: Handle, T> SideTable<H, T> {
+    pub(crate) fn insert(&mut self, id: H, value: T) {
+        if self.0.len() <= id.index() {
+            self.0.resize_with(id.index() + 1, || None);
+        }
+        self.0[id.index()] = Some(value);
+    }
+
+    pub(crate) fn remove(&mut self, id: H) -> Option<T> {
+        self.0.get_mut(id.index())?.take()
+    }
+
+    #[inline]
+    pub(crate) fn get(&self, id: H) -> Option<&T> {
+        self.0.get(id.index())?.as_ref()
+    }
+
+    #[inline]
+    pub(crate) fn get_mut(&mut self, id: H) -> Option<&mut T> {
+        self.0.get_mut(id.index())?.as_mut()
+    }
+
+    /// The state for `id`, which is made on first use.
+    pub(crate) fn entry(&mut self, id: H) -> &mut T
+    where
+        T: Default,
+    {
+        if self.get(id).is_none() {
+            self.insert(id, T::default());
+        }
+        &mut self[id]
+    }
+}
+
+impl<H: Handle, T> Index<H> for SideTable<H, T> {
+    type Output = T;
+
+    #[inline]
+    fn index(&self, id: H) -> &T {
+        self.get(id).expect("the handle is in use")
+    }
+}
+
+impl<H: Handle, T> IndexMut<H> for SideTable<H, T> {
+    #[inline]
+    fn index_mut(&mut self, id: H) -> &mut T {
+        self.get_mut(id).expect("the handle is in use")
     }
 }

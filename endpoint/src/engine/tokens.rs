@@ -1,58 +1,49 @@
-//! Finding a receive by its token, for callers who do not keep their requests.
+//! Finding an operation by its token, for callers who cancel without having kept a handle.
 
 use hashbrown::HashMap;
 
-use super::Engine;
-use super::lane::LANE_SLOTS;
-use super::queues::{Reader, Ticket};
-use super::receiving::{Receive, Step};
-use crate::Request;
+use crate::engine::handles::{ContextId, Handle};
+use crate::engine::table::Table;
 
 /// A table this short is simply searched.
-const SHORT: usize = LANE_SLOTS + 32;
+const SHORT: usize = 32;
 
-/// The newest receive that was posted with each queue and token, which may have ended since.
-/// It exists only for a while after a long table was searched, so other callers never pay for it.
-pub(super) type Tokens = Option<HashMap<(u32, u64), u32>>;
+pub(crate) type Token = (ContextId, u64);
 
-fn key(ticket: Ticket) -> (u32, u64) {
-    (ticket.queue, ticket.token)
-}
+/// The newest operation with each token, which may have ended since. The index exists only for a
+/// while after a long table was searched, so callers who never cancel do not pay for it.
+#[derive(Default)]
+pub(crate) struct TokenIndex<H>(Option<Box<HashMap<Token, H>>>);
 
-fn can_be_cancelled(receive: &Receive) -> bool {
-    receive.step == Step::Posted(None)
-        && matches!(receive.ticket.reader, Reader::Queue | Reader::Pieces)
-}
-
-impl Engine {
-    #[cold]
-    pub(super) fn note_token(&mut self, id: u32) {
-        let most = 2 * self.receives.table.capacity();
-        self.tokens.take_if(|tokens| tokens.len() > most);
-        if let Some(tokens) = &mut self.tokens {
-            tokens.insert(key(self.receives.table[id as usize].ticket), id);
+impl<H: Handle + From<u32>> TokenIndex<H> {
+    /// To be called for each new operation in `table`.
+    #[inline]
+    pub(crate) fn note<T: Default>(&mut self, table: &Table<H, T>, token: Token, id: H) {
+        if self.0.is_some() {
+            self.add(table.capacity(), token, id);
         }
     }
 
-    pub(crate) fn cancel_token(&mut self, ticket: Ticket) -> bool {
-        let table = &self.receives.table;
-        let fits =
-            |receive: &Receive| can_be_cancelled(receive) && key(receive.ticket) == key(ticket);
-        let search = || table.iter().find(|(_, receive)| fits(receive)).map(|(id, _)| id as u32);
-        let index = || {
-            let posted = table.iter().filter(|(_, receive)| can_be_cancelled(receive));
-            posted.map(|(id, receive)| (key(receive.ticket), id as u32)).collect()
-        };
-        let found = match table.capacity() {
-            ..=SHORT => search(),
-            _ => match self.tokens.get_or_insert_with(index).get(&key(ticket)) {
-                Some(&id) if table.get(id as usize).is_some_and(fits) => Some(id),
-                // An older receive may have the same token.
-                Some(_) => search(),
-                None => None,
-            },
-        };
-        let request = found.map(|index| Request { index, serial: table[index as usize].serial });
-        request.map(|request| self.cancel(request)).is_some()
+    #[cold]
+    fn add(&mut self, capacity: usize, token: Token, id: H) {
+        self.0.take_if(|index| index.len() > 2 * capacity);
+        self.0.iter_mut().for_each(|index| _ = index.insert(token, id));
+    }
+
+    /// An operation with `token`, among those that `token_of` gives one for.
+    pub(crate) fn find<T: Default>(
+        &mut self,
+        table: &Table<H, T>,
+        token: Token,
+        token_of: impl Fn(&T) -> Option<Token>,
+    ) -> Option<H> {
+        let all = || table.iter().filter_map(|(id, record)| Some((token_of(record)?, id)));
+        let search = || all().find(|&(its_token, _)| its_token == token).map(|(_, id)| id);
+        if table.capacity() <= SHORT {
+            return search();
+        }
+        let newest = *self.0.get_or_insert_with(|| Box::new(all().collect())).get(&token)?;
+        // An older operation may have the same token.
+        if table.get(newest).and_then(&token_of) == Some(token) { Some(newest) } else { search() }
     }
 }

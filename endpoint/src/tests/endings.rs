@@ -131,7 +131,7 @@ fn each_inject_that_is_lost_fails_on_its_own_context_and_none_that_arrived() {
             false => World::pair_of(&Config::default(), &builder),
         };
         let (peer, other) = (world.peer(1, 0), world.endpoints[1].share());
-        world.endpoints[0].domain.host.nic.device().reset().unwrap();
+        world.endpoints[0].host().nic.device().reset().unwrap();
         let gone = world.endpoints[1].share();
         for context in [&*world.endpoints[1], &other, &other, &gone] {
             context.inject(peer, 1, b"lost").unwrap();
@@ -213,7 +213,7 @@ fn a_dropped_future_still_tells_of_a_message_that_it_took_and_lost() {
     let mut world = World::connected(&Endpoint::builder().offload(Offload::Off));
     world.endpoints[0].send(world.peer(0, 1), 1, bytes(0, 30_000), 0).unwrap();
     world.settle();
-    world.endpoints[0].domain.host.nic.device().reset().unwrap();
+    world.endpoints[0].host().nic.device().reset().unwrap();
     drop(world.endpoints[1].receive_async(Selector::any(), vec![0; 30_000]).unwrap());
     assert!(world.run(&[1], 400_000, |world| !world.completions[1].is_empty()));
     let lost = &world.completions[1][0];

@@ -191,8 +191,8 @@ fn a_peer_with_no_room_refuses_the_connection() {
 #[test]
 fn what_waits_for_a_peer_that_closes_fails_and_what_it_sent_is_kept() {
     let mut world = World::with_work_for_endpoint_0();
-    world.endpoints[0].domain.with(crate::engine::Engine::begin_close);
-    world.run_until(|world| world.endpoints[0].domain.with(crate::engine::Engine::advance_close));
+    world.endpoints[0].domain().with(crate::engine::Engine::begin_close);
+    world.run_until(|world| world.endpoints[0].domain().with(crate::engine::Engine::advance_close));
     world.expect_the_loss_of_endpoint_0(PeerFailure::Closed);
     world.finish("closed");
 }
@@ -200,7 +200,7 @@ fn what_waits_for_a_peer_that_closes_fails_and_what_it_sent_is_kept() {
 #[test]
 fn what_waits_for_a_peer_that_falls_silent_fails_within_eleven_seconds() {
     let mut world = World::with_work_for_endpoint_0();
-    let device = std::sync::Arc::clone(world.endpoints[0].domain.host.nic.device());
+    let device = std::sync::Arc::clone(world.endpoints[0].host().nic.device());
     device.reset().unwrap();
     let died = device.now();
     world.expect_the_loss_of_endpoint_0(PeerFailure::Lost);
@@ -211,7 +211,7 @@ fn what_waits_for_a_peer_that_falls_silent_fails_within_eleven_seconds() {
 fn a_failed_device_completes_everything_and_refuses_more() {
     let mut world = World::with_work_for_endpoint_0();
     let request = world.endpoints[1].receive(Selector::tag(4), vec![0; 8], 0).unwrap();
-    world.endpoints[1].domain.host.nic.stop("the test says so".into());
+    world.endpoints[1].host().nic.stop("the test says so".into());
     world.idle();
     world.endpoints[1].cancel(request);
     assert!(world.run(&[1], 10_000, |world| world.completions[1].len() == 4));

@@ -170,7 +170,7 @@ fn a_burst_of_short_sends_shares_completions_and_its_last_needs_no_follower() {
     let peer = world.peer(0, 1);
     world.endpoints[0].inject(peer, 0, &[]).unwrap();
     world.settle();
-    let now = |world: &World| world.endpoints[0].domain.host.nic.device().now();
+    let now = |world: &World| world.endpoints[0].host().nic.device().now();
     let (before, began) = (world.endpoints[0].stats().nic_completions, now(&world));
     for count in [1, 2, 31, 32, 33, 101] {
         (0..count).for_each(|token| world.endpoints[0].send(peer, 1, vec![1; 8], token).unwrap());

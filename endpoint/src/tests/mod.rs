@@ -6,9 +6,10 @@ mod failures;
 mod flow;
 mod futures;
 mod kinds;
-mod lane;
 mod messages;
 mod schedules;
+mod short;
+mod slow_firmware;
 mod tasks;
 mod transfers;
 
@@ -62,20 +63,12 @@ pub(crate) struct World {
     /// What each endpoint has completed, and the test has not taken.
     completions: Vec<Vec<Completion>>,
     inspectors: Vec<Inspector>,
-    /// Whether this thread starts with each lock's bias, which express calls need.
-    biased: bool,
 }
 
 impl World {
     fn new(seed: u64) -> Self {
         let (endpoints, completions, inspectors) = Default::default();
-        Self {
-            simulation: Simulation::new(seed),
-            endpoints,
-            completions,
-            inspectors,
-            biased: (seed / 8).is_multiple_of(2),
-        }
+        Self { simulation: Simulation::new(seed), endpoints, completions, inspectors }
     }
 
     /// Two endpoints with the default NIC. To each, `peer(own, other)` is the other.
@@ -94,9 +87,6 @@ impl World {
         let (tags, device) = (config.tags, self.simulation.add_nic(config).unwrap());
         self.inspectors.push(device.inspector());
         let endpoint = stepped::open(builder, device, tags)?;
-        for domain in endpoint.domains().filter(|_| self.biased) {
-            (0..1000).find_map(|_| (domain.with(|_| ()), domain.express(|_| Some(()))).1);
-        }
         self.endpoints.push(endpoint);
         self.completions.push(Vec::new());
         Ok(())
@@ -132,7 +122,7 @@ impl World {
     /// Makes progress in every domain, and reads no completion.
     fn turn(&self) {
         let domains = self.endpoints.iter().flat_map(Endpoint::domains);
-        domains.for_each(|domain| domain.poll(true, |_| ()));
+        domains.for_each(|domain| domain.poll(|_| ()));
     }
 
     /// Takes turns until `look` finds something.

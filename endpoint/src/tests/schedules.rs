@@ -40,7 +40,7 @@ struct Schedule {
     receives: Vec<Pattern>,
     requests: Vec<Request>,
     sends: usize,
-    /// Whether most messages and receives are short and fit each other, as the lane needs.
+    /// Whether most messages and receives are short and fit each other.
     brief: bool,
 }
 
@@ -156,7 +156,7 @@ impl Schedule {
         self.messages.push(Message { sender, tag, len, data });
     }
 
-    /// A few receives and their messages, with nothing between them that would end the lane.
+    /// A few receives and their messages, with nothing between them.
     fn exchange(&mut self) {
         for _ in 0..self.rng.usize(1..4) {
             self.receive();
@@ -270,8 +270,8 @@ impl Schedule {
         );
     }
 
-    /// Gives the receiver's counters, and how many receives completed in its lane.
-    fn run(seed: u64) -> (Stats, u64) {
+    /// Gives the receiver's counters.
+    fn run(seed: u64) -> Stats {
         let mut schedule = Self::new(seed);
         // Most start connected, or the handshake would take up the whole schedule.
         if schedule.rng.u8(..8) > 0 {
@@ -290,33 +290,28 @@ impl Schedule {
             schedule.messages.len() as u64,
             "seed {seed}"
         );
-        let in_lane = schedule.world.taken_from_lane();
         schedule.world.finish(&format!("seed {seed}"));
-        (stats, in_lane)
+        stats
     }
 }
 
 fn run_all(seeds: std::ops::Range<u64>) {
     // By list size and race, as `Schedule::new` reads them from the seed.
-    let mut totals = [[0; 4]; 8];
+    let mut totals = [[0; 3]; 8];
     for seed in seeds {
-        let (stats, in_lane) = std::panic::catch_unwind(|| Schedule::run(seed))
+        let stats = std::panic::catch_unwind(|| Schedule::run(seed))
             .unwrap_or_else(|_| panic!("seed {seed} failed"));
         let total = &mut totals[seed as usize % 8];
         *total = [
             total[0] + stats.matched_hardware,
             total[1] + stats.unexpected,
             total[2] + stats.declined_order,
-            total[3] + in_lane,
         ];
     }
-    for (kind, [hardware, unexpected, blocked, in_lane]) in totals.into_iter().enumerate() {
+    for (kind, [hardware, unexpected, blocked]) in totals.into_iter().enumerate() {
         let has_list = kind % 4 != 0;
         assert!(
-            unexpected > 0
-                && in_lane > 200
-                && (hardware > 0) == has_list
-                && (blocked > 0) == has_list,
+            unexpected > 0 && (hardware > 0) == has_list && (blocked > 0) == has_list,
             "kind {kind}: {totals:?}"
         );
     }

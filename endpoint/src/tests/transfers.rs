@@ -115,7 +115,7 @@ fn transfers_to_a_peer_that_dies_fail_and_bad_arguments_are_refused() {
     world.endpoints[0].read(peer, key, 0, vec![0; 8], 0).unwrap();
     world.next(0).result.unwrap();
 
-    tagwire_hal::Device::reset(&**world.endpoints[1].domain.host.nic.device()).unwrap();
+    tagwire_hal::Device::reset(&**world.endpoints[1].host().nic.device()).unwrap();
     (0..3).for_each(|_| world.endpoints[0].read(peer, key, 0, vec![0; 100_000], 0).unwrap());
     assert!(world.run(&[0], super::PATIENCE, |world| world.completions[0].len() == 3));
     let lost = |error| matches!(error, Error::Peer { cause: PeerFailure::Lost, .. });

@@ -104,28 +104,17 @@ impl<T> BiasedLock<T> {
         }
     }
 
-    /// Runs `action` on the value and `input`, alone. If it cannot, `refuse` gets `input`.
+    /// Runs `action` on the value, alone, or else tells `refuse` why it cannot.
     #[inline(always)]
-    pub fn with_or<I, R>(
+    pub fn with_or<R>(
         &self,
-        input: I,
-        action: impl FnOnce(&mut T, I) -> R,
-        refuse: impl FnOnce(LockError, I) -> R,
+        action: impl FnOnce(&mut T) -> R,
+        refuse: impl FnOnce(LockError) -> R,
     ) -> R {
         match self.enter(false) {
-            Ok(turn) => self.act(
-                turn,
-                #[inline(always)]
-                |value| action(value, input),
-            ),
-            Err(error) => refuse(error, input),
+            Ok(turn) => self.act(turn, action),
+            Err(error) => refuse(error),
         }
-    }
-
-    /// Like [`BiasedLock::with`], but only for the owner. A poisoned lock has none.
-    #[inline(always)]
-    pub fn with_bias<R>(&self, action: impl FnOnce(&mut T) -> Option<R>) -> Option<R> {
-        self.act(Turn::Owner(self.bias.enter_as_owner()?), action)
     }
 
     #[inline(always)]
@@ -200,7 +189,7 @@ mod tests {
     }
 
     fn try_lock<T>(lock: &BiasedLock<T>) -> Result<(), LockError> {
-        lock.with_or((), |_, ()| Ok(()), |error, ()| Err(error))
+        lock.with_or(|_| Ok(()), Err)
     }
 
     #[test]

@@ -196,7 +196,7 @@ impl Queue {
         for _ in 0..sources.len() {
             *last = if *last + 1 < sources.len() { *last + 1 } else { 0 };
             let source = &*sources[*last];
-            source.context().poll_each_general(
+            source.context().poll_under_lock(
                 #[inline(always)]
                 |completion| {
                     let succeed = |entry, peer| output.push(entry, || source.number_of(peer));

@@ -5,8 +5,8 @@ mod short;
 mod writer;
 
 pub use segments::*;
-pub use short::{ShortHead, ShortSend};
-pub use writer::Writer;
+pub use short::ShortSend;
+pub use writer::{Sink, Writer};
 use zerocopy::big_endian::U32;
 
 use crate::codes::{control, list_flag, list_op, segment, work};

@@ -1,26 +1,48 @@
 //! Encoding a work request.
 
-use zerocopy::big_endian::U32;
 use zerocopy::{FromZeros, Immutable, IntoBytes};
 
 use super::*;
 use crate::codes::{control, list_flag, list_op, segment, work};
 
-/// Builds a work request in the caller's scratch space.
+/// Where a work request is written. Offsets count from its first byte.
 ///
-/// Its methods panic if the request outgrows [`MAX_BYTES`].
-#[derive(Debug)]
-pub struct Writer<'a> {
-    bytes: &'a mut [u8; MAX_BYTES],
-    len: usize,
-    control: ControlSegment,
+/// Whole words have a call of their own, so that each can go from a register in one store.
+pub trait Sink {
+    /// Writes any bytes.
+    fn bytes(&mut self, offset: usize, bytes: &[u8]);
+
+    /// Writes eight.
+    fn word(&mut self, offset: usize, word: [u8; 8]) {
+        self.bytes(offset, &word);
+    }
+
+    /// Writes the big-endian number that begins a segment.
+    fn count(&mut self, offset: usize, count: u32) {
+        self.bytes(offset, &count.to_be_bytes());
+    }
 }
 
-impl<'a> Writer<'a> {
+/// It panics if the request outgrows it.
+impl Sink for &mut [u8; MAX_BYTES] {
+    fn bytes(&mut self, offset: usize, bytes: &[u8]) {
+        self[offset..][..bytes.len()].copy_from_slice(bytes);
+    }
+}
+
+/// Builds a work request in a [`Sink`].
+#[derive(Debug)]
+pub struct Writer<S> {
+    sink: S,
+    len: usize,
+    opcode: u8,
+}
+
+impl<S: Sink> Writer<S> {
     /// Begins `request`.
     #[inline(always)]
-    pub fn new(bytes: &'a mut [u8; MAX_BYTES], request: &Request) -> Self {
-        let mut writer = Self { bytes, len: SEGMENT, control: ControlSegment::new_zeroed() };
+    pub fn new(sink: S, request: &Request) -> Self {
+        let mut writer = Self { sink, len: SEGMENT, opcode: 0 };
         let mut signalled = request.signalled;
         let send =
             |immediate: Option<u32>| (immediate.map_or(work::SEND, |_| work::SEND_IMM), immediate);
@@ -64,20 +86,21 @@ impl<'a> Writer<'a> {
                 (work::TAG_MATCHING, None)
             }
         };
-        let first = &mut writer.control;
-        first.heading.set_opcode(opcode);
-        first.immediate.set(immediate.unwrap_or(0));
-        first.flags = flag(signalled, control::CQ_UPDATE) | flag(request.fenced, control::FENCE);
-        writer
+        // The control segment's second word has the flags in its fourth byte, and then the immediate.
+        let flags = flag(signalled, control::CQ_UPDATE) | flag(request.fenced, control::FENCE);
+        let word = u64::from(flags) << 32 | u64::from(immediate.unwrap_or(0));
+        writer.sink.word(size_of::<Heading>(), word.to_be_bytes());
+        Self { opcode, ..writer }
     }
 
     /// Adds `head` and `tail` as one inline piece.
     #[inline(always)]
     pub fn inline(&mut self, head: &[u8], tail: &[u8]) {
-        self.push(&U32::new((head.len() + tail.len()) as u32 | segment::INLINE_SEG));
+        self.sink.count(self.len, (head.len() + tail.len()) as u32 | segment::INLINE_SEG);
+        self.len += size_of::<u32>();
         self.push(head);
-        self.push(tail);
-        self.len = self.len.next_multiple_of(SEGMENT);
+        self.sink.bytes(self.len, tail);
+        self.len = (self.len + tail.len()).div_ceil(SEGMENT) * SEGMENT;
     }
 
     /// Adds a piece in memory.
@@ -86,27 +109,29 @@ impl<'a> Writer<'a> {
         self.push(&pointer);
     }
 
-    /// Numbers the request, and gives its heading and its whole blocks.
+    /// Numbers the request, and gives its heading and how many blocks it takes.
     #[inline(always)]
-    pub fn finish(mut self, qpn: u32, counter: u16) -> (Heading, &'a [[u8; BLOCK]]) {
-        let heading = &mut self.control.heading;
-        heading.set_counter(counter);
-        heading.set_qpn(qpn & 0xff_ffff);
-        heading.set_segments((self.len / SEGMENT) as u8);
-        self.bytes[..SEGMENT].copy_from_slice(self.control.as_bytes());
-        (self.control.heading, &self.bytes.as_chunks().0[..self.len.div_ceil(BLOCK)])
+    pub fn finish(mut self, qpn: u32, counter: u16) -> (Heading, usize) {
+        let high = u32::from(counter) << 8 | u32::from(self.opcode);
+        let heading = u64::from(high) << 32 | u64::from(qpn << 8) | (self.len / SEGMENT) as u64;
+        self.sink.word(0, heading.to_be_bytes());
+        (Heading::from_bits(heading.into()), self.len.div_ceil(BLOCK))
     }
 
     #[inline(always)]
     fn push(&mut self, value: &(impl IntoBytes + Immutable + ?Sized)) {
-        let bytes = value.as_bytes();
-        self.bytes[self.len..][..bytes.len()].copy_from_slice(bytes);
-        self.len += bytes.len();
+        let (words, rest) = value.as_bytes().as_chunks();
+        for &word in words {
+            self.sink.word(self.len, word);
+            self.len += word.len();
+        }
+        self.sink.bytes(self.len, rest);
+        self.len += rest.len();
     }
 }
 
 #[inline]
-pub(super) fn flag(wanted: bool, flag: u8) -> u8 {
+fn flag(wanted: bool, flag: u8) -> u8 {
     if wanted { flag } else { 0 }
 }
 

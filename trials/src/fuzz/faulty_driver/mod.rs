@@ -157,7 +157,7 @@ impl Driver {
             writer.pointer(DataSegment::new(address, script.pick(&SIZES), key));
         }
         let (heading, blocks) = writer.finish(qpn, head);
-        let mut bytes = blocks.as_flattened().to_vec();
+        let mut bytes = scratch[..blocks * BLOCK].to_vec();
         if flags & 0x30 == 0x30 {
             // An XRC request names a shared queue after its first segment.
             let queue = [&(0x80 + script.number() as u32 % 4).to_be_bytes()[..], &[0; 12]].concat();

@@ -21,7 +21,7 @@ const BYE: u8 = 4;
 const REMARK: u8 = 5;
 const CHANNEL: u8 = 6;
 const GATE: u8 = 7;
-const KINDS: usize = 10;
+const KINDS: usize = 14;
 
 pub(super) struct Speech {
     pub(super) head: Vec<u8>,

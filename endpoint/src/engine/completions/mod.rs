@@ -1,0 +1,637 @@
+//! Operations that have ended, until the application reads them: each context's queue, the
+//! futures and the tasks. An operation holds its place under the limits for that long.
+//!
+//! Wakers and destructors are the user's code. They are only collected here, for whoever holds
+//! the lock to run after leaving it.
+
+mod queue;
+mod tasks;
+
+use std::sync::Arc;
+use std::task::Waker;
+
+use slab::Slab;
+use tagwire_hal::Signal;
+
+use self::queue::FinishedQueue;
+pub(crate) use self::tasks::{Callback, Turn};
+use self::tasks::{Outcome, Tasks};
+use crate::deferred::Deferred;
+use crate::engine::handles::{AssociationId, ContextId, FutureId, Handle, TaskId, WeakContext};
+use crate::engine::table::SideTable;
+use crate::engine::tokens::Token;
+use crate::{Buffer, Completion, Envelope, Error, Kind, Limit, Limits, Peer, Stats};
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+enum Reader {
+    Queue,
+    /// The token is its [`FutureId`].
+    Future,
+    /// It is a claim that was dropped.
+    #[default]
+    Nobody,
+}
+
+/// Where an operation's completion goes.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Ticket {
+    token: u64,
+    context: ContextId,
+    reader: Reader,
+}
+
+impl Ticket {
+    #[inline]
+    pub(crate) fn new(context: ContextId, token: u64) -> Self {
+        Self { token, context, reader: Reader::Queue }
+    }
+
+    pub(crate) fn for_nobody(context: ContextId) -> Self {
+        Self { token: 0, context, reader: Reader::Nobody }
+    }
+
+    #[inline]
+    pub(crate) fn context(self) -> ContextId {
+        self.context
+    }
+
+    pub(crate) fn is_future(self) -> bool {
+        self.reader == Reader::Future
+    }
+
+    /// What the caller can cancel it by, if it has a token of the caller's.
+    #[inline]
+    pub(crate) fn token(self) -> Option<Token> {
+        (self.reader == Reader::Queue).then_some((self.context, self.token))
+    }
+}
+
+/// The limit that an operation counts under.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) enum Place {
+    /// None, though it keeps its context's queue in being.
+    #[default]
+    Unlimited,
+    Receive,
+    Send(AssociationId),
+}
+
+/// How an operation has ended.
+pub(crate) struct Ending<'a> {
+    pub(crate) kind: Kind,
+    pub(crate) place: Place,
+    pub(crate) message: Envelope,
+    /// It is left empty.
+    pub(crate) buffer: &'a mut Buffer,
+    pub(crate) error: Option<Box<Error>>,
+}
+
+/// A completion that has not been read.
+struct Finished {
+    token: u64,
+    kind: Kind,
+    place: Place,
+    message: Envelope,
+    buffer: Buffer,
+    error: Option<Box<Error>>,
+}
+
+impl Default for Finished {
+    fn default() -> Self {
+        let (token, place, buffer, error) = Default::default();
+        Self { token, kind: Kind::Send, place, message: Envelope::BLANK, buffer, error }
+    }
+}
+
+impl Finished {
+    /// It must own nothing.
+    #[inline]
+    fn fill(&mut self, token: u64, Ending { kind, place, message, buffer, error }: Ending<'_>) {
+        let filled = Self { token, kind, place, message, buffer: buffer.take(), error };
+        std::mem::forget(std::mem::replace(self, filled));
+    }
+
+    /// It owns nothing afterwards.
+    #[inline]
+    fn take(&mut self) -> Completion {
+        let Envelope { peer, tag, len, data, tagged } = self.message;
+        let result = match self.error.take() {
+            None => Ok(Envelope { peer, tag, len, data, tagged }),
+            Some(error) => Err(*error),
+        };
+        Completion { kind: self.kind, token: self.token, result, buffer: self.buffer.take() }
+    }
+
+    /// The error by which a message of the application's may not have arrived.
+    fn loss(&self) -> Option<&Error> {
+        self.error.as_deref().filter(|error| match self.kind {
+            Kind::Send | Kind::Write | Kind::Inject => true,
+            Kind::Task => matches!(error, Error::Peer { .. } | Error::AccessDenied(_)),
+            _ => false,
+        })
+    }
+}
+
+#[derive(Default)]
+struct ContextState {
+    generation: u32,
+    queue: FinishedQueue,
+    /// Receives and claims whose completions have not been read.
+    receives: usize,
+    /// All its other such operations.
+    others: usize,
+    /// Whether a completion may need more than to be queued.
+    is_watched: bool,
+    /// The application has dropped it. It stays until its operations have ended.
+    is_retired: bool,
+    /// The task whose own context this is.
+    task: Option<TaskId>,
+    wakers: Vec<Waker>,
+    signal: Option<Arc<Signal>>,
+    is_raised: bool,
+}
+
+impl ContextState {
+    fn is_idle(&self) -> bool {
+        self.receives == 0 && self.others == 0
+    }
+
+    fn set_signal(&mut self, raised: bool) {
+        if let Some(signal) = &self.signal
+            && std::mem::replace(&mut self.is_raised, raised) != raised
+        {
+            if raised { signal.raise() } else { signal.lower() }
+        }
+    }
+}
+
+enum FutureSlot {
+    Awaited(Option<Waker>),
+    Ready(Finished, ContextId),
+    Dropped,
+}
+
+/// The operations to one association whose completions have not been read.
+struct UnreadSends(AssociationId, usize);
+
+pub(crate) struct Completions {
+    limits: Limits,
+    contexts: Slab<ContextState>,
+    generation: u32,
+    unread_sends: SideTable<AssociationId, UnreadSends>,
+    futures: Slab<FutureSlot>,
+    tasks: Tasks,
+    /// Who takes peers' notices of writes. The first does, and the others stand in line.
+    notice_readers: Vec<Ticket>,
+    /// Those that came while there was none.
+    early_notices: Vec<Envelope>,
+    deferred: Deferred,
+    /// Whether there is user's code to run, or a task has fallen due.
+    has_news: bool,
+    /// Messages that failed with no completion that anybody will read.
+    undelivered: u64,
+    stats: Stats,
+}
+
+impl Completions {
+    pub(crate) fn new(limits: Limits) -> Self {
+        Self {
+            limits,
+            contexts: Slab::new(),
+            generation: 0,
+            unread_sends: SideTable::default(),
+            futures: Slab::new(),
+            tasks: Tasks::default(),
+            notice_readers: Vec::new(),
+            early_notices: Vec::new(),
+            deferred: Deferred::default(),
+            has_news: false,
+            undelivered: 0,
+            stats: Stats::default(),
+        }
+    }
+
+    pub(crate) fn stats(&self) -> Stats {
+        let unread = self.contexts.iter().map(|(_, context)| context.queue.len() as u64);
+        Stats { unread_completions: unread.sum(), ..self.stats }
+    }
+
+    /// Messages that may not have arrived, and of which no completion that was read has said so.
+    pub(crate) fn undelivered(&self) -> u64 {
+        let queued = self.contexts.iter().flat_map(|(_, context)| context.queue.iter());
+        let ready = self.futures.iter().filter_map(|(_, slot)| match slot {
+            FutureSlot::Ready(finished, _) => Some(finished),
+            _ => None,
+        });
+        let messages = queued.chain(ready).filter(|finished| finished.kind != Kind::Task);
+        self.undelivered + messages.filter_map(Finished::loss).count() as u64
+    }
+
+    #[inline]
+    pub(crate) fn has_news(&self) -> bool {
+        self.has_news
+    }
+
+    /// The user's code that has fallen due.
+    pub(crate) fn take_deferred(&mut self) -> Deferred {
+        self.has_news = false;
+        std::mem::take(&mut self.deferred)
+    }
+
+    fn defer(&mut self) -> &mut Deferred {
+        self.has_news = true;
+        &mut self.deferred
+    }
+
+    // Limits.
+
+    pub(crate) fn add_association(&mut self, id: AssociationId) {
+        self.unread_sends.insert(id, UnreadSends(id, 0));
+    }
+
+    pub(crate) fn send_room(&self, id: Option<AssociationId>) -> usize {
+        self.limits.sends - id.map_or(0, |id| self.unread_sends[id].1)
+    }
+
+    pub(crate) fn receive_room(&self, context: ContextId) -> usize {
+        self.limits.receives - self.contexts[context.index()].receives
+    }
+
+    /// Gives an operation its place, which it keeps until its completion is read.
+    #[inline]
+    pub(crate) fn admit(&mut self, context: ContextId, place: Place) -> Result<(), Error> {
+        let state = &mut self.contexts[context.index()];
+        match place {
+            Place::Receive if state.receives == self.limits.receives => {
+                return Err(self.try_again(Limit::Receives));
+            }
+            Place::Receive => state.receives += 1,
+            Place::Send(association) => {
+                let unread = &mut self.unread_sends[association].1;
+                if *unread == self.limits.sends {
+                    return Err(self.try_again(Limit::Sends));
+                }
+                *unread += 1;
+                state.others += 1;
+            }
+            Place::Unlimited => state.others += 1,
+        }
+        Ok(())
+    }
+
+    /// Gives a place back.
+    #[inline]
+    pub(crate) fn release(&mut self, context: ContextId, place: Place) {
+        Self::release_in(&mut self.contexts[context.index()], &mut self.unread_sends, place);
+    }
+
+    #[inline]
+    fn release_in(
+        state: &mut ContextState,
+        sends: &mut SideTable<AssociationId, UnreadSends>,
+        place: Place,
+    ) {
+        match place {
+            Place::Receive => state.receives -= 1,
+            Place::Unlimited => state.others -= 1,
+            Place::Send(association) => {
+                state.others -= 1;
+                // Its association may have ended, and another have taken that one's entry.
+                let UnreadSends(present, unread) = &mut sends[association];
+                *unread -= usize::from(*present == association);
+            }
+        }
+    }
+
+    #[cold]
+    pub(crate) fn try_again(&mut self, limit: Limit) -> Error {
+        *match limit {
+            Limit::Sends => &mut self.stats.again_sends,
+            Limit::Receives => &mut self.stats.again_receives,
+            Limit::Injects => &mut self.stats.again_injects,
+        } += 1;
+        self.tasks.note_miss();
+        Error::TryAgain(limit)
+    }
+
+    // Completing.
+
+    /// Ends an operation that has been admitted.
+    #[inline(always)]
+    pub(crate) fn complete(&mut self, ticket: Ticket, ending: Ending<'_>) {
+        let state = &mut self.contexts[ticket.context.index()];
+        if ticket.reader == Reader::Queue && !state.is_watched {
+            return state.queue.push().fill(ticket.token, ending);
+        }
+        let mut finished = Finished::default();
+        finished.fill(ticket.token, ending);
+        self.deliver(ticket, finished);
+    }
+
+    #[inline(never)]
+    fn deliver(&mut self, ticket: Ticket, finished: Finished) {
+        match ticket.reader {
+            Reader::Queue => self.announce(ticket.context, finished),
+            Reader::Nobody => self.discard(ticket.context, finished),
+            Reader::Future => {
+                let (id, ready) = (
+                    FutureId::from(ticket.token as u32),
+                    FutureSlot::Ready(finished, ticket.context),
+                );
+                match std::mem::replace(&mut self.futures[id.index()], ready) {
+                    FutureSlot::Awaited(waker) => self.defer().wake(waker),
+                    FutureSlot::Ready(..) | FutureSlot::Dropped => _ = self.drop_future(id),
+                }
+            }
+        }
+    }
+
+    /// Queues a completion, and tells whoever waits for one.
+    fn announce(&mut self, context: ContextId, finished: Finished) {
+        let state = &mut self.contexts[context.index()];
+        if state.is_retired {
+            return self.discard(context, finished);
+        }
+        *state.queue.push() = finished;
+        state.set_signal(true);
+        state.is_watched = state.task.is_some() || state.signal.is_some();
+        self.has_news |= !state.wakers.is_empty();
+        self.deferred.wake(state.wakers.drain(..));
+        state.task.into_iter().for_each(|task| self.schedule(task));
+    }
+
+    /// Ends an operation whose completion nobody will read. A failure to deliver is still told.
+    fn discard(&mut self, context: ContextId, finished: Finished) {
+        self.release(context, finished.place);
+        match (finished.loss(), self.contexts[context.index()].task) {
+            (Some(error), Some(task)) => self.set_outcome(task, Err(error.clone())),
+            (Some(_), None) => self.undelivered += 1,
+            (None, _) => {}
+        }
+        self.defer().drop_later(finished);
+        self.remove_if_unused(context);
+    }
+
+    /// Adds a completion that no operation has held a place for.
+    fn report(&mut self, ticket: Ticket, kind: Kind, message: Envelope, error: Option<Error>) {
+        self.contexts[ticket.context.index()].others += 1;
+        let (token, error) = (ticket.token, error.map(Box::new));
+        self.announce(
+            ticket.context,
+            Finished { token, kind, message, error, ..Finished::default() },
+        );
+    }
+
+    /// Gives an inject the completion that it has only if it fails.
+    #[cold]
+    pub(crate) fn fail_inject(&mut self, context: WeakContext, error: Error) {
+        let (id, state) = (context.id(), self.contexts.get(context.id().index()));
+        match state.filter(|state| WeakContext::new(id, state.generation) == context) {
+            Some(_) => self.report(
+                Ticket::new(id, Completion::INJECTED),
+                Kind::Inject,
+                Envelope::BLANK,
+                Some(error),
+            ),
+            None => self.undelivered += 1,
+        }
+    }
+
+    /// A peer has written to our memory.
+    pub(crate) fn add_notice(&mut self, notice: Envelope) {
+        match self.notice_readers.first() {
+            Some(&reader) => self.report(reader, Kind::Notice, notice, None),
+            None => self.early_notices.push(notice),
+        }
+    }
+
+    pub(crate) fn take_notices(&mut self, ticket: Ticket) {
+        if self.notice_readers.iter().all(|reader| reader.context != ticket.context) {
+            self.notice_readers.push(ticket);
+        }
+        std::mem::take(&mut self.early_notices).into_iter().for_each(|it| self.add_notice(it));
+    }
+
+    /// Passes a context's notices, the unread ones too, to the next in line.
+    pub(crate) fn give_up_notices(&mut self, context: ContextId) {
+        self.notice_readers.retain(|reader| reader.context != context);
+        for _ in 0..self.contexts[context.index()].queue.len() {
+            let queue = &mut self.contexts[context.index()].queue;
+            let finished = queue.pop().map(std::mem::take).unwrap_or_default();
+            if finished.kind == Kind::Notice {
+                self.release(context, finished.place);
+                self.add_notice(finished.message);
+            } else {
+                *queue.push() = finished;
+            }
+        }
+    }
+
+    // Contexts.
+
+    pub(crate) fn add_context(&mut self) -> WeakContext {
+        self.generation = self.generation.wrapping_add(1);
+        let state = ContextState { generation: self.generation, ..ContextState::default() };
+        WeakContext::new((self.contexts.insert(state) as u32).into(), self.generation)
+    }
+
+    /// Throws a context's completions away from now on.
+    pub(crate) fn retire_context(&mut self, context: ContextId) {
+        self.give_up_notices(context);
+        let state = &mut self.contexts[context.index()];
+        let (mut queue, wakers) =
+            (std::mem::take(&mut state.queue), std::mem::take(&mut state.wakers));
+        self.defer().wake(wakers);
+        while let Some(finished) = queue.pop() {
+            self.discard(context, std::mem::take(finished));
+        }
+        let state = &mut self.contexts[context.index()];
+        (state.is_retired, state.is_watched, state.signal) = (true, true, None);
+        self.remove_if_unused(context);
+    }
+
+    /// A task completes once its own context has gone.
+    fn remove_if_unused(&mut self, context: ContextId) {
+        let state = &self.contexts[context.index()];
+        if state.is_retired
+            && state.is_idle()
+            && let Some(task) = self.contexts.remove(context.index()).task
+        {
+            let (ticket, outcome) = self.tasks.remove(task);
+            let (mut buffer, error) = match outcome {
+                Ok(buffer) => (buffer, None),
+                Err(error) => (Buffer::default(), Some(Box::new(error))),
+            };
+            let (message, buffer) =
+                (Envelope { len: buffer.size(), ..Envelope::BLANK }, &mut buffer);
+            self.complete(
+                ticket,
+                Ending { kind: Kind::Task, place: Place::Unlimited, message, buffer, error },
+            );
+        }
+    }
+
+    pub(crate) fn has_receives(&self, context: ContextId) -> bool {
+        self.contexts[context.index()].receives > 0
+    }
+
+    #[inline]
+    pub(crate) fn is_empty(&self, context: ContextId) -> bool {
+        self.contexts[context.index()].queue.is_empty()
+    }
+
+    /// Hands out a context's oldest completion. If that is a notice, `on_notice` learns whose.
+    #[inline(always)]
+    pub(crate) fn pop(
+        &mut self,
+        context: ContextId,
+        on_notice: impl FnOnce(Peer),
+    ) -> Option<Completion> {
+        let state = &mut self.contexts[context.index()];
+        let Some(finished) = state.queue.pop() else {
+            if state.is_raised {
+                state.set_signal(false);
+            }
+            return None;
+        };
+        if finished.kind == Kind::Notice {
+            on_notice(finished.message.peer);
+        }
+        let (place, completion) = (finished.place, finished.take());
+        Self::release_in(state, &mut self.unread_sends, place);
+        Some(completion)
+    }
+
+    /// Has `signal` raised whenever the context has completions.
+    pub(crate) fn watch_with_signal(&mut self, context: ContextId, signal: Arc<Signal>) {
+        let state = &mut self.contexts[context.index()];
+        (state.signal, state.is_watched) = (Some(signal), true);
+        if !state.queue.is_empty() {
+            state.set_signal(true);
+        }
+    }
+
+    /// Takes `waker`, to be woken by the context's next completion, unless it has its like.
+    pub(crate) fn watch(&mut self, context: ContextId, waker: &mut Option<Waker>) {
+        let state = &mut self.contexts[context.index()];
+        let waker = waker.take_if(|new| !state.wakers.iter().any(|old| old.will_wake(new)));
+        state.wakers.extend(waker);
+        state.is_watched = true;
+    }
+
+    /// Gives a waker back if it has not been woken.
+    pub(crate) fn unwatch(&mut self, context: ContextId, waker: &Waker) -> Option<Waker> {
+        let wakers = &mut self.contexts[context.index()].wakers;
+        wakers.iter().position(|old| old.will_wake(waker)).map(|at| wakers.swap_remove(at))
+    }
+
+    // Futures.
+
+    /// A future, and the ticket of the operation that it is to be for.
+    pub(crate) fn add_future(&mut self, context: ContextId) -> (FutureId, Ticket) {
+        let index = self.futures.insert(FutureSlot::Awaited(None));
+        ((index as u32).into(), Ticket { token: index as u64, context, reader: Reader::Future })
+    }
+
+    /// Its operation was refused.
+    pub(crate) fn remove_future(&mut self, id: FutureId) {
+        self.futures.remove(id.index());
+    }
+
+    /// Gives the completion and ends the future, or else swaps `waker` with the one that it has.
+    pub(crate) fn poll_future(
+        &mut self,
+        id: FutureId,
+        waker: &mut Option<Waker>,
+    ) -> Option<Completion> {
+        if let FutureSlot::Awaited(old) = &mut self.futures[id.index()] {
+            std::mem::swap(old, waker);
+            return None;
+        }
+        let FutureSlot::Ready(mut finished, context) = self.futures.remove(id.index()) else {
+            return None;
+        };
+        self.release(context, finished.place);
+        self.remove_if_unused(context);
+        Some(Completion { token: 0, ..finished.take() })
+    }
+
+    /// Nobody waits any more. If a receive has taken a message, that goes to its context.
+    pub(crate) fn drop_future(&mut self, id: FutureId) -> Option<Waker> {
+        match std::mem::replace(&mut self.futures[id.index()], FutureSlot::Dropped) {
+            FutureSlot::Awaited(waker) => return waker,
+            FutureSlot::Ready(finished, context) => {
+                self.futures.remove(id.index());
+                if finished.kind == Kind::Receive && finished.message.peer != Peer::NOBODY {
+                    self.announce(context, Finished { token: Completion::ABANDONED, ..finished });
+                } else {
+                    self.discard(context, finished);
+                }
+            }
+            FutureSlot::Dropped => {}
+        }
+        None
+    }
+
+    // Tasks.
+
+    pub(crate) fn start_task(&mut self, callback: Callback, ticket: Ticket) {
+        let own = self.add_context();
+        let task = self.tasks.insert(callback, ticket, own);
+        let state = &mut self.contexts[own.id().index()];
+        (state.task, state.is_watched) = (Some(task), true);
+        self.contexts[ticket.context.index()].others += 1;
+        self.schedule(task);
+    }
+
+    fn schedule(&mut self, task: TaskId) {
+        self.tasks.schedule(task);
+        self.has_news = true;
+    }
+
+    pub(crate) fn schedule_all_tasks(&mut self) {
+        self.tasks.parked().into_iter().for_each(|task| self.schedule(task));
+    }
+
+    #[inline]
+    pub(crate) fn tasks_due(&self) -> usize {
+        self.tasks.due()
+    }
+
+    /// Whether any task's callback still exists.
+    pub(crate) fn has_tasks(&self) -> bool {
+        self.tasks.alive() > 0
+    }
+
+    /// A probe has found nothing, so a task that made it is to be called again.
+    #[inline]
+    pub(crate) fn note_miss(&mut self) {
+        self.tasks.note_miss();
+    }
+
+    pub(crate) fn begin_turn(&mut self) -> Option<Turn> {
+        self.tasks.begin_turn()
+    }
+
+    /// Takes back the callback of a task that goes on, or that `must_end` in its next turn.
+    pub(crate) fn end_turn(&mut self, task: TaskId, callback: Callback, must_end: bool) {
+        let has_missed = self.tasks.end_turn(task, callback);
+        let own = &self.contexts[self.tasks.context_of(task).id().index()];
+        // Unless a completion is what it waits for, only trying again can tell.
+        if own.is_idle() || !own.queue.is_empty() || has_missed || must_end {
+            self.schedule(task);
+        }
+    }
+
+    /// A task's callback is gone. Gives its context, which the caller is to drop.
+    pub(crate) fn end_task(&mut self, task: TaskId, outcome: Outcome) -> ContextId {
+        self.tasks.end();
+        self.set_outcome(task, outcome);
+        self.tasks.context_of(task).id()
+    }
+
+    fn set_outcome(&mut self, task: TaskId, outcome: Outcome) {
+        let displaced = self.tasks.set_outcome(task, outcome);
+        self.defer().drop_later(displaced);
+    }
+}

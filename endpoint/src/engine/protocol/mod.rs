@@ -1,0 +1,292 @@
+//! What endpoints say to each other, as bytes.
+//!
+//! Every tagged message passes the NIC's list, so that none overtakes another:
+//!
+//! - **Eager**: an EAGER header and the payload. It spends credit.
+//! - **Rendezvous**: an RNDV header. The receiver READs the payload and sends a FIN.
+//! - **Announced**: an EAGER header with an immediate, which is the length. The
+//!   receiver answers a match with [`Control::Pull`], and gets [`Control::Data`].
+//!
+//! The last two are *offers*, and carry an [`OfferId`] as the header's context. An eager message
+//! carries its remote data there. An offer's goes ahead of it, in a [`Control::RemoteData`].
+//!
+//! An untagged message is one of the same three, with its header disguised as a
+//! control message so that the NIC does not match it.
+
+mod control;
+mod hello;
+
+use tagwire_ring::codes::header_op;
+use tagwire_ring::cqe::Payload;
+use tagwire_ring::tag_header::{Headers, RendezvousHeader, TagHeader};
+use zerocopy::big_endian::U64;
+use zerocopy::{FromBytes, transmute};
+
+pub(crate) use self::control::Control;
+pub(crate) use self::hello::{Hello, Stage, Terms};
+use crate::engine::handles::SendId;
+use crate::{Header, MAX_TAG};
+
+/// The length of what begins every message.
+pub(crate) const HEADER: usize = size_of::<TagHeader>();
+/// The longest eager payload, and the longest piece of an announced message.
+pub(crate) const EAGER_MAX: usize = 8192;
+/// An announcement with this immediate has its length as its payload.
+const LONG_LENGTH: u32 = u32::MAX;
+/// An eager message with this immediate has remote data. Any lower one is an announcement's length.
+const WITH_DATA: u32 = u32::MAX - 1;
+/// In place of a control message's kind, and followed by the header's true opcode.
+const UNTAGGED: u8 = 0x80;
+
+/// A peer sent something that the protocol does not allow.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Violation(pub(crate) &'static str);
+
+#[inline]
+pub(crate) fn require(holds: bool, otherwise: &'static str) -> Result<(), Violation> {
+    if holds { Ok(()) } else { Err(Violation(otherwise)) }
+}
+
+/// The sender's number for an offer, and in the top bit whether remote data goes with it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct OfferId(u32);
+
+impl OfferId {
+    const HAS_DATA: u32 = 1 << 31;
+
+    pub(crate) fn new(send: SendId, has_data: bool) -> Self {
+        Self(u32::from(send) | if has_data { Self::HAS_DATA } else { 0 })
+    }
+
+    /// That of the offer with this header, or of its FIN.
+    pub(crate) fn of(header: TagHeader) -> Self {
+        Self(header.context.get())
+    }
+
+    pub(crate) fn send(self) -> SendId {
+        (self.0 & !Self::HAS_DATA).into()
+    }
+
+    pub(crate) fn has_data(self) -> bool {
+        self.0 & Self::HAS_DATA != 0
+    }
+
+    /// What says that the payload has been read.
+    pub(crate) fn fin(self) -> TagHeader {
+        TagHeader::new(header_op::FIN, self.0, 0)
+    }
+}
+
+/// The tag that the NIC sees: the user's, under the number that the receiver gave the sender.
+#[inline]
+pub(crate) fn wire_tag(tag: u64, number: u8) -> u64 {
+    u64::from(number) << MAX_TAG.count_ones() | tag
+}
+
+#[inline]
+fn wire_header(opcode: u8, context: u32, header: Header, number: u8) -> TagHeader {
+    if header.tagged {
+        return TagHeader::new(opcode, context, wire_tag(header.tag, number));
+    }
+    TagHeader { reserved: [UNTAGGED, opcode, 0], ..TagHeader::new(header_op::NO_TAG, context, 0) }
+}
+
+/// A header's true opcode, and its tag unless it is that of an untagged message.
+#[inline]
+fn unmask(header: TagHeader) -> (u8, Option<u64>) {
+    match (header.opcode, header.reserved) {
+        (header_op::NO_TAG, [UNTAGGED, opcode, _]) => (opcode, None),
+        (opcode, _) => (opcode, Some(header.tag.get())),
+    }
+}
+
+/// A message whose payload follows its header.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Eager {
+    /// With the sender's number still on top.
+    pub(crate) tag: Option<u64>,
+    pub(crate) data: Option<u32>,
+    pub(crate) len: usize,
+}
+
+impl Eager {
+    /// The immediate and the header, from the sender with this `number`.
+    #[inline]
+    pub(crate) fn encode(header: Header, number: u8) -> (Option<u32>, TagHeader) {
+        let immediate = header.has_data.then_some(WITH_DATA);
+        (immediate, wire_header(header_op::EAGER, header.data, header, number))
+    }
+
+    /// Gives nothing if it is no eager message, and so is for [`Message::parse`].
+    #[inline]
+    pub(crate) fn parse(header: TagHeader, payload: Payload) -> Option<Self> {
+        let len = (payload.len as usize).checked_sub(HEADER)?;
+        let (header_op::EAGER, tag) = unmask(header) else { return None };
+        Some(Self { tag, data: Self::data(header, payload.immediate)?, len })
+    }
+
+    /// The remote data that goes with an EAGER header, unless the immediate makes it an offer's.
+    #[inline]
+    pub(crate) fn data(header: TagHeader, immediate: Option<u32>) -> Option<Option<u32>> {
+        match immediate {
+            None => Some(None),
+            Some(WITH_DATA) => Some(Some(header.context.get())),
+            Some(_) => None,
+        }
+    }
+}
+
+/// A message whose sender still holds the payload.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Offer {
+    /// The receiver may READ it.
+    Rendezvous { id: OfferId, len: u32, key: u32, address: u64 },
+    /// The receiver must pull it.
+    Announced { id: OfferId, len: u64 },
+}
+
+impl Offer {
+    pub(crate) fn id(self) -> OfferId {
+        let (Self::Rendezvous { id, .. } | Self::Announced { id, .. }) = self;
+        id
+    }
+
+    pub(crate) fn len(self) -> usize {
+        match self {
+            Self::Rendezvous { len, .. } => len as usize,
+            Self::Announced { len, .. } => len as usize,
+        }
+    }
+
+    /// The immediate, the header, and in `room` the bytes that follow that.
+    pub(crate) fn encode(
+        self,
+        header: Header,
+        number: u8,
+        room: &mut [u8; 16],
+    ) -> (Option<u32>, TagHeader, &[u8]) {
+        let head = |opcode| wire_header(opcode, self.id().0, header, number);
+        match self {
+            Self::Rendezvous { len, key, address, .. } => {
+                let (address, key, len) = (address.into(), key.into(), len.into());
+                *room = transmute!(RendezvousHeader { address, key, len });
+                (None, head(header_op::RNDV), room)
+            }
+            Self::Announced { len, .. } if len < WITH_DATA.into() => {
+                (Some(len as u32), head(header_op::EAGER), &[])
+            }
+            // If the NIC matches it, a long length lands where the payload will overwrite it.
+            Self::Announced { len, .. } => {
+                room[..8].copy_from_slice(&len.to_be_bytes());
+                (Some(LONG_LENGTH), head(header_op::EAGER), &room[..8])
+            }
+        }
+    }
+}
+
+/// Anything but an [`Eager`] message.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Message {
+    Offer { tag: Option<u64>, offer: Offer },
+    Fin(OfferId),
+    Control(Control),
+}
+
+impl Message {
+    /// Parses a copy of the first bytes of a buffer that holds `payload`.
+    pub(crate) fn parse(start: &[u8; Headers::MAX], payload: Payload) -> Result<Self, Violation> {
+        const MALFORMED: Violation = Violation("a message has no valid header");
+        let bytes = &start[..start.len().min(payload.len as usize)];
+        let (header, rest) = TagHeader::read_from_prefix(bytes).map_err(|_| MALFORMED)?;
+        let ((opcode, tag), id) = (unmask(header), OfferId::of(header));
+        let offer = match (opcode, tag, payload.immediate) {
+            (header_op::RNDV, ..) => {
+                let source = RendezvousHeader::read_from_bytes(rest).map_err(|_| MALFORMED)?;
+                let (len, key, address) =
+                    (source.len.get(), source.key.get(), source.address.get());
+                Offer::Rendezvous { id, len, key, address }
+            }
+            (header_op::EAGER, _, Some(LONG_LENGTH)) => {
+                let len = U64::read_from_bytes(rest).map(U64::get);
+                Offer::Announced {
+                    id,
+                    len: len.map_err(|_| Violation("an announcement has no length"))?,
+                }
+            }
+            (header_op::EAGER, _, Some(len)) => Offer::Announced { id, len: len.into() },
+            (header_op::FIN, Some(_), _) => return Ok(Self::Fin(id)),
+            (header_op::NO_TAG, Some(_), _) => {
+                let control = Control::parse(bytes).map(Self::Control);
+                return control.ok_or(Violation("a control message is malformed"));
+            }
+            _ => return Err(MALFORMED),
+        };
+        Ok(Self::Offer { tag, offer })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use zerocopy::IntoBytes;
+
+    use super::*;
+
+    fn parse(parts: &[&[u8]], immediate: Option<u32>) -> Result<Message, Violation> {
+        let (bytes, mut start) = (parts.concat(), [0xee; Headers::MAX]);
+        start[..bytes.len()].copy_from_slice(&bytes);
+        let payload = Payload { len: bytes.len() as u32, immediate };
+        assert_eq!(Eager::parse(TagHeader::read_from_prefix(&start).unwrap().0, payload), None);
+        Message::parse(&start, payload)
+    }
+
+    #[test]
+    fn every_kind_of_message_is_read_as_it_was_written() {
+        let id = OfferId::new(5.into(), true);
+        for (header, tag) in [(Header::tag(7), Some(wire_tag(7, 3))), (Header::untagged(), None)] {
+            for (header, data) in [(header, None), (header.data(9), Some(9))] {
+                let (immediate, head) = Eager::encode(header, 3);
+                let eager = Eager::parse(head, Payload { len: 20, immediate });
+                assert_eq!(eager, Some(Eager { tag, data, len: 4 }));
+            }
+            let lens = [0, u64::from(WITH_DATA) - 1, WITH_DATA.into(), 1 << 40];
+            let offers = lens.map(|len| Offer::Announced { id, len }).into_iter();
+            for offer in offers.chain([Offer::Rendezvous { id, len: 1, key: 2, address: 3 }]) {
+                let room = &mut [0; 16];
+                let (immediate, head, rest) = offer.encode(header, 3, room);
+                let read = parse(&[head.as_bytes(), rest], immediate);
+                assert_eq!(read, Ok(Message::Offer { tag, offer }));
+            }
+        }
+        assert_eq!(parse(&[id.fin().as_bytes()], None), Ok(Message::Fin(id)));
+        let receive = 6.into();
+        for control in [
+            Control::Pull { offer: id, receive, capacity: 1 << 40 },
+            Control::Data { receive, offset: 1, total: 2 },
+            Control::Credit { amount: 1, exhausted: true },
+            Control::Disconnect { fins: 2 },
+            Control::RemoteData { offer: id, data: u32::MAX },
+            Control::RmaRequest { qpn: 1, psn: 2 },
+            Control::RmaReply { qpn: Some(0) },
+            Control::RmaReply { qpn: None },
+            Control::WriteNotify { data: 1, len: 2 },
+            Control::NotifyAck,
+            Control::Retract { offer: id, tag: Some(0) },
+            Control::Retract { offer: id, tag: None },
+            Control::Retracted { offer: id },
+            Control::AckRequest,
+            Control::Ack,
+        ] {
+            assert_eq!(parse(&[&control.encode()], None), Ok(Message::Control(control)));
+        }
+    }
+
+    #[test]
+    fn a_message_that_is_cut_short_is_a_violation() {
+        let (id, room) = (OfferId(1), &mut [0; 16]);
+        let offer = Offer::Rendezvous { id, len: 1, key: 2, address: 3 };
+        let (_, head, rest) = offer.encode(Header::tag(1), 0, room);
+        for whole in [[head.as_bytes(), rest].concat(), Control::Ack.encode().into()] {
+            assert!((0..whole.len()).all(|len| parse(&[&whole[..len]], None).is_err()));
+        }
+    }
+}

@@ -1,0 +1,843 @@
+//! Receives, from their posting to their completion, and the messages that wait for one.
+//!
+//! The matcher decides which receive gets which message, and keeps the NIC's list in step. This
+//! part gets the payload into the buffer: it copies an eager one, READs or pulls an offered one,
+//! and follows the NIC's reports on those that the NIC has matched itself.
+
+mod offload;
+mod remote_data;
+#[cfg(test)]
+mod tests;
+mod unexpected;
+
+use std::convert::identity;
+use std::sync::Arc;
+
+use hashbrown::HashMap;
+use tagwire_driver::TagList;
+use tagwire_hal::{Device, Span};
+use tagwire_matching::{Arrival, Cancel, Label, Matcher, OutOfStep, Pattern};
+use tagwire_ring::codes::{header_op, tag_op};
+use tagwire_ring::cqe::{Payload, Stage};
+use tagwire_ring::tag_header::TagHeader;
+use tagwire_ring::wqe::RemoteSegment;
+use zerocopy::IntoBytes;
+
+use self::offload::{ListWriter, NicList};
+use self::remote_data::RemoteData;
+use self::unexpected::{Storage, Unexpected};
+use crate::backend::{Backend, Nic};
+use crate::buffer::{Cutter, Loan, Purpose};
+use crate::engine::completions::{Ending, Place, Ticket};
+use crate::engine::credit::cost;
+use crate::engine::handles::{AssociationId, ConnectionId, ContextId, ReceiveId, WrContext};
+use crate::engine::lower::Lower;
+use crate::engine::peers::PeerRef;
+use crate::engine::protocol::{Control, Eager, HEADER, Offer, OfferId, Violation, require};
+use crate::engine::table::{SideTable, Table};
+use crate::engine::tokens::{Token, TokenIndex};
+use crate::{Buffer, Envelope, Error, Kind, Offload, Peer, Request, Stats};
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+enum Step {
+    /// It has no message. If it has an error, the NIC is being asked to give it up.
+    #[default]
+    Posted,
+    /// The NIC has matched it, and has more to say.
+    Matched { slot: u16, header: TagHeader, how: HardwareMatch },
+    /// The sender has been asked for the payload.
+    Pulling { received: u64 },
+    /// We are reading the payload.
+    Reading(OfferId),
+    /// It has all but its remote data, or it is for many messages and waits for the last of them.
+    Ending,
+}
+
+/// What the NIC is doing with a message that it has matched.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum HardwareMatch {
+    Eager,
+    Rendezvous,
+    LeftToHost,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+enum Role {
+    #[default]
+    Single,
+    /// It stays posted, while each message gets a receive of its own for a piece of its buffer.
+    Multi,
+    /// It is one of those.
+    PieceOf(ReceiveId),
+}
+
+struct Receive {
+    loan: Loan,
+    ticket: Ticket,
+    /// Tells it from a later receive with the same handle.
+    serial: u64,
+    step: Step,
+    role: Role,
+    /// The source that it names, or [`Peer::NOBODY`].
+    source: Peer,
+    /// That source while it lasts, and once it waits for a payload, the sender.
+    waits_for: Option<AssociationId>,
+    /// As much as is known of its message.
+    message: Envelope,
+    error: Option<Box<Error>>,
+}
+
+impl Default for Receive {
+    fn default() -> Self {
+        let (loan, ticket, serial, step, role, waits_for, error) = Default::default();
+        let (source, message) = (Peer::NOBODY, Envelope::BLANK);
+        Self { loan, ticket, serial, step, role, source, waits_for, message, error }
+    }
+}
+
+/// The rest of a receive with [`Role::Multi`].
+struct MultiReceive {
+    cutter: Cutter,
+    /// With less room than this, it takes no more.
+    least: usize,
+    unfinished: usize,
+}
+
+/// A message that has left the queue of waiting ones.
+pub(crate) struct Claimed(Label, Unexpected);
+
+impl Claimed {
+    pub(crate) fn envelope(&self) -> Envelope {
+        self.1.envelope(self.0)
+    }
+}
+
+/// A message in one of the shared receive buffers.
+#[derive(Clone, Copy)]
+pub(crate) struct Incoming {
+    pub(crate) from: PeerRef,
+    pub(crate) buffer: u16,
+    /// Whether the NIC counted it as unexpected.
+    pub(crate) counted: bool,
+}
+
+pub(crate) struct Receiver {
+    // Fields drop in order: the list goes before the buffers that are in it.
+    list: NicList,
+    receives: Table<ReceiveId, Receive>,
+    matcher: Matcher<Unexpected>,
+    storage: Storage,
+    multi: HashMap<ReceiveId, MultiReceive>,
+    /// Each is made on first use.
+    remote_data: SideTable<AssociationId, RemoteData>,
+    tokens: TokenIndex<ReceiveId>,
+    max_tag: u64,
+    /// The serial number of the newest receive.
+    serial: u64,
+    stats: Stats,
+}
+
+/// Borrows all but the matcher, so that the matcher can be called with it.
+macro_rules! list {
+    ($self:ident, $lower:ident) => {
+        &mut ListWriter(&mut $self.list, &mut $self.receives, &mut $lower.memory, &$lower.peers)
+    };
+}
+
+impl Receiver {
+    pub(crate) fn new(
+        nic: &Arc<Nic>,
+        (list, tags): (Option<TagList<Backend>>, u16),
+        policy: Offload,
+        max_tag: u64,
+    ) -> Result<Self, tagwire_hal::Error> {
+        Ok(Self {
+            list: NicList::new(nic, list, tags, policy)?,
+            receives: Table::default(),
+            matcher: Matcher::new(tags).counting_from(nic.device().counter_origin() as u16),
+            storage: Storage::new(),
+            multi: HashMap::new(),
+            remote_data: SideTable::default(),
+            tokens: TokenIndex::default(),
+            max_tag,
+            // A request of another domain is then not taken for one of ours.
+            serial: fastrand::u64(..1 << 62),
+            stats: Stats::default(),
+        })
+    }
+
+    pub(crate) fn stats(&self) -> Stats {
+        let declines = self.matcher.declines();
+        let own = Stats {
+            declined_list_full: declines.list_full,
+            declined_order: declines.order,
+            posted_receives: self.matcher.posted() as u64,
+            waiting_messages: self.matcher.waiting() as u64,
+            ..self.stats
+        };
+        own.plus(self.list.stats())
+    }
+
+    /// Changes whenever a receive is posted.
+    pub(crate) fn serial(&self) -> u64 {
+        self.serial
+    }
+
+    pub(crate) fn add_association(&mut self, id: AssociationId) {
+        self.remote_data.remove(id);
+    }
+
+    // The application's calls. Each receive has been admitted, and `buffer` is left empty.
+
+    /// The oldest waiting message that fits.
+    #[inline]
+    pub(crate) fn peek(&mut self, pattern: &Pattern) -> Option<Envelope> {
+        self.matcher.peek(pattern).map(|(label, message)| message.envelope(label))
+    }
+
+    /// Takes that message, for [`Receiver::receive_claimed`].
+    #[inline]
+    pub(crate) fn claim(&mut self, pattern: &Pattern) -> Option<Claimed> {
+        let (label, message) = self.matcher.take(pattern)?;
+        self.stats.matched_software += 1;
+        Some(Claimed(label, message))
+    }
+
+    #[inline]
+    pub(crate) fn receive_claimed(
+        &mut self,
+        lower: &mut Lower,
+        claimed: Claimed,
+        buffer: &mut Buffer,
+        ticket: Ticket,
+    ) -> Request {
+        let id = self.add(buffer, ticket, Role::Single, None);
+        self.give(lower, id, claimed);
+        Request { index: id.into(), serial: self.serial }
+    }
+
+    /// Posts a receive for which [`Receiver::claim`] has just found nothing.
+    #[inline]
+    pub(crate) fn post(
+        &mut self,
+        lower: &mut Lower,
+        (pattern, tagged): (Pattern, bool),
+        source: Option<PeerRef>,
+        buffer: &mut Buffer,
+        ticket: Ticket,
+    ) -> Request {
+        source.into_iter().for_each(|source| lower.peers.begin_waiting(source.association));
+        let id = self.add(buffer, ticket, Role::Single, source);
+        let knows_source = || source.is_none_or(|it| lower.peers.number_given(it.connection) != 0);
+        let offload =
+            tagged && self.list.wants(&self.receives[id].loan, &mut lower.memory, knows_source);
+        self.matcher.post(id.into(), pattern, offload, list!(self, lower));
+        if offload {
+            self.list.ring();
+        }
+        self.note_posted(id, ticket)
+    }
+
+    #[inline]
+    fn add(
+        &mut self,
+        buffer: &mut Buffer,
+        ticket: Ticket,
+        role: Role,
+        source: Option<PeerRef>,
+    ) -> ReceiveId {
+        self.serial += 1;
+        let (id, receive) = self.receives.occupy();
+        receive.loan.begin(buffer);
+        (receive.ticket, receive.serial, receive.step, receive.role) =
+            (ticket, self.serial, Step::Posted, role);
+        receive.source = source.map_or(Peer::NOBODY, |source| source.peer);
+        receive.waits_for = source.map(|source| source.association);
+        id
+    }
+
+    #[inline]
+    fn note_posted(&mut self, id: ReceiveId, ticket: Ticket) -> Request {
+        ticket.token().into_iter().for_each(|token| self.tokens.note(&self.receives, token, id));
+        let peak = &mut self.stats.posted_receives_peak;
+        *peak = (self.matcher.posted() as u64).max(*peak);
+        Request { index: id.into(), serial: self.serial }
+    }
+
+    // Getting a message's payload.
+
+    /// Gives a message that has waited to its receive.
+    #[inline]
+    fn give(&mut self, lower: &mut Lower, id: ReceiveId, Claimed(label, message): Claimed) {
+        let envelope = message.envelope(label);
+        match message.payload() {
+            Ok(payload) => {
+                self.receives[id].loan.buffer.fill_from(payload);
+                self.stats.held_bytes -= cost(payload.len()) as u64;
+                lower.peers.on_released(envelope.peer, payload.len());
+                self.storage.recycle(message);
+                self.finish(lower, id, envelope);
+            }
+            Err(offer) => self.fetch(lower, id, envelope, offer),
+        }
+    }
+
+    /// Starts to get a payload that its sender still holds.
+    #[inline(never)]
+    fn fetch(&mut self, lower: &mut Lower, id: ReceiveId, message: Envelope, offer: Offer) {
+        self.receives[id].message = message;
+        let Some(from) = lower.peers.find(message.peer) else {
+            let error = lower.peers.failure_of(message.peer).unwrap_or(Error::UnknownPeer);
+            return self.fail(lower, id, error);
+        };
+        self.wait_for(lower, id, from);
+        let receive = &mut self.receives[id];
+        let wanted = message.len.min(receive.loan.buffer.size());
+        if let Offer::Rendezvous { key, address, .. } = offer
+            && (wanted > 0 && message.len <= lower.memory.max_message())
+            && let Some(place) =
+                lower.memory.reach_if_it_pays(&mut receive.loan, Purpose::Landing, wanted)
+        {
+            receive.step = Step::Reading(offer.id());
+            let (source, into) =
+                (RemoteSegment::new(address, key), lower.memory.segment(place, 0, wanted));
+            lower.transport.read(from.connection, source, into, WrContext::Read(id));
+        } else {
+            self.pull(lower, id, from, offer.id());
+        }
+    }
+
+    /// Records that only `sender` can finish a receive now.
+    fn wait_for(&mut self, lower: &mut Lower, id: ReceiveId, sender: PeerRef) {
+        lower.peers.begin_waiting(sender.association);
+        let earlier = self.receives[id].waits_for.replace(sender.association);
+        earlier.into_iter().for_each(|earlier| lower.peers.end_waiting(earlier));
+    }
+
+    fn pull(&mut self, lower: &mut Lower, id: ReceiveId, from: PeerRef, offer: OfferId) {
+        let receive = &mut self.receives[id];
+        receive.step = Step::Pulling { received: 0 };
+        let pull =
+            Control::Pull { offer, receive: id, capacity: receive.loan.buffer.size() as u64 };
+        lower.transport.send_control(from.connection, &pull.encode(), WrContext::None);
+    }
+
+    /// A piece of `len` bytes has come, of a payload that was pulled.
+    pub(crate) fn on_data(
+        &mut self,
+        lower: &mut Lower,
+        Incoming { from, buffer, .. }: Incoming,
+        id: ReceiveId,
+        (offset, len, total): (u64, usize, u64),
+    ) -> Result<(), Violation> {
+        let is_next = |receive: &&mut Receive| {
+            receive.waits_for == Some(from.association)
+                && receive.step == Step::Pulling { received: offset }
+        };
+        let receive = self.receives.get_mut(id).filter(is_next);
+        let receive = receive.ok_or(Violation("data comes that was not asked for"))?;
+        let (received, wanted) =
+            (offset + len as u64, total.min(receive.loan.buffer.size() as u64));
+        require(received <= wanted, "more data comes than was asked for")?;
+        receive
+            .loan
+            .buffer
+            .fill(offset as usize, lower.transport.buffer(buffer).part(Control::LEN, len));
+        (receive.step, receive.message.len) = (Step::Pulling { received }, total as usize);
+        if received == wanted {
+            self.finish_with_data(lower, id, from);
+        }
+        Ok(())
+    }
+
+    /// Our READ of a payload is done.
+    pub(crate) fn on_read(&mut self, lower: &mut Lower, id: ReceiveId, connection: ConnectionId) {
+        if let Step::Reading(offer) = self.receives[id].step {
+            lower.peers.on_fin_sent(connection);
+            lower.transport.send_control(connection, offer.fin().as_bytes(), WrContext::None);
+            self.end(lower, id);
+        }
+    }
+
+    // Messages that the NIC has not matched.
+
+    /// A message's label, and if it is for a receive of many, the receive for its piece.
+    #[inline]
+    fn identify(
+        &mut self,
+        lower: &mut Lower,
+        from: Peer,
+        tag: Option<u64>,
+        len: usize,
+    ) -> (Label, Option<ReceiveId>) {
+        let Some(tag) = tag else {
+            let label = Label { tag: 0, source: from.0 | Label::UNTAGGED };
+            return (label, self.piece_for(lower, label, len));
+        };
+        (Label { tag: tag & self.max_tag, source: from.0 }, None)
+    }
+
+    #[inline(always)]
+    pub(crate) fn on_eager(
+        &mut self,
+        lower: &mut Lower,
+        incoming: Incoming,
+        eager: Eager,
+    ) -> Result<(), Violation> {
+        let (Incoming { from, buffer, counted }, Eager { tag, data, len }) = (incoming, eager);
+        lower.peers.charge(from.connection, len)?;
+        let (label, piece) = self.identify(lower, from.peer, tag, len);
+        let payload = lower.transport.buffer(buffer).part(HEADER, len);
+        let keep = |payload: Span<'_>| self.storage.keep(payload, data);
+        let arrival = match piece {
+            Some(id) => Arrival::Matched(id.into(), payload),
+            None => self.matcher.arrive(label, payload, counted, keep, list!(self, lower)),
+        };
+        if let Arrival::Matched(id, payload) = arrival {
+            self.receives[id.into()].loan.buffer.fill(0, payload);
+            self.stats.matched_software += 1;
+            lower.peers.on_delivered(from.connection, len);
+            self.finish(
+                lower,
+                id.into(),
+                Envelope { peer: from.peer, tag: label.tag, len, data, tagged: tag.is_some() },
+            );
+        } else {
+            self.note_unexpected(cost(len));
+            lower.peers.on_stored(from.connection, len);
+        }
+        Ok(())
+    }
+
+    pub(crate) fn on_offer(
+        &mut self,
+        lower: &mut Lower,
+        incoming: Incoming,
+        tag: Option<u64>,
+        offer: Offer,
+    ) -> Result<(), Violation> {
+        let Incoming { from, counted, .. } = incoming;
+        let data = self.remote_data.get_mut(from.association).and_then(|it| it.take(offer.id()));
+        require(data.is_some() == offer.id().has_data(), "an offer lacks its remote data")?;
+        let (message, (label, piece)) =
+            (Unexpected::offered(offer, data), self.identify(lower, from.peer, tag, offer.len()));
+        let arrival = match piece {
+            Some(id) => Arrival::Matched(id.into(), message),
+            None => self.matcher.arrive(label, message, counted, identity, list!(self, lower)),
+        };
+        if let Arrival::Matched(id, message) = arrival {
+            self.stats.matched_software += 1;
+            self.fetch(lower, id.into(), message.envelope(label), offer);
+        } else {
+            self.note_unexpected(0);
+        }
+        // A sender that had no credit may have announced this, and there may be some by now.
+        lower.peers.top_up(from.connection);
+        Ok(())
+    }
+
+    /// A message has been thrown away, and the NIC may have `counted` it.
+    pub(crate) fn on_dropped(&mut self, counted: bool) {
+        self.matcher.pass(counted);
+    }
+
+    #[inline]
+    fn note_unexpected(&mut self, cost: usize) {
+        let stats = &mut self.stats;
+        stats.unexpected += 1;
+        stats.held_bytes += cost as u64;
+        stats.held_bytes_peak = stats.held_bytes_peak.max(stats.held_bytes);
+        stats.waiting_messages_peak =
+            stats.waiting_messages_peak.max(self.matcher.waiting() as u64);
+    }
+
+    /// The sender wants an offer back.
+    pub(crate) fn on_retract(
+        &mut self,
+        lower: &mut Lower,
+        from: PeerRef,
+        offer: OfferId,
+        tag: Option<u64>,
+    ) {
+        let source = from.peer.0 | if tag.is_some() { 0 } else { Label::UNTAGGED };
+        let is_it = |message: &Unexpected| message.payload().is_err_and(|its| its.id() == offer);
+        if self.matcher.retract(Label { tag: tag.unwrap_or(0), source }, is_it).is_some() {
+            let answer = Control::Retracted { offer }.encode();
+            lower.transport.send_control(from.connection, &answer, WrContext::None);
+        }
+    }
+
+    /// Messages are dealt with in order, so all that came before the question have been.
+    pub(crate) fn on_ack_request(&self, lower: &mut Lower, from: PeerRef) {
+        lower.transport.send_control(from.connection, &Control::Ack.encode(), WrContext::Reply);
+    }
+
+    // Messages that the NIC has matched.
+
+    /// Handles the NIC's word on the entry in `slot`. A card may leave out the report of the match
+    /// itself before a later one.
+    pub(crate) fn on_match(
+        &mut self,
+        lower: &mut Lower,
+        from: PeerRef,
+        slot: u16,
+        stage: Stage,
+    ) -> Result<(), OutOfStep> {
+        let (header, is_first) = match stage {
+            Stage::Consumed(header) | Stage::Whole(header, _) => (header, true),
+            Stage::LeftToHost { header, .. } => (header, self.matcher.consumer(slot).is_none()),
+            Stage::Abandoned => (TagHeader::new(0, 0, 0), self.matcher.consumer(slot).is_none()),
+            Stage::Landed(_) => (TagHeader::new(0, 0, 0), false),
+        };
+        if is_first {
+            self.begin_match(lower, from, slot, header)?;
+        }
+        let id = ReceiveId::from(self.matcher.consumer(slot).ok_or(OutOfStep)?);
+        let Receive { step: Step::Matched { header, how, .. }, waits_for, .. } =
+            &mut self.receives[id]
+        else {
+            return Err(OutOfStep);
+        };
+        if *waits_for != Some(from.association) {
+            return Err(OutOfStep);
+        }
+        if matches!(stage, Stage::LeftToHost { .. }) {
+            *how = HardwareMatch::LeftToHost;
+        }
+        let (header, how) = (*header, *how);
+        let payload = match stage {
+            Stage::Consumed(_) | Stage::LeftToHost { last: false, .. } => return Ok(()),
+            Stage::Landed(payload) | Stage::Whole(_, payload) => Some(payload),
+            Stage::LeftToHost { last: true, .. } => Some(Payload { len: 0, immediate: None }),
+            Stage::Abandoned => None,
+        };
+        self.matcher.release(slot)?;
+        match payload {
+            Some(payload) => self.end_match(lower, (id, from), (slot, header, how), payload)?,
+            None => {
+                let error = lower.peers.error_of(from.connection);
+                self.fail(lower, id, error);
+            }
+        }
+        Ok(())
+    }
+
+    fn begin_match(
+        &mut self,
+        lower: &mut Lower,
+        from: PeerRef,
+        slot: u16,
+        header: TagHeader,
+    ) -> Result<(), OutOfStep> {
+        let id = ReceiveId::from(self.matcher.consumed(slot)?);
+        self.stats.matched_hardware += 1;
+        self.wait_for(lower, id, from);
+        let receive = &mut self.receives[id];
+        let how = if header.opcode == header_op::RNDV {
+            HardwareMatch::Rendezvous
+        } else {
+            HardwareMatch::Eager
+        };
+        // The message has come before the NIC could give the receive up.
+        (receive.step, receive.error) = (Step::Matched { slot, header, how }, None);
+        let tag = header.tag.get() & self.max_tag;
+        receive.message = Envelope { peer: from.peer, tag, tagged: true, ..Envelope::BLANK };
+        if ![Peer::NOBODY, from.peer].contains(&receive.source) {
+            lower.peers.blame(from.connection, Violation("a message bears another peer's number"));
+        }
+        Ok(())
+    }
+
+    fn end_match(
+        &mut self,
+        lower: &mut Lower,
+        (id, from): (ReceiveId, PeerRef),
+        (slot, header, how): (u16, TagHeader, HardwareMatch),
+        payload: Payload,
+    ) -> Result<(), OutOfStep> {
+        let (receive, len, offer) =
+            (&mut self.receives[id], payload.len as usize, OfferId::of(header));
+        // To the NIC, an announcement is an eager message like any other.
+        let eager = Eager::data(header, payload.immediate).filter(|_| how == HardwareMatch::Eager);
+        let is_whole = eager.is_some() || how == HardwareMatch::Rendezvous;
+        if is_whole && !self.list.accept_landed(&mut receive.loan.buffer, slot, len) {
+            return Err(OutOfStep);
+        }
+        receive.message.len = len;
+        if let Some(data) = eager {
+            receive.message.data = data;
+            match lower.peers.charge(from.connection, len) {
+                Ok(()) => lower.peers.on_delivered(from.connection, len),
+                Err(violation) => lower.peers.blame(from.connection, violation),
+            }
+        } else {
+            if offer.has_data() {
+                receive.message.data =
+                    self.remote_data.entry(from.association).take_or_await(offer, id);
+            }
+            is_whole.then(|| lower.peers.on_fin_sent(from.connection));
+            lower.peers.top_up(from.connection);
+        }
+        if lower.peers.has_broken_protocol(from.connection) {
+            let error = lower.peers.error_of(from.connection);
+            self.fail(lower, id, error);
+        } else if is_whole {
+            self.finish_with_data(lower, id, from);
+        } else {
+            self.pull(lower, id, from, offer);
+        }
+        Ok(())
+    }
+
+    /// Completes a receive that has its payload, unless its remote data is yet to come.
+    fn finish_with_data(&mut self, lower: &mut Lower, id: ReceiveId, from: PeerRef) {
+        match self.remote_data.get(from.association).is_some_and(|it| it.is_awaited_by(id)) {
+            true => self.receives[id].step = Step::Ending,
+            false => self.end(lower, id),
+        }
+    }
+
+    pub(crate) fn on_remote_data(
+        &mut self,
+        lower: &mut Lower,
+        from: PeerRef,
+        offer: OfferId,
+        data: u32,
+    ) -> Result<(), Violation> {
+        if let Some(id) =
+            self.remote_data.entry(from.association).add(offer, data, lower.transport.tags())?
+        {
+            self.receives[id].message.data = Some(data);
+            if self.receives[id].step == Step::Ending {
+                self.end(lower, id);
+            }
+        }
+        Ok(())
+    }
+
+    /// The NIC has answered an operation on its list. Says whether there is a list.
+    pub(crate) fn on_list_done(
+        &mut self,
+        lower: &mut Lower,
+        op: u8,
+        success: bool,
+    ) -> Result<Result<(), OutOfStep>, tagwire_driver::Error> {
+        Ok(match op {
+            _ if !self.list.done(op)? => Err(OutOfStep),
+            tag_op::NOOP => Ok(self.matcher.sync_done()),
+            tag_op::REMOVE => self.matcher.removal_done(success).map(|withdrawn| {
+                withdrawn.into_iter().for_each(|id| self.end_without_message(lower, id.into()));
+            }),
+            _ => Ok(()),
+        })
+    }
+
+    /// Moves waiting receives up into the NIC's list, and tells the NIC what it must know.
+    /// To be called after each batch of arrivals, matches and cancels.
+    #[inline]
+    pub(crate) fn settle(&mut self, lower: &mut Lower) {
+        self.matcher.settle(list!(self, lower));
+        self.list.ring();
+    }
+
+    /// Whether the NIC may still hold an entry that is no longer posted.
+    pub(crate) fn is_withdrawing(&self) -> bool {
+        self.matcher.has_removals_pending()
+    }
+
+    // Completing.
+
+    /// Ends a receive whose buffer the NIC has finished with.
+    #[inline(always)]
+    fn finish(&mut self, lower: &mut Lower, id: ReceiveId, message: Envelope) {
+        let receive = self.receives.vacate(id);
+        receive.waits_for.into_iter().for_each(|source| lower.peers.end_waiting(source));
+        lower.memory.release(&mut receive.loan);
+        let (role, buffer, mut error) = (receive.role, receive.loan.end(), receive.error.take());
+        if message.len > buffer.size() {
+            error = error.or_else(|| Some(truncation(message, buffer.size())));
+        }
+        let (kind, place) = match role {
+            Role::Single => (Kind::Receive, Place::Receive),
+            Role::Multi => (Kind::Release, Place::Receive),
+            Role::PieceOf(_) => (Kind::Receive, Place::Unlimited),
+        };
+        lower.completions.complete(receive.ticket, Ending { kind, place, message, buffer, error });
+        if let Role::PieceOf(whole) = role {
+            self.end_piece(lower, whole);
+        }
+    }
+
+    /// [`Receiver::finish`] out of line, for a receive whose record has its message.
+    #[inline(never)]
+    fn end(&mut self, lower: &mut Lower, id: ReceiveId) {
+        self.finish(lower, id, self.receives[id].message);
+    }
+
+    #[cold]
+    fn fail(&mut self, lower: &mut Lower, id: ReceiveId, error: Error) {
+        self.receives[id].error = Some(Box::new(error));
+        self.end(lower, id);
+    }
+
+    /// Ends a receive that has left the matcher. One for many messages waits for those that it has.
+    fn end_without_message(&mut self, lower: &mut Lower, id: ReceiveId) {
+        (self.receives[id].message, self.receives[id].step) = (Envelope::BLANK, Step::Ending);
+        if self.multi.get(&id).is_none_or(|multi| multi.unfinished == 0) {
+            self.multi.remove(&id);
+            self.end(lower, id);
+        }
+    }
+
+    // Receives for many messages.
+
+    pub(crate) fn post_multi(
+        &mut self,
+        lower: &mut Lower,
+        buffer: &mut Buffer,
+        least: usize,
+        ticket: Ticket,
+    ) -> Request {
+        let (cutter, pattern) = (Cutter::new(buffer.take()), Pattern::untagged(None));
+        let id = self.add(&mut cutter.stub(), ticket, Role::Multi, None);
+        self.multi.insert(id, MultiReceive { cutter, least: least.max(1), unfinished: 0 });
+        self.matcher.post(id.into(), pattern, false, list!(self, lower));
+        let request = self.note_posted(id, ticket);
+        // A message that is waiting fits no older receive, so `piece_for` finds this one or none.
+        while let Some((label, len)) =
+            self.matcher.peek(&pattern).map(|(label, it)| (label, it.len()))
+            && let Some(piece) = self.piece_for(lower, label, len)
+            && let Some(claimed) = self.claim(&pattern)
+        {
+            self.give(lower, piece, claimed);
+        }
+        request
+    }
+
+    /// A receive for an untagged message, if the oldest that fits it is one for many.
+    #[inline(never)]
+    fn piece_for(&mut self, lower: &mut Lower, label: Label, len: usize) -> Option<ReceiveId> {
+        loop {
+            let id = ReceiveId::from(self.matcher.oldest_in_software(label)?);
+            let (multi, ticket) = (self.multi.get_mut(&id)?, self.receives[id].ticket);
+            // Only a message that would not fit the whole buffer either is cut short.
+            let fits = len <= multi.cutter.left() || multi.cutter.is_unused();
+            let buffer = fits.then(|| multi.cutter.cut(len));
+            multi.unfinished += usize::from(fits);
+            let is_full = !fits || multi.cutter.left() < multi.least;
+            let piece = buffer.map(|mut buffer| {
+                _ = lower.completions.admit(ticket.context(), Place::Unlimited);
+                self.add(&mut buffer, ticket, Role::PieceOf(id), None)
+            });
+            if is_full {
+                self.matcher.cancel(id.into(), list!(self, lower));
+                self.end_without_message(lower, id);
+            }
+            if piece.is_some() {
+                return piece;
+            }
+        }
+    }
+
+    #[cold]
+    fn end_piece(&mut self, lower: &mut Lower, whole: ReceiveId) {
+        self.multi.entry(whole).and_modify(|multi| multi.unfinished -= 1);
+        if self.receives[whole].step == Step::Ending {
+            self.end_without_message(lower, whole);
+        }
+    }
+
+    // Ending receives early.
+
+    pub(crate) fn cancel(&mut self, lower: &mut Lower, Request { index, serial }: Request) {
+        if self.receives.get(index.into()).is_some_and(|receive| receive.serial == serial) {
+            self.withdraw(lower, index.into(), Error::Cancelled);
+        }
+    }
+
+    /// Says whether there was such a receive with no message yet.
+    pub(crate) fn cancel_token(&mut self, lower: &mut Lower, token: Token) -> bool {
+        let token_of = |it: &Receive| {
+            it.ticket.token().filter(|_| it.step == Step::Posted && it.error.is_none())
+        };
+        let found = self.tokens.find(&self.receives, token, token_of);
+        found.map(|id| self.withdraw(lower, id, Error::Cancelled)).is_some()
+    }
+
+    /// Withdraws the receives whose tickets are `wanted`.
+    pub(crate) fn withdraw_all(
+        &mut self,
+        lower: &mut Lower,
+        wanted: impl Fn(Ticket) -> bool,
+        error: &Error,
+    ) {
+        for id in
+            self.receives.select(|receive| receive.step == Step::Posted && wanted(receive.ticket))
+        {
+            self.withdraw(lower, id, error.clone());
+        }
+    }
+
+    /// Takes back a receive unless it has a message. It then fails with `error`.
+    fn withdraw(&mut self, lower: &mut Lower, id: ReceiveId, error: Error) {
+        let outcome = self.matcher.cancel(id.into(), list!(self, lower));
+        if outcome != Cancel::TooLate {
+            self.receives[id].error = Some(Box::new(error));
+        }
+        if outcome == Cancel::Done {
+            self.end_without_message(lower, id);
+        }
+    }
+
+    /// Whether any receive has a buffer of this context's.
+    pub(crate) fn has_any_of(&self, context: ContextId) -> bool {
+        self.receives.iter().any(|(_, receive)| receive.ticket.context() == context)
+    }
+
+    /// The connections over which a context's buffers are being filled.
+    pub(crate) fn connections_of(&self, lower: &Lower, context: ContextId) -> Vec<ConnectionId> {
+        let own = self
+            .receives
+            .iter()
+            .filter(|(_, it)| it.ticket.context() == context && it.step != Step::Posted);
+        own.filter_map(|(_, it)| Some(lower.peers.of_association(it.waits_for?).connection))
+            .collect()
+    }
+
+    /// Fails the receives that wait for associations that have `ended`, whose queue pairs are gone.
+    pub(crate) fn fail_all(&mut self, lower: &mut Lower, ended: &SideTable<AssociationId, Error>) {
+        let error_of = |receive: &Receive| ended.get(receive.waits_for?);
+        for id in self.receives.select(|receive| error_of(receive).is_some()) {
+            let Some(error) = error_of(&self.receives[id]).cloned() else { continue };
+            match self.receives[id].step {
+                Step::Posted => {
+                    // While the NIC gives it up, it outlasts the association.
+                    self.receives[id].waits_for = None;
+                    self.withdraw(lower, id, error);
+                    continue;
+                }
+                // A card need not report on a transfer whose queue pair was destroyed.
+                Step::Matched { slot, .. } => _ = self.matcher.release(slot),
+                Step::Pulling { .. } | Step::Reading(_) | Step::Ending => {}
+            }
+            self.fail(lower, id, error);
+        }
+    }
+
+    /// Fails every receive, once the NIC has been stopped. The matcher's receives mean nothing
+    /// afterwards, but its messages can still be looked at.
+    pub(crate) fn fail_with_device(&mut self, lower: &mut Lower, error: &Error) {
+        for id in self.receives.select(|receive| receive.step == Step::Posted) {
+            self.receives[id].error = Some(Box::new(error.clone()));
+            self.end_without_message(lower, id);
+        }
+        for id in self.receives.select(|receive| receive.role != Role::Multi) {
+            self.fail(lower, id, error.clone());
+        }
+    }
+}
+
+#[cold]
+fn truncation(message: Envelope, capacity: usize) -> Box<Error> {
+    Box::new(Error::Truncated { message, capacity })
+}

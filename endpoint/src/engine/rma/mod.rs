@@ -1,0 +1,407 @@
+//! One-sided reads and writes.
+//!
+//! A NIC fails both queue pairs when it refuses an access. So transfers have a *requester* queue
+//! pair of their own, and a *responder* at the peer, made on first use and again after each
+//! refusal. Messages never notice. The notice of a write follows its completion, as a message.
+
+mod notify;
+
+use std::collections::VecDeque;
+
+use tagwire_ring::codes::syndrome;
+use tagwire_ring::wqe::Operation;
+
+use self::notify::NotifyWindow;
+use crate::buffer::{Body, Loan, Purpose};
+use crate::engine::completions::{Ending, Place, Ticket};
+use crate::engine::handles::{AssociationId, ConnectionId, ContextId, TransferId, WrContext};
+use crate::engine::lower::Lower;
+use crate::engine::peers::PeerRef;
+use crate::engine::protocol::{Control, Violation, require};
+use crate::engine::table::{SideTable, Table};
+use crate::engine::transport::BOUNCE_LEN;
+use crate::{Buffer, Envelope, Error, Key, Kind, PeerFailure, Stats};
+
+/// What a caller asks to be moved.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Access {
+    pub(crate) kind: Kind,
+    pub(crate) key: Key,
+    pub(crate) offset: u64,
+    /// The data of a write's notice.
+    pub(crate) notice: Option<u32>,
+}
+
+struct Transfer {
+    loan: Loan,
+    ticket: Ticket,
+    to: PeerRef,
+    access: Access,
+    /// Its bytes that have been posted, and that are in place.
+    posted: usize,
+    done: usize,
+}
+
+impl Default for Transfer {
+    fn default() -> Self {
+        let (loan, ticket, to) = Default::default();
+        let access = Access { kind: Kind::Read, key: 0.into(), offset: 0, notice: None };
+        Self { loan, ticket, to, access, posted: 0, done: 0 }
+    }
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+enum Requester {
+    #[default]
+    Down,
+    /// Firmware is making it, or connecting it.
+    InTheMaking,
+    /// The peer has been asked for a responder, which will expect this sequence number.
+    Calling(u32),
+    Up,
+    /// A request has failed, and the others are being flushed.
+    Broken,
+}
+
+/// One association's transfers, in both directions.
+#[derive(Default)]
+struct Channel {
+    requester: Requester,
+    is_making_responder: bool,
+    /// The transfers that are not in place, oldest first.
+    transfers: VecDeque<TransferId>,
+    /// How many of them are wholly posted.
+    posted: usize,
+    /// A NIC may report a refusal on an earlier request than the one refused.
+    /// So this many are tried again one at a time, to find the right one.
+    suspects: usize,
+    notices: NotifyWindow,
+}
+
+#[derive(Default)]
+pub(crate) struct Rma {
+    transfers: Table<TransferId, Transfer>,
+    /// Each is made on first use.
+    channels: SideTable<AssociationId, Box<Channel>>,
+    stats: Stats,
+}
+
+fn send_control(lower: &mut Lower, to: PeerRef, control: Control, context: WrContext) {
+    lower.transport.send_control(to.connection, &control.encode(), context);
+}
+
+impl Rma {
+    pub(crate) fn stats(&self) -> Stats {
+        self.stats
+    }
+
+    pub(crate) fn add_association(&mut self, id: AssociationId) {
+        self.channels.remove(id);
+    }
+
+    /// If it succeeds, it leaves `buffer` empty.
+    pub(crate) fn start(
+        &mut self,
+        lower: &mut Lower,
+        to: PeerRef,
+        access: Access,
+        buffer: &mut Buffer,
+        ticket: Ticket,
+    ) -> Result<(), Error> {
+        lower.completions.admit(ticket.context(), Place::Send(to.association))?;
+        lower.peers.begin_waiting(to.association);
+        let (count, purpose) = match access.kind {
+            Kind::Read => (&mut self.stats.reads, Purpose::Landing),
+            _ => (&mut self.stats.writes, Purpose::Source),
+        };
+        *count += 1;
+        self.stats.unfinished_sends += 1;
+        let ((id, transfer), len) = (self.transfers.occupy(), buffer.size());
+        *transfer = Transfer { ticket, to, access, ..Transfer::default() };
+        transfer.loan.begin(buffer);
+        lower.memory.reach_if_it_pays(&mut transfer.loan, purpose, len);
+        self.channels.entry(to.association).transfers.push_back(id);
+        lower.transport.schedule(to.connection);
+        Ok(())
+    }
+
+    /// Posts what waits for a peer whose connection is up. The caller rings.
+    pub(crate) fn pump(&mut self, lower: &mut Lower, to: PeerRef) {
+        let Some(channel) = self.channels.get(to.association) else { return };
+        let is_flushed = lower.transport.transfers_outstanding(to.connection) == 0;
+        if channel.requester == Requester::Broken && is_flushed {
+            self.close_requester(lower, to);
+        }
+        let channel = &mut self.channels[to.association];
+        match channel.requester {
+            Requester::Down if !channel.transfers.is_empty() => {
+                channel.requester = Requester::InTheMaking;
+                if let Err(error) = lower.transport.open_requester(to.connection) {
+                    self.fail_waiting(lower, to, &Error::device(error));
+                }
+            }
+            Requester::Up => while self.post_next(lower, to).is_some() {},
+            _ => {}
+        }
+    }
+
+    /// Posts the next stretch of the oldest transfer that has one, if there is room.
+    fn post_next(&mut self, lower: &mut Lower, to: PeerRef) -> Option<()> {
+        let channel = &mut self.channels[to.association];
+        let Transfer { loan, access, posted, .. } =
+            &mut self.transfers[*channel.transfers.get(channel.posted)?];
+        if channel.suspects > 0 && lower.transport.transfers_outstanding(to.connection) > 0 {
+            return None;
+        }
+        let (place, size) = (lower.memory.registration(loan), loan.buffer.size());
+        let len = place.map_or(BOUNCE_LEN, |_| lower.memory.max_message()).min(size - *posted);
+        let remote = access.key.at(access.offset + *posted as u64);
+        let (operation, body) = match (access.kind, place) {
+            (Kind::Read, _) if len == 0 => (Operation::Read(remote), Body::Inline(&[])),
+            (Kind::Read, None) => (Operation::Read(remote), Body::Bounced(len)),
+            (Kind::Read, Some(place)) => (
+                Operation::Read(remote),
+                Body::Registered(lower.memory.segment(place, *posted, len)),
+            ),
+            _ => (Operation::Write(remote), lower.memory.gather(loan, *posted..*posted + len, 0)),
+        };
+        let mut slot = lower.transport.reserve_transfer(to.connection, body)?;
+        slot.post(operation, &[], body, WrContext::Transfer(len as u32));
+        *posted += len;
+        channel.posted += usize::from(*posted == size);
+        Some(())
+    }
+
+    /// Handles the end of the requester's oldest request. Says whether an `error` is one that the
+    /// whole connection must fail for.
+    pub(crate) fn on_completion(
+        &mut self,
+        lower: &mut Lower,
+        to: PeerRef,
+        counter: u16,
+        error: Option<u8>,
+    ) -> Result<bool, tagwire_driver::Error> {
+        let (channel, mut is_in_place) = (&mut self.channels[to.association], false);
+        let outstanding = lower.transport.transfers_outstanding(to.connection);
+        let is_up = channel.requester == Requester::Up;
+        lower.transport.retire_transfer(to.connection, counter, |context, bounce| {
+            if let (true, None, WrContext::Transfer(len), Some(&id)) =
+                (is_up, error, context, channel.transfers.front())
+            {
+                let Transfer { loan, access, done, .. } = &mut self.transfers[id];
+                if let Some(bounce) = bounce.filter(|_| access.kind == Kind::Read) {
+                    loan.buffer.fill(*done, bounce.part(0, len as usize));
+                }
+                *done += len as usize;
+                is_in_place = *done == loan.buffer.size();
+                channel.suspects = channel.suspects.saturating_sub(1);
+            }
+        })?;
+        if let Some(id) = channel.transfers.pop_front_if(|_| is_in_place) {
+            channel.posted -= 1;
+            self.finish_or_notify(lower, id);
+        }
+        Ok(error.filter(|_| is_up).is_some_and(|why| !self.recover(lower, to, why, outstanding)))
+    }
+
+    /// Says whether a new requester can go on where the one with `outstanding` requests has failed.
+    #[cold]
+    fn recover(&mut self, lower: &mut Lower, to: PeerRef, why: u8, outstanding: usize) -> bool {
+        let channel = &mut self.channels[to.association];
+        channel.requester = Requester::Broken;
+        let is_refusal =
+            matches!(why, syndrome::REMOTE_ACCESS_ERR | syndrome::REMOTE_INVAL_REQ_ERR);
+        if is_refusal && outstanding == 1 {
+            channel.suspects = 0;
+            if let Some(id) = channel.transfers.pop_front() {
+                self.finish(lower, id, Some(Error::AccessDenied(to.peer)));
+            }
+            return true;
+        }
+        channel.suspects = outstanding;
+        // The responder's refusal may have been lost. If the peer is dead, its connection will tell.
+        is_refusal || why == syndrome::TRANSPORT_RETRY_EXC_ERR
+    }
+
+    /// What was not done will be posted again.
+    fn close_requester(&mut self, lower: &mut Lower, to: PeerRef) {
+        lower.transport.close_requester(to.connection);
+        let channel = &mut self.channels[to.association];
+        for &id in channel.transfers.iter().take(channel.posted + 1) {
+            self.transfers[id].posted = self.transfers[id].done;
+        }
+        (channel.requester, channel.posted) = (Requester::Down, 0);
+    }
+
+    fn fail_waiting(&mut self, lower: &mut Lower, to: PeerRef, error: &Error) {
+        self.close_requester(lower, to);
+        while let Some(id) = self.channels[to.association].transfers.pop_front() {
+            self.finish(lower, id, Some(error.clone()));
+        }
+    }
+
+    /// The last step of a transfer is done, or has failed.
+    pub(crate) fn finish(&mut self, lower: &mut Lower, id: TransferId, error: Option<Error>) {
+        let Transfer { loan, ticket, to, access, .. } = self.transfers.vacate(id);
+        lower.memory.release(loan);
+        lower.peers.end_waiting(to.association);
+        self.stats.unfinished_sends -= 1;
+        let (buffer, place) = (loan.end(), Place::Send(to.association));
+        let message =
+            Envelope { peer: to.peer, len: buffer.size(), data: access.notice, ..Envelope::BLANK };
+        let ending =
+            Ending { kind: access.kind, place, message, buffer, error: error.map(Box::new) };
+        lower.completions.complete(*ticket, ending);
+    }
+
+    // Making the requester and the responder.
+
+    pub(crate) fn on_requester_created(
+        &mut self,
+        lower: &mut Lower,
+        to: PeerRef,
+        qpn: Result<u32, Error>,
+    ) {
+        match qpn {
+            Ok(qpn) => {
+                let psn = lower.transport.first_psn();
+                self.channels[to.association].requester = Requester::Calling(psn);
+                send_control(lower, to, Control::RmaRequest { qpn, psn }, WrContext::None);
+            }
+            Err(error) => self.fail_waiting(lower, to, &error),
+        }
+    }
+
+    pub(crate) fn on_request(
+        &mut self,
+        lower: &mut Lower,
+        from: PeerRef,
+        qpn: u32,
+        psn: u32,
+    ) -> Result<(), Violation> {
+        if !lower.peers.is_up(from.connection) {
+            return Ok(());
+        }
+        let is_making = &mut self.channels.entry(from.association).is_making_responder;
+        require(!std::mem::replace(is_making, true), "it asks for two responders at once")?;
+        if let Err(error) = lower.transport.open_responder(from.connection, qpn, psn) {
+            self.on_responder_created(lower, from, Err(Error::device(error)));
+        }
+        Ok(())
+    }
+
+    pub(crate) fn on_responder_created(
+        &mut self,
+        lower: &mut Lower,
+        to: PeerRef,
+        qpn: Result<u32, Error>,
+    ) {
+        self.channels[to.association].is_making_responder = false;
+        let qpn = qpn.inspect_err(|error| log::warn!("refusing one-sided access: {error}")).ok();
+        send_control(lower, to, Control::RmaReply { qpn }, WrContext::Reply);
+    }
+
+    pub(crate) fn on_reply(
+        &mut self,
+        lower: &mut Lower,
+        from: PeerRef,
+        qpn: Option<u32>,
+    ) -> Result<(), Violation> {
+        let requester = &mut self.channels.entry(from.association).requester;
+        let Requester::Calling(psn) = *requester else {
+            return Err(Violation("it offers a responder that was not asked for"));
+        };
+        *requester = Requester::InTheMaking;
+        match qpn {
+            _ if !lower.peers.is_up(from.connection) => {}
+            Some(qpn) => lower.transport.connect_requester(from.connection, qpn, psn),
+            None => self.fail_waiting(
+                lower,
+                from,
+                &Error::Peer { peer: from.peer, cause: PeerFailure::Refused },
+            ),
+        }
+        Ok(())
+    }
+
+    pub(crate) fn on_requester_connected(
+        &mut self,
+        lower: &mut Lower,
+        to: PeerRef,
+        outcome: Result<(), Error>,
+    ) {
+        match outcome {
+            Ok(()) => self.channels[to.association].requester = Requester::Up,
+            Err(error) => self.fail_waiting(lower, to, &error),
+        }
+        lower.transport.schedule(to.connection);
+    }
+
+    // Notices.
+
+    /// Ends a transfer whose bytes are in place, after its notice if it has one.
+    fn finish_or_notify(&mut self, lower: &mut Lower, id: TransferId) {
+        let Transfer { to, access, .. } = self.transfers[id];
+        if access.notice.is_none() {
+            return self.finish(lower, id, None);
+        }
+        self.channels[to.association].notices.push(id);
+        self.send_notices(lower, to);
+    }
+
+    fn send_notices(&mut self, lower: &mut Lower, to: PeerRef) {
+        while let Some(id) = self.channels[to.association].notices.pop() {
+            let Transfer { loan, access, .. } = &self.transfers[id];
+            let (data, len) = (access.notice.unwrap_or(0), loan.buffer.size() as u64);
+            send_control(lower, to, Control::WriteNotify { data, len }, WrContext::WriteNotify(id));
+        }
+    }
+
+    pub(crate) fn on_notify_ack(
+        &mut self,
+        lower: &mut Lower,
+        from: PeerRef,
+    ) -> Result<(), Violation> {
+        self.channels
+            .entry(from.association)
+            .notices
+            .on_ack()
+            .map(|()| self.send_notices(lower, from))
+    }
+
+    pub(crate) fn on_write_notify(
+        &mut self,
+        lower: &mut Lower,
+        from: PeerRef,
+        data: u32,
+        len: u64,
+    ) -> Result<(), Violation> {
+        self.channels.entry(from.association).notices.on_received()?;
+        let (peer, len, data) = (from.peer, len as usize, Some(data));
+        lower.completions.add_notice(Envelope { peer, len, data, ..Envelope::BLANK });
+        Ok(())
+    }
+
+    /// The application has read one of a peer's notices.
+    pub(crate) fn on_notice_read(&mut self, lower: &mut Lower, from: PeerRef) {
+        if self.channels[from.association].notices.on_read() {
+            send_control(lower, from, Control::NotifyAck, WrContext::None);
+        }
+    }
+
+    // Ending transfers early.
+
+    /// The connections over which a context's buffers are being read or written.
+    pub(crate) fn connections_of(&self, context: ContextId) -> impl Iterator<Item = ConnectionId> {
+        let own = self.transfers.iter().filter(move |(_, it)| it.ticket.context() == context);
+        own.map(|(_, transfer)| transfer.to.connection)
+    }
+
+    /// Fails the transfers to associations that have `ended`, whose queue pairs are gone.
+    pub(crate) fn fail_all(&mut self, lower: &mut Lower, ended: &SideTable<AssociationId, Error>) {
+        for id in self.transfers.select(|transfer| ended.get(transfer.to.association).is_some()) {
+            let error = ended[self.transfers[id].to.association].clone();
+            self.finish(lower, id, Some(error));
+        }
+    }
+}

@@ -1,0 +1,722 @@
+//! The NIC's queues: each connection's queue pairs, and the receive and completion queues that
+//! they share. It moves bytes, and does not know what they mean.
+//!
+//! Firmware takes milliseconds for each command, so nothing here waits for it. Making, connecting
+//! and destroying queue pairs are *jobs*, which [`Transport::advance_jobs`] reports on.
+
+mod directory;
+mod send_queue;
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+use std::task::{Poll, ready};
+
+use slab::Slab;
+use tagwire_driver::{
+    CompletionQueue, DatagramQueue, Destination, Error, Path, Remote, Rights, SharedQueue,
+    SharedQueueShape, TagList,
+};
+use tagwire_hal::{Device, Span};
+use tagwire_ring::counter::Psn;
+use tagwire_ring::cqe::{Outcome, RawCqe};
+use tagwire_ring::wqe::{DataSegment, Operation, RemoteSegment};
+
+use self::directory::QpDirectory;
+use self::send_queue::{Pools, RESERVED_SLOTS, SEND_BLOCKS, SHARED_SLOTS, SendQueue, Wr};
+use crate::ProtectionDomain;
+use crate::backend::{Backend, Nic};
+use crate::buffer::Body;
+use crate::engine::handles::{ConnectionId, Handle, WrContext};
+
+/// The most that a bounce buffer holds.
+pub(crate) const BOUNCE_LEN: usize = 8192;
+/// Room for that and any header. An odd number of cache lines spreads buffers over the cache's sets.
+const BUFFER_LEN: usize = BOUNCE_LEN + 64;
+/// Buffers for messages that the NIC does not match.
+const BUFFERS: usize = 256;
+/// Sets of queue pairs that are kept ready, which halves a new connection's wait for firmware.
+const SPARES: usize = 2;
+const NO_BODY: Body<'_> = Body::Inline(&[]);
+
+type QueuePair = tagwire_driver::QueuePair<Backend, Wr>;
+
+/// A work request that goes ahead of any message, as soon as there is room.
+#[derive(Clone, Copy, Debug)]
+enum PendingControl {
+    Send {
+        bytes: [u8; 24],
+        len: u8,
+        context: WrContext,
+    },
+    Read {
+        from: RemoteSegment,
+        into: DataSegment,
+        context: WrContext,
+    },
+    /// An empty WRITE, which fails if the peer has died.
+    Keepalive,
+    /// Its completion stands for the requests before it.
+    Nop,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum State {
+    /// A job is making them.
+    SpareInTheMaking,
+    Spare,
+    InUse,
+    /// Only the job that destroys them still matters.
+    Ending,
+}
+
+/// One connection's queue pairs.
+struct QueuePairs {
+    /// It sends to the peer's receiving one.
+    sending: SendQueue,
+    /// Its send side is the NIC's own, for rendezvous.
+    receiving: QueuePair,
+    /// For our one-sided transfers, and for the peer's. A NIC fails both ends when it refuses an
+    /// access, and so messages keep to queue pairs of their own.
+    requester: Option<Box<SendQueue>>,
+    responder: Option<Box<QueuePair>>,
+    /// The way to the peer, once it has answered.
+    route: Option<Remote>,
+    state: State,
+    pending: VecDeque<PendingControl>,
+    /// Whether something has found no room in `sending`.
+    is_blocked: bool,
+    is_scheduled: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Goal {
+    Create,
+    Connect,
+    CreateRequester,
+    ConnectRequester,
+    CreateResponder,
+    Destroy,
+}
+
+enum Job {
+    Connection(ConnectionId, Goal),
+    /// Destroying a queue pair that nobody waits for.
+    Discard(Box<QueuePair>),
+}
+
+/// A job that has ended.
+#[derive(Debug)]
+pub(crate) enum JobDone {
+    /// With the numbers of the sending and the receiving queue pair.
+    Created(Result<[u32; 2], Error>),
+    Connected(Result<(), Error>),
+    RequesterCreated(Result<u32, Error>),
+    RequesterConnected(Result<(), Error>),
+    ResponderCreated(Result<u32, Error>),
+    /// The completion queue gets no more from this connection. Drain it before anything else, as
+    /// firmware may use the numbers again, and later call [`Transport::release`].
+    Destroyed,
+}
+
+/// What the other side has said of its end of a connection.
+pub(crate) struct RemoteEnd {
+    pub(crate) port: Destination,
+    /// Those of its sending and its receiving queue pair.
+    pub(crate) qpns: [u32; 2],
+    pub(crate) mtu: u8,
+    pub(crate) log_reads_served: u8,
+    pub(crate) psn: u32,
+}
+
+/// Room for one work request.
+pub(crate) struct Slot<'a>(&'a mut SendQueue, &'a mut Pools);
+
+impl Slot<'_> {
+    /// Writes the request, with the body that the room was asked for. A doorbell starts it.
+    #[inline(always)]
+    pub(crate) fn post(
+        &mut self,
+        operation: Operation,
+        header: &[u8],
+        body: Body<'_>,
+        context: WrContext,
+    ) {
+        self.0.post(self.1, operation, header, body, context);
+    }
+
+    #[inline]
+    pub(crate) fn ring(self) {
+        self.0.pair_mut().ring();
+    }
+}
+
+pub(crate) struct Config {
+    pub(crate) path: Path,
+    pub(crate) tags: u16,
+    pub(crate) max_connections: usize,
+    pub(crate) datagram_qkey: u32,
+    /// What peers may do by one-sided access.
+    pub(crate) remote_rights: Option<Rights>,
+}
+
+pub(crate) struct Transport {
+    // Fields drop in order: queue pairs go before the buffers and queues that they use.
+    jobs: VecDeque<Job>,
+    connections: Slab<QueuePairs>,
+    datagrams: DatagramQueue<Backend>,
+    shared: SharedQueue<Backend, BUFFER_LEN>,
+    cq: CompletionQueue<Backend>,
+    pools: Pools,
+    nic: Arc<Nic>,
+    protection: ProtectionDomain,
+
+    remote_rights: Option<Rights>,
+    directory: QpDirectory,
+    spares: VecDeque<ConnectionId>,
+    /// Connections that may have something to post.
+    scheduled: Vec<ConnectionId>,
+    completions_read: u64,
+}
+
+impl Transport {
+    /// It also gives the way to the NIC's tag list, if there is one. Drop that first.
+    pub(crate) fn new(
+        protection: &ProtectionDomain,
+        config: &Config,
+    ) -> Result<(Self, Option<TagList<Backend>>), Error> {
+        let nic: &Arc<Nic> = &protection.host().nic;
+        // Room for a completion for everything at once, as when every queue pair is flushed.
+        let requests = SHARED_SLOTS + 2 * RESERVED_SLOTS * config.max_connections;
+        let others = BUFFERS
+            + DatagramQueue::<Backend>::MAX_COMPLETIONS
+            + TagList::<Backend>::max_completions(config.tags);
+        let mut cq = CompletionQueue::on_path(nic, requests + others, config.path)?;
+        cq.reserve_queue_pairs(2 * (config.max_connections + SPARES) + 1)?;
+        let receive_queue = |tags| -> Result<_, Error> {
+            let shared = SharedQueue::new(&cq, SharedQueueShape { buffers: BUFFERS, tags })?;
+            Ok(((tags > 0).then(|| TagList::new(&cq, &shared)).transpose()?, shared))
+        };
+        let (shared, list);
+        (list, shared) = match receive_queue(config.tags) {
+            Err(refusal @ Error::Refused { .. }) if config.tags > 0 => {
+                log::warn!("matching in software: {refusal}");
+                receive_queue(0)?
+            }
+            other => other?,
+        };
+        let (pools, datagrams) = (Pools::new(nic)?, DatagramQueue::new(&cq, config.datagram_qkey)?);
+        let mut transport = Self {
+            jobs: VecDeque::new(),
+            connections: Slab::new(),
+            datagrams,
+            shared,
+            cq,
+            pools,
+            nic: Arc::clone(nic),
+            protection: protection.clone(),
+            remote_rights: config.remote_rights,
+            directory: QpDirectory::default(),
+            spares: VecDeque::new(),
+            scheduled: Vec::new(),
+            completions_read: 0,
+        };
+        transport.add_spares();
+        Ok((transport, list))
+    }
+
+    pub(crate) fn tags(&self) -> u16 {
+        self.shared.tags()
+    }
+
+    pub(crate) fn completions_read(&self) -> u64 {
+        self.completions_read
+    }
+
+    /// It is random, so that a queue pair takes no packet of an earlier one with its number.
+    pub(crate) fn first_psn(&self) -> u32 {
+        let psn = match self.nic.device().counter_origin() {
+            0 => fastrand::u32(..),
+            origin => origin - fastrand::u32(..8),
+        };
+        Psn::new(psn).get()
+    }
+
+    // Jobs.
+
+    /// Gives a new connection its queue pairs. [`JobDone::Created`] follows.
+    pub(crate) fn open(&mut self) -> Result<ConnectionId, Error> {
+        let id = self.spares.pop_front().map_or_else(|| self.create(), Ok)?;
+        let state = std::mem::replace(&mut self.connections[id.index()].state, State::InUse);
+        if state == State::Spare {
+            self.jobs.push_back(Job::Connection(id, Goal::Create));
+        }
+        Ok(id)
+    }
+
+    fn create(&mut self) -> Result<ConnectionId, Error> {
+        let sending = QueuePair::begin_reliable(&self.cq, &self.shared, SEND_BLOCKS)?;
+        let pairs = QueuePairs {
+            sending: SendQueue::new(&self.nic, sending)?,
+            receiving: QueuePair::begin_reliable(&self.cq, &self.shared, 0)?,
+            requester: None,
+            responder: None,
+            route: None,
+            state: State::SpareInTheMaking,
+            pending: VecDeque::new(),
+            is_blocked: false,
+            is_scheduled: false,
+        };
+        let id = (self.connections.insert(pairs) as u32).into();
+        self.jobs.push_back(Job::Connection(id, Goal::Create));
+        Ok(id)
+    }
+
+    /// If memory is short, the connection that needs it will be the one to say so.
+    fn add_spares(&mut self) {
+        while self.spares.len() < SPARES
+            && let Ok(id) = self.create()
+        {
+            self.spares.push_back(id);
+        }
+    }
+
+    /// [`JobDone::Connected`] follows.
+    pub(crate) fn connect(&mut self, id: ConnectionId, end: &RemoteEnd, our_psn: u32) {
+        let RemoteEnd { port: address, qpns: [sending, receiving], mtu, log_reads_served, .. } =
+            *end;
+        let (its_psn, our_psn) = (Psn::new(end.psn), Psn::new(our_psn));
+        let route = Remote { address, qpn: receiving, mtu, log_reads_served, its_psn, our_psn };
+        let pairs = &mut self.connections[id.index()];
+        pairs.route = Some(route);
+        if pairs.state == State::InUse {
+            pairs.sending.pair_mut().begin_connect(&route);
+            pairs.receiving.begin_connect(&Remote { qpn: sending, ..route });
+            self.jobs.push_back(Job::Connection(id, Goal::Connect));
+            // Only now, so that this connection does not wait behind them.
+            self.add_spares();
+        }
+    }
+
+    fn route_to(&self, id: ConnectionId, qpn: u32, psn: u32) -> Remote {
+        let route = self.connections[id.index()].route.expect("the connection is up");
+        Remote { qpn, its_psn: Psn::new(psn), our_psn: Psn::new(psn), ..route }
+    }
+
+    /// [`JobDone::RequesterCreated`] follows. This and the next two need the connection to be up.
+    pub(crate) fn open_requester(&mut self, id: ConnectionId) -> Result<(), Error> {
+        let queue = SendQueue::new(&self.nic, QueuePair::begin_requester(&self.cq, SEND_BLOCKS)?)?;
+        self.connections[id.index()].requester = Some(Box::new(queue));
+        self.jobs.push_back(Job::Connection(id, Goal::CreateRequester));
+        Ok(())
+    }
+
+    /// [`JobDone::RequesterConnected`] follows.
+    pub(crate) fn connect_requester(&mut self, id: ConnectionId, qpn: u32, psn: u32) {
+        let remote = self.route_to(id, qpn, psn);
+        if let Some(requester) = &mut self.connections[id.index()].requester {
+            requester.pair_mut().begin_connect(&remote);
+            self.jobs.push_back(Job::Connection(id, Goal::ConnectRequester));
+        }
+    }
+
+    /// Makes a queue pair for the peer's requester, in place of any earlier one.
+    /// [`JobDone::ResponderCreated`] follows.
+    pub(crate) fn open_responder(
+        &mut self,
+        id: ConnectionId,
+        qpn: u32,
+        psn: u32,
+    ) -> Result<(), Error> {
+        if let Some(earlier) = self.connections[id.index()].responder.take() {
+            self.discard(*earlier);
+        }
+        let mut pair =
+            QueuePair::begin_responder(&self.cq, self.protection.pd(), self.remote_rights)?;
+        pair.begin_connect(&self.route_to(id, qpn, psn));
+        self.connections[id.index()].responder = Some(Box::new(pair));
+        self.jobs.push_back(Job::Connection(id, Goal::CreateResponder));
+        Ok(())
+    }
+
+    /// It must have no request outstanding, and no job.
+    pub(crate) fn close_requester(&mut self, id: ConnectionId) {
+        if let Some(requester) = self.connections[id.index()].requester.take() {
+            self.directory.remove(requester.pair().number(), id);
+            self.discard(requester.into_pair());
+        }
+    }
+
+    fn discard(&mut self, mut pair: QueuePair) {
+        pair.begin_destroy();
+        self.jobs.push_back(Job::Discard(Box::new(pair)));
+    }
+
+    /// [`JobDone::Destroyed`] follows, and no other job of this connection is reported any more.
+    pub(crate) fn destroy(&mut self, id: ConnectionId) {
+        let pairs = &mut self.connections[id.index()];
+        pairs.state = State::Ending;
+        pairs.all().for_each(QueuePair::begin_destroy);
+        self.jobs.push_back(Job::Connection(id, Goal::Destroy));
+    }
+
+    /// Frees a connection that has been destroyed, and says what its unfinished requests were for.
+    pub(crate) fn release(&mut self, id: ConnectionId) -> Vec<WrContext> {
+        let mut pairs = self.connections.remove(id.index());
+        self.scheduled.retain(|&other| other != id);
+        pairs.all().for_each(|pair| self.directory.remove(pair.number(), id));
+        let mut unfinished = Vec::new();
+        for queue in std::iter::once(&mut pairs.sending).chain(pairs.requester.as_deref_mut()) {
+            unfinished.extend(std::iter::from_fn(|| queue.retire(&mut self.pools)));
+        }
+        unfinished
+    }
+
+    /// Destroys every connection's queue pairs, and waits for that, so that no peer reaches memory.
+    pub(crate) fn shut_down(&mut self) {
+        self.jobs.clear();
+        self.connections.clear();
+    }
+
+    #[inline]
+    pub(crate) fn has_jobs(&self) -> bool {
+        !self.jobs.is_empty()
+    }
+
+    /// Takes firmware's answers and posts further commands, until a job ends or would have to wait.
+    /// Firmware runs one command at a time, so only the oldest job is looked at.
+    pub(crate) fn advance_jobs(&mut self) -> Option<(ConnectionId, JobDone)> {
+        loop {
+            let (id, goal) = match self.jobs.front_mut()? {
+                &mut Job::Connection(id, goal) => (id, goal),
+                Job::Discard(pair) => {
+                    pair.advance().is_ready().then(|| self.jobs.pop_front())?;
+                    continue;
+                }
+            };
+            let pairs = &mut self.connections[id.index()];
+            if pairs.state == State::Ending && goal != Goal::Destroy {
+                self.jobs.pop_front();
+                continue;
+            }
+            let Poll::Ready(outcome) = pairs.advance(goal) else { return None };
+            self.jobs.pop_front();
+            if let Some(done) = self.finish_job(id, goal, outcome) {
+                return Some((id, done));
+            }
+        }
+    }
+
+    fn finish_job(
+        &mut self,
+        id: ConnectionId,
+        goal: Goal,
+        outcome: Result<(), Error>,
+    ) -> Option<JobDone> {
+        let pairs = &mut self.connections[id.index()];
+        let mut listed =
+            |pair: &QueuePair| (self.directory.insert(pair.number(), id), pair.number()).1;
+        Some(match goal {
+            Goal::Create if pairs.state == State::SpareInTheMaking => {
+                pairs.state = State::Spare;
+                if let Err(error) = outcome {
+                    log::debug!("could not keep queue pairs ready: {error}");
+                    self.spares.retain(|&other| other != id);
+                    let QueuePairs { sending, receiving, .. } = self.connections.remove(id.index());
+                    [sending.into_pair(), receiving]
+                        .into_iter()
+                        .for_each(|pair| self.discard(pair));
+                }
+                return None;
+            }
+            Goal::Create => JobDone::Created(
+                outcome.map(|()| [pairs.sending.pair(), &pairs.receiving].map(listed)),
+            ),
+            Goal::Connect => JobDone::Connected(outcome),
+            Goal::CreateRequester => {
+                let requester = pairs.requester.as_ref()?.pair();
+                JobDone::RequesterCreated(outcome.map(|()| listed(requester)))
+            }
+            Goal::ConnectRequester => JobDone::RequesterConnected(outcome),
+            Goal::CreateResponder => {
+                let responder = pairs.responder.as_ref()?;
+                JobDone::ResponderCreated(outcome.map(|()| responder.number()))
+            }
+            Goal::Destroy => JobDone::Destroyed,
+        })
+    }
+
+    // Posting.
+
+    /// Room for a message with `body`, if there is any. If not, the connection will be scheduled.
+    #[inline]
+    pub(crate) fn reserve(&mut self, id: ConnectionId, body: Body<'_>) -> Option<Slot<'_>> {
+        let pairs = &mut self.connections[id.index()];
+        if !(pairs.pending.is_empty() && pairs.sending.has_room(&self.pools, body)) {
+            std::hint::cold_path();
+            pairs.is_blocked = true;
+            return None;
+        }
+        Some(Slot(&mut pairs.sending, &mut self.pools))
+    }
+
+    /// The same for a one-sided transfer.
+    pub(crate) fn reserve_transfer(
+        &mut self,
+        id: ConnectionId,
+        body: Body<'_>,
+    ) -> Option<Slot<'_>> {
+        let requester = self.connections[id.index()].requester.as_deref_mut()?;
+        requester.has_room(&self.pools, body).then_some(Slot(requester, &mut self.pools))
+    }
+
+    /// Starts all that has been posted on a connection.
+    pub(crate) fn ring(&mut self, id: ConnectionId) {
+        let pairs = &mut self.connections[id.index()];
+        pairs.requester.iter_mut().for_each(|requester| requester.pair_mut().ring());
+        pairs.sending.pair_mut().ring();
+    }
+
+    /// Queues a SEND of at most 24 bytes, which goes ahead of any message that has not started.
+    pub(crate) fn send_control(&mut self, id: ConnectionId, message: &[u8], context: WrContext) {
+        let mut bytes = [0; _];
+        bytes[..message.len()].copy_from_slice(message);
+        self.queue(id, PendingControl::Send { bytes, len: message.len() as u8, context });
+    }
+
+    /// The same for a READ.
+    pub(crate) fn read(
+        &mut self,
+        id: ConnectionId,
+        from: RemoteSegment,
+        into: DataSegment,
+        context: WrContext,
+    ) {
+        self.queue(id, PendingControl::Read { from, into, context });
+    }
+
+    /// Makes sure that a completion in error comes if the peer has died.
+    pub(crate) fn keep_alive(&mut self, id: ConnectionId) {
+        if !self.connections[id.index()].sending.expects_completion() {
+            self.queue(id, PendingControl::Keepalive);
+        }
+    }
+
+    /// How many control messages with [`WrContext::Reply`] wait for room.
+    pub(crate) fn replies_pending(&self, id: ConnectionId) -> usize {
+        let is_reply = |control: &&PendingControl| {
+            matches!(control, PendingControl::Send { context: WrContext::Reply, .. })
+        };
+        self.connections[id.index()].pending.iter().filter(is_reply).count()
+    }
+
+    fn queue(&mut self, id: ConnectionId, control: PendingControl) {
+        self.connections[id.index()].pending.push_back(control);
+        self.schedule(id);
+    }
+
+    /// Posts what has been queued, as far as there is room.
+    pub(crate) fn post_pending(&mut self, id: ConnectionId) {
+        let (pairs, pools) = (&mut self.connections[id.index()], &mut self.pools);
+        while pairs.sending.has_room(pools, NO_BODY)
+            && let Some(mut control) = pairs.pending.pop_front()
+        {
+            // A READ may take long, and sends that have arrived should not wait for it.
+            if matches!(control, PendingControl::Read { .. })
+                && pairs.sending.has_unsignalled_send()
+            {
+                pairs.pending.push_front(std::mem::replace(&mut control, PendingControl::Nop));
+            }
+            let (operation, header, body, context) = match &control {
+                PendingControl::Send { bytes, len, context } => {
+                    (Operation::Send(None), &bytes[..usize::from(*len)], NO_BODY, *context)
+                }
+                &PendingControl::Read { from, into, context } => {
+                    (Operation::Read(from), &[][..], Body::Registered(into), context)
+                }
+                PendingControl::Keepalive => {
+                    (Operation::Write(RemoteSegment::new(0, 0)), &[][..], NO_BODY, WrContext::None)
+                }
+                PendingControl::Nop => (Operation::Nop, &[][..], NO_BODY, WrContext::None),
+            };
+            pairs.sending.post(pools, operation, header, body, context);
+        }
+        pairs.is_blocked |= !pairs.pending.is_empty();
+    }
+
+    /// Has a connection served before the call ends, so that a batch shares one doorbell.
+    pub(crate) fn schedule(&mut self, id: ConnectionId) {
+        if !std::mem::replace(&mut self.connections[id.index()].is_scheduled, true) {
+            self.scheduled.push(id);
+        }
+    }
+
+    #[inline]
+    pub(crate) fn has_scheduled(&self) -> bool {
+        !self.scheduled.is_empty()
+    }
+
+    pub(crate) fn next_scheduled(&mut self) -> Option<ConnectionId> {
+        self.scheduled.pop().inspect(|id| self.connections[id.index()].is_scheduled = false)
+    }
+
+    // Completions.
+
+    #[inline]
+    pub(crate) fn has_completion(&self) -> bool {
+        self.cq.is_ready()
+    }
+
+    #[inline]
+    pub(crate) fn poll(&mut self) -> Option<RawCqe> {
+        self.cq.poll().inspect(|_| self.completions_read += 1)
+    }
+
+    /// The most completions that can be waiting.
+    pub(crate) fn capacity(&self) -> usize {
+        self.cq.capacity()
+    }
+
+    /// Asks for an interrupt with the next completion.
+    pub(crate) fn arm(&mut self) {
+        self.cq.arm();
+    }
+
+    #[inline]
+    pub(crate) fn connection_of(&self, qpn: u32) -> Option<ConnectionId> {
+        self.directory.get(qpn)
+    }
+
+    /// Checks the shared buffer and the length that a completion names.
+    #[inline]
+    pub(crate) fn check_buffer(&self, buffer: u16, len: u32) -> Result<(), Error> {
+        self.shared.check(buffer, len)
+    }
+
+    #[inline]
+    pub(crate) fn buffer(&self, buffer: u16) -> Span<'_> {
+        self.shared.buffer(buffer)
+    }
+
+    #[inline]
+    pub(crate) fn repost(&mut self, buffer: u16) {
+        self.shared.give_back(buffer);
+    }
+
+    /// How many requests a completion ends, if it is one of the connection's sending queue pair.
+    #[inline]
+    pub(crate) fn ended_by(
+        &self,
+        id: ConnectionId,
+        qpn: u32,
+        counter: u16,
+    ) -> Option<Result<usize, Error>> {
+        let pair = self.connections[id.index()].sending.pair();
+        (pair.number() == qpn).then(|| pair.ended_by(counter))
+    }
+
+    /// Retires the sending queue pair's oldest requests, `count` in all, and stops after each that
+    /// is awaited. In the end it schedules the connection, if something waits for that room.
+    #[inline]
+    pub(crate) fn retire(&mut self, id: ConnectionId, count: &mut usize) -> Option<WrContext> {
+        let pairs = &mut self.connections[id.index()];
+        while *count > 0 {
+            *count -= 1;
+            if let Some(context) =
+                pairs.sending.retire(&mut self.pools).filter(|it| it.is_awaited())
+            {
+                return Some(context);
+            }
+        }
+        if pairs.is_blocked | pairs.sending.has_unsignalled_send() {
+            self.use_freed_room(id);
+        }
+        None
+    }
+
+    #[inline(never)]
+    fn use_freed_room(&mut self, id: ConnectionId) {
+        let QueuePairs { sending, pending, is_blocked, .. } = &mut self.connections[id.index()];
+        *is_blocked = false;
+        // The burst of sends has ended, so no later request will ask for their completion.
+        if sending.has_unsignalled_send() && !sending.expects_completion() {
+            pending.push_back(PendingControl::Nop);
+        }
+        self.schedule(id);
+    }
+
+    /// Retires the sending queue pair's oldest request, which has failed.
+    pub(crate) fn retire_failed(&mut self, id: ConnectionId) -> Option<WrContext> {
+        self.connections[id.index()].sending.retire(&mut self.pools)
+    }
+
+    /// Whether `qpn` is the connection's requester.
+    pub(crate) fn is_requester(&self, id: ConnectionId, qpn: u32) -> bool {
+        self.connections[id.index()].requester.as_ref().is_some_and(|it| it.pair().number() == qpn)
+    }
+
+    pub(crate) fn transfers_outstanding(&self, id: ConnectionId) -> usize {
+        self.connections[id.index()].requester.as_ref().map_or(0, |it| it.pair().outstanding())
+    }
+
+    /// Retires the requester's oldest request, each of which has a completion. `inspect` sees what
+    /// it was for, and its bounce buffer.
+    pub(crate) fn retire_transfer(
+        &mut self,
+        id: ConnectionId,
+        counter: u16,
+        inspect: impl FnOnce(WrContext, Option<Span<'_>>),
+    ) -> Result<(), Error> {
+        let Some(requester) = &mut self.connections[id.index()].requester else { return Ok(()) };
+        if requester.pair().ended_by(counter)? != 1 {
+            return Err(self.nic.stop("it left out the completion of a one-sided transfer".into()));
+        }
+        if let Some((context, bounce)) = requester.oldest(&self.pools) {
+            inspect(context, bounce);
+        }
+        requester.retire(&mut self.pools);
+        self.schedule(id);
+        Ok(())
+    }
+
+    // Datagrams.
+
+    pub(crate) fn datagram_qpn(&self) -> u32 {
+        self.datagrams.qpn()
+    }
+
+    pub(crate) fn datagram_room(&self) -> usize {
+        self.datagrams.room()
+    }
+
+    /// It is lost if there is no room.
+    pub(crate) fn send_datagram(&mut self, to: Destination, qpn: u32, bytes: &[u8]) {
+        self.datagrams.send(to, qpn, bytes);
+    }
+
+    /// Takes one of the datagram queue pair's completions, and gives the datagram if it is one.
+    pub(crate) fn complete_datagram(&mut self, outcome: Outcome) -> Result<Option<Vec<u8>>, Error> {
+        self.datagrams.complete(outcome)
+    }
+}
+
+impl QueuePairs {
+    fn all(&mut self) -> impl Iterator<Item = &mut QueuePair> {
+        let requester = self.requester.as_deref_mut().map(SendQueue::pair_mut);
+        let one_sided = requester.into_iter().chain(self.responder.as_deref_mut());
+        [self.sending.pair_mut(), &mut self.receiving].into_iter().chain(one_sided)
+    }
+
+    fn advance(&mut self, goal: Goal) -> Poll<Result<(), Error>> {
+        let requester = self.requester.as_deref_mut().map(SendQueue::pair_mut);
+        let pairs: Vec<_> = match goal {
+            Goal::Create | Goal::Connect => vec![self.sending.pair_mut(), &mut self.receiving],
+            Goal::CreateRequester | Goal::ConnectRequester => requester.into_iter().collect(),
+            Goal::CreateResponder => self.responder.as_deref_mut().into_iter().collect(),
+            Goal::Destroy => self.all().collect(),
+        };
+        for pair in pairs {
+            ready!(pair.advance())?;
+        }
+        Poll::Ready(Ok(()))
+    }
+}

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use tagwire_ring::Pkey;
 
-use crate::FaultPlan;
+use crate::fault_plan::FaultPlan;
 
 /// The two readings of how a card keeps its tag list safe while the host has
 /// unexpected messages to catch up on. The vendor's rule is not public.

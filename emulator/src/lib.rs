@@ -5,23 +5,39 @@
 //! and a log line. It has two fronts: an [`EmulatedDevice`] in this process,
 //! free-running or stepped by a [`Simulation`], and a vfio-user [`Server`].
 //!
+//! Each module is one part, and uses only those below it. `tests/structure.rs` has their order.
+//!
 //! This crate is a part of `tagwire`, which pins its exact version.
 
 mod clock;
 mod config;
+mod fault_plan;
 mod faults;
 mod firmware;
 mod front;
+mod hardware;
 mod host;
+mod link;
 mod nic;
+mod port;
+mod qp_context;
+mod queue_pair;
+mod receive_queue;
 mod registers;
+mod requester;
+mod responder;
+mod scheduler;
+mod shared_memory;
+mod shared_queues;
+mod subnet;
 mod table;
+mod tag_list;
+mod translation;
 mod transport;
-mod wire;
 
 pub use config::{Config, Race};
+pub use fault_plan::{Fault, FaultPlan, PlanError};
 #[doc(hidden)]
 pub use faults::Report;
-pub use faults::{Fault, FaultPlan, PlanError};
 pub use front::{Audit, EmulatedDevice, Inspector, Server, ServerError, Simulation};
-pub use wire::is_emulated_subnet;
+pub use port::is_emulated_subnet;

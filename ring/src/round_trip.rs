@@ -1,13 +1,12 @@
 //! The property that the fuzz target and the tests hold the parsers to.
 
-use zerocopy::big_endian::U32;
 use zerocopy::{FromBytes, IntoBytes};
 
 use crate::command::{Entry, MailboxLink, Refusal};
 use crate::cqe::{Cqe, Outcome, RawCqe};
 use crate::eqe::Event;
 use crate::tag_header::Headers;
-use crate::wqe::{BLOCK, MAX_BYTES, Operation, Piece, Request, Service, ShortSend, Wqe, Writer};
+use crate::wqe::{BLOCK, DataSegment, MAX_BYTES, Piece, PieceList, Service, Wqe, Writer};
 
 /// Gives `bytes` to every parser, and says how many took them for a descriptor.
 ///
@@ -21,7 +20,6 @@ pub fn check(bytes: &[u8]) -> usize {
         work_request(bytes, Service::Extended),
         work_request(bytes, Service::Datagram),
         work_request(bytes, Service::Keys),
-        short_send(bytes),
         command_entry(bytes),
         mailbox(bytes),
         headers(bytes),
@@ -48,40 +46,37 @@ fn event(bytes: &[u8]) -> Option<()> {
 }
 
 fn work_request(bytes: &[u8], service: Service) -> Option<()> {
-    let wqe = Wqe::parse(bytes, service).ok()?;
+    let (mut list, mut other_list) = (PieceList::default(), PieceList::default());
+    let wqe = Wqe::from_bytes(bytes, service, &mut list).ok()?;
     let mut scratch = [0; MAX_BYTES];
     let mut writer = Writer::new(&mut scratch, &wqe.request);
     for piece in wqe.pieces {
-        match piece {
-            Piece::Inline(bytes) => writer.inline(bytes, &[]),
-            Piece::Pointer(pointer) => writer.pointer(pointer),
+        match data(piece, bytes) {
+            Err(inline) => writer.inline(inline, &[]),
+            Ok(pointer) => writer.pointer(pointer),
         }
     }
     let (_, blocks) = writer.finish(wqe.heading.qpn(), wqe.heading.counter());
     let blocks = &scratch.as_chunks::<BLOCK>().0[..blocks];
     // Nothing here writes XRC requests, which are RC's with one more segment.
     let service = if service == Service::Extended { Service::Connected } else { service };
-    let again = Wqe::parse(blocks.as_flattened(), service).expect("an encoded request parses");
+    let encoded = blocks.as_flattened();
+    let again =
+        Wqe::from_bytes(encoded, service, &mut other_list).expect("an encoded request parses");
     assert_eq!((again.request, again.len), (wqe.request, wqe.len));
     assert_eq!(again.heading.qpn(), wqe.heading.qpn());
     assert_eq!(again.heading.counter(), wqe.heading.counter());
-    assert!(again.pieces.eq(wqe.pieces));
+    let pieces = again.pieces.iter().map(|piece| data(piece, encoded));
+    assert!(pieces.eq(wqe.pieces.iter().map(|piece| data(piece, bytes))));
     Some(())
 }
 
-fn short_send(bytes: &[u8]) -> Option<()> {
-    let most = (bytes.len() - bytes.len() % BLOCK).checked_sub(ShortSend::DATA)?;
-    let (first, rest) = FromBytes::read_from_prefix(bytes).ok()?;
-    let ShortSend { heading, signalled, immediate, len } =
-        ShortSend::parse(first, U32::read_from_prefix(rest).ok()?.0.get(), most)?;
-    let data = &bytes[ShortSend::DATA..][..len];
-    let wqe = Wqe::parse(bytes, Service::Connected).expect("a short send is a work request");
-    assert_eq!(
-        (wqe.heading, wqe.request),
-        (heading, Request { operation: Operation::Send(immediate), signalled, fenced: false })
-    );
-    assert!(wqe.pieces.eq([Piece::Inline(data)]));
-    Some(())
+/// A piece as a pointer, or as its inline bytes.
+fn data<'a>(piece: &Piece, request: &'a [u8]) -> Result<DataSegment, &'a [u8]> {
+    match *piece {
+        Piece::Pointer(pointer) => Ok(pointer),
+        Piece::Inline { offset, len } => Err(&request[offset as usize..][..len as usize]),
+    }
 }
 
 fn command_entry(bytes: &[u8]) -> Option<()> {

@@ -6,7 +6,7 @@ use tagwire_ring::eqe::Event;
 use tagwire_ring::tag_header::{Headers, TagHeader};
 use tagwire_ring::wqe::{
     AtomicSegment, BLOCK, DataSegment, KeyChange, ListAction, MAX_BYTES, Operation, RemoteSegment,
-    Request, Service, ShortSend, Wqe, Writer,
+    Request, Service, Wqe, Writer,
 };
 use tagwire_ring::{Malformed, round_trip};
 use zerocopy::IntoBytes;
@@ -27,10 +27,6 @@ fn short_send() -> Vec<u8> {
     let mut bytes = work_request(Operation::Send(None), &[5; 24]);
     // One segment fewer leaves out the pointer.
     bytes[7] -= 1;
-    let (first, rest) = zerocopy::FromBytes::read_from_prefix(&bytes).unwrap();
-    assert!(
-        ShortSend::parse(first, u32::from_be_bytes(*rest.first_chunk().unwrap()), 24).is_some()
-    );
     bytes
 }
 
@@ -82,7 +78,9 @@ fn each_kind_of_malformed_work_request_is_named() {
     let damaged = |at: usize, value: u8| {
         let mut bytes = work_request(Operation::Send(None), b"four");
         bytes[at] = value;
-        Wqe::parse(&bytes, Service::Connected).unwrap_err().to_string()
+        Wqe::from_bytes(&bytes, Service::Connected, &mut Default::default())
+            .unwrap_err()
+            .to_string()
     };
     assert_eq!(damaged(3, 0x25), "a work request's opcode cannot be 0x25");
     assert_eq!(damaged(7, 0), "a work request is cut short");
@@ -90,7 +88,7 @@ fn each_kind_of_malformed_work_request_is_named() {
     assert_eq!(damaged(19, 29), "inline data is cut short");
     let inline_read = work_request(Operation::Read(RemoteSegment::new(1, 2)), b"no");
     assert_eq!(
-        Wqe::parse(&inline_read, Service::Connected).unwrap_err(),
+        Wqe::from_bytes(&inline_read, Service::Connected, &mut Default::default()).unwrap_err(),
         Malformed::Value("an opcode with inline data", 0x10)
     );
 }

@@ -1,24 +1,25 @@
-//! Faults on request: when each strikes, and what it does to the NIC.
-//!
-//! A NIC without a plan has no [`Faults`], and its message path tests for that once.
+//! Faults on request: what each does to packets, to commands and to the device as a whole.
 
-mod plan;
-mod rigging;
-mod wire;
+mod dice;
+mod tamper;
 
 use std::time::Duration;
 
-use fastrand::Rng;
-use tagwire_ring::codes::{cq_error, status};
+use tagwire_ring::codes::{cq_error, port_change, status};
 use tagwire_ring::eqe::Event;
 use tagwire_ring::ifc::{health_buffer, initial_seg};
 
-use self::plan::Trigger;
-pub use self::plan::{Fault, FaultPlan, PlanError};
-pub use self::rigging::Report;
-use self::rigging::Tamperer;
-use crate::nic::Nic;
-use crate::transport::Timer;
+use self::dice::Dice;
+pub(crate) use self::tamper::Change;
+pub use self::tamper::Report;
+use self::tamper::Tamperer;
+use crate::clock::Clock;
+use crate::fault_plan::{Fault, FaultPlan};
+use crate::hardware::Hardware;
+use crate::host::Host;
+use crate::link::{AckStatus, Opcode, Packet};
+use crate::port::LinkState;
+use crate::transport::Transport;
 
 /// Those that need no particular packet, command or mapping. Each arriving packet is an occasion.
 const OF_THE_DEVICE: [Fault; 6] =
@@ -28,28 +29,46 @@ const FIRMWARE_ERROR: u32 = 1;
 /// What it calls a processor of the NIC that does not respond.
 const PROCESSOR_SILENT: u32 = 7;
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
-enum Condition {
-    #[default]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+enum Health {
     Working,
     Dead,
     Vanished,
 }
 
-#[derive(Default)]
+/// What becomes of a command whose doorbell has rung.
+#[derive(Clone, Copy)]
+pub(crate) enum CommandFault {
+    /// It gets this status, and has no effect.
+    Fail(u8),
+    Hang,
+}
+
+/// What becomes of a packet that has arrived.
+#[derive(Clone, Copy)]
+pub(crate) enum PacketFault {
+    /// It stays where it is for now, and so do those behind it.
+    Hold,
+    /// It gets this answer, and its queue pair never sees it.
+    Answer(AckStatus),
+}
+
+/// The faults of one NIC.
 pub(crate) struct Faults {
-    plan: FaultPlan,
-    rng: Rng,
-    born: Duration,
-    occasions: [u64; Fault::ALL.len()],
-    injected: [u64; Fault::ALL.len()],
-    condition: Condition,
+    /// Whether a fault is planned or has struck. If not, the message path asks nothing else.
+    is_active: bool,
+    dice: Dice,
+    clock: Clock,
+    health: Health,
+    /// When [`Faults::run_alarms`] has something to do.
+    alarms: Vec<Duration>,
     /// They change the port's links, so they wait until nothing is walking those.
     due: Vec<Fault>,
     /// When the queue pairs will have spent their retries, and when the link returns.
     outage: Option<(Duration, Duration)>,
     /// When stalled firmware goes on.
     stall_ends: Option<Duration>,
+    stalls: u32,
     /// The slots of slow commands, and when each is to run.
     slow: Vec<(u32, Duration)>,
     /// NICs whose next packet is late, and until when.
@@ -58,217 +77,290 @@ pub(crate) struct Faults {
 }
 
 impl Faults {
-    /// Counts an occasion for `fault`, and says whether it strikes.
-    fn draw(&mut self, fault: Fault, now: Duration) -> bool {
-        self.occasions[fault as usize] += 1;
-        let strikes = match self.plan.trigger(fault) {
-            None => false,
-            Some(Trigger::Chance(millionths)) => Trigger::draw(millionths, &mut self.rng),
-            Some(Trigger::At(count)) => self.occasions[fault as usize] == count,
-            Some(Trigger::After(_)) => self.is_overdue(fault, now),
-        };
-        if strikes {
-            self.count(fault);
+    pub(crate) fn new(plan: FaultPlan, clock: Clock) -> Self {
+        let dice = Dice::new(plan, clock.clone());
+        Self {
+            is_active: !plan.is_empty(),
+            alarms: OF_THE_DEVICE.iter().filter_map(|&fault| dice.due(fault)).collect(),
+            dice,
+            clock,
+            health: Health::Working,
+            due: Vec::new(),
+            outage: None,
+            stall_ends: None,
+            stalls: 0,
+            slow: Vec::new(),
+            late: Vec::new(),
+            tamperer: None,
         }
-        strikes
     }
 
-    fn is_overdue(&self, fault: Fault, now: Duration) -> bool {
-        matches!(self.plan.trigger(fault), Some(Trigger::After(age)) if now >= self.born + age)
-            && self.injected[fault as usize] == 0
-    }
-
-    fn count(&mut self, fault: Fault) {
-        self.injected[fault as usize] += 1;
-        let is_routine = matches!(
-            fault,
-            Fault::Delay | Fault::Loss | Fault::NotReady | Fault::Abort | Fault::SlowCommand
-        );
-        log::log!(if is_routine { log::Level::Debug } else { log::Level::Info }, "fault: {fault}");
-    }
-}
-
-/// What becomes of a command whose doorbell has rung.
-pub(crate) enum Fate {
-    Run,
-    /// It gets this status, and has no effect.
-    Fail(u8),
-    Ignore,
-}
-
-impl Nic {
-    /// Begins to follow the configuration's plan, if that has a fault.
-    pub(crate) fn with_planned_faults(mut self) -> Self {
-        if !self.config.faults.is_empty() {
-            let born = self.faults().born;
-            for fault in OF_THE_DEVICE {
-                if let Some(Trigger::After(age)) = self.config.faults.trigger(fault) {
-                    self.wake_at(born + age);
-                }
-            }
-        }
-        self
-    }
-
-    fn faults(&mut self) -> &mut Faults {
-        let (plan, born) = (self.config.faults, self.transport.clock.now());
-        let rng = Rng::with_seed(plan.seed);
-        self.faults.get_or_insert_with(|| Box::new(Faults { plan, rng, born, ..Faults::default() }))
-    }
-
-    /// Has [`Nic::attend_to_faults`] called at that time. No queue pair has the number 0.
-    fn wake_at(&mut self, due: Duration) {
-        self.transport.timers.push(Timer { due, qpn: 0, epoch: 0 });
-    }
-
-    fn condition(&self) -> Condition {
-        self.faults.as_ref().map_or(Condition::Working, |faults| faults.condition)
+    #[inline]
+    pub(crate) fn is_active(&self) -> bool {
+        self.is_active
     }
 
     pub(crate) fn injected(&self, fault: Fault) -> u64 {
-        self.faults.as_ref().map_or(0, |faults| faults.injected[fault as usize])
+        self.dice.injected(fault)
     }
 
-    /// Counts an occasion for `fault`, and says whether it strikes.
-    pub(crate) fn suffers(&mut self, fault: Fault) -> bool {
-        self.faults.as_mut().is_some_and(|faults| faults.draw(fault, self.transport.clock.now()))
+    /// Whether the host refuses the DMA mapping that is being asked for.
+    pub(crate) fn refuses_mapping(&mut self) -> bool {
+        self.dice.draw(Fault::MapError)
     }
 
-    pub(crate) fn fate_of_command(&mut self) -> Fate {
-        if self.condition() != Condition::Working || self.suffers(Fault::CommandHang) {
-            Fate::Ignore
-        } else if self.suffers(Fault::CommandError) {
-            Fate::Fail(status::INT_ERR)
-        } else {
-            Fate::Run
+    /// Takes the command doorbell, which has a bit for each slot. Gives those that are not slow.
+    pub(crate) fn hold_slow_commands(&mut self, mut slots: u32) -> u32 {
+        for slot in 0..u32::BITS {
+            if slots >> slot & 1 != 0 && self.dice.draw(Fault::SlowCommand) {
+                let due = self.set_alarm(self.dice.length(Fault::SlowCommand));
+                self.slow.push((slot, due));
+                slots &= !(1 << slot);
+            }
         }
+        slots
+    }
+
+    /// Gives the slots of the slow commands that have waited long enough, if there are any or if a
+    /// stall has just ended.
+    pub(crate) fn release_commands(&mut self) -> Option<u32> {
+        let now = self.is_active.then(|| self.clock.now())?;
+        let due = self.slow.extract_if(.., |slow| slow.1 <= now);
+        let slots = due.fold(0, |slots, (slot, _)| slots | 1 << slot);
+        (self.stall_ends.take_if(|end| *end <= now).is_some() || slots != 0).then_some(slots)
+    }
+
+    pub(crate) fn is_stalled(&self) -> bool {
+        self.stall_ends.is_some()
+    }
+
+    /// How many stalls have begun.
+    pub(crate) fn stalls(&self) -> u32 {
+        self.stalls
+    }
+
+    /// What goes wrong with the command that firmware is about to run.
+    pub(crate) fn of_command(&mut self) -> Option<CommandFault> {
+        if self.health != Health::Working || self.dice.draw(Fault::CommandHang) {
+            return Some(CommandFault::Hang);
+        }
+        self.dice.draw(Fault::CommandError).then_some(CommandFault::Fail(status::INT_ERR))
     }
 
     /// What a read of the register at `offset` gives, in place of its `value`.
-    pub(crate) fn read_under_faults(&mut self, offset: usize, value: u32) -> u32 {
+    pub(crate) fn of_register(&mut self, offset: usize, value: u32) -> u32 {
         let [syndrome, wants_reset] = [health_buffer::SYND, health_buffer::RFR]
             .map(|field| field.within(initial_seg::HEALTH_BUFFER));
-        let mut bytes = u32::to_be_bytes(match self.condition() {
-            Condition::Vanished => u32::MAX,
-            Condition::Dead if offset == syndrome.register() => syndrome.place(FIRMWARE_ERROR),
-            Condition::Dead if offset == wants_reset.register() => wants_reset.place(1),
-            Condition::Working if offset == syndrome.register() && self.is_stalled() => {
+        let mut bytes = u32::to_be_bytes(match self.health {
+            Health::Vanished => u32::MAX,
+            Health::Dead if offset == syndrome.register() => syndrome.place(FIRMWARE_ERROR),
+            Health::Dead if offset == wants_reset.register() => wants_reset.place(1),
+            Health::Working if offset == syndrome.register() && self.is_stalled() => {
                 syndrome.place(PROCESSOR_SILENT)
             }
-            Condition::Dead | Condition::Working => value,
+            Health::Dead | Health::Working => value,
         });
         self.tamper(Report::Register, &mut bytes);
         u32::from_be_bytes(bytes)
     }
 
-    /// Does what was waiting for a timer.
+    /// What goes wrong with a packet that has arrived at a port in this `state`.
     #[cold]
-    pub(crate) fn attend_to_faults(&mut self) {
-        let Some(faults) = &mut self.faults else { return };
-        let now = self.transport.clock.now();
+    pub(crate) fn of_packet(
+        &mut self,
+        (transport, host): (&mut Transport, &mut Host),
+        state: LinkState,
+        &Packet { source_lid: lid, header, .. }: &Packet<'_>,
+    ) -> Option<PacketFault> {
+        const DROP: Option<PacketFault> = Some(PacketFault::Answer(AckStatus::Dropped));
+        // No request waits for the acknowledgement of these, so nobody would send them again.
+        let is_response = header.opcode.is_response();
+        match state {
+            LinkState::Up => {}
+            LinkState::Down if is_response => return Some(PacketFault::Hold),
+            LinkState::Down | LinkState::Severed => return DROP,
+        }
+        if let Some(position) = self.late.iter().position(|late| late.0 == lid) {
+            if self.clock.now() < self.late[position].1 {
+                return Some(PacketFault::Hold);
+            }
+            self.late.swap_remove(position);
+            return None;
+        }
+        for fault in OF_THE_DEVICE {
+            if self.dice.draw(fault) {
+                self.due.push(fault);
+                self.set_alarm(Duration::ZERO);
+            }
+        }
+        let attributes = transport.qps().get(header.dest_qpn).map(|qp| qp.context().attributes);
+        if !self.due.is_empty() {
+            self.hold(lid, Duration::from_micros(1))
+        } else if self.dice.draw(Fault::Loss) {
+            let retry = attributes.map(|it| it.ack_timeout()).unwrap_or_default();
+            if is_response { self.hold(lid, retry) } else { DROP }
+        } else if header.opcode == Opcode::Send
+            && header.is_first()
+            && (self.dice.draw(Fault::NotReady)
+                || self.dice.draw(Fault::Abort) && transport.abort_receive(host, header.dest_qpn))
+        {
+            attributes.map(|it| PacketFault::Answer(AckStatus::RnrNak(it.rnr_delay))).or(DROP)
+        } else if self.dice.draw(Fault::Delay) {
+            let longest = self.dice.length(Fault::Delay).as_nanos() as u64;
+            let delay = Duration::from_nanos(self.dice.rng().u64(..=longest));
+            self.hold(lid, delay)
+        } else {
+            None
+        }
+    }
+
+    fn hold(&mut self, lid: u16, time: Duration) -> Option<PacketFault> {
+        let until = self.set_alarm(time);
+        self.late.push((lid, until));
+        Some(PacketFault::Hold)
+    }
+
+    /// Gives the time at which it will be due.
+    fn set_alarm(&mut self, after: Duration) -> Duration {
+        let due = self.clock.now() + after;
+        self.alarms.push(due);
+        due
+    }
+
+    pub(crate) fn time_to_next_alarm(&self) -> Option<Duration> {
+        Some(self.alarms.iter().min()?.saturating_sub(self.clock.now()))
+    }
+
+    /// Does what was waiting for its time, and says whether an alarm was due.
+    pub(crate) fn run_alarms(&mut self, hardware: &mut Hardware) -> bool {
+        if self.time_to_next_alarm() != Some(Duration::ZERO) {
+            return false;
+        }
+        let now = self.clock.now();
+        self.alarms.retain(|&due| due > now);
         for fault in OF_THE_DEVICE {
             // With no queue to fail yet, it strikes on a later occasion.
-            let possible = fault != Fault::CqError || self.transport.host.cqs.len() > 0;
-            if possible && faults.is_overdue(fault, now) {
-                faults.count(fault);
-                faults.due.push(fault);
+            let is_possible = fault != Fault::CqError || hardware.host.cqs().len() > 0;
+            if is_possible && self.dice.is_overdue(fault) {
+                self.dice.count(fault);
+                self.due.push(fault);
             }
         }
-        for fault in std::mem::take(&mut faults.due) {
-            self.inflict(fault);
+        for fault in std::mem::take(&mut self.due) {
+            self.inflict(hardware, fault);
         }
-        self.follow_outage();
-        self.follow_firmware();
-    }
-
-    pub(crate) fn is_stalled(&self) -> bool {
-        self.faults.as_ref().is_some_and(|faults| faults.stall_ends.is_some())
-    }
-
-    fn begin_stall(&mut self) {
-        let end = self.transport.clock.now() + self.config.faults.length(Fault::Stall);
-        self.faults().stall_ends = Some(end);
-        // The counter moves only when it is read, but firmware has run until now.
-        self.firmware.heartbeats += 1;
-        self.wake_at(end);
-    }
-
-    /// Takes note of the command doorbell, which has a bit for each slot.
-    pub(crate) fn ring_commands(&mut self, slots: u32) {
-        for slot in (0..u32::BITS).filter(|slot| slots >> slot & 1 != 0) {
-            if self.suffers(Fault::SlowCommand) {
-                let due =
-                    self.transport.clock.now() + self.config.faults.length(Fault::SlowCommand);
-                self.faults().slow.push((slot, due));
-                self.wake_at(due);
-            } else {
-                self.firmware.rung |= 1 << slot;
-            }
-        }
-    }
-
-    /// Runs the commands that have waited long enough, for a stall to end or for being slow.
-    pub(crate) fn follow_firmware(&mut self) {
-        let Some(faults) = &mut self.faults else { return };
-        let now = self.transport.clock.now();
-        let due = faults.slow.extract_if(.., |slow| slow.1 <= now);
-        let slots = due.fold(0, |slots, (slot, _)| slots | 1 << slot);
-        self.firmware.rung |= slots;
-        if faults.stall_ends.take_if(|end| *end <= now).is_some() || slots != 0 {
-            while self.run_commands() {}
-        }
+        self.follow_outage(hardware);
+        true
     }
 
     /// Strikes now with a fault of the device as a whole, whatever the plan says.
-    pub(crate) fn strike(&mut self, fault: Fault) {
+    pub(crate) fn strike(&mut self, hardware: &mut Hardware, fault: Fault) {
         assert!(OF_THE_DEVICE.contains(&fault), "{fault} needs a packet, a command or a mapping");
-        self.faults().count(fault);
-        self.inflict(fault);
+        self.is_active = true;
+        self.dice.count(fault);
+        self.inflict(hardware, fault);
     }
 
-    fn inflict(&mut self, fault: Fault) {
+    fn inflict(&mut self, hardware: &mut Hardware, fault: Fault) {
         match fault {
-            Fault::CqError => self.break_a_cq(),
-            Fault::LinkDown => self.begin_outage(),
-            Fault::Renumber => self.renumber(),
-            Fault::Stall => self.begin_stall(),
-            Fault::Fatal => self.die(Condition::Dead),
-            _ => self.die(Condition::Vanished),
+            Fault::CqError => {
+                let numbers: Vec<u32> = hardware.host.cqs().iter().map(|(cqn, _)| cqn).collect();
+                if let Some(cqn) = self.dice.rng().choice(numbers) {
+                    hardware.host.fail_cq(cqn, cq_error::CQ_ACCESS_VIOLATION_ERROR);
+                }
+            }
+            Fault::LinkDown => self.begin_outage(hardware),
+            Fault::Renumber => renumber(hardware),
+            Fault::Stall => {
+                self.stall_ends = Some(self.set_alarm(self.dice.length(Fault::Stall)));
+                self.stalls += 1;
+            }
+            Fault::Fatal => self.die(hardware, Health::Dead),
+            _ => self.die(hardware, Health::Vanished),
         }
     }
 
-    fn break_a_cq(&mut self) {
-        let numbers: Vec<u32> = self.transport.host.cqs.iter().map(|(cqn, _)| cqn).collect();
-        let chosen = self.faults().rng.choice(numbers);
-        let host = &mut self.transport.host;
-        if let Some(cqn) = chosen
-            && let Some(cq) = host.cqs.get_mut(cqn)
-        {
-            cq.reports.failed = true;
-            host.raise(Event::CqError { cqn, syndrome: cq_error::CQ_ACCESS_VIOLATION_ERROR });
+    fn begin_outage(&mut self, Hardware { host, transport, port, .. }: &mut Hardware) {
+        if port.state() == LinkState::Up {
+            let length = self.dice.length(Fault::LinkDown);
+            let patience = transport.retry_span().unwrap_or(2 * length);
+            let end = self.set_alarm(length);
+            let given_up = end - length + patience;
+            self.alarms.push(given_up.min(end));
+            self.outage = Some((given_up, end));
+            port.set_state(LinkState::Down);
+            host.raise(Event::Port(port_change::DOWN));
+        }
+    }
+
+    /// Fails the connections that an outage has outlasted, and ends it when its time is up.
+    fn follow_outage(&mut self, hardware: &mut Hardware) {
+        if let Some((given_up, end)) = self.outage {
+            let now = self.clock.now();
+            if now.min(end) >= given_up && hardware.port.state() == LinkState::Down {
+                sever(hardware);
+            }
+            if now < end {
+                return;
+            }
+            self.outage = None;
+            hardware.host.raise(Event::Port(port_change::ACTIVE));
+        }
+        if self.health == Health::Working {
+            hardware.port.set_state(LinkState::Up);
         }
     }
 
     /// Stops all DMA and all traffic, and tells nobody.
-    fn die(&mut self, how: Condition) {
-        self.faults().condition = how.max(self.condition());
-        self.forget_objects();
-        (self.transport.host.firmware_hung, self.transport.host.dead) = (true, true);
-        self.sever();
+    fn die(&mut self, hardware: &mut Hardware, how: Health) {
+        self.health = how.max(self.health);
+        hardware.transport.clear();
+        hardware.host.reset();
+        hardware.host.set_dead();
+        sever(hardware);
     }
 
     /// A reset revives dead firmware, but does not reach a function that has vanished.
-    pub(crate) fn reset_faults(&mut self) {
-        self.faults
-            .iter_mut()
-            .for_each(|faults| (faults.stall_ends, faults.slow) = (None, Vec::new()));
-        match self.condition() {
-            Condition::Working => {}
-            Condition::Dead => {
-                self.faults().condition = Condition::Working;
-                self.follow_outage();
+    pub(crate) fn reset(&mut self, hardware: &mut Hardware) {
+        (self.stall_ends, self.stalls, self.slow) = Default::default();
+        match self.health {
+            Health::Working => {}
+            Health::Dead => {
+                self.health = Health::Working;
+                self.follow_outage(hardware);
             }
-            Condition::Vanished => self.die(Condition::Vanished),
+            Health::Vanished => self.die(hardware, Health::Vanished),
         }
     }
+
+    pub(crate) fn set_tamperer(&mut self, change: Change) {
+        self.tamperer = Some(Tamperer::new(change));
+    }
+
+    /// Lets a test rewrite something that the driver is about to be told.
+    pub(crate) fn tamper(&mut self, report: Report, bytes: &mut [u8]) {
+        self.tamperer.iter_mut().for_each(|tamperer| tamperer.rewrite(report, bytes));
+    }
+
+    /// Lets a test rewrite the completions and events of the last step, before the host can look.
+    pub(crate) fn tamper_with_rings(&mut self, host: &Host) {
+        self.tamperer.iter_mut().for_each(|tamperer| tamperer.rewrite_rings(host));
+    }
+}
+
+/// Packets for the old LID reach nobody, and no queue pair listens to those from the new one.
+fn renumber(hardware: &mut Hardware) {
+    let state = hardware.port.state();
+    sever(hardware);
+    match hardware.port.renumber() {
+        Ok(()) => _ = hardware.host.raise(Event::Port(port_change::LID)),
+        Err(error) => log::warn!("could not take another LID: {error}"),
+    }
+    hardware.port.set_state(state);
+}
+
+/// Ends every link. What was under way on one fails at both its ends.
+fn sever(Hardware { host, transport, port, .. }: &mut Hardware) {
+    port.set_state(LinkState::Severed);
+    transport.follow_ended_links(host, port);
 }

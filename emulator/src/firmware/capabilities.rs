@@ -8,11 +8,11 @@ use tagwire_ring::ifc::{
 };
 use tagwire_ring::{Field, PAGE_SHIFT};
 
-use super::{
-    Reply, Stage, at_least, clear, done, emulated, modifier, nested, not_emulated, parameter,
-    require,
+use super::reply::{
+    Reply, at_least, clear, done, emulated, modifier, nested, not_emulated, parameter, require,
 };
-use crate::nic::Nic;
+use crate::config::Config;
+use crate::registers::BAR_LEN;
 
 pub(super) const LOG_MAX_OBJECTS: u32 = 18;
 pub(super) const LOG_MAX_USERS: u32 = 15;
@@ -58,23 +58,30 @@ fn event_capabilities() -> Vec<(Field, u64)> {
     ]
 }
 
-/// The capabilities that a driver can set.
+/// The NIC's capabilities. Its fields are those that a driver can set.
 #[derive(Clone, Copy, Debug)]
-pub(super) struct Choices {
-    pub(super) log_max_qps: u32,
+pub(super) struct Capabilities {
+    log_max_qps: u32,
     /// Whether the port waits for the driver to bring it up.
-    pub(super) link_down: bool,
+    link_down: bool,
 }
 
-impl Default for Choices {
+impl Default for Capabilities {
     fn default() -> Self {
         Self { log_max_qps: LOG_MAX_OBJECTS, link_down: false }
     }
 }
 
-impl Nic {
-    fn capabilities(&self, choices: Choices) -> Vec<(Field, u64)> {
-        let config = &self.config;
+impl Capabilities {
+    pub(super) fn log_max_qps(self) -> u32 {
+        self.log_max_qps
+    }
+
+    pub(super) fn keeps_link_down(self) -> bool {
+        self.link_down
+    }
+
+    fn general(self, config: &Config) -> Vec<(Field, u64)> {
         let matches_tags = u32::from(config.tags > 0);
         let fields: [(Field, u32); _] = [
             (cap::PORT_TYPE, if config.ethernet { port_type::ETH } else { port_type::IB }.into()),
@@ -91,11 +98,11 @@ impl Nic {
             (cap::UMEM_UID_0, 1),
             // So Linux gives each key its pages in a command, and not in a work request.
             (cap::UMR_MODIFY_ENTITY_SIZE_DISABLED, 1),
-            (cap::DISABLE_LINK_UP, choices.link_down.into()),
+            (cap::DISABLE_LINK_UP, self.link_down.into()),
             (cap::LOG_BF_REG_SIZE, LOG_DOORBELL_PAIR),
             (cap::LOG_PG_SZ, PAGE_SHIFT),
-            (cap::UAR_SZ, (crate::registers::BAR_LEN >> 20).ilog2()),
-            (cap::LOG_MAX_QP, choices.log_max_qps),
+            (cap::UAR_SZ, (BAR_LEN >> 20).ilog2()),
+            (cap::LOG_MAX_QP, self.log_max_qps),
             (cap::LOG_MAX_CQ, LOG_MAX_OBJECTS),
             (cap::LOG_MAX_MKEY, LOG_MAX_OBJECTS),
             (cap::LOG_MAX_PD, LOG_MAX_OBJECTS),
@@ -123,12 +130,12 @@ impl Nic {
         fields.map(|(field, value)| (field, value.into())).to_vec()
     }
 
-    pub(super) fn query_capabilities(&mut self, input: &[u8]) -> Reply {
+    pub(super) fn query(self, config: &Config, input: &[u8]) -> Reply {
         let fields = match (modifier(input) >> 1, modifier(input) & 1) {
-            (caps::GENERAL_DEVICE, query_caps::GET_CUR) => self.capabilities(self.firmware.choices),
-            (caps::GENERAL_DEVICE, _) => self.capabilities(Choices::default()),
+            (caps::GENERAL_DEVICE, query_caps::GET_CUR) => self.general(config),
+            (caps::GENERAL_DEVICE, _) => Self::default().general(config),
             (caps::ATOMIC, _) => ATOMIC.to_vec(),
-            (fixed_caps::DEV_EVENT, _) if self.config.lists_events => event_capabilities(),
+            (fixed_caps::DEV_EVENT, _) if config.lists_events => event_capabilities(),
             // UCX and rdma-core's tests ask for any group, and read zeros as a lack of it.
             _ => Vec::new(),
         };
@@ -137,20 +144,19 @@ impl Nic {
         nested(groups.byte() + cap::BYTES, groups, &fields)
     }
 
-    /// Apart from its [`Choices`], the driver may only ask for what it has, or less.
-    pub(super) fn set_capabilities(&mut self, input: &[u8]) -> Reply {
+    /// Apart from the fields here, the driver may only ask for what it has, or less.
+    pub(super) fn set(&mut self, config: &Config, input: &[u8], in_time: bool) -> Reply {
         at_least(input, set_hca_cap_in::BYTES)?;
-        let in_time = self.firmware.stage == Stage::Enabled;
         require(in_time, status::BAD_SYS_STATE_ERR, "it comes after INIT_HCA")?;
         let asked = set_hca_cap_in::CAPABILITY.of(input);
         match modifier(input) >> 1 {
             caps::GENERAL_DEVICE => {
-                let most = self.capabilities(Choices { link_down: true, ..Choices::default() });
+                let most = Self { link_down: true, ..Self::default() }.general(config);
                 let within = most.iter().all(|(field, most)| field.get(asked) <= *most);
                 parameter(within, "it asks for more than the NIC has")?;
                 let plain = clear(asked, &[cap::CMDIF_CHECKSUM, cap::LOG_UAR_PAGE_SZ]);
                 emulated(plain, "mailbox checksums and larger UAR pages")?;
-                self.firmware.choices = Choices {
+                *self = Self {
                     log_max_qps: cap::LOG_MAX_QP.get32(asked),
                     link_down: cap::DISABLE_LINK_UP.is_set(asked),
                 };
@@ -163,13 +169,13 @@ impl Nic {
         }
         done()
     }
+}
 
-    pub(super) fn query_adapter(&mut self, _: &[u8]) -> Reply {
-        let block = query_adapter_out::QUERY_ADAPTER_STRUCT;
-        let vendor =
-            [(adapter::IEEE_VENDOR_ID, MELLANOX_OUI), (adapter::VSD_VENDOR_ID, MELLANOX.into())];
-        let mut bytes = nested(query_adapter_out::BYTES, block, &vendor)?;
-        adapter::VSD_CONTD_PSID.within(block).of_mut(&mut bytes).copy_from_slice(BOARD);
-        Ok(bytes)
-    }
+pub(super) fn query_adapter() -> Reply {
+    let block = query_adapter_out::QUERY_ADAPTER_STRUCT;
+    let vendor =
+        [(adapter::IEEE_VENDOR_ID, MELLANOX_OUI), (adapter::VSD_VENDOR_ID, MELLANOX.into())];
+    let mut bytes = nested(query_adapter_out::BYTES, block, &vendor)?;
+    adapter::VSD_CONTD_PSID.within(block).of_mut(&mut bytes).copy_from_slice(BOARD);
+    Ok(bytes)
 }

@@ -5,49 +5,48 @@ use tagwire_ring::codes::{access_mode, page_right};
 use tagwire_ring::ifc::{create_mkey_in, create_mkey_out, destroy_mkey_in, mkc};
 
 use super::capabilities::LOG_MAX_OBJECTS;
-use super::{Failure, Reply, at_least, below_limit, clear, created, emulated, known, parameter};
-use crate::host::{Key, PageTable};
-use crate::nic::Nic;
+use super::reply::{
+    Failure, Reply, at_least, below_limit, clear, created, emulated, known, parameter,
+};
+use super::resources::Resources;
+use crate::translation::{Mkey, PageTable};
 
 const ANY_QP: u64 = 0xff_ffff;
 
-impl Nic {
-    pub(super) fn create_key(&mut self, input: &[u8]) -> Reply {
-        at_least(input, create_mkey_in::BYTES)?;
-        let context = create_mkey_in::MEMORY_KEY_MKEY_ENTRY.of(input);
-        let plain = clear(context, &[mkc::FREE, mkc::BSF_EN])
-            && mkc::QPN.get(context) == ANY_QP
-            && !create_mkey_in::MKEY_UMEM_VALID.is_set(input);
-        emulated(plain, "a key that is free, bound, signed or in a registered region")?;
-        let mode =
-            (mkc::ACCESS_MODE_4_2.get(context) << 2 | mkc::ACCESS_MODE_1_0.get(context)) as u8;
-        let (start, len) = match mkc::LENGTH64.is_set(context) {
-            true => (0, u64::MAX),
-            false => (mkc::START_ADDR.get(context), mkc::LEN.get(context)),
-        };
-        parameter(start.checked_add(len).is_some(), "its range wraps")?;
-        emulated(matches!(mode, access_mode::PA | access_mode::MTT), "an indirect key")?;
-        let key = Key {
-            variant: mkc::MKEY_7_0.get(context) as u8,
-            domain: self.known_domain(mkc::PD, context)?,
-            rights: context[mkc::LR.byte()],
-            changeable: mkc::UMR_EN.is_set(context),
-            start,
-            len,
-            table: (mode == access_mode::MTT).then(|| page_table(input, start, len)).transpose()?,
-        };
-        below_limit(self.transport.host.keys.len(), LOG_MAX_OBJECTS)?;
-        self.make_room()?;
-        created(create_mkey_out::MKEY_INDEX, self.transport.host.keys.insert(key))
-    }
+pub(super) fn create_key(nic: &mut Resources<'_>, input: &[u8]) -> Reply {
+    at_least(input, create_mkey_in::BYTES)?;
+    let context = create_mkey_in::MEMORY_KEY_MKEY_ENTRY.of(input);
+    let plain = clear(context, &[mkc::FREE, mkc::BSF_EN])
+        && mkc::QPN.get(context) == ANY_QP
+        && !create_mkey_in::MKEY_UMEM_VALID.is_set(input);
+    emulated(plain, "a key that is free, bound, signed or in a registered region")?;
+    let mode = (mkc::ACCESS_MODE_4_2.get(context) << 2 | mkc::ACCESS_MODE_1_0.get(context)) as u8;
+    let (start, len) = match mkc::LENGTH64.is_set(context) {
+        true => (0, u64::MAX),
+        false => (mkc::START_ADDR.get(context), mkc::LEN.get(context)),
+    };
+    parameter(start.checked_add(len).is_some(), "its range wraps")?;
+    emulated(matches!(mode, access_mode::PA | access_mode::MTT), "an indirect key")?;
+    let key = Mkey {
+        variant: mkc::MKEY_7_0.get(context) as u8,
+        domain: nic.handles.known_domain(mkc::PD, context)?,
+        rights: context[mkc::LR.byte()],
+        changeable: mkc::UMR_EN.is_set(context),
+        start,
+        len,
+        table: (mode == access_mode::MTT).then(|| page_table(input, start, len)).transpose()?,
+    };
+    below_limit(nic.host.translation().keys().len(), LOG_MAX_OBJECTS)?;
+    nic.make_room()?;
+    created(create_mkey_out::MKEY_INDEX, nic.host.translation_mut().insert_key(key))
+}
 
-    pub(super) fn destroy_key(&mut self, input: &[u8]) -> Reply {
-        known(
-            self.transport.host.remove_key(destroy_mkey_in::MKEY_INDEX.get32(input)),
-            "the key does not exist",
-        )?;
-        self.offer_spare_pages()
-    }
+pub(super) fn destroy_key(nic: &mut Resources<'_>, input: &[u8]) -> Reply {
+    known(
+        nic.host.translation_mut().remove_key(destroy_mkey_in::MKEY_INDEX.get32(input)),
+        "the key does not exist",
+    )?;
+    nic.offer_spare_pages()
 }
 
 fn page_table(input: &[u8], start: u64, len: u64) -> Result<PageTable, Failure> {

@@ -1,35 +1,39 @@
-//! Firmware: the state that commands change, and which command does what.
+//! Firmware: its life from `ENABLE_HCA` to `DISABLE_HCA`, and which command does what.
 
 mod agent;
 mod capabilities;
+mod command_queue;
+mod completion_queues;
+mod handles;
 mod keys;
-mod mailboxes;
-mod objects;
 mod pages;
 mod placement;
 mod port;
 mod queue_pairs;
-mod reports;
+mod reply;
+mod resources;
 mod shared_queues;
 mod transitions;
-mod users;
 
-use std::sync::Arc;
+use tagwire_hal::Access;
+use tagwire_ring::codes::{any_state_to, event, opcode, status};
+use tagwire_ring::command::{self, INLINE};
+use tagwire_ring::eqe::Event;
+use tagwire_ring::ifc::{cmd_queue_entry, nop_in, query_issi_out, set_issi_in};
 
-use tagwire_ring::Field;
-use tagwire_ring::codes::{any_state_to, opcode, status};
-use tagwire_ring::ifc::{nop_in, nop_out, query_issi_out, set_issi_in};
-
-use self::capabilities::Choices;
+use self::capabilities::Capabilities;
+use self::command_queue::{Command, CommandQueue};
+use self::handles::Handles;
 use self::pages::Pages;
-use self::placement::Region;
-use crate::nic::Nic;
-use crate::table::Table;
+use self::placement::Umems;
+use self::port::PortAdmin;
+use self::reply::{Failure, Reply, done, parameter, refusal, reply, require};
+use self::resources::Resources;
+use crate::faults::{CommandFault, Faults, Report};
+use crate::hardware::Hardware;
 
-pub(crate) const LOG_COMMAND_SLOTS: u32 = 5;
-pub(crate) const LOG_COMMAND_STRIDE: u32 = 6;
-/// The pages below hold the init segment and the MSI-X table.
-pub(crate) const FIRST_UAR: u32 = 16;
+/// How much of each command the trace shows: all of any context, but little of a page list.
+const TRACED: usize = 512;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 enum Stage {
@@ -39,265 +43,355 @@ enum Stage {
     Running,
 }
 
+/// What runs a command.
+enum Handler {
+    /// It is about firmware itself or the port, and is allowed from this stage on.
+    Firmware(Stage, fn(&mut Firmware, &mut Hardware, &[u8]) -> Reply),
+    /// It is about an object, which only running firmware has.
+    Object(fn(&mut Resources<'_>, &[u8]) -> Reply),
+}
+
+/// A NIC's firmware. It is handed the hardware that its commands act on.
 #[derive(Debug, Default)]
 pub(crate) struct Firmware {
-    /// The IOVA of the command queue.
-    pub(crate) queue: u64,
-    /// A bit for each slot whose doorbell has rung.
-    pub(crate) rung: u32,
-    /// A bit for each slot whose command waits for pages.
-    held: u32,
-    pub(crate) heartbeats: u32,
+    queue: CommandQueue,
+    heartbeats: u32,
     stage: Stage,
     issi: u32,
-    choices: Choices,
-    port_is_up: bool,
-    /// What the driver has written of the node, if it has.
-    description: Option<Vec<u8>>,
+    capabilities: Capabilities,
+    port: PortAdmin,
     pages: Pages,
-    users: Table<(), 1>,
-    uars: Table<(), FIRST_UAR>,
-    domains: Table<(), 0x20>,
-    xrc_domains: Table<(), 0x30>,
-    /// Each ring that lies in a region has a reference to it.
-    regions: Table<Arc<Region>, 0x50>,
-}
-
-/// Why a command did not succeed.
-#[derive(Debug)]
-enum Failure {
-    /// The driver is at fault: the status to answer, and what it did.
-    Wrong(u8, &'static str),
-    /// A card might grant it. The status to answer, and what is missing here.
-    NotEmulated(u8, &'static str),
-    /// A correct command that this NIC cannot grant, with its status.
-    Denied(u8),
-    /// It is to be tried again when the driver has answered for pages.
-    NeedsPages,
-}
-
-type Reply = Result<Vec<u8>, Failure>;
-
-fn require(holds: bool, status: u8, otherwise: &'static str) -> Result<(), Failure> {
-    if holds { Ok(()) } else { Err(Failure::Wrong(status, otherwise)) }
-}
-
-fn parameter(holds: bool, otherwise: &'static str) -> Result<(), Failure> {
-    require(holds, status::BAD_PARAM_ERR, otherwise)
-}
-
-fn emulated(holds: bool, missing: &'static str) -> Result<(), Failure> {
-    if holds { Ok(()) } else { Err(not_emulated(missing)) }
-}
-
-fn not_emulated(missing: &'static str) -> Failure {
-    Failure::NotEmulated(status::BAD_PARAM_ERR, missing)
-}
-
-fn known<T>(object: Option<T>, otherwise: &'static str) -> Result<T, Failure> {
-    object.ok_or(Failure::Wrong(status::BAD_RES_ERR, otherwise))
-}
-
-fn unused(in_use: bool) -> Result<(), Failure> {
-    require(!in_use, status::BAD_RES_STATE_ERR, "another object still uses it")
-}
-
-fn below_limit(count: usize, log_limit: u32) -> Result<(), Failure> {
-    if count < 1 << log_limit { Ok(()) } else { Err(Failure::Denied(status::LIM_ERR)) }
-}
-
-/// Whether none of these `fields` is set in `layout`.
-fn clear(layout: &[u8], fields: &[Field]) -> bool {
-    !fields.iter().any(|field| field.is_set(layout))
-}
-
-fn at_least(input: &[u8], len: usize) -> Result<(), Failure> {
-    require(input.len() >= len, status::BAD_INP_LEN_ERR, "it is too short")
-}
-
-fn modifier(input: &[u8]) -> u16 {
-    nop_in::OP_MOD.get(input) as u16
-}
-
-fn done() -> Reply {
-    Ok(Vec::new())
-}
-
-/// A reply of `len` bytes with some fields set.
-fn reply(len: usize, fields: &[(Field, u64)]) -> Reply {
-    let mut bytes = vec![0; len];
-    fields.iter().for_each(|(field, value)| field.set(&mut bytes, *value));
-    Ok(bytes)
-}
-
-/// A reply of `len` bytes whose fields all lie within `outer`.
-fn nested(len: usize, outer: Field, fields: &[(Field, u64)]) -> Reply {
-    let fields: Vec<_> =
-        fields.iter().map(|&(field, value)| (field.within(outer), value)).collect();
-    reply(len, &fields)
-}
-
-fn created(field: Field, number: u32) -> Reply {
-    reply(nop_out::BYTES, &[(field, number.into())])
+    handles: Handles,
+    umems: Umems,
 }
 
 impl Firmware {
-    pub(crate) fn has_commands(&self) -> bool {
-        self.rung != 0
+    pub(crate) fn queue(&mut self) -> &mut CommandQueue {
+        &mut self.queue
+    }
+
+    /// Moves the health counter on.
+    pub(crate) fn beat(&mut self) {
+        self.heartbeats = self.heartbeats.wrapping_add(1);
+    }
+
+    pub(crate) fn heartbeats(&self) -> u32 {
+        self.heartbeats
     }
 
     pub(crate) fn pages_held(&self) -> usize {
         self.pages.held()
     }
-}
 
-impl Nic {
     /// How many objects the driver has created and not destroyed.
-    pub(crate) fn objects(&self) -> usize {
-        let Firmware { users, uars, domains, xrc_domains, regions, .. } = &self.firmware;
-        let simple = users.len() + uars.len() + domains.len() + xrc_domains.len() + regions.len();
-        self.objects_in_pages() + self.transport.host.eqs.len() + simple
+    pub(crate) fn objects(&self, Hardware { host, transport, .. }: &Hardware) -> usize {
+        pages::objects_in_pages(host, transport)
+            + host.eqs().len()
+            + self.handles.len()
+            + self.umems.len()
     }
 
-    fn execute(&mut self, input: &[u8], reply_room: usize) -> Reply {
-        type Handler = fn(&mut Nic, &[u8]) -> Reply;
-        let (stage, handler): (Stage, Handler) = match nop_in::OPCODE.get(input) as u16 {
-            opcode::ENABLE_HCA => (Stage::Disabled, Self::enable),
-            opcode::DISABLE_HCA => (Stage::Enabled, Self::disable),
-            opcode::QUERY_ISSI => (Stage::Enabled, Self::query_issi),
-            opcode::SET_ISSI => (Stage::Enabled, Self::set_issi),
-            opcode::QUERY_PAGES => (Stage::Enabled, Self::query_pages),
-            opcode::MANAGE_PAGES if self.firmware.stage >= Stage::Enabled => {
-                return self.manage_pages(input, reply_room);
+    /// Runs the command in one slot whose doorbell has rung, and says whether there was one.
+    pub(crate) fn run_command(&mut self, hardware: &mut Hardware, faults: &mut Faults) -> bool {
+        let Some((slot, iova)) = self.queue.take() else { return false };
+        let injected = match faults.of_command() {
+            None => None,
+            Some(CommandFault::Fail(status)) => Some(status),
+            Some(CommandFault::Hang) => return true,
+        };
+        let host = &mut hardware.host;
+        let Ok(entry) = host.iommu().span(iova, cmd_queue_entry::BYTES, Access::ReadWrite) else {
+            host.breach(format_args!("the command queue at {iova:#x} is not mapped"));
+            return true;
+        };
+        let mut bytes: [u8; cmd_queue_entry::BYTES] = entry.load(0);
+        // The command that creates the queue for these events is polled for, and gets none.
+        let is_announced = host.subscriber(event::CMD).is_some();
+        let delivered = match Command::fetch(host.iommu(), &bytes) {
+            Err(status) => Err(status),
+            Ok(command) => {
+                let Some(mut reply) = self.answer(hardware, &command, injected) else {
+                    self.queue.hold(slot);
+                    return true;
+                };
+                faults.tamper(Report::Reply, &mut reply);
+                command.write_reply(hardware.host.iommu(), &reply)
             }
-            opcode::MANAGE_PAGES | opcode::NOP => (Stage::Enabled, |_, _| done()),
-            opcode::ACCESS_REG => (Stage::Enabled, Self::access_register),
-            opcode::QUERY_HCA_CAP => (Stage::Enabled, Self::query_capabilities),
-            opcode::SET_HCA_CAP => (Stage::Enabled, Self::set_capabilities),
-            opcode::INIT_HCA => (Stage::Enabled, Self::initialise),
-            opcode::TEARDOWN_HCA => (Stage::Running, Self::tear_down),
-            opcode::QUERY_ADAPTER => (Stage::Running, Self::query_adapter),
-            opcode::QUERY_HCA_VPORT_CONTEXT => (Stage::Running, Self::query_virtual_port),
-            opcode::QUERY_HCA_VPORT_GID => (Stage::Running, Self::query_gid),
-            opcode::QUERY_HCA_VPORT_PKEY => (Stage::Running, Self::query_partition),
-            opcode::MAD_IFC => (Stage::Running, Self::query_agent),
-            opcode::QUERY_LAG => (Stage::Running, Self::query_aggregation),
-            opcode::CREATE_UCTX => (Stage::Running, Self::create_user),
-            opcode::DESTROY_UCTX => (Stage::Running, Self::destroy_user),
-            opcode::ALLOC_UAR => (Stage::Running, Self::allocate_uar),
-            opcode::DEALLOC_UAR => (Stage::Running, Self::free_uar),
-            opcode::ALLOC_PD => (Stage::Running, Self::allocate_domain),
-            opcode::DEALLOC_PD => (Stage::Running, Self::free_domain),
-            opcode::ALLOC_XRCD => (Stage::Running, Self::allocate_xrc_domain),
-            opcode::DEALLOC_XRCD => (Stage::Running, Self::free_xrc_domain),
-            opcode::CREATE_UMEM => (Stage::Running, Self::create_region),
-            opcode::DESTROY_UMEM => (Stage::Running, Self::destroy_region),
-            opcode::CREATE_EQ => (Stage::Running, Self::create_eq),
-            opcode::DESTROY_EQ => (Stage::Running, Self::destroy_eq),
-            opcode::CREATE_CQ => (Stage::Running, Self::create_cq),
-            opcode::MODIFY_CQ => (Stage::Running, Self::resize_cq),
-            opcode::DESTROY_CQ => (Stage::Running, Self::destroy_cq),
-            opcode::CREATE_MKEY => (Stage::Running, Self::create_key),
-            opcode::DESTROY_MKEY => (Stage::Running, Self::destroy_key),
-            opcode::CREATE_RMP => (Stage::Running, Self::create_rmp),
-            opcode::MODIFY_RMP => (Stage::Running, Self::arm_rmp),
-            opcode::QUERY_RMP => (Stage::Running, Self::query_rmp),
-            opcode::DESTROY_RMP => (Stage::Running, Self::destroy_rmp),
-            opcode::CREATE_XRQ => (Stage::Running, Self::create_xrq),
-            opcode::ARM_RQ => (Stage::Running, Self::arm_xrq),
-            opcode::QUERY_XRQ => (Stage::Running, Self::query_xrq),
-            opcode::DESTROY_XRQ => (Stage::Running, Self::destroy_xrq),
-            opcode::CREATE_XRC_SRQ => (Stage::Running, Self::create_xrc_queue),
-            opcode::ARM_XRC_SRQ => (Stage::Running, Self::arm_xrc_queue),
-            opcode::QUERY_XRC_SRQ => (Stage::Running, Self::query_xrc_queue),
-            opcode::DESTROY_XRC_SRQ => (Stage::Running, Self::destroy_xrc_queue),
-            opcode::CREATE_QP => (Stage::Running, Self::create_qp),
-            opcode::QUERY_QP => (Stage::Running, Self::query_qp),
-            opcode::DESTROY_QP => (Stage::Running, Self::destroy_qp),
+        };
+        let host = &mut hardware.host;
+        match delivered {
+            Ok(start) => {
+                cmd_queue_entry::COMMAND_OUTPUT_INLINE_DATA
+                    .of_mut(&mut bytes)
+                    .copy_from_slice(&start);
+            }
+            Err(status) => {
+                host.breach(format_args!("a command has delivery status {status:#x}"));
+                cmd_queue_entry::STATUS.set(&mut bytes, status);
+            }
+        }
+        cmd_queue_entry::OWNERSHIP.set(&mut bytes, false);
+        faults.tamper(Report::CommandEntry, &mut bytes);
+        if let Ok(entry) = host.iommu().span(iova, bytes.len(), Access::ReadWrite) {
+            entry.publish(0, &bytes);
+        }
+        if is_announced {
+            host.raise(Event::Commands(1 << slot));
+        }
+        true
+    }
+
+    /// Runs a command, or fails it with an `injected` status. Gives its reply, unless it has to
+    /// wait for pages.
+    fn answer(
+        &mut self,
+        hardware: &mut Hardware,
+        command: &Command,
+        injected: Option<u8>,
+    ) -> Option<Vec<u8>> {
+        let (input, room) = (command.input(), command.reply_room());
+        let code = nop_in::OPCODE.get(input) as u16;
+        if code == opcode::MANAGE_PAGES {
+            // Commands that still lack pages after this answer ask again.
+            self.pages.end_request();
+            self.queue.retry_held();
+        }
+        let outcome = match injected {
+            Some(status) => Err(Failure::Denied(status)),
+            None => self.execute(hardware, input, room).and_then(|reply| {
+                require(reply.len() <= room, status::BAD_OUTP_LEN_ERR, "its reply does not fit")?;
+                Ok(reply)
+            }),
+        };
+        let name = command::name(code);
+        let mut reply = match outcome {
+            Ok(reply) => reply,
+            Err(Failure::Wrong(status, why)) => {
+                hardware.host.breach(format_args!("command {name} ({code:#x}) is refused: {why}"));
+                refusal(status, why)
+            }
+            Err(Failure::NotEmulated(status, missing)) => {
+                hardware.host.lack(format_args!("{missing}, so {name} ({code:#x}) is refused"));
+                refusal(status, missing)
+            }
+            Err(Failure::Denied(status)) => vec![status],
+            Err(Failure::NeedsPages) => return None,
+        };
+        let traced = input.iter().take(TRACED).map(|byte| format!("{byte:02x}"));
+        log::trace!("command {name} {}", traced.collect::<String>());
+        reply.resize(room.max(INLINE), 0);
+        Some(reply)
+    }
+
+    fn execute(&mut self, hardware: &mut Hardware, input: &[u8], reply_room: usize) -> Reply {
+        let code = nop_in::OPCODE.get(input) as u16;
+        if code == opcode::MANAGE_PAGES && self.stage >= Stage::Enabled {
+            let facts = (
+                hardware.config.function_id,
+                self.pages_needed(hardware),
+                self.queue.has_commands(),
+            );
+            return self.pages.manage(&hardware.host, facts, input, reply_room);
+        }
+        let unknown = Failure::NotEmulated(status::BAD_OP_ERR, "this command");
+        let handler = Self::handler(code).ok_or(unknown)?;
+        let stage = if let Handler::Firmware(stage, _) = handler { stage } else { Stage::Running };
+        require(self.stage >= stage, status::BAD_SYS_STATE_ERR, "it comes too early")?;
+        self.handles.check_user(input)?;
+        match handler {
+            Handler::Firmware(_, run) => run(self, hardware, input),
+            Handler::Object(run) => {
+                let Hardware { config, host, transport, port } = hardware;
+                let Self { handles, umems, pages, capabilities, .. } = self;
+                let log_max_qps = capabilities.log_max_qps();
+                run(
+                    &mut Resources {
+                        config,
+                        host,
+                        transport,
+                        port,
+                        handles,
+                        umems,
+                        pages,
+                        log_max_qps,
+                    },
+                    input,
+                )
+            }
+        }
+    }
+
+    fn handler(code: u16) -> Option<Handler> {
+        use Handler::{Firmware, Object};
+        use Stage::{Disabled, Enabled, Running};
+        Some(match code {
+            opcode::ENABLE_HCA => Firmware(Disabled, |it, _, _| it.enable()),
+            opcode::DISABLE_HCA => Firmware(Enabled, |it, _, _| it.disable()),
+            opcode::QUERY_ISSI => Firmware(Enabled, |it, _, _| it.query_issi()),
+            opcode::SET_ISSI => Firmware(Enabled, |it, _, input| it.set_issi(input)),
+            opcode::QUERY_PAGES => Firmware(Enabled, Self::query_pages),
+            opcode::MANAGE_PAGES | opcode::NOP => Firmware(Enabled, |_, _, _| done()),
+            opcode::QUERY_HCA_CAP => Firmware(Enabled, Self::query_capabilities),
+            opcode::SET_HCA_CAP => Firmware(Enabled, Self::set_capabilities),
+            opcode::INIT_HCA => Firmware(Enabled, |it, nic, _| it.initialise(nic)),
+            opcode::TEARDOWN_HCA => Firmware(Running, |it, nic, _| it.tear_down(nic)),
+            opcode::QUERY_ADAPTER => Firmware(Running, |_, _, _| capabilities::query_adapter()),
+            opcode::ACCESS_REG => {
+                Firmware(Enabled, |it, nic, input| it.port.access_register(nic, input))
+            }
+            opcode::QUERY_HCA_VPORT_CONTEXT => {
+                Firmware(Running, |it, nic, _| it.port.query_virtual_port(nic))
+            }
+            opcode::QUERY_HCA_VPORT_GID => {
+                Firmware(Running, |_, nic, input| port::query_gid(nic, input))
+            }
+            opcode::QUERY_HCA_VPORT_PKEY => {
+                Firmware(Running, |_, nic, input| port::query_partition(nic, input))
+            }
+            opcode::MAD_IFC => {
+                Firmware(Running, |it, nic, input| agent::query_agent(&it.port, nic, input))
+            }
+            opcode::QUERY_LAG => Firmware(Running, |_, _, _| port::query_aggregation()),
+            opcode::CREATE_UCTX => Object(|nic, input| nic.handles.create_user(input)),
+            opcode::DESTROY_UCTX => Object(|nic, input| nic.handles.destroy_user(input)),
+            opcode::ALLOC_UAR => Object(|nic, _| nic.handles.allocate_uar()),
+            opcode::DEALLOC_UAR => Object(|nic, input| nic.handles.free_uar(nic.host, input)),
+            opcode::ALLOC_PD => Object(|nic, _| nic.handles.allocate_domain()),
+            opcode::DEALLOC_PD => {
+                Object(|nic, input| nic.handles.free_domain(nic.host, nic.transport, input))
+            }
+            opcode::ALLOC_XRCD => Object(|nic, _| nic.handles.allocate_xrc_domain()),
+            opcode::DEALLOC_XRCD => {
+                Object(|nic, input| nic.handles.free_xrc_domain(nic.transport, input))
+            }
+            opcode::CREATE_UMEM => Object(|nic, input| nic.umems.create(input)),
+            opcode::DESTROY_UMEM => Object(|nic, input| nic.umems.destroy(input)),
+            opcode::CREATE_EQ => Object(completion_queues::create_eq),
+            opcode::DESTROY_EQ => Object(completion_queues::destroy_eq),
+            opcode::CREATE_CQ => Object(completion_queues::create_cq),
+            opcode::MODIFY_CQ => Object(completion_queues::resize_cq),
+            opcode::DESTROY_CQ => Object(completion_queues::destroy_cq),
+            opcode::CREATE_MKEY => Object(keys::create_key),
+            opcode::DESTROY_MKEY => Object(keys::destroy_key),
+            opcode::CREATE_RMP => Object(shared_queues::create_rmp),
+            opcode::MODIFY_RMP => Object(shared_queues::arm_rmp),
+            opcode::QUERY_RMP => Object(shared_queues::query_rmp),
+            opcode::DESTROY_RMP => Object(shared_queues::destroy_rmp),
+            opcode::CREATE_XRQ => Object(shared_queues::create_xrq),
+            opcode::ARM_RQ => Object(shared_queues::arm_xrq),
+            opcode::QUERY_XRQ => Object(shared_queues::query_xrq),
+            opcode::DESTROY_XRQ => Object(shared_queues::destroy_xrq),
+            opcode::CREATE_XRC_SRQ => Object(shared_queues::create_xrc_queue),
+            opcode::ARM_XRC_SRQ => Object(shared_queues::arm_xrc_queue),
+            opcode::QUERY_XRC_SRQ => Object(shared_queues::query_xrc_queue),
+            opcode::DESTROY_XRC_SRQ => Object(shared_queues::destroy_xrc_queue),
+            opcode::CREATE_QP => Object(queue_pairs::create_qp),
+            opcode::QUERY_QP => Object(queue_pairs::query_qp),
+            opcode::DESTROY_QP => Object(queue_pairs::destroy_qp),
             opcode::RST2INIT_QP
             | opcode::INIT2INIT_QP
             | opcode::INIT2RTR_QP
             | opcode::RTR2RTS_QP
-            | opcode::RTS2RTS_QP => (Stage::Running, Self::advance_qp),
-            any_state_to::ERR_QP => (Stage::Running, Self::fail_qp),
-            any_state_to::RST_QP => (Stage::Running, Self::reset_qp),
-            _ => return Err(Failure::NotEmulated(status::BAD_OP_ERR, "this command")),
-        };
-        require(self.firmware.stage >= stage, status::BAD_SYS_STATE_ERR, "it comes too early")?;
-        self.check_user(input)?;
-        handler(self, input)
+            | opcode::RTS2RTS_QP => Object(transitions::advance_qp),
+            any_state_to::ERR_QP => Object(transitions::fail_qp),
+            any_state_to::RST_QP => Object(transitions::reset_qp),
+            _ => return None,
+        })
     }
 
-    fn enable(&mut self, _: &[u8]) -> Reply {
-        self.firmware.stage = self.firmware.stage.max(Stage::Enabled);
+    fn enable(&mut self) -> Reply {
+        self.stage = self.stage.max(Stage::Enabled);
         done()
     }
 
-    fn disable(&mut self, _: &[u8]) -> Reply {
-        let idle = self.firmware.stage == Stage::Enabled && self.firmware.pages.held() == 0;
+    fn disable(&mut self) -> Reply {
+        let idle = self.stage == Stage::Enabled && self.pages.held() == 0;
         require(idle, status::BAD_SYS_STATE_ERR, "firmware still runs, or still has pages")?;
-        (self.firmware.stage, self.firmware.issi, self.firmware.choices) = Default::default();
+        (self.stage, self.issi, self.capabilities) = Default::default();
         done()
     }
 
-    fn query_issi(&mut self, _: &[u8]) -> Reply {
-        let current = (query_issi_out::CURRENT_ISSI, self.firmware.issi.into());
+    fn query_issi(&self) -> Reply {
+        let current = (query_issi_out::CURRENT_ISSI, self.issi.into());
         reply(query_issi_out::BYTES, &[current, (query_issi_out::SUPPORTED_ISSI_DW0, 1 << 1)])
     }
 
     fn set_issi(&mut self, input: &[u8]) -> Reply {
         parameter(set_issi_in::CURRENT_ISSI.get(input) == 1, "only ISSI 1 is emulated")?;
-        self.firmware.issi = 1;
+        self.issi = 1;
         done()
     }
 
-    fn initialise(&mut self, _: &[u8]) -> Reply {
-        let ready = self.firmware.stage == Stage::Enabled && self.firmware.issi == 1;
+    fn pages_needed(&self, Hardware { host, transport, .. }: &Hardware) -> usize {
+        let objects = pages::objects_in_pages(host, transport);
+        if self.stage == Stage::Running { pages::needed(objects) } else { 0 }
+    }
+
+    fn query_pages(&mut self, hardware: &mut Hardware, input: &[u8]) -> Reply {
+        self.pages.query(hardware.config.function_id, self.pages_needed(hardware), input)
+    }
+
+    fn query_capabilities(&mut self, hardware: &mut Hardware, input: &[u8]) -> Reply {
+        self.capabilities.query(&hardware.config, input)
+    }
+
+    fn set_capabilities(&mut self, hardware: &mut Hardware, input: &[u8]) -> Reply {
+        self.capabilities.set(&hardware.config, input, self.stage == Stage::Enabled)
+    }
+
+    fn initialise(&mut self, hardware: &Hardware) -> Reply {
+        let ready = self.stage == Stage::Enabled && self.issi == 1;
         require(ready, status::BAD_SYS_STATE_ERR, "firmware runs already, or has no ISSI")?;
-        require(
-            self.firmware.pages.suffice_to_start(),
-            status::NO_RES_ERR,
-            "start-up pages are missing",
-        )?;
-        self.firmware.stage = Stage::Running;
-        self.firmware.port_is_up = self.config.virtual_function || !self.firmware.choices.link_down;
+        require(self.pages.suffice_to_start(), status::NO_RES_ERR, "start-up pages are missing")?;
+        self.stage = Stage::Running;
+        self.port.start(hardware.config.virtual_function || !self.capabilities.keeps_link_down());
         done()
     }
 
-    fn tear_down(&mut self, _: &[u8]) -> Reply {
-        if let left @ 1.. = self.objects() {
-            self.transport.host.breach(format_args!("TEARDOWN_HCA left {left} objects behind"));
+    fn tear_down(&mut self, hardware: &mut Hardware) -> Reply {
+        if let left @ 1.. = self.objects(hardware) {
+            hardware.host.breach(format_args!("TEARDOWN_HCA left {left} objects behind"));
         }
-        self.forget_objects();
-        let firmware = &mut self.firmware;
-        (firmware.users, firmware.uars, firmware.domains, firmware.xrc_domains, firmware.regions) =
-            Default::default();
-        self.firmware.stage = Stage::Enabled;
+        hardware.transport.clear();
+        hardware.host.reset();
+        self.port.stop();
+        (self.handles, self.umems, self.stage) =
+            (Handles::default(), Umems::default(), Stage::Enabled);
         done()
     }
 }
 
 #[cfg(test)]
 mod tests {
+    use std::sync::Arc;
+
+    use tagwire_ring::Field;
     use tagwire_ring::codes::other_opcode;
-    use tagwire_ring::command;
     use tagwire_ring::ifc::{alloc_pd_in, create_uctx_in, create_uctx_out, destroy_uctx_in};
 
     use super::*;
-    use crate::Config;
     use crate::clock::Clock;
-    use crate::wire::PrivateSubnet;
+    use crate::config::Config;
+    use crate::host::Host;
+    use crate::port::Port;
+    use crate::subnet::PrivateSubnet;
+    use crate::transport::Transport;
+
+    type Nic = (Firmware, Hardware);
 
     fn running() -> Nic {
-        let subnet = Box::new(PrivateSubnet::join(&Arc::default()));
-        let mut nic = Nic::new(Config::default(), subnet, Clock::Virtual(Arc::default()));
-        nic.firmware.stage = Stage::Running;
-        nic
+        let hardware = Hardware {
+            config: Config::default(),
+            host: Host::default(),
+            transport: Transport::new(Clock::Virtual(Arc::default())).unwrap(),
+            port: Port::new(Box::new(PrivateSubnet::join(&Arc::default()))),
+        };
+        (Firmware { stage: Stage::Running, ..Firmware::default() }, hardware)
     }
 
-    fn execute(nic: &mut Nic, code: u16, fields: &[(Field, u64)]) -> Reply {
+    fn execute((firmware, hardware): &mut Nic, code: u16, fields: &[(Field, u64)]) -> Reply {
         let fields = [fields, &[(nop_in::OPCODE, code.into())]].concat();
-        nic.execute(&reply(create_uctx_in::BYTES, &fields)?, usize::MAX)
+        firmware.execute(hardware, &reply(create_uctx_in::BYTES, &fields)?, usize::MAX)
     }
 
     #[test]
@@ -305,7 +399,7 @@ mod tests {
         let mut nic = running();
         for code in 0..=u16::MAX {
             let emulated = opcode::name(code) != "unknown" || any_state_to::name(code) != "unknown";
-            nic.firmware.stage = Stage::Running;
+            nic.0.stage = Stage::Running;
             let outcome = execute(&mut nic, code, &[]);
             let refused = matches!(outcome, Err(Failure::NotEmulated(status::BAD_OP_ERR, _)));
             assert_eq!(refused, !emulated, "{code:#x}");

@@ -1,4 +1,4 @@
-//! Where a create command puts a ring: on a list of pages, or in a registered region.
+//! Where a create command puts a ring: on a list of pages, or in a UMEM.
 
 use std::sync::Arc;
 
@@ -10,19 +10,21 @@ use tagwire_ring::ifc::{
 use tagwire_ring::{Field, PAGE_SHIFT};
 
 use super::capabilities::LOG_MAX_OBJECTS;
-use super::{Failure, Reply, at_least, below_limit, created, done, known, parameter, unused};
-use crate::host::{Placement, Ring};
-use crate::nic::Nic;
+use super::reply::{
+    Failure, Reply, at_least, below_limit, created, done, known, parameter, unused,
+};
+use crate::table::Table;
+use crate::translation::{Placement, Ring};
 
 /// A UMEM: pages that later commands name by a number.
 #[derive(Debug)]
-pub(super) struct Region {
+struct Umem {
     pages: Vec<u64>,
     shift: u32,
     skip: u64,
 }
 
-impl Region {
+impl Umem {
     /// The pages from the one that holds the byte at `offset`, and how far into it that is.
     fn pages_from(&self, offset: u64) -> (&[u64], usize) {
         let at = self.skip.saturating_add(offset);
@@ -39,10 +41,10 @@ pub(super) struct Place {
     page_offset: Field,
     pages: Field,
     record: Option<Field>,
-    regions: Option<InRegions>,
+    umems: Option<InUmems>,
 }
 
-struct InRegions {
+struct InUmems {
     /// Whether the ring is in a region, which one, and at what offset.
     ring: [Field; 3],
     /// Whether the record is in one, and which. Its address is then an offset.
@@ -57,7 +59,7 @@ impl Place {
             page_offset: at(eqc::PAGE_OFFSET),
             pages: create_eq_in::PAS,
             record: None,
-            regions: None,
+            umems: None,
         }
     }
 
@@ -68,7 +70,7 @@ impl Place {
             page_offset: at(cqc::PAGE_OFFSET),
             pages: create_cq_in::PAS,
             record: Some(at(cqc::DBR_ADDR)),
-            regions: Some(InRegions {
+            umems: Some(InUmems {
                 ring: [create_cq_in::CQ_UMEM_VALID, unnamed::CQ_UMEM_ID, unnamed::CQ_UMEM_OFFSET],
                 record: [cqc::DBR_UMEM_VALID, unnamed::CQC_DBR_UMEM_ID].map(at),
             }),
@@ -82,7 +84,7 @@ impl Place {
             page_offset: at(qpc::PAGE_OFFSET),
             pages: create_qp_in::PAS,
             record: Some(at(qpc::DBR_ADDR)),
-            regions: Some(InRegions {
+            umems: Some(InUmems {
                 ring: [
                     create_qp_in::WQ_UMEM_VALID,
                     create_qp_in::WQ_UMEM_ID,
@@ -100,7 +102,7 @@ impl Place {
             page_offset: at(wq::PAGE_OFFSET),
             pages: at(wq::PAS),
             record: Some(at(wq::DBR_ADDR)),
-            regions: Some(InRegions {
+            umems: Some(InUmems {
                 ring: [wq::WQ_UMEM_VALID, wq::WQ_UMEM_ID, wq::WQ_UMEM_OFFSET].map(at),
                 record: [wq::DBR_UMEM_VALID, wq::DBR_UMEM_ID].map(at),
             }),
@@ -114,12 +116,20 @@ impl Place {
             page_offset: at(xrc_srqc::PAGE_OFFSET),
             pages: create_xrc_srq_in::PAS,
             record: Some(at(Field { width: 64, ..xrc_srqc::DB_RECORD_ADDR_H })),
-            regions: None,
+            umems: None,
         }
     }
 }
 
-impl Nic {
+/// The UMEMs that the driver has created. Each ring that lies in one has a reference to it.
+#[derive(Debug, Default)]
+pub(super) struct Umems(Table<Arc<Umem>, 0x50>);
+
+impl Umems {
+    pub(super) fn len(&self) -> usize {
+        self.0.len()
+    }
+
     /// The ring of `len` bytes that `input` places.
     pub(super) fn ring(&self, input: &[u8], place: &Place, len: usize) -> Result<Ring, Failure> {
         let shift = PAGE_SHIFT + place.log_page_size.get32(input);
@@ -129,35 +139,31 @@ impl Nic {
             shift,
             skip: (place.page_offset.get(input) as usize) << (shift - 6),
             record: place.record.map_or(0, |record| record.get(input)),
-            regions: Vec::new(),
+            umems: Vec::new(),
         };
-        if let Some(InRegions { ring: [valid, id, offset], record }) = place.regions {
-            if let Some(region) = self.known_region([valid, id], input)? {
+        if let Some(InUmems { ring: [valid, id, offset], record }) = place.umems {
+            if let Some(region) = self.known([valid, id], input)? {
                 let (pages, skip) = region.pages_from(offset.get(input));
                 (placement.pages, placement.shift, placement.skip) =
                     (pages.to_vec(), region.shift, skip);
-                placement.regions.push(region);
+                placement.umems.push(region);
             }
-            if let Some(region) = self.known_region(record, input)? {
+            if let Some(region) = self.known(record, input)? {
                 let (pages, skip) = region.pages_from(placement.record);
                 parameter(!pages.is_empty(), "its doorbell record lies outside its region")?;
                 placement.record = pages[0] + skip as u64;
-                placement.regions.push(region);
+                placement.umems.push(region);
             }
         }
         Ring::new(placement, len).map_err(|why| Failure::Wrong(status::BAD_PARAM_ERR, why))
     }
 
-    fn known_region(
-        &self,
-        [valid, id]: [Field; 2],
-        input: &[u8],
-    ) -> Result<Option<Arc<Region>>, Failure> {
-        let region = self.firmware.regions.get(id.get32(input)).cloned();
+    fn known(&self, [valid, id]: [Field; 2], input: &[u8]) -> Result<Option<Arc<Umem>>, Failure> {
+        let region = self.0.get(id.get32(input)).cloned();
         valid.is_set(input).then(|| known(region, "its region does not exist")).transpose()
     }
 
-    pub(super) fn create_region(&mut self, input: &[u8]) -> Reply {
+    pub(super) fn create(&mut self, input: &[u8]) -> Reply {
         let at = |field: Field| field.within(create_umem_in::UMEM);
         let count = at(umem::NUM_OF_MTT).get(input) as usize;
         at_least(input, count.saturating_mul(8).saturating_add(create_umem_in::BYTES))?;
@@ -169,15 +175,15 @@ impl Nic {
             pages.iter().all(|page| page.is_multiple_of(1 << shift)),
             "a page is misaligned",
         )?;
-        below_limit(self.firmware.regions.len(), LOG_MAX_OBJECTS)?;
-        let region = Region { pages, shift, skip: at(umem::PAGE_OFFSET).get(input) };
-        created(create_umem_out::UMEM_ID, self.firmware.regions.insert(Arc::new(region)))
+        below_limit(self.0.len(), LOG_MAX_OBJECTS)?;
+        let region = Umem { pages, shift, skip: at(umem::PAGE_OFFSET).get(input) };
+        created(create_umem_out::UMEM_ID, self.0.insert(Arc::new(region)))
     }
 
-    pub(super) fn destroy_region(&mut self, input: &[u8]) -> Reply {
-        let (number, regions) = (destroy_umem_in::UMEM_ID.get32(input), &mut self.firmware.regions);
-        unused(Arc::strong_count(known(regions.get(number), "the region does not exist")?) > 1)?;
-        regions.remove(number);
+    pub(super) fn destroy(&mut self, input: &[u8]) -> Reply {
+        let (number, umems) = (destroy_umem_in::UMEM_ID.get32(input), &mut self.0);
+        unused(Arc::strong_count(known(umems.get(number), "the region does not exist")?) > 1)?;
+        umems.remove(number);
         done()
     }
 }

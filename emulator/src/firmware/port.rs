@@ -13,11 +13,11 @@ use tagwire_ring::ifc::{
 use tagwire_ring::registers::timeout_word;
 use tagwire_ring::{Field, Pkey};
 
-use super::{
-    Failure, Reply, Stage, at_least, emulated, modifier, nested, not_emulated, parameter, reply,
-    require,
+use super::reply::{
+    Failure, Reply, at_least, emulated, modifier, nested, not_emulated, parameter, reply, require,
 };
-use crate::nic::Nic;
+use crate::hardware::Hardware;
+use crate::link::Links;
 
 pub(super) const PORT: u64 = 1;
 const MTU: u64 = 4096;
@@ -39,20 +39,38 @@ const TIMEOUTS: [(Field, u64); 4] = [
     (dtor_reg::RECLAIM_PAGES_TO, 5),
 ];
 
-impl Nic {
+/// What the driver has set of the port.
+#[derive(Debug, Default)]
+pub(super) struct PortAdmin {
+    is_up: bool,
+    /// Whether firmware runs, and so reports changes.
+    is_started: bool,
+    /// What the driver has written of the node, if it has.
+    description: Option<Vec<u8>>,
+}
+
+impl PortAdmin {
+    pub(super) fn start(&mut self, is_up: bool) {
+        (self.is_started, self.is_up) = (true, is_up);
+    }
+
+    pub(super) fn stop(&mut self) {
+        self.is_started = false;
+    }
+
     /// The port's logical state, its LID once it has one, and the halves of its GID.
-    pub(super) fn port_facts(&self) -> [u64; 4] {
-        let state = match (self.firmware.port_is_up, self.config.managed) {
+    pub(super) fn facts(&self, hardware: &Hardware) -> [u64; 4] {
+        let state = match (self.is_up, hardware.config.managed) {
             (false, _) => port_state::DOWN,
             (true, false) => port_state::INIT,
             (true, true) => port_state::ACTIVE,
         };
-        let lid = if state == port_state::ACTIVE { self.port.lid() } else { 0 };
-        let gid = u128::from_be_bytes(self.port.gid());
+        let lid = if state == port_state::ACTIVE { hardware.port.lid() } else { 0 };
+        let gid = u128::from_be_bytes(hardware.port.gid());
         [state.into(), lid.into(), (gid >> 64) as u64, gid as u64]
     }
 
-    pub(super) fn access_register(&mut self, input: &[u8]) -> Reply {
+    pub(super) fn access_register(&mut self, hardware: &mut Hardware, input: &[u8]) -> Reply {
         at_least(input, access_register_in::BYTES + SHORTEST_REGISTER)?;
         let data = access_register_in::REGISTER_DATA.of(input);
         let write = modifier(input) == access_register::WRITE;
@@ -61,11 +79,14 @@ impl Nic {
             emulated(!write, "a change to the link").map(|()| [fields, &[(port, PORT)]].concat())
         };
         let (len, fields) = match access_register_in::REGISTER_ID.get(input) as u16 {
-            register::HOST_ENDIANNESS if write && self.config.virtual_function => {
+            register::HOST_ENDIANNESS if write && hardware.config.virtual_function => {
                 return Err(Failure::Denied(status::BAD_OP_ERR));
             }
             register::DTOR => {
-                parameter(self.config.command_timeout.is_some(), "firmware states no timeouts")?;
+                parameter(
+                    hardware.config.command_timeout.is_some(),
+                    "firmware states no timeouts",
+                )?;
                 parameter(!write, "firmware's timeouts cannot be changed")?;
                 let word = |seconds| timeout_word(Duration::from_secs(seconds)).into();
                 (dtor_reg::BYTES, TIMEOUTS.map(|(field, seconds)| (field, word(seconds))).to_vec())
@@ -76,7 +97,7 @@ impl Nic {
                 (SHORTEST_REGISTER, vec![(Field { offset: 0, width: 8 }, ours.into())])
             }
             register::NODE_DESC => return self.access_description(data, write),
-            register::PAOS => (paos_reg::BYTES, self.access_admin_state(data, write)?),
+            register::PAOS => (paos_reg::BYTES, self.access_admin_state(hardware, data, write)?),
             register::PMTU => {
                 let mtus = [pmtu_reg::MAX_MTU, pmtu_reg::ADMIN_MTU, pmtu_reg::OPER_MTU];
                 (pmtu_reg::BYTES, fixed(pmtu_reg::LOCAL_PORT, &mtus.map(|field| (field, MTU)))?)
@@ -97,17 +118,18 @@ impl Nic {
 
     fn access_admin_state(
         &mut self,
+        hardware: &mut Hardware,
         data: &[u8],
         write: bool,
     ) -> Result<Vec<(Field, u64)>, Failure> {
         parameter(paos_reg::LOCAL_PORT.get(data) == PORT, "there is only port 1")?;
-        if write && self.config.virtual_function {
+        if write && hardware.config.virtual_function {
             return Err(Failure::Denied(status::BAD_OP_ERR));
         }
         if write && paos_reg::ASE.is_set(data) {
-            self.set_port(paos_reg::ADMIN_STATUS.get(data) == u64::from(port_admin::UP));
+            self.set_up(hardware, paos_reg::ADMIN_STATUS.get(data) == u64::from(port_admin::UP));
         }
-        let state = if self.firmware.port_is_up { port_admin::UP } else { port_admin::DOWN }.into();
+        let state = if self.is_up { port_admin::UP } else { port_admin::DOWN }.into();
         Ok(vec![
             (paos_reg::LOCAL_PORT, PORT),
             (paos_reg::ADMIN_STATUS, state),
@@ -115,10 +137,10 @@ impl Nic {
         ])
     }
 
-    fn set_port(&mut self, up: bool) {
-        let changed = std::mem::replace(&mut self.firmware.port_is_up, up) != up;
-        if changed && self.firmware.stage == Stage::Running {
-            self.transport.host.raise(Event::Port(match (up, self.config.managed) {
+    fn set_up(&mut self, hardware: &mut Hardware, up: bool) {
+        let changed = std::mem::replace(&mut self.is_up, up) != up;
+        if changed && self.is_started {
+            hardware.host.raise(Event::Port(match (up, hardware.config.managed) {
                 (false, _) => port_change::DOWN,
                 (true, false) => port_change::INITIALIZED,
                 (true, true) => port_change::ACTIVE,
@@ -126,36 +148,21 @@ impl Nic {
         }
     }
 
-    /// Does what a subnet manager does when the partitions are changed.
-    pub(crate) fn set_pkeys(&mut self, pkeys: &[u16]) {
-        self.config.pkeys = pkeys.into();
-        self.transport.host.raise(Event::Port(port_change::PKEY));
-    }
-
     fn access_description(&mut self, data: &[u8], write: bool) -> Reply {
         if write {
-            self.firmware.description = Some(set_node_in::NODE_DESCRIPTION.of(data).to_vec());
+            self.description = Some(set_node_in::NODE_DESCRIPTION.of(data).to_vec());
         }
         let mut bytes = vec![0; access_register_out::BYTES];
-        bytes.extend(self.firmware.description.as_deref().unwrap_or(DESCRIPTION));
+        bytes.extend(self.description.as_deref().unwrap_or(DESCRIPTION));
         Ok(bytes)
     }
 
-    /// The one port is bonded with no other, which is all zeros.
-    pub(super) fn query_aggregation(&mut self, _: &[u8]) -> Reply {
-        reply(query_lag_out::BYTES, &[])
-    }
-
-    fn require_virtual_ports(&self) -> Result<(), Failure> {
-        require(self.config.virtual_ports, status::BAD_OP_ERR, "the NIC has no virtual ports")
-    }
-
-    pub(super) fn query_virtual_port(&mut self, _: &[u8]) -> Reply {
-        self.require_virtual_ports()?;
-        let [state, lid, _, guid] = self.port_facts();
-        let physical = if self.firmware.port_is_up { PHYSICAL_LINK_UP } else { PHYSICAL_DISABLED };
+    pub(super) fn query_virtual_port(&self, hardware: &Hardware) -> Reply {
+        require_virtual_ports(hardware)?;
+        let [state, lid, _, guid] = self.facts(hardware);
+        let physical = if self.is_up { PHYSICAL_LINK_UP } else { PHYSICAL_DISABLED };
         let fields = [
-            (vport::GRH_REQUIRED, self.config.virtual_function.into()),
+            (vport::GRH_REQUIRED, hardware.config.virtual_function.into()),
             (vport::PORT_PHYSICAL_STATE, physical),
             (vport::PORT_STATE, state),
             (vport::VPORT_STATE, state),
@@ -170,29 +177,38 @@ impl Nic {
             &fields,
         )
     }
+}
 
-    pub(super) fn query_gid(&mut self, input: &[u8]) -> Reply {
-        self.require_virtual_ports()?;
-        let index = query_hca_vport_gid_in::GID_INDEX.get(input);
-        parameter(index < GIDS, "it is past the end of the table")?;
-        let mut bytes =
-            reply(query_hca_vport_gid_out::BYTES, &[(query_hca_vport_gid_out::GIDS_NUM, 1)])?;
-        bytes.extend(if index == 0 { self.port.gid() } else { [0; 16] });
-        Ok(bytes)
-    }
+/// The one port is bonded with no other, which is all zeros.
+pub(super) fn query_aggregation() -> Reply {
+    reply(query_lag_out::BYTES, &[])
+}
 
-    pub(super) fn query_partition(&mut self, input: &[u8]) -> Reply {
-        self.require_virtual_ports()?;
-        let indexes = match query_hca_vport_pkey_in::PKEY_INDEX.get(input) as u16 {
-            Pkey::WHOLE_TABLE => 0..Pkey::TABLE_SIZE,
-            index => usize::from(index)..usize::from(index) + 1,
-        };
-        parameter(indexes.end <= Pkey::TABLE_SIZE, "it is past the end of the table")?;
-        let mut bytes = vec![0; query_hca_vport_pkey_out::BYTES];
-        for index in indexes {
-            bytes
-                .extend(reply(pkey::BYTES, &[(pkey::PKEY, self.config.pkey(index).get().into())])?);
-        }
-        Ok(bytes)
+fn require_virtual_ports(hardware: &Hardware) -> Result<(), Failure> {
+    require(hardware.config.virtual_ports, status::BAD_OP_ERR, "the NIC has no virtual ports")
+}
+
+pub(super) fn query_gid(hardware: &Hardware, input: &[u8]) -> Reply {
+    require_virtual_ports(hardware)?;
+    let index = query_hca_vport_gid_in::GID_INDEX.get(input);
+    parameter(index < GIDS, "it is past the end of the table")?;
+    let mut bytes =
+        reply(query_hca_vport_gid_out::BYTES, &[(query_hca_vport_gid_out::GIDS_NUM, 1)])?;
+    bytes.extend(if index == 0 { hardware.port.gid() } else { [0; 16] });
+    Ok(bytes)
+}
+
+pub(super) fn query_partition(hardware: &Hardware, input: &[u8]) -> Reply {
+    require_virtual_ports(hardware)?;
+    let indexes = match query_hca_vport_pkey_in::PKEY_INDEX.get(input) as u16 {
+        Pkey::WHOLE_TABLE => 0..Pkey::TABLE_SIZE,
+        index => usize::from(index)..usize::from(index) + 1,
+    };
+    parameter(indexes.end <= Pkey::TABLE_SIZE, "it is past the end of the table")?;
+    let mut bytes = vec![0; query_hca_vport_pkey_out::BYTES];
+    for index in indexes {
+        bytes
+            .extend(reply(pkey::BYTES, &[(pkey::PKEY, hardware.config.pkey(index).get().into())])?);
     }
+    Ok(bytes)
 }

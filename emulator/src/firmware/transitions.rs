@@ -2,8 +2,7 @@
 //!
 //! Each takes some fields of the context that it is given, and ignores the rest.
 
-use tagwire_ring::codes::{opcode, optional, qp as code, status, syndrome};
-use tagwire_ring::counter::Psn;
+use tagwire_ring::codes::{opcode, optional, qp as code, status};
 use tagwire_ring::ifc::{ads, init2rtr_qp_in, nop_in, qp_2err_in, qp_2rst_in, qpc};
 use tagwire_ring::wqe::Service;
 use tagwire_ring::{Field, Pkey};
@@ -11,9 +10,9 @@ use tagwire_ring::{Field, Pkey};
 use super::capabilities::{LOG_MAX_MESSAGE, LOG_MAX_READS};
 use super::port::PORT;
 use super::queue_pairs::MISSING;
-use super::{Failure, Reply, at_least, done, emulated, known, parameter, require};
-use crate::nic::Nic;
-use crate::transport::{Settings, State};
+use super::reply::{Failure, Reply, at_least, done, emulated, known, parameter, require};
+use super::resources::Resources;
+use crate::qp_context::{QpAttributes, QpState};
 
 const fn path(field: Field) -> Field {
     field.within(qpc::PRIMARY_ADDRESS_PATH)
@@ -58,61 +57,47 @@ const OPTIONAL: [(u32, Field); 8] = [
     (optional::PRI_PORT, path(ads::VHCA_PORT_NUM)),
 ];
 
-impl Nic {
-    /// Every transition with a context has the same layout.
-    pub(super) fn advance_qp(&mut self, input: &[u8]) -> Reply {
-        at_least(input, init2rtr_qp_in::BYTES)?;
-        let (from, to, required) = match nop_in::OPCODE.get(input) as u16 {
-            opcode::RST2INIT_QP => (State::Reset, State::Initialised, FOR_INIT),
-            opcode::INIT2INIT_QP => (State::Initialised, State::Initialised, &[][..]),
-            opcode::INIT2RTR_QP => (State::Initialised, State::ReadyToReceive, FOR_RECEIVING),
-            opcode::RTR2RTS_QP => (State::ReadyToReceive, State::ReadyToSend, FOR_SENDING),
-            _ => (State::ReadyToSend, State::ReadyToSend, &[][..]),
-        };
-        let qp = known(self.qps.get_mut(init2rtr_qp_in::QPN.get32(input)), MISSING)?;
-        require(qp.state == from, status::BAD_QP_STATE_ERR, "the queue pair is in another state")?;
+/// Every transition with a context has the same layout.
+pub(super) fn advance_qp(nic: &mut Resources<'_>, input: &[u8]) -> Reply {
+    at_least(input, init2rtr_qp_in::BYTES)?;
+    let (from, to, required) = match nop_in::OPCODE.get(input) as u16 {
+        opcode::RST2INIT_QP => (QpState::Reset, QpState::Init, FOR_INIT),
+        opcode::INIT2INIT_QP => (QpState::Init, QpState::Init, &[][..]),
+        opcode::INIT2RTR_QP => (QpState::Init, QpState::Rtr, FOR_RECEIVING),
+        opcode::RTR2RTS_QP => (QpState::Rtr, QpState::Rts, FOR_SENDING),
+        _ => (QpState::Rts, QpState::Rts, &[][..]),
+    };
+    let qpn = init2rtr_qp_in::QPN.get32(input);
+    let qp = known(nic.transport.qps().get(qpn), MISSING)?.context();
+    require(qp.state == from, status::BAD_QP_STATE_ERR, "the queue pair is in another state")?;
 
-        let mask = init2rtr_qp_in::OPT_PARAM_MASK.get32(input);
-        let all = OPTIONAL.iter().fold(0, |all, (bit, _)| all | bit);
-        emulated(mask & !all == 0, "an optional parameter, such as an alternate path")?;
-        let chosen = OPTIONAL.iter().filter(|(bit, _)| mask & bit != 0).map(|(_, field)| field);
-        let mut context = qp.context.clone();
-        for field in required.iter().chain(chosen) {
-            copy(*field, init2rtr_qp_in::QPC.of(input), &mut context);
-        }
-        check(&context)?;
-        if to != State::Initialised {
-            let connected = matches!(qp.service, Service::Connected | Service::Extended);
-            check_path(&context, connected, self.config.virtual_function)?;
-        }
-
-        match (from, to) {
-            (_, State::ReadyToReceive) => qp.expected = Psn::new(qpc::NEXT_RCV_PSN.get32(&context)),
-            (State::ReadyToReceive, _) => {
-                qp.send.psn = Psn::new(qpc::NEXT_SEND_PSN.get32(&context))
-            }
-            _ => {}
-        }
-        let pkey = self.config.pkey(path(ads::PKEY_INDEX).get(&context) as usize);
-        (qp.settings, qp.context, qp.state) = (settings(&context, pkey), context, to);
-        if to == State::ReadyToSend {
-            self.transport.schedule(qp);
-        }
-        done()
+    let mask = init2rtr_qp_in::OPT_PARAM_MASK.get32(input);
+    let all = OPTIONAL.iter().fold(0, |all, (bit, _)| all | bit);
+    emulated(mask & !all == 0, "an optional parameter, such as an alternate path")?;
+    let chosen = OPTIONAL.iter().filter(|(bit, _)| mask & bit != 0).map(|(_, field)| field);
+    let mut context = qp.raw.clone();
+    for field in required.iter().chain(chosen) {
+        copy(*field, init2rtr_qp_in::QPC.of(input), &mut context);
+    }
+    check(&context)?;
+    if to != QpState::Init {
+        let connected = matches!(qp.service, Service::Connected | Service::Extended);
+        check_path(&context, connected, nic.config.virtual_function)?;
     }
 
-    pub(super) fn fail_qp(&mut self, input: &[u8]) -> Reply {
-        // A card would have heard the acknowledgements that are waiting.
-        self.collect_verdicts(qp_2err_in::QPN.get32(input));
-        let qp = known(self.qps.get_mut(qp_2err_in::QPN.get32(input)), MISSING)?;
-        self.transport.fail(qp, syndrome::WR_FLUSH_ERR);
-        done()
-    }
+    let pkey = nic.config.pkey(path(ads::PKEY_INDEX).get(&context) as usize);
+    known(nic.transport.modify_qp(qpn, to, attributes(&context, pkey), context), MISSING)?;
+    done()
+}
 
-    pub(super) fn reset_qp(&mut self, input: &[u8]) -> Reply {
-        self.transport.reset(known(self.qps.get_mut(qp_2rst_in::QPN.get32(input)), MISSING)?);
-        done()
-    }
+pub(super) fn fail_qp(nic: &mut Resources<'_>, input: &[u8]) -> Reply {
+    known(nic.transport.fail_qp(nic.host, nic.port, qp_2err_in::QPN.get32(input)), MISSING)?;
+    done()
+}
+
+pub(super) fn reset_qp(nic: &mut Resources<'_>, input: &[u8]) -> Reply {
+    known(nic.transport.reset_qp(qp_2rst_in::QPN.get32(input)), MISSING)?;
+    done()
 }
 
 fn copy(field: Field, from: &[u8], to: &mut [u8]) {
@@ -148,9 +133,9 @@ fn check_path(context: &[u8], connected: bool, needs_routing: bool) -> Result<()
     Ok(())
 }
 
-fn settings(context: &[u8], pkey: Pkey) -> Settings {
+fn attributes(context: &[u8], pkey: Pkey) -> QpAttributes {
     let byte = |field: Field| field.get(context) as u8;
-    Settings {
+    QpAttributes {
         pkey,
         qkey: qpc::Q_KEY.get32(context),
         allows_read: qpc::RRE.is_set(context),

@@ -12,9 +12,11 @@ use tagwire_hal::{Access, Device, Error, Idle, IovaSpace, Span};
 use super::Simulation;
 use super::runner::Runner;
 use crate::clock::Clock;
+use crate::config::Config;
+use crate::fault_plan::Fault;
+use crate::faults::Report;
 use crate::nic::Nic;
 use crate::registers::BAR_LEN;
-use crate::{Config, Fault, Report};
 
 /// What a 39-bit IOMMU reports, around the hole for interrupt messages.
 const IOVA_RANGES: [std::ops::RangeInclusive<u64>; 2] =
@@ -50,16 +52,16 @@ impl Inspector {
     /// The NIC's state now.
     pub fn audit(&self) -> Audit {
         self.0.with(|nic| Audit {
-            pages: nic.firmware.pages_held(),
-            objects: nic.objects(),
-            mappings: nic.transport.host.memory.mappings(),
-            breaches: nic.transport.host.breaches,
+            pages: nic.firmware().pages_held(),
+            objects: nic.firmware().objects(nic.hardware()),
+            mappings: nic.iommu().mappings(),
+            breaches: nic.hardware().host.breaches(),
         })
     }
 
     /// How often `fault` has struck.
     pub fn injected(&self, fault: Fault) -> u64 {
-        self.0.with(|nic| nic.injected(fault))
+        self.0.with(|nic| nic.faults().injected(fault))
     }
 
     /// Strikes now, with a fault that needs no packet, command or mapping.
@@ -77,13 +79,15 @@ impl Inspector {
     /// Gives `write` the memory of each of its links, and whether that is an outgoing one.
     #[doc(hidden)]
     pub fn scribble(&self, mut write: impl FnMut(bool, Span<'_>)) {
-        self.0.with(|nic| nic.port.memories().for_each(|(outgoing, link)| write(outgoing, link)));
+        self.0.with(|nic| {
+            nic.hardware().port.memories().for_each(|(outgoing, link)| write(outgoing, link))
+        });
     }
 
     /// Lets `change` rewrite whatever a stepped NIC tells its driver.
     #[doc(hidden)]
     pub fn tamper(&self, change: impl FnMut(Report, &mut [u8]) + Send + 'static) {
-        self.0.with(|nic| nic.set_tamperer(Box::new(change)));
+        self.0.with(|nic| nic.faults().set_tamperer(Box::new(change)));
     }
 }
 
@@ -99,7 +103,7 @@ impl EmulatedDevice {
         clock: Clock,
         simulation: Option<Simulation>,
     ) -> Self {
-        runner.with(|nic| nic.transport.host.memory.set_bus_master(true));
+        runner.with(|nic| nic.iommu().set_bus_master(true));
         Self { runner, iovas: Mutex::new(IovaSpace::new(IOVA_RANGES)), clock, simulation }
     }
 
@@ -129,36 +133,33 @@ impl Device for EmulatedDevice {
     // Kept out of line, so that a profile tells the NIC's work from the host's.
     #[inline(never)]
     fn write64(&self, offset: usize, value: u64) {
-        self.runner.with(
-            #[inline(always)]
-            |nic| nic.write64(offset, value, self.simulation.is_none()),
-        );
+        self.runner.with(|nic| nic.write64(offset, value, self.simulation.is_none()));
     }
 
     unsafe fn map(&self, start: NonNull<u8>, len: usize, access: Access) -> Result<u64, Error> {
         let mut iovas = self.iovas();
         self.runner.with(|nic| {
-            if nic.suffers(Fault::MapError) {
+            if nic.faults().refuses_mapping() {
                 let (limit, needed) = (iovas.mapped() as u64, iovas.mapped().saturating_add(len));
                 return Err(Error::Memlock { limit, needed });
             }
-            let (memory, needed) =
-                (&mut nic.transport.host.memory, iovas.mapped().saturating_add(len));
-            if needed > nic.config.pin_limit {
-                return Err(Error::Memlock { limit: nic.config.pin_limit as u64, needed });
+            let Config { pin_limit, max_mappings, stale_pins, .. } = nic.hardware().config;
+            let (iommu, needed) = (nic.iommu(), iovas.mapped().saturating_add(len));
+            if needed > pin_limit {
+                return Err(Error::Memlock { limit: pin_limit as u64, needed });
             }
-            if memory.mappings() >= nic.config.max_mappings {
+            if iommu.mappings() >= max_mappings {
                 return Err(Error::TooManyMappings);
             }
             let iova = iovas.allocate(len)?;
             // SAFETY: the caller keeps the pages, with `access`, until `unmap`.
             let pages = unsafe { Span::from_raw(start, len) };
-            if nic.config.stale_pins && access == Access::Read {
-                let copied = memory.map_copy(iova, pages).inspect_err(|_| iovas.release(iova, len));
+            if stale_pins && access == Access::Read {
+                let copied = iommu.map_copy(iova, pages).inspect_err(|_| iovas.release(iova, len));
                 copied.map_err(Error::system("copy pinned pages"))?;
             } else {
                 // SAFETY: as above.
-                unsafe { memory.map(iova, pages, access) };
+                unsafe { iommu.map(iova, pages, access) };
             }
             Ok(iova)
         })
@@ -166,8 +167,8 @@ impl Device for EmulatedDevice {
 
     fn unmap(&self, iova: u64, len: usize) {
         self.runner.with(|nic| {
-            nic.transport.host.memory.unmap_copy(iova);
-            nic.transport.host.memory.unmap(iova, len as u64);
+            nic.iommu().unmap_copy(iova);
+            nic.iommu().unmap(iova, len as u64);
         });
         self.iovas().release(iova, len);
     }
@@ -196,7 +197,7 @@ impl Device for EmulatedDevice {
     }
 
     fn counter_origin(&self) -> u32 {
-        self.runner.with(|nic| nic.config.origin)
+        self.runner.with(|nic| nic.hardware().config.origin)
     }
 
     fn now(&self) -> Duration {
@@ -210,7 +211,7 @@ impl Device for EmulatedDevice {
             None => {
                 self.clock.pause(time);
                 // A driver that waits for a slow command may have no other thread to run the NIC.
-                self.runner.with(Nic::follow_firmware);
+                self.runner.with(Nic::release_commands);
             }
         }
     }

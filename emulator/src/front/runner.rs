@@ -12,10 +12,11 @@ use std::time::{Duration, Instant};
 use tagwire_hal::{BiasedLock, Idle, Signal};
 
 use super::latch::Latch;
-use crate::Config;
 use crate::clock::Clock;
+use crate::config::Config;
+use crate::host::VECTORS;
 use crate::nic::Nic;
-use crate::wire::SocketSubnet;
+use crate::subnet::SocketSubnet;
 
 /// How often a waiter checks that the polling goes on.
 const TICK: Duration = Duration::from_millis(1);
@@ -32,10 +33,10 @@ const PATIENT_POLLS: u32 = 2048;
 /// A yield costs as much as fifty polls.
 const POLLS_PER_YIELD: u32 = 512;
 
-pub(super) struct State {
-    pub(super) nic: Nic,
+struct State {
+    nic: Nic,
     /// Where each MSI-X vector goes, unless they all go to the waiter.
-    pub(super) vectors: Option<Vec<Option<Signal>>>,
+    vectors: Option<Vec<Option<Signal>>>,
     /// Whether the waiter has asked peers to wake it, and looks for nothing else.
     asleep: bool,
     empty_polls: u32,
@@ -43,10 +44,10 @@ pub(super) struct State {
 }
 
 pub(super) struct Runner {
-    pub(super) state: BiasedLock<State>,
+    state: BiasedLock<State>,
     signal: Signal,
-    /// Readable when the subnet has news.
-    news: Option<OwnedFd>,
+    /// Readable when the subnet has an event.
+    subnet: Option<OwnedFd>,
     /// Whether the wait should end.
     interrupted: Latch,
     polls: AtomicU64,
@@ -54,7 +55,7 @@ pub(super) struct Runner {
 }
 
 impl Runner {
-    pub(super) fn new(nic: Nic, news: Option<OwnedFd>) -> io::Result<Self> {
+    pub(super) fn new(nic: Nic, subnet: Option<OwnedFd>) -> io::Result<Self> {
         Ok(Self {
             state: BiasedLock::new(State {
                 nic,
@@ -64,7 +65,7 @@ impl Runner {
                 resting_since: None,
             }),
             signal: Signal::new()?,
-            news,
+            subnet,
             interrupted: Latch::default(),
             polls: AtomicU64::new(0),
             polls_seen: AtomicU64::new(0),
@@ -74,26 +75,23 @@ impl Runner {
     /// A NIC on this user's subnet.
     pub(super) fn join(config: Config, clock: Clock) -> io::Result<Self> {
         let subnet = SocketSubnet::join()?;
-        let news = subnet.readiness().try_clone_to_owned()?;
-        Self::new(Nic::new(config, Box::new(subnet), clock), Some(news))
+        let readiness = subnet.readiness().try_clone_to_owned()?;
+        Self::new(Nic::new(config, Box::new(subnet), clock)?, Some(readiness))
     }
 
     /// Does something to the NIC, and then whatever that makes necessary.
-    #[inline(always)]
+    #[inline]
     pub(super) fn with<R>(&self, action: impl FnOnce(&mut Nic) -> R) -> R {
-        self.state.with(
-            #[inline(always)]
-            |state| {
-                let result = action(&mut state.nic);
-                if state.asleep && state.nic.needs_attention() {
-                    self.rouse(state);
-                }
-                if self.deliver(state) {
-                    self.signal.raise();
-                }
-                result
-            },
-        )
+        self.state.with(|state| {
+            let result = action(&mut state.nic);
+            if state.asleep && state.nic.needs_attention() {
+                self.rouse(state);
+            }
+            if self.deliver(state) {
+                self.signal.raise();
+            }
+            result
+        })
     }
 
     #[cold]
@@ -103,14 +101,14 @@ impl Runner {
     }
 
     /// Passes on the vectors that have fired, and says whether they are the waiter's.
-    #[inline(always)]
+    #[inline]
     fn deliver(&self, state: &mut State) -> bool {
-        state.nic.transport.host.interrupts != 0 && self.deliver_fired(state)
+        state.nic.hardware().host.has_interrupts() && self.deliver_fired(state)
     }
 
     #[cold]
     fn deliver_fired(&self, state: &mut State) -> bool {
-        let fired = std::mem::take(&mut state.nic.transport.host.interrupts);
+        let fired = state.nic.take_interrupts();
         let Some(vectors) = &state.vectors else {
             self.interrupted.set();
             return true;
@@ -120,26 +118,37 @@ impl Runner {
         false
     }
 
-    #[inline(always)]
+    #[inline]
     pub(super) fn idle(&self) -> Idle {
-        self.state.with(
-            #[inline(always)]
-            |state| {
-                // The lock orders all writers, so this needs no atomic increment.
-                self.polls.store(self.polls.load(Ordering::Relaxed) + 1, Ordering::Relaxed);
-                if state.asleep {
-                    self.rouse(state);
-                }
-                if state.resting_since.is_some() && state.goes_on_resting() {
-                    return Idle::Poll;
-                }
-                let idle = state.run();
-                if self.deliver(state) {
-                    self.signal.raise();
-                }
-                idle
-            },
-        )
+        self.state.with(|state| {
+            // The lock orders all writers, so this needs no atomic increment.
+            self.polls.store(self.polls.load(Ordering::Relaxed) + 1, Ordering::Relaxed);
+            if state.asleep {
+                self.rouse(state);
+            }
+            if state.resting_since.is_some() && state.goes_on_resting() {
+                return Idle::Poll;
+            }
+            let idle = state.run();
+            if self.deliver(state) {
+                self.signal.raise();
+            }
+            idle
+        })
+    }
+
+    /// Has a stepped NIC do one small thing. Its driver polls, so no interrupt is delivered.
+    pub(super) fn step(&self, rng: &mut fastrand::Rng) -> bool {
+        self.state.with(|state| state.nic.step(rng))
+    }
+
+    /// Sends each MSI-X vector from `start` on to a signal of its own, or nowhere.
+    pub(super) fn route_vectors(&self, start: u32, signals: impl Iterator<Item = Option<Signal>>) {
+        self.state.with(|state| {
+            let vectors = state.vectors.get_or_insert_with(|| (0..VECTORS).map(|_| None).collect());
+            let chosen = vectors.iter_mut().skip(start as usize);
+            chosen.zip(signals).for_each(|(vector, signal)| *vector = signal);
+        });
     }
 
     /// Ends the wait. The caller is not polling, so the next wait takes over the work at once.
@@ -158,9 +167,9 @@ impl Runner {
             let polled = self.polls_seen.swap(polls, Ordering::Relaxed) != polls;
             let nap = if polled { TICK } else { self.work(&mut last_work) };
             if !nap.is_zero()
-                && self.signal.wait(self.news.as_ref().map(AsFd::as_fd), nap.min(left))
+                && self.signal.wait(self.subnet.as_ref().map(AsFd::as_fd), nap.min(left))
             {
-                self.with(Nic::read_news);
+                self.with(Nic::poll_subnet);
             }
         }
     }
@@ -183,12 +192,12 @@ impl Runner {
 
 impl State {
     /// A poller's turn.
-    #[inline(always)]
+    #[inline]
     fn run(&mut self) -> Idle {
-        let arrived = self.nic.take_packets();
+        let arrived = self.nic.run_receiving();
         // A host that has been waiting gets its message first.
         let was_awaited = arrived && self.empty_polls > 0;
-        if was_awaited || (self.nic.do_the_rest() | arrived) {
+        if was_awaited || (self.nic.run_sending() | arrived) {
             self.empty_polls = 0;
             if self.nic.has_caught_up_with_a_stream() {
                 self.resting_since = Some(Instant::now());
@@ -200,7 +209,7 @@ impl State {
             return Idle::Poll;
         }
         if self.empty_polls.is_multiple_of(PATIENT_POLLS) {
-            self.nic.read_news();
+            self.nic.poll_subnet();
         }
         Idle::Yield
     }
@@ -209,8 +218,7 @@ impl State {
     fn work_or_doze(&mut self) -> (bool, Duration) {
         if !self.nic.run() {
             self.asleep = true;
-            self.nic.port.needs_attention = false;
-            let nap = if self.nic.port.set_asleep(true) { SECOND_LOOK } else { Duration::MAX };
+            let nap = if self.nic.set_asleep(true) { SECOND_LOOK } else { Duration::MAX };
             fence(Ordering::SeqCst);
             if !self.nic.run() {
                 return (false, self.nic.time_to_next_timer().map_or(nap, |time| time.min(nap)));
@@ -228,7 +236,7 @@ impl State {
 
     fn wake_up(&mut self) {
         if std::mem::take(&mut self.asleep) {
-            self.nic.port.set_asleep(false);
+            self.nic.set_asleep(false);
         }
     }
 }

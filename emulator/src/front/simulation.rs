@@ -8,10 +8,10 @@ use fastrand::Rng;
 
 use super::EmulatedDevice;
 use super::runner::Runner;
-use crate::Config;
 use crate::clock::Clock;
+use crate::config::Config;
 use crate::nic::Nic;
-use crate::wire::{PrivateSubnet, Switch};
+use crate::subnet::{PrivateSubnet, Switch};
 
 const STEP_TIME: Duration = Duration::from_micros(1);
 /// Time flies while nothing can happen, so that timeouts are cheap.
@@ -44,7 +44,8 @@ impl Simulation {
 
     /// Adds a NIC. To the others, dropping it is its host's death.
     pub fn add_nic(&self, config: Config) -> io::Result<EmulatedDevice> {
-        let nic = Nic::new(config, Box::new(PrivateSubnet::join(&self.switch)), self.clock.clone());
+        let nic =
+            Nic::new(config, Box::new(PrivateSubnet::join(&self.switch)), self.clock.clone())?;
         let runner = Arc::new(Runner::new(nic, None)?);
         self.world().nics.push(Arc::downgrade(&runner));
         Ok(EmulatedDevice::around(runner, self.clock.clone(), Some(self.clone())))
@@ -54,10 +55,7 @@ impl Simulation {
     pub fn step(&self) -> bool {
         let World { rng, nics } = &mut *self.world();
         rng.shuffle(nics);
-        let progress = nics
-            .iter()
-            .filter_map(Weak::upgrade)
-            .any(|runner| runner.state.with(|state| state.nic.step_and_tamper(rng)));
+        let progress = nics.iter().filter_map(Weak::upgrade).any(|runner| runner.step(rng));
         self.clock.pause(if progress { STEP_TIME } else { IDLE_TIME });
         progress
     }

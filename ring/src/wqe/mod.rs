@@ -1,13 +1,11 @@
 //! Work requests: what a host asks of a send queue.
 
 mod segments;
-mod short;
 mod writer;
 
 pub use segments::*;
-pub use short::ShortSend;
 pub use writer::{Sink, Writer};
-use zerocopy::big_endian::U32;
+use zerocopy::{FromBytes, IntoBytes};
 
 use crate::codes::{control, list_flag, list_op, segment, work};
 use crate::{Malformed, split};
@@ -117,51 +115,62 @@ pub struct Request {
 
 /// A piece of a work request's data.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Piece<'a> {
+// A whole word for the tag keeps the fields aligned, so that a piece is stored in two moves.
+#[repr(u32)]
+pub enum Piece {
     /// Bytes in the request itself.
-    Inline(&'a [u8]),
+    Inline {
+        /// Where they begin, from the request's start.
+        offset: u32,
+        /// How many there are.
+        len: u32,
+    },
     /// Bytes in memory.
     Pointer(DataSegment),
 }
 
-impl Piece<'_> {
+impl Piece {
     /// The bytes that a card takes the piece to have.
     #[inline]
     pub fn size(&self) -> u32 {
         match self {
-            Self::Inline(bytes) => bytes.len() as u32,
+            Self::Inline { len, .. } => *len,
             Self::Pointer(pointer) => pointer.effective_len(),
         }
     }
 }
 
-/// The data segments of a parsed work request.
-#[derive(Clone, Copy, Debug)]
-pub struct Pieces<'a>(&'a [u8]);
+/// Room for the pieces of any one work request.
+#[derive(Debug)]
+pub struct PieceList([Piece; MAX_BYTES / SEGMENT]);
 
-impl<'a> Pieces<'a> {
-    #[inline(always)]
-    fn take_next(&mut self) -> Result<Piece<'a>, Malformed> {
-        let (count, rest) = split::<U32>(self.0, "a data segment")?;
-        if count.get() & segment::INLINE_SEG == 0 {
-            let pointer;
-            (pointer, self.0) = split(self.0, "a data segment")?;
-            return Ok(Piece::Pointer(pointer));
-        }
-        let len = (count.get() & !segment::INLINE_SEG) as usize;
-        let bytes = rest.get(..len).ok_or(Malformed::Short("inline data"))?;
-        let padded = (size_of::<U32>() + len).next_multiple_of(SEGMENT);
-        self.0 = self.0.get(padded..).unwrap_or_default();
-        Ok(Piece::Inline(bytes))
+impl Default for PieceList {
+    fn default() -> Self {
+        Self([Piece::Pointer(DataSegment::END); _])
     }
 }
 
-impl<'a> Iterator for Pieces<'a> {
-    type Item = Piece<'a>;
+/// Memory that holds a work request, and that its driver may still be changing.
+///
+/// The parser copies each descriptor out once, and leaves inline data where it lies. It reads
+/// nothing beyond the segments that the request's heading counts.
+pub trait WqeBytes {
+    /// Copies out the descriptor of whole segments at `offset`.
+    fn load<T: FromBytes + IntoBytes>(&self, offset: usize) -> T;
 
-    #[inline]
-    fn next(&mut self) -> Option<Piece<'a>> {
-        self.take_next().ok()
+    /// Copies out the big-endian word at `offset`.
+    fn load_be32(&self, offset: usize) -> u32;
+}
+
+impl WqeBytes for [u8] {
+    fn load<T: FromBytes + IntoBytes>(&self, offset: usize) -> T {
+        let mut value = T::new_zeroed();
+        value.as_mut_bytes().copy_from_slice(&self[offset..][..size_of::<T>()]);
+        value
+    }
+
+    fn load_be32(&self, offset: usize) -> u32 {
+        u32::from_be_bytes(self.load(offset))
     }
 }
 
@@ -177,81 +186,169 @@ pub struct Wqe<'a> {
     /// On an XRC queue pair, the shared receive queue at the far end.
     pub queue: Option<u32>,
     /// Its data.
-    pub pieces: Pieces<'a>,
+    pub pieces: &'a [Piece],
     /// The sum of the pieces' sizes.
     pub len: u64,
 }
 
 impl<'a> Wqe<'a> {
-    /// Parses a copy of a work request, from a queue pair of this `service`.
-    pub fn parse(bytes: &'a [u8], service: Service) -> Result<Self, Malformed> {
+    /// Like [`Wqe::parse`], for bytes that may end before the request does.
+    pub fn from_bytes(
+        bytes: &[u8],
+        service: Service,
+        list: &'a mut PieceList,
+    ) -> Result<Self, Malformed> {
         let (first, _) = split::<ControlSegment>(bytes, "a control segment")?;
-        let heading = first.heading;
-        let mut rest = bytes
-            .get(SEGMENT..usize::from(heading.segments()) * SEGMENT)
-            .ok_or(Malformed::Short("a work request"))?;
+        if bytes.len() < usize::from(first.heading.segments()) * SEGMENT {
+            return Err(Malformed::Short("a work request"));
+        }
+        Self::parse(first, bytes, service, list)
+    }
+
+    /// Parses the work request in `bytes`, from a queue pair of this `service`. The caller has
+    /// copied its `first` segment, and made sure that `bytes` hold as many as that counts.
+    pub fn parse(
+        first: ControlSegment,
+        bytes: &(impl WqeBytes + ?Sized),
+        service: Service,
+        list: &'a mut PieceList,
+    ) -> Result<Self, Malformed> {
+        let (heading, immediate) = (first.heading, first.send_immediate());
+        let mut rest = Segments::after(first, bytes)?;
         let mut signalled = first.flags & control::CQ_UPDATE != 0;
-        let immediate = (heading.opcode() == work::SEND_IMM).then(|| first.immediate.get());
         let mut queue = None;
         if service == Service::Extended && heading.opcode() != work::NOP {
-            queue = Some(take::<QueueSegment>(&mut rest, "a queue's number")?.queue.get());
+            queue = Some(rest.take::<QueueSegment>("a queue's number")?.queue.get());
         }
-        let remote = |rest: &mut &[u8]| take(rest, "a remote address");
+        const REMOTE: &str = "a remote address";
         let operation = match (heading.opcode(), service) {
+            (work::SEND | work::SEND_IMM, Service::Connected | Service::Extended) => {
+                Operation::Send(immediate)
+            }
             (work::NOP, _) => {
-                rest = &[];
+                rest.at = rest.end;
                 Operation::Nop
             }
             (work::SEND | work::SEND_IMM, Service::Datagram) => {
-                Operation::SendTo(take(&mut rest, "an address vector")?, immediate)
+                Operation::SendTo(rest.take("an address vector")?, immediate)
             }
             (work::UMR, Service::Keys) => {
-                let KeySegments { mask, rights, domain, .. } = take(&mut rest, "a key's context")?;
+                let KeySegments { mask, rights, domain, .. } = rest.take("a key's context")?;
                 let (key, domain) = (first.immediate.get(), domain.get() & 0xff_ffff);
                 Operation::ChangeKey(KeyChange { key, mask: mask.get(), rights, domain })
             }
             (other, Service::Datagram | Service::Keys) => {
                 return Err(Malformed::value("a work request's opcode", other));
             }
-            (work::SEND | work::SEND_IMM, _) => Operation::Send(immediate),
-            (work::RDMA_WRITE, _) => Operation::Write(remote(&mut rest)?),
+            (work::RDMA_WRITE, _) => Operation::Write(rest.take(REMOTE)?),
             (work::RDMA_WRITE_IMM, _) => {
-                Operation::WriteAndTell(remote(&mut rest)?, first.immediate.get())
+                Operation::WriteAndTell(rest.take(REMOTE)?, first.immediate.get())
             }
-            (work::RDMA_READ, _) => Operation::Read(remote(&mut rest)?),
+            (work::RDMA_READ, _) => Operation::Read(rest.take(REMOTE)?),
             (work::ATOMIC_CS, _) => {
-                Operation::CompareSwap(remote(&mut rest)?, take(&mut rest, "an operand")?)
+                Operation::CompareSwap(rest.take(REMOTE)?, rest.take("an operand")?)
             }
             (work::ATOMIC_FA, _) => {
-                Operation::FetchAdd(remote(&mut rest)?, take(&mut rest, "an operand")?)
+                Operation::FetchAdd(rest.take(REMOTE)?, rest.take("an operand")?)
             }
             (work::TAG_MATCHING, Service::Connected) => {
-                let list: ListSegment = take(&mut rest, "a list operation")?;
+                let list: ListSegment = rest.take("a list operation")?;
                 signalled = list.flags & list_flag::CQE_REQ != 0;
-                parse_list(&list, rest.len() / SEGMENT)?
+                parse_list(&list, (rest.end - rest.at) / SEGMENT)?
             }
             (other, _) => return Err(Malformed::value("a work request's opcode", other)),
         };
+        let wqe = rest.into_wqe(first, operation, list)?;
+        Ok(Self { queue, request: Request { signalled, ..wqe.request }, ..wqe })
+    }
 
-        let (mut unchecked, mut len) = (Pieces(rest), 0);
-        while !unchecked.0.is_empty() {
-            let piece = unchecked.take_next()?;
-            if !operation.gathers() && matches!(piece, Piece::Inline(_)) {
-                return Err(Malformed::value("an opcode with inline data", heading.opcode()));
-            }
-            len += u64::from(piece.size());
-        }
-        let request = Request { operation, signalled, fenced: first.flags & control::FENCE != 0 };
-        let solicited = first.flags & control::SOLICITED != 0;
-        Ok(Self { heading, request, solicited, queue, pieces: Pieces(rest), len })
+    /// The part of [`Wqe::parse`] that a SEND of a connected queue pair needs, whose data follows
+    /// its `first` segment.
+    #[inline(always)]
+    pub fn parse_send(
+        first: ControlSegment,
+        bytes: &(impl WqeBytes + ?Sized),
+        list: &'a mut PieceList,
+    ) -> Result<Self, Malformed> {
+        Segments::after(first, bytes)?.into_wqe(
+            first,
+            Operation::Send(first.send_immediate()),
+            list,
+        )
     }
 }
 
-#[inline]
-fn take<T: zerocopy::FromBytes>(rest: &mut &[u8], what: &'static str) -> Result<T, Malformed> {
-    let value;
-    (value, *rest) = split(rest, what)?;
-    Ok(value)
+impl ControlSegment {
+    /// The immediate, if the request is a SEND that has one.
+    #[inline]
+    pub fn send_immediate(&self) -> Option<u32> {
+        (self.heading.opcode() == work::SEND_IMM).then(|| self.immediate.get())
+    }
+}
+
+/// The segments of a request that are still to be parsed.
+struct Segments<'a, B: ?Sized> {
+    bytes: &'a B,
+    at: usize,
+    end: usize,
+}
+
+impl<'b, B: WqeBytes + ?Sized> Segments<'b, B> {
+    #[inline]
+    fn after(first: ControlSegment, bytes: &'b B) -> Result<Self, Malformed> {
+        match usize::from(first.heading.segments()) * SEGMENT {
+            0 => Err(Malformed::Short("a work request")),
+            end => Ok(Self { bytes, at: SEGMENT, end }),
+        }
+    }
+
+    /// Takes all that is left as the data of `operation`.
+    #[inline(always)]
+    fn into_wqe(
+        mut self,
+        ControlSegment { heading, flags, .. }: ControlSegment,
+        operation: Operation,
+        list: &mut PieceList,
+    ) -> Result<Wqe<'_>, Malformed> {
+        let (gathers, mut count, mut len) = (operation.gathers(), 0, 0);
+        while self.at < self.end {
+            let piece = self.take_piece()?;
+            if !gathers && matches!(piece, Piece::Inline { .. }) {
+                return Err(Malformed::value("an opcode with inline data", heading.opcode()));
+            }
+            list.0[count] = piece;
+            (count, len) = (count + 1, len + u64::from(piece.size()));
+        }
+        let (signalled, fenced) = (flags & control::CQ_UPDATE != 0, flags & control::FENCE != 0);
+        let (request, solicited) =
+            (Request { operation, signalled, fenced }, flags & control::SOLICITED != 0);
+        Ok(Wqe { heading, request, solicited, queue: None, pieces: &list.0[..count], len })
+    }
+
+    #[inline]
+    fn take<T: FromBytes + IntoBytes>(&mut self, what: &'static str) -> Result<T, Malformed> {
+        let at = self.at;
+        self.at += size_of::<T>();
+        if self.at > self.end { Err(Malformed::Short(what)) } else { Ok(self.bytes.load(at)) }
+    }
+
+    /// The count is read by itself, because a host stores it by itself. A wider load of bytes
+    /// that were just written would wait for all earlier stores, cache misses included.
+    #[inline(always)]
+    fn take_piece(&mut self) -> Result<Piece, Malformed> {
+        let count = self.bytes.load_be32(self.at);
+        if count & segment::INLINE_SEG == 0 {
+            let pointer = self.bytes.load(self.at);
+            self.at += SEGMENT;
+            return Ok(Piece::Pointer(DataSegment { len: count.into(), ..pointer }));
+        }
+        let (offset, len) = (self.at + size_of::<u32>(), count & !segment::INLINE_SEG);
+        self.at = (offset + len as usize).next_multiple_of(SEGMENT);
+        if self.at > self.end {
+            return Err(Malformed::Short("inline data"));
+        }
+        Ok(Piece::Inline { offset: offset as u32, len })
+    }
 }
 
 fn parse_list(list: &ListSegment, buffers: usize) -> Result<Operation, Malformed> {

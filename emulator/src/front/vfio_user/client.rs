@@ -30,7 +30,7 @@ pub(super) struct Client<'a> {
 
 impl<'a> Client<'a> {
     pub(super) fn new(runner: &'a Runner) -> Self {
-        runner.state.with(|state| state.vectors = Some((0..VECTORS).map(|_| None).collect()));
+        runner.route_vectors(0, (0..VECTORS).map(|_| None));
         Self { runner, config: ConfigSpace::new(), files: HashMap::new() }
     }
 }
@@ -40,8 +40,8 @@ impl Drop for Client<'_> {
         // The NIC must lose the memory before `files` does.
         self.runner.with(|nic| {
             nic.reset();
-            nic.transport.host.memory.unmap(0, u64::MAX);
-            nic.transport.host.memory.set_bus_master(false);
+            nic.iommu().unmap(0, u64::MAX);
+            nic.iommu().set_bus_master(false);
         });
     }
 }
@@ -68,7 +68,7 @@ impl ServerBackend for Client<'_> {
                 if self.config.write(offset, data) {
                     nic.reset();
                 }
-                nic.transport.host.memory.set_bus_master(self.config.is_bus_master());
+                nic.iommu().set_bus_master(self.config.is_bus_master());
             } else if let Ok(word) = data.try_into() {
                 nic.write32(offset, u32::from_be_bytes(word), true);
             } else if let Ok(word) = data.try_into() {
@@ -104,14 +104,14 @@ impl ServerBackend for Client<'_> {
         }
         let span = pages.span().part(offset as usize, len as usize);
         // SAFETY: `files` keeps the pages, with this access, until `drop` has unmapped everything.
-        self.runner.with(|nic| unsafe { nic.transport.host.memory.map(iova, span, access) });
+        self.runner.with(|nic| unsafe { nic.iommu().map(iova, span, access) });
         Ok(())
     }
 
     fn dma_unmap(&mut self, flags: DmaUnmapFlags, iova: u64, len: u64) -> io::Result<()> {
         let all = flags.bits() & VFIO_DMA_UNMAP_FLAG_ALL != 0;
         let (iova, len) = if all { (0, u64::MAX) } else { (iova, len) };
-        self.runner.with(|nic| nic.transport.host.memory.unmap(iova, len));
+        self.runner.with(|nic| nic.iommu().unmap(iova, len));
         Ok(())
     }
 
@@ -132,11 +132,7 @@ impl ServerBackend for Client<'_> {
             // A count of 0 clears all vectors, and one without a file clears that vector.
             let (start, count) = if count == 0 { (0, VECTORS) } else { (start, count) };
             let mut signals = files.into_iter().map(|file| Signal::from(OwnedFd::from(file)));
-            self.runner.state.with(|state| {
-                let vectors =
-                    state.vectors.iter_mut().flatten().skip(start as usize).take(count as usize);
-                vectors.for_each(|vector| *vector = signals.next());
-            });
+            self.runner.route_vectors(start, (0..count).map(|_| signals.next()));
         }
         Ok(())
     }

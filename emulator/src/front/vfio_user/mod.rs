@@ -20,8 +20,8 @@ use vfio_user::{IrqInfo, ServerRegion};
 
 use self::client::Client;
 use super::runner::Runner;
-use crate::Config;
 use crate::clock::Clock;
+use crate::config::Config;
 use crate::host::VECTORS;
 use crate::registers::BAR_LEN;
 
@@ -68,7 +68,7 @@ impl Server {
 
     /// The NIC's LID on the subnet of this user's emulated NICs.
     pub fn lid(&self) -> u16 {
-        self.runner.with(|nic| nic.port.lid())
+        self.runner.with(|nic| nic.hardware().port.lid())
     }
 
     /// Serves clients until the socket fails. Each finds the NIC freshly reset.

@@ -1,0 +1,68 @@
+//! Which queue pairs get a turn to send, now or at a later time.
+
+use std::collections::VecDeque;
+use std::time::Duration;
+
+use crate::clock::Clock;
+use crate::link::Flow;
+
+/// The queue pairs that may have something to send, and those that wait for a timer.
+#[derive(Debug)]
+pub(crate) struct Scheduler {
+    ready: VecDeque<u32>,
+    /// A timer lapses when its queue pair's epoch changes.
+    timers: Vec<(Duration, Flow)>,
+    epochs: u32,
+    clock: Clock,
+}
+
+impl Scheduler {
+    pub(crate) fn new(clock: Clock) -> Self {
+        Self { ready: VecDeque::new(), timers: Vec::new(), epochs: 0, clock }
+    }
+
+    /// The caller knows that the queue pair is not among the ready ones yet.
+    pub(crate) fn push_ready(&mut self, qpn: u32) {
+        self.ready.push_back(qpn);
+    }
+
+    #[inline]
+    pub(crate) fn ready(&self) -> usize {
+        self.ready.len()
+    }
+
+    /// Takes the ready queue pair that has `position` others before it.
+    pub(crate) fn take_ready(&mut self, position: usize) -> Option<u32> {
+        self.ready.remove(position)
+    }
+
+    pub(crate) fn forget(&mut self, qpn: u32) {
+        self.ready.retain(|&other| other != qpn);
+    }
+
+    /// An epoch that no timer and no packet in flight has, of any queue pair.
+    pub(crate) fn new_epoch(&mut self) -> u32 {
+        self.epochs = self.epochs.wrapping_add(1);
+        self.epochs
+    }
+
+    pub(crate) fn set_timer(&mut self, flow: Flow, delay: Duration) {
+        self.timers.push((self.clock.now() + delay, flow));
+    }
+
+    #[inline]
+    pub(crate) fn has_timers(&self) -> bool {
+        !self.timers.is_empty()
+    }
+
+    /// Takes the timers that are due.
+    pub(crate) fn take_due(&mut self) -> Vec<Flow> {
+        let now = self.clock.now();
+        self.timers.extract_if(.., |timer| timer.0 <= now).map(|timer| timer.1).collect()
+    }
+
+    pub(crate) fn time_to_next_timer(&self) -> Option<Duration> {
+        let due = self.timers.iter().map(|timer| timer.0).min()?;
+        Some(due.saturating_sub(self.clock.now()))
+    }
+}

@@ -1,0 +1,63 @@
+//! Translation: the only way from the model to host memory, through memory keys and the IOMMU.
+
+mod accessor;
+mod iommu;
+mod mkey;
+mod ring;
+
+use tagwire_ring::wqe::KeyChange;
+
+pub(crate) use self::accessor::Accessor;
+pub(crate) use self::iommu::{AccessError, Iommu};
+pub(crate) use self::mkey::{Mkey, PageTable, Right};
+pub(crate) use self::ring::{Placement, Ring};
+use crate::table::Table;
+
+/// The NIC's memory keys, and the IOMMU behind them. Any change to either ends every cached
+/// translation.
+#[derive(Debug, Default)]
+pub(crate) struct Translation {
+    iommu: Iommu,
+    keys: Table<Mkey, 0x10>,
+}
+
+impl Translation {
+    #[inline]
+    pub(crate) fn iommu(&self) -> &Iommu {
+        &self.iommu
+    }
+
+    pub(crate) fn iommu_mut(&mut self) -> &mut Iommu {
+        &mut self.iommu
+    }
+
+    pub(crate) fn keys(&self) -> &Table<Mkey, 0x10> {
+        &self.keys
+    }
+
+    /// Gives the new key's index.
+    pub(crate) fn insert_key(&mut self, key: Mkey) -> u32 {
+        self.keys.insert(key)
+    }
+
+    pub(crate) fn remove_key(&mut self, index: u32) -> Option<Mkey> {
+        self.iommu.invalidate();
+        self.keys.remove(index)
+    }
+
+    /// Gives a key other rights or another protection domain, or says why not.
+    pub(crate) fn change_key(&mut self, change: KeyChange) -> Result<(), &'static str> {
+        let rights = Right::chosen_by(change.mask)?;
+        self.iommu.invalidate();
+        let key = self.keys.get_mut(change.key >> 8);
+        let key = key.filter(|key| key.variant == change.key as u8 && key.changeable);
+        key.ok_or("the key does not exist, or may not be changed")?.change(rights, change);
+        Ok(())
+    }
+
+    /// Forgets the keys. A function-level reset leaves the IOMMU's mappings alone.
+    pub(crate) fn reset(&mut self) {
+        self.iommu.invalidate();
+        self.keys = Table::default();
+    }
+}

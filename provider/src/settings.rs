@@ -1,7 +1,6 @@
 //! The variables and the log.
 
 use std::ffi::CString;
-use std::io::Write;
 use std::time::Duration;
 
 use tagwire::{Builder, Endpoint, Error};
@@ -102,13 +101,28 @@ pub fn blame(error: Error) -> Errno {
     }
 }
 
+/// It takes no lock, which a thread of the parent might hold for ever in a forked child.
+struct StandardError;
+
+impl log::Log for StandardError {
+    fn enabled(&self, _: &log::Metadata<'_>) -> bool {
+        true
+    }
+
+    fn log(&self, record: &log::Record<'_>) {
+        let line = format!("tagwire: {}\n", record.args());
+        _ = rustix::io::retry_on_intr(|| rustix::io::write(std::io::stderr(), line.as_bytes()));
+    }
+
+    fn flush(&self) {}
+}
+
 /// Sends the log to standard error.
 pub fn start_logging() -> Result {
     let level = tagwire::plumbing::log_level();
     // It is set already if this is not the first fabric.
-    let _ = env_logger::Builder::new()
-        .filter_level(*level.as_ref().unwrap_or(&log::LevelFilter::Warn))
-        .format(|out, record| writeln!(out, "tagwire: {}", record.args()))
-        .try_init();
+    if log::set_logger(&StandardError).is_ok() {
+        log::set_max_level(*level.as_ref().unwrap_or(&log::LevelFilter::Warn));
+    }
     level.map(drop).map_err(|error| refuse(FI_EINVAL, error))
 }

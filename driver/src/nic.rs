@@ -87,6 +87,11 @@ impl<D: Device> Nic<D> {
         self.port.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
+    /// Grows whenever the subnet manager may have changed the port's P_Key table.
+    pub fn port_changes(&self) -> u64 {
+        self.firmware().port_changes()
+    }
+
     /// Names `len` mapped bytes at `iova` in a work request.
     #[inline]
     pub fn segment(&self, iova: u64, len: usize) -> DataSegment {

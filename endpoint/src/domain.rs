@@ -8,7 +8,7 @@ use std::time::Duration;
 use tagwire_hal::{BiasedLock, Idle, LockError};
 
 use crate::deferred::{Deferred, contain};
-use crate::engine::{Engine, Turn};
+use crate::engine::{Answer, Engine, Turn};
 use crate::host::Host;
 use crate::{Context, Error, Limits, ProtectionDomain};
 
@@ -111,17 +111,17 @@ impl Domain {
         action: impl FnOnce(&mut Engine) -> R,
         refuse: impl FnOnce(LockError) -> R,
     ) -> R {
-        let mut has_news = false;
+        let mut needs_follow_up = false;
         let result = std::mem::ManuallyDrop::new(self.engine.with_or(
             #[inline(always)]
             |engine| {
                 let result = action(engine);
-                has_news = engine.completions().has_news();
+                needs_follow_up = engine.completions().needs_follow_up();
                 result
             },
             refuse,
         ));
-        if has_news {
+        if needs_follow_up {
             self.run_deferred();
         }
         std::mem::ManuallyDrop::into_inner(result)
@@ -137,9 +137,9 @@ impl Domain {
     #[inline(always)]
     pub(crate) fn try_with<T>(
         &self,
-        action: impl FnOnce(&mut Engine) -> Result<T, Error>,
+        action: impl FnOnce(&mut Engine) -> Answer<T>,
     ) -> Result<T, Error> {
-        self.with_or(action, |cause| Err(Error::locked_out(cause)))
+        self.with_or(action, |cause| Err(Error::locked_out(cause).boxed())).map_err(|error| *error)
     }
 
     /// For one that cannot. It panics in a forked child, on re-entry, and after a panic inside.
@@ -205,7 +205,7 @@ impl Domain {
             if let (Some(turn), allowed) =
                 self.with(|engine| (engine.completions().begin_turn(), engine.check()))
             {
-                self.take_turn(turn, allowed);
+                self.take_turn(turn, allowed.map_err(|error| *error));
             }
         }
     }
@@ -253,15 +253,10 @@ impl Domain {
     /// Gives up on the peers that are left, and counts the messages that may not have arrived.
     pub(crate) fn finish_close(self: &Arc<Self>) -> u64 {
         self.with(Engine::abandon_peers);
-        self.await_firmware();
+        // No new job can begin, and each command has a deadline, so this ends.
+        let is_done = || !self.poll(|engine| engine.awaits_firmware());
+        self.host().wait_until(&[self], Duration::MAX, is_done);
         self.with(|engine| engine.completions().undelivered())
-    }
-
-    /// Waits, without the lock, until the queue pairs that are ending have gone. Each command has
-    /// a deadline, so this ends.
-    pub(crate) fn await_firmware(self: &Arc<Self>) {
-        self.host()
-            .wait_until(&[self], Duration::MAX, || !self.poll(|engine| engine.awaits_firmware()));
     }
 }
 

@@ -241,6 +241,12 @@ impl std::error::Error for DeviceError {}
 
 impl Error {
     #[cold]
+    #[inline(never)]
+    pub(crate) fn boxed(self) -> Box<Self> {
+        Box::new(self)
+    }
+
+    #[cold]
     pub(crate) fn locked_out(cause: tagwire_hal::LockError) -> Self {
         Self::Invalid(cause.explain())
     }

@@ -144,28 +144,16 @@ impl Selector {
         Self { passive: true, ..self }
     }
 
-    #[inline(always)]
-    pub(crate) fn is_within(&self, max_tag: u64) -> bool {
-        self.tag & !self.ignore <= max_tag
-    }
-
-    /// Its pattern, if it [`Selector::is_within`] `max_tag`.
-    #[inline(always)]
-    pub(crate) fn masked(&self, max_tag: u64) -> Pattern {
+    #[inline]
+    pub(crate) fn pattern(&self, max_tag: u64) -> Result<Pattern, Box<Error>> {
+        if self.tag & !self.ignore > max_tag {
+            return Err(Error::TagTooWide(self.tag).boxed());
+        }
         let source = self.source.map(|peer| peer.0);
-        match self.tagged {
+        Ok(match self.tagged {
             true => Pattern::new(self.tag, self.ignore | !max_tag, source),
             false => Pattern::untagged(source),
-        }
-    }
-
-    #[inline]
-    pub(crate) fn pattern(&self, max_tag: u64) -> Result<Pattern, Error> {
-        if self.is_within(max_tag) {
-            Ok(self.masked(max_tag))
-        } else {
-            Err(Error::TagTooWide(self.tag))
-        }
+        })
     }
 }
 

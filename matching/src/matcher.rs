@@ -163,17 +163,6 @@ impl<M> Matcher<M> {
         self.unexpected.peek(pattern)
     }
 
-    /// Whether a waiting message fits.
-    #[inline(always)]
-    pub fn has_message_for(&mut self, pattern: Pattern) -> bool {
-        #[inline(never)]
-        fn search<M>(unexpected: &mut Unexpected<M>, value: Label, mask: Label) -> bool {
-            unexpected.peek(&Pattern { value, mask }).is_some()
-        }
-        // In halves, the pattern stays in registers.
-        self.waiting() > 0 && search(&mut self.unexpected, pattern.value, pattern.mask)
-    }
-
     /// Takes the oldest waiting message that fits.
     #[inline]
     pub fn take(&mut self, pattern: &Pattern) -> Option<(Label, M)> {
@@ -276,14 +265,8 @@ impl<M> Matcher<M> {
 
     /// Whether no receive is in the NIC, or waits to go there.
     #[inline(always)]
-    pub fn offloads_nothing(&self) -> bool {
+    fn offloads_nothing(&self) -> bool {
         self.in_nic.is_empty() && self.candidates.len() == 0
-    }
-
-    /// Whether a posted receive fits.
-    #[inline]
-    pub fn has_receive_for(&mut self, label: Label) -> bool {
-        self.in_nic.find(label).or_else(|| self.in_software.find(label)).is_some()
     }
 
     /// Takes note of a message. [`Matcher::arrive`] does so for those that it is given.

@@ -172,5 +172,8 @@ fn pass_messages(case: Case, window: usize, len: usize) -> Result<u64> {
         assert!(empty.len() == window && empty.iter().all(|buffer| buffer[..8] == [1; 8]));
         empty.iter_mut().for_each(|buffer| buffer[..8].fill(0));
     }
+    // Each will have to answer another's disconnect.
+    others.iter().for_each(|other| other.endpoint.set_background_progress(true));
+    hub.set_background_progress(true);
     Ok(hub.stats().nic_completions - before)
 }

@@ -1,6 +1,6 @@
 //! A queue pair's send ring: posting to it, and retiring what completes.
 
-use tagwire_hal::{Device, DmaRing};
+use tagwire_hal::{Device, DmaRing, Span};
 use tagwire_ring::counter::WorkCounter;
 use tagwire_ring::wqe::{BLOCK, DataSegment, Heading, Request, Sink, Writer};
 
@@ -43,16 +43,22 @@ struct Posted<T> {
 struct Blocks<'a, D: Device> {
     ring: &'a DmaRing<D, BLOCK>,
     first: u32,
+    /// Most requests fit in it.
+    first_block: Span<'a>,
 }
 
-impl<D: Device> Blocks<'_, D> {
-    #[inline(never)]
-    fn write_across(&self, mut offset: usize, mut bytes: &[u8]) {
-        while !bytes.is_empty() {
-            let (part, rest) = bytes.split_at(bytes.len().min(BLOCK - offset % BLOCK));
-            self.ring.entry(self.first + (offset / BLOCK) as u32).write(offset % BLOCK, part);
-            (offset, bytes) = (offset + part.len(), rest);
-        }
+/// Writes `bytes` at `offset` from the start of the block `first`.
+#[inline(never)]
+fn write_across<D: Device>(
+    ring: &DmaRing<D, BLOCK>,
+    first: u32,
+    mut offset: usize,
+    mut bytes: &[u8],
+) {
+    while !bytes.is_empty() {
+        let (part, rest) = bytes.split_at(bytes.len().min(BLOCK - offset % BLOCK));
+        ring.entry(first + (offset / BLOCK) as u32).write(offset % BLOCK, part);
+        (offset, bytes) = (offset + part.len(), rest);
     }
 }
 
@@ -60,22 +66,25 @@ impl<D: Device> Sink for Blocks<'_, D> {
     #[inline(always)]
     fn word(&mut self, offset: usize, word: [u8; 8]) {
         match offset + word.len() <= BLOCK {
-            true => self.ring.entry(self.first).write_word(offset, word),
-            false => self.write_across(offset, &word),
+            true => self.first_block.write_word(offset, word),
+            false => write_across(self.ring, self.first, offset, &word),
         }
     }
 
     #[inline(always)]
     fn count(&mut self, offset: usize, count: u32) {
-        self.ring.entry(self.first + (offset / BLOCK) as u32).store_be32(offset % BLOCK, count);
+        match offset < BLOCK {
+            true => self.first_block.store_be32(offset, count),
+            false => write_across(self.ring, self.first, offset, &count.to_be_bytes()),
+        }
     }
 
     #[inline(always)]
     fn bytes(&mut self, offset: usize, bytes: &[u8]) {
         match offset + bytes.len() <= BLOCK {
             true if bytes.is_empty() => {}
-            true => self.ring.entry(self.first).write(offset, bytes),
-            false => self.write_across(offset, bytes),
+            true => self.first_block.write(offset, bytes),
+            false => write_across(self.ring, self.first, offset, bytes),
         }
     }
 }
@@ -125,7 +134,8 @@ impl<T: Copy + Default> SendRing<T> {
     ) {
         let (first, inline_len) = (self.head.get(), data.header.len() + data.inline.len());
         assert!(self.has_room() && inline_len <= Data::MAX_INLINE, "the request does not fit");
-        let mut writer = Writer::new(Blocks { ring, first }, request);
+        let mut writer =
+            Writer::new(Blocks { ring, first, first_block: ring.entry(first) }, request);
         if inline_len > 0 {
             writer.inline(data.header, data.inline);
         }

@@ -16,7 +16,9 @@ use tagwire_hal::{Device, Signal};
 pub use self::claim::Claim;
 pub use self::future::Operation;
 use crate::domain::{AfterPoll, Domain};
-use crate::engine::{Access, Callback, ContextId, EAGER_MAX, Engine, Ticket, WeakContext};
+use crate::engine::{
+    Access, Answer, Callback, Completions, ContextId, EAGER_MAX, Engine, Ticket, WeakContext,
+};
 use crate::{
     Buffer, Completion, Envelope, Error, Header, Key, Kind, Limits, Peer, Region, Rejected,
     Request, Rights, Selector,
@@ -73,7 +75,7 @@ impl Context {
     fn lend<T>(
         &self,
         buffer: Buffer,
-        start: impl FnOnce(&mut Engine, &mut Buffer) -> Result<T, Error>,
+        start: impl FnOnce(&mut Engine, &mut Buffer) -> Answer<T>,
     ) -> Result<T, Rejected> {
         // What is left after a success owns nothing.
         let mut buffer = ManuallyDrop::new(buffer);
@@ -231,13 +233,12 @@ impl Context {
         {
             return;
         }
-        domain.with(|engine| engine.end_connections_of(id));
-        domain.await_firmware();
+        // Each command has a deadline, so the connections do end.
+        let has_ended =
+            || !domain.poll(|engine| (engine.end_connections_of(id), engine.has_traffic_of(id)).1);
+        domain.host().wait_until(&[domain], Duration::MAX, has_ended);
         if !step(Engine::withdraw_receives_of, GRACE) {
-            domain.with(|engine| {
-                engine.stop_device("it does not give up the receives in its list".into())
-            });
-            domain.await_firmware();
+            domain.with(Engine::stop_device_now);
         }
     }
 
@@ -258,7 +259,7 @@ impl Context {
 
     /// Makes progress, unless that is what runs this context's task, and then calls `look`.
     #[inline(always)]
-    fn look<T>(&self, look: impl FnOnce(&mut Engine) -> Result<T, Error>) -> Result<T, Error> {
+    fn look<T>(&self, look: impl FnOnce(&mut Engine) -> Answer<T>) -> Result<T, Error> {
         let mut after = AfterPoll::default();
         let found = self.domain.try_with(
             #[inline(always)]
@@ -429,7 +430,7 @@ impl Context {
     fn lend_async(
         &self,
         buffer: Buffer,
-        start: impl FnOnce(&mut Engine, &mut Buffer, Ticket) -> Result<Option<Request>, Error>,
+        start: impl FnOnce(&mut Engine, &mut Buffer, Ticket) -> Answer<Option<Request>>,
     ) -> Result<Operation, Rejected> {
         let (future, receive) = self.lend(buffer, |engine, buffer| {
             let (future, ticket) = engine.completions().add_future(self.id.id());
@@ -444,17 +445,22 @@ impl Context {
     /// Makes progress, and gives the oldest unread completion. It does not block.
     #[inline]
     pub fn poll(&self) -> Option<Completion> {
+        // A completion is large, and as a result it would be copied at each step on its way out.
+        let mut found = ManuallyDrop::new(None);
         self.read_completions(
             #[inline(always)]
-            |engine| engine.next_completion(self.id.id()),
-        )
+            |completions| {
+                _ = completions.pop(self.id.id(), |it| found = ManuallyDrop::new(Some(it)))
+            },
+        );
+        ManuallyDrop::into_inner(found)
     }
 
     /// Makes progress, unless that is what runs this context's task, and then calls `read`.
     #[inline(always)]
-    fn read_completions<R>(&self, read: impl FnOnce(&mut Engine) -> R) -> R {
+    fn read_completions(&self, read: impl FnOnce(&mut Completions)) {
         let mut after = AfterPoll::default();
-        let found = self.domain.with(
+        self.domain.with(
             #[inline(always)]
             |engine| {
                 if !self.in_task {
@@ -463,19 +469,18 @@ impl Context {
                         engine,
                     );
                 }
-                ManuallyDrop::new(read(engine))
+                read(engine.completions());
             },
         );
         self.domain.end_poll(after);
-        ManuallyDrop::into_inner(found)
     }
 
     /// Like [`Context::poll`], but adds up to `most` completions to `batch`, and says how many.
     #[inline]
     pub fn poll_many(&self, batch: &mut Vec<Completion>, most: usize) -> usize {
         let before = batch.len();
-        self.read_completions(|engine| {
-            batch.extend(std::iter::from_fn(|| engine.next_completion(self.id.id())).take(most))
+        self.read_completions(|completions| {
+            _ = (0..most).try_for_each(|_| completions.pop(self.id.id(), |it| batch.push(it)));
         });
         batch.len() - before
     }
@@ -492,7 +497,7 @@ impl Context {
     pub fn poll_under_lock(&self, mut each: impl FnMut(Completion) -> bool) {
         self.read_completions(
             #[inline(always)]
-            |engine| while engine.next_completion(self.id.id()).is_some_and(&mut each) {},
+            |completions| while completions.pop(self.id.id(), &mut each) == Some(true) {},
         );
     }
 
@@ -538,7 +543,7 @@ impl Context {
     fn next_or_watch(&self, waker: &Waker) -> Option<Completion> {
         let mut waker = Some(waker.clone());
         let found = self.domain.with(|engine| {
-            let found = engine.next_completion(self.id.id());
+            let found = engine.completions().pop(self.id.id(), |it| it);
             found.is_none().then(|| engine.completions().watch(self.id.id(), &mut waker));
             found
         });

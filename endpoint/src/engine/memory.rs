@@ -86,7 +86,7 @@ impl Memory {
     }
 
     /// The cheapest way to send `part` of a buffer after `header` bytes.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn gather<'a>(
         &'a mut self,
         loan: &'a Loan,

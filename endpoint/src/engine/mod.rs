@@ -24,7 +24,6 @@ use std::time::Duration;
 
 use tagwire_hal::{Device, Idle};
 use tagwire_matching::OutOfStep;
-use tagwire_ring::codes::syndrome;
 use tagwire_ring::cqe::{Cqe, Outcome, Payload, RawCqe, Route};
 use zerocopy::IntoBytes;
 
@@ -38,7 +37,7 @@ pub(crate) use self::options::Options;
 pub(crate) use self::peers::AddressTable;
 use self::peers::{Action, PeerRef, Peers};
 pub(crate) use self::protocol::EAGER_MAX;
-use self::protocol::{Control, Eager, Message, Terms, Violation, require};
+use self::protocol::{Control, Eager, Message, Terms, Violation};
 pub(crate) use self::receive::Claimed;
 use self::receive::{Incoming, Receiver};
 pub(crate) use self::rma::Access;
@@ -49,8 +48,8 @@ use self::transport::{BOUNCE_LEN, JobDone, RemoteEnd, Transport};
 use crate::backend::Nic;
 use crate::deferred::Deferred;
 use crate::{
-    Address, Buffer, Completion, Envelope, Error, Header, Key, MAX_INJECT, Peer, PeerFailure,
-    ProtectionDomain, Request, Selector, Stats,
+    Address, Buffer, Envelope, Error, Header, Key, Peer, PeerFailure, ProtectionDomain, Request,
+    Selector, Stats,
 };
 
 const _: () = assert!(EAGER_MAX <= BOUNCE_LEN);
@@ -77,6 +76,9 @@ impl From<OutOfStep> for Fault {
         Self("it reported something that its tag list cannot have done".into())
     }
 }
+
+/// The error of a call that is made for every message is boxed, so that the result fits in registers.
+pub(crate) type Answer<T> = Result<T, Box<Error>>;
 
 /// When the helper thread is to serve the engine next.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -181,30 +183,32 @@ impl Engine {
     // The application's calls. One that takes a buffer leaves it empty if it succeeds.
 
     #[inline]
-    pub(crate) fn check(&self) -> Result<(), Error> {
+    pub(crate) fn check(&self) -> Answer<()> {
         #[cold]
         #[inline(never)]
-        fn copy(error: &Error) -> Error {
-            error.clone()
+        fn copy(error: &Error) -> Box<Error> {
+            Box::new(error.clone())
         }
         self.refusal().map_or(Ok(()), |error| Err(copy(error)))
     }
 
     /// The association with `peer`, which is begun if there is none.
     #[inline]
-    fn contact(&mut self, peer: Peer) -> Result<PeerRef, Error> {
+    fn contact(&mut self, peer: Peer) -> Answer<PeerRef> {
         loop {
             match self.lower.peers.find(peer) {
                 Some(known) => return Ok(known),
-                None => self.call(peer)?,
+                None => self.connect(peer)?,
             }
         }
     }
 
     #[cold]
     #[inline(never)]
-    fn call(&mut self, peer: Peer) -> Result<(), Error> {
-        self.open_association(peer).map(|_| self.flush())
+    fn connect(&mut self, peer: Peer) -> Answer<()> {
+        self.open_association(peer)?;
+        self.flush();
+        Ok(())
     }
 
     fn open_association(&mut self, peer: Peer) -> Result<PeerRef, Error> {
@@ -214,7 +218,7 @@ impl Engine {
             (self.options.path.port().mtu, self.nic.capabilities().log_reads_served);
         let terms =
             Terms { mtu, log_reads_served, psn: transport.first_psn().into(), ..Terms::default() };
-        let opened = peers.open((peer, address), connection, terms, self.nic.device().now());
+        let opened = peers.open((peer, address), connection, terms);
         completions.add_association(opened.association);
         self.sender.add_association(opened.association);
         self.receiver.add_association(opened.association);
@@ -222,34 +226,29 @@ impl Engine {
         Ok(opened)
     }
 
-    #[inline]
-    fn destination(&mut self, peer: Peer, tag: u64) -> Result<PeerRef, Error> {
+    #[inline(always)]
+    fn destination(&mut self, peer: Peer, tag: u64) -> Answer<PeerRef> {
         if tag > self.options.max_tag {
-            return Err(Error::TagTooWide(tag));
+            return Err(Error::TagTooWide(tag).boxed());
         }
         self.check()?;
         let to = self.contact(peer)?;
         self.lower.peers.check_sendable(to).map(|()| to)
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn inject(
         &mut self,
         peer: Peer,
         header: Header,
         bytes: &[u8],
         context: WeakContext,
-    ) -> Result<(), Error> {
-        if bytes.len() > MAX_INJECT {
-            return Err(Error::TooLongToInject(bytes.len()));
-        }
-        if header.synchronous || header.confirmed {
-            return Err(Error::Invalid(
-                "an inject has no completion to be synchronous or confirmed; use `send`",
-            ));
-        }
+    ) -> Answer<()> {
+        Sender::check_inject(header, bytes.len())?;
         let to = self.destination(peer, header.tag)?;
-        if self.sender.try_inject(&mut self.lower, to, header, bytes, context) {
+        if !self.lower.transport.is_short_of_slots()
+            && self.sender.try_inject(&mut self.lower, to, header, bytes, context)
+        {
             return Ok(());
         }
         self.inject_later(peer, header, bytes, context)
@@ -264,7 +263,7 @@ impl Engine {
         header: Header,
         bytes: &[u8],
         context: WeakContext,
-    ) -> Result<(), Error> {
+    ) -> Answer<()> {
         self.poll(1);
         let to = self.destination(peer, header.tag)?;
         if !self.sender.try_inject(&mut self.lower, to, header, bytes, context) {
@@ -274,14 +273,14 @@ impl Engine {
         Ok(())
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn send(
         &mut self,
         peer: Peer,
         header: Header,
         buffer: &mut Buffer,
         ticket: Ticket,
-    ) -> Result<(), Error> {
+    ) -> Answer<()> {
         let to = self.destination(peer, header.tag)?;
         self.sender.send(&mut self.lower, to, header, buffer, ticket)?;
         self.flush();
@@ -294,33 +293,38 @@ impl Engine {
         access: Access,
         buffer: &mut Buffer,
         ticket: Ticket,
-    ) -> Result<(), Error> {
+    ) -> Answer<()> {
         if !Key::can_reach(access.offset, buffer.size()) {
-            return Err(Error::Invalid("no region is that long; count offsets from its start"));
+            return Err(
+                Error::Invalid("no region is that long; count offsets from its start").boxed()
+            );
         }
         let to = self.destination(peer, 0)?;
-        self.rma.start(&mut self.lower, to, access, buffer, ticket).map(|()| self.flush())
+        self.rma.start(&mut self.lower, to, access, buffer, ticket)?;
+        self.flush();
+        Ok(())
     }
 
     pub(crate) fn send_room(&self, peer: Peer) -> usize {
         self.lower.completions.send_room(self.lower.peers.find(peer).map(|to| to.association))
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn receive(
         &mut self,
         selector: Selector,
         buffer: &mut Buffer,
         ticket: Ticket,
-    ) -> Result<Request, Error> {
+    ) -> Answer<Request> {
         self.check()?;
         let pattern = selector.pattern(self.options.max_tag)?;
         self.lower.completions.admit(ticket.context(), Place::Receive)?;
+        // Naming a source connects to it, so that its silence or death ends the receive. That may
+        // let messages in, so it comes first. What a failed peer has sent can still be received.
+        let source = selector.source.map(|peer| self.contact(peer)).transpose();
         if let Some(claimed) = self.receiver.claim(&pattern) {
             return Ok(self.receive_claimed(claimed, buffer, ticket));
         }
-        // Naming a source connects to it, so that its silence or death ends the receive.
-        let source = selector.source.map(|peer| self.contact(peer)).transpose();
         let source = source
             .inspect_err(|_| self.lower.completions.release(ticket.context(), Place::Receive))?;
         Ok(self.receiver.post(&mut self.lower, (pattern, selector.tagged), source, buffer, ticket))
@@ -344,12 +348,13 @@ impl Engine {
         buffer: &mut Buffer,
         least: usize,
         ticket: Ticket,
-    ) -> Result<Request, Error> {
+    ) -> Answer<Request> {
         self.check()?;
         if buffer.is_vectored() {
             return Err(Error::Invalid(
                 "a vectored buffer takes one message; post its parts singly",
-            ));
+            )
+            .boxed());
         }
         self.lower.completions.admit(ticket.context(), Place::Receive)?;
         let request = self.receiver.post_multi(&mut self.lower, buffer, least, ticket);
@@ -358,7 +363,7 @@ impl Engine {
     }
 
     #[inline]
-    pub(crate) fn probe(&mut self, selector: Selector) -> Result<Option<Envelope>, Error> {
+    pub(crate) fn probe(&mut self, selector: Selector) -> Answer<Option<Envelope>> {
         match self.receiver.peek(&selector.pattern(self.options.max_tag)?) {
             None => self.check_source(selector).map(|()| None),
             found => Ok(found),
@@ -369,7 +374,7 @@ impl Engine {
         &mut self,
         selector: Selector,
         context: ContextId,
-    ) -> Result<Option<Claimed>, Error> {
+    ) -> Answer<Option<Claimed>> {
         self.check()?;
         let pattern = selector.pattern(self.options.max_tag)?;
         self.lower.completions.admit(context, Place::Receive)?;
@@ -383,12 +388,12 @@ impl Engine {
 
     /// Fails if no message for `selector` can come any more, so that a loop of probes ends.
     #[inline]
-    fn check_source(&mut self, selector: Selector) -> Result<(), Error> {
+    fn check_source(&mut self, selector: Selector) -> Answer<()> {
         self.check()?;
         self.lower.completions.note_miss();
         let Some(peer) = selector.source else { return Ok(()) };
         if selector.passive && self.lower.peers.find(peer).is_none() {
-            return self.lower.peers.failure_of(peer).map_or(Ok(()), Err);
+            return self.lower.peers.failure_of(peer).map_or(Ok(()), |it| Err(it.boxed()));
         }
         self.contact(peer).map(|source| self.lower.peers.note_probe(source.association))
     }
@@ -398,7 +403,7 @@ impl Engine {
         &mut self,
         callback: &mut Option<Callback>,
         ticket: Ticket,
-    ) -> Result<(), Error> {
+    ) -> Answer<()> {
         self.check()?;
         callback.take().into_iter().for_each(|it| self.lower.completions.start_task(it, ticket));
         Ok(())
@@ -417,25 +422,6 @@ impl Engine {
         (self.sender.cancel_token(&mut self.lower, (context, token)), self.flush()).0
     }
 
-    /// A context's oldest completion.
-    #[inline(always)]
-    pub(crate) fn next_completion(&mut self, context: ContextId) -> Option<Completion> {
-        let mut writer = None;
-        let completion = self.lower.completions.pop(context, |peer| writer = Some(peer));
-        let completion = std::mem::ManuallyDrop::new(completion);
-        writer.into_iter().for_each(|peer| self.on_notice_read(peer));
-        std::mem::ManuallyDrop::into_inner(completion)
-    }
-
-    #[cold]
-    #[inline(never)]
-    fn on_notice_read(&mut self, writer: Peer) {
-        if let Some(from) = self.lower.peers.find(writer) {
-            self.rma.on_notice_read(&mut self.lower, from);
-            self.flush();
-        }
-    }
-
     /// Withdraws a context's receives, and throws its completions away from now on.
     pub(crate) fn drop_context(&mut self, context: ContextId) {
         if self.lower.completions.has_receives(context) {
@@ -446,7 +432,7 @@ impl Engine {
         self.lower.completions.retire_context(context);
     }
 
-    // The three steps of taking a context's buffers back, each harsher than the last.
+    // The steps of taking a context's buffers back, each harsher than the last.
 
     pub(crate) fn withdraw_receives_of(&mut self, context: ContextId) {
         self.lower.completions.give_up_notices(context);
@@ -476,10 +462,20 @@ impl Engine {
         self.flush();
     }
 
-    pub(crate) fn has_buffers_of(&self, context: ContextId) -> bool {
+    pub(crate) fn stop_device_now(&mut self) {
+        self.stop_device("it does not give up the receives in its list".into());
+        self.flush();
+    }
+
+    /// Whether any of a context's buffers is on its way over a connection.
+    pub(crate) fn has_traffic_of(&self, context: ContextId) -> bool {
         let mut outgoing =
             self.sender.connections_of(context).chain(self.rma.connections_of(context));
-        outgoing.next().is_some() || self.receiver.has_any_of(context)
+        outgoing.next().is_some() || !self.receiver.connections_of(&self.lower, context).is_empty()
+    }
+
+    pub(crate) fn has_buffers_of(&self, context: ContextId) -> bool {
+        self.has_traffic_of(context) || self.receiver.has_any_of(context)
     }
 
     // Closing.
@@ -521,7 +517,7 @@ impl Engine {
 
     /// Stops the NIC, and fails every operation. Every later call fails too.
     #[cold]
-    pub(crate) fn stop_device(&mut self, reason: String) {
+    fn stop_device(&mut self, reason: String) {
         let error = Error::device(self.nic.stop(reason));
         self.has_failed = true;
         self.lower.peers.refuse_all(error.clone());
@@ -587,8 +583,14 @@ impl Engine {
         }
     }
 
-    /// Ends a call that has left user's code to be run, or tasks.
+    /// Ends a call that has read notices, or has left tasks or user's code to be run.
     pub(crate) fn take_deferred(&mut self) -> Deferred {
+        for writer in self.lower.completions.take_writers() {
+            if let Some(from) = self.lower.peers.find(writer) {
+                self.rma.on_notice_read(&mut self.lower, from);
+                self.flush();
+            }
+        }
         if self.lower.completions.tasks_due() > 0 {
             self.wake_helper();
         }
@@ -673,10 +675,8 @@ impl Engine {
                 transport.connect(connection, &end, psn);
             }
             Action::Resume(id) => transport.schedule(id),
-            Action::Send(id, control) => {
-                let is_last = matches!(control, Control::Disconnect { .. });
-                let context = if is_last { WrContext::Disconnect } else { WrContext::None };
-                transport.send_control(id, &control.encode(), context);
+            Action::Send(id, control, context) => {
+                transport.send_control(id, &control.encode(), context)
             }
             Action::Keepalive(id) => transport.keep_alive(id),
             Action::TearDown(id) => transport.destroy(id),
@@ -710,8 +710,10 @@ impl Engine {
             }
             let (peer, lower) = (self.lower.peers.of_connection(id), &mut self.lower);
             match done {
-                JobDone::Created(Ok(qpns)) => lower.peers.on_created(id, qpns),
-                JobDone::Connected(Ok(())) => lower.peers.on_connected(id),
+                JobDone::Created(Ok(qpns)) => {
+                    lower.peers.on_created(id, qpns, self.nic.device().now())
+                }
+                JobDone::Connected(Ok(())) => lower.peers.on_connected(id, self.nic.device().now()),
                 JobDone::Created(Err(error)) | JobDone::Connected(Err(error)) => {
                     log::warn!("could not connect to peer {}: {error}", peer.peer.index());
                     lower.peers.on_unconnectable(id);
@@ -831,10 +833,6 @@ impl Engine {
                 Message::Fin(offer) => return sender.on_fin(lower, from, offer),
                 Message::Control(control) => control,
             };
-        if matches!(control, Control::AckRequest | Control::RmaRequest { .. }) {
-            let is_patient = lower.transport.replies_pending(from.connection) < 2;
-            require(is_patient, "it asks again before it has been answered")?;
-        }
         match control {
             Control::Pull { offer, receive, capacity } => {
                 sender.on_pull(lower, from, offer, receive, capacity)?
@@ -849,7 +847,7 @@ impl Engine {
                 receiver.on_remote_data(lower, from, offer, data)?
             }
             Control::Retract { offer, tag } => receiver.on_retract(lower, from, offer, tag),
-            Control::AckRequest => receiver.on_ack_request(lower, from),
+            Control::AckRequest => receiver.on_ack_request(lower, from)?,
             Control::RmaRequest { qpn, psn } => rma.on_request(lower, from, qpn, psn)?,
             Control::RmaReply { qpn } => rma.on_reply(lower, from, qpn)?,
             Control::WriteNotify { data, len } => rma.on_write_notify(lower, from, data, len)?,
@@ -911,13 +909,10 @@ impl Engine {
                     self.on_send_failed(to.connection, count?);
                 }
             }
-            (Some(from), Outcome::ReceiveFailed { counter, syndrome }) => {
+            (Some(from), Outcome::ReceiveFailed { counter, .. }) => {
                 lower.transport.check_buffer(counter, 0)?;
                 lower.transport.repost(counter);
-                // An aborted receive only spends a buffer. Its message comes again.
-                if syndrome != syndrome::REMOTE_ABORTED_ERR {
-                    self.on_error(from, raw);
-                }
+                self.on_error(from, raw);
             }
             (_, Outcome::ListDone { op, success, .. }) => {
                 self.receiver.on_list_done(lower, op, success)??
@@ -936,20 +931,10 @@ impl Engine {
         Ok(())
     }
 
-    /// Any error ends its connection. Those that are not mere silence are worth a log line.
-    fn on_error(&mut self, peer: PeerRef, cqe: &RawCqe) {
-        let Some((why, vendor_code)) = cqe.error() else { return };
-        let is_silence = matches!(why, syndrome::TRANSPORT_RETRY_EXC_ERR | syndrome::WR_FLUSH_ERR);
-        if !is_silence {
-            let (peer, why) = (peer.peer.index(), syndrome::name(why));
-            log::warn!(
-                "the NIC reports {why}, vendor code {vendor_code:#x}, on the connection to peer {peer}"
-            );
+    fn on_error(&mut self, to: PeerRef, cqe: &RawCqe) {
+        if let Some(cause) = transport::failure_in(cqe, to.peer) {
+            self.lower.peers.fail(to.connection, cause);
         }
-        self.lower.peers.fail(
-            peer.connection,
-            if is_silence { PeerFailure::Lost } else { PeerFailure::Protocol },
-        );
     }
 
     /// Every failed request gets a completion, so those before it that got none have succeeded.
@@ -962,9 +947,10 @@ impl Engine {
     }
 
     fn on_datagram(&mut self, datagram: &[u8]) {
-        let Some(call) = self.lower.peers.on_datagram(datagram) else { return };
-        let opened = self.lower.peers.caller(&call).and_then(|peer| self.open_association(peer));
+        let Some(request) = self.lower.peers.on_datagram(datagram) else { return };
+        let opened =
+            self.lower.peers.requester(&request).and_then(|peer| self.open_association(peer));
         let opened = opened.inspect_err(|error| log::warn!("refusing a connection: {error}"));
-        self.lower.peers.answer(&call, opened.ok());
+        self.lower.peers.accept(&request, opened.ok());
     }
 }

@@ -37,12 +37,17 @@ impl Options {
         }
     }
 
+    /// Connections that are being torn down do not count against the limit, but need room too.
+    fn connections_held(&self) -> usize {
+        self.connections + self.connections.min(1024)
+    }
+
     /// For a NIC whose list may have `tags` entries.
     pub(super) fn for_transport(&self, tags: u16) -> transport::Config {
         transport::Config {
             path: self.path,
             tags: if self.offload == Offload::Off { 0 } else { tags },
-            max_connections: self.connections,
+            max_connections: self.connections_held(),
             datagram_qkey: Hello::QKEY,
             remote_rights: self.remote_rights.map(Rights::for_driver),
         }
@@ -53,6 +58,7 @@ impl Options {
         peers::Config {
             context: context as u8,
             max_connections: self.connections,
+            max_connections_held: self.connections_held(),
             connect_timeout: self.connect_timeout,
             max_tag: self.max_tag,
             unexpected_budget: self.unexpected_budget / self.named_contexts,

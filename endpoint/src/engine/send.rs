@@ -21,7 +21,7 @@ use crate::engine::protocol::{
 use crate::engine::table::{SideTable, Table};
 use crate::engine::tokens::{Token, TokenIndex};
 use crate::engine::transport::{Slot, Transport};
-use crate::{Buffer, Error, Header, Kind, Limit, Stats};
+use crate::{Buffer, Error, Header, Kind, Limit, MAX_INJECT, Stats};
 
 /// Injects that may wait at the sender for one peer.
 pub(crate) const MAX_KEPT_INJECTS: usize = 65_536;
@@ -29,7 +29,7 @@ const SEND: Operation = Operation::Send(None);
 const NO_BODY: Body<'_> = Body::Inline(&[]);
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-enum Step {
+enum State {
     /// It is in the backlog.
     #[default]
     Waiting,
@@ -55,7 +55,7 @@ struct Send {
     origin: Origin,
     to: PeerRef,
     header: Header,
-    step: Step,
+    state: State,
     /// Whether the application has asked to take it back.
     is_cancelled: bool,
 }
@@ -65,9 +65,9 @@ const _: () = assert!(size_of::<Send>() <= 160);
 
 impl Default for Send {
     fn default() -> Self {
-        let (loan, to, step, is_cancelled) = Default::default();
+        let (loan, to, state, is_cancelled) = Default::default();
         let (origin, header) = (Origin::Send(Ticket::default()), Header::untagged());
-        Self { loan, origin, to, header, step, is_cancelled }
+        Self { loan, origin, to, header, state, is_cancelled }
     }
 }
 
@@ -127,8 +127,22 @@ impl Sender {
         self.queues.insert(id, Queues::default());
     }
 
-    /// Starts an inject, and says whether it could. It needs no record unless it has to wait.
     #[inline]
+    pub(crate) fn check_inject(header: Header, len: usize) -> Result<(), Box<Error>> {
+        if len > MAX_INJECT {
+            return Err(Error::TooLongToInject(len).boxed());
+        }
+        if header.synchronous || header.confirmed {
+            return Err(Error::Invalid(
+                "an inject has no completion to be synchronous or confirmed; use `send`",
+            )
+            .boxed());
+        }
+        Ok(())
+    }
+
+    /// Starts an inject, and says whether it could. It needs no record unless it has to wait.
+    #[inline(always)]
     pub(crate) fn try_inject(
         &mut self,
         lower: &mut Lower,
@@ -154,7 +168,7 @@ impl Sender {
         header: Header,
         bytes: &[u8],
         context: WeakContext,
-    ) -> Result<(), Error> {
+    ) -> Result<(), Box<Error>> {
         let kept = &mut self.queues[to.association].kept_injects;
         if *kept == MAX_KEPT_INJECTS {
             if !std::mem::replace(&mut self.has_warned, true) {
@@ -170,7 +184,7 @@ impl Sender {
     }
 
     /// If it succeeds, it leaves `buffer` empty.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn send(
         &mut self,
         lower: &mut Lower,
@@ -178,7 +192,7 @@ impl Sender {
         header: Header,
         buffer: &mut Buffer,
         ticket: Ticket,
-    ) -> Result<(), Error> {
+    ) -> Result<(), Box<Error>> {
         lower.completions.admit(ticket.context(), Place::Send(to.association))?;
         let id = self.add(lower, to, header, buffer, Origin::Send(ticket));
         ticket.token().into_iter().for_each(|token| self.tokens.note(&self.sends, token, id));
@@ -207,7 +221,7 @@ impl Sender {
         let (id, send) = self.sends.occupy();
         send.loan.begin(buffer);
         (send.origin, send.to, send.header) = (origin, to, header);
-        (send.step, send.is_cancelled) = (Step::Waiting, false);
+        (send.state, send.is_cancelled) = (State::Waiting, false);
         id
     }
 
@@ -216,13 +230,13 @@ impl Sender {
     fn start_eager<'a>(&mut self, lower: &'a mut Lower, id: SendId) -> Option<Slot<'a>> {
         let send = &mut self.sends[id];
         let len = send.loan.buffer.size();
-        if len > EAGER_MAX || send.header.synchronous || send.step != Step::Waiting {
+        if len > EAGER_MAX || send.header.synchronous || send.state != State::Waiting {
             return None;
         }
         let body = (lower.memory.gather(&send.loan, 0..len, HEADER), len);
         let below = (&mut lower.peers, &mut lower.transport);
         let slot = post_eager(below, send.to.connection, send.header, body, WrContext::Send(id))?;
-        send.step = Step::Posted;
+        send.state = State::Posted;
         self.stats.sent_eager += 1;
         Some(slot)
     }
@@ -242,23 +256,23 @@ impl Sender {
         {
             self.queues[to.association]
                 .pushes
-                .pop_front_if(|_| self.sends[id].step == Step::Posted);
+                .pop_front_if(|_| self.sends[id].state == State::Posted);
         }
     }
 
     /// Tells the peer of a message whose payload stays here until it is matched, unless it can
     /// still go eagerly.
     fn start_offer(&mut self, lower: &mut Lower, id: SendId) -> Option<()> {
-        let Send { loan, header, step, to: PeerRef { connection, .. }, .. } = &mut self.sends[id];
+        let Send { loan, header, state, to: PeerRef { connection, .. }, .. } = &mut self.sends[id];
         let (connection, len, offer_id) =
             (*connection, loan.buffer.size(), OfferId::new(id, header.has_data));
-        let must_offer = len > EAGER_MAX || header.synchronous || *step == Step::RemoteDataSent;
+        let must_offer = len > EAGER_MAX || header.synchronous || *state == State::RemoteDataSent;
         let number = lower.peers.number_if_ready(connection)?;
         if !(must_offer || lower.peers.is_denied_credit(connection, len)) {
             return None;
         }
         // A match in the NIC shows the host only the tag header, which has no room for both.
-        if header.has_data && *step == Step::Waiting {
+        if header.has_data && *state == State::Waiting {
             let data = Control::RemoteData { offer: offer_id, data: header.data }.encode();
             lower.transport.reserve(connection, NO_BODY)?.post(
                 SEND,
@@ -266,7 +280,7 @@ impl Sender {
                 NO_BODY,
                 WrContext::None,
             );
-            *step = Step::RemoteDataSent;
+            *state = State::RemoteDataSent;
         }
         let mut slot = lower.transport.reserve(connection, NO_BODY)?;
         let place = match (EAGER_MAX + 1..=lower.memory.max_message()).contains(&len) {
@@ -293,23 +307,23 @@ impl Sender {
         let room = &mut [0; _];
         let (immediate, head, rest) = offer.encode(*header, number, room);
         slot.post(Operation::Send(immediate), head.as_bytes(), Body::Inline(rest), WrContext::None);
-        *step = Step::Offered { readable: place.is_some() };
+        *state = State::Offered { readable: place.is_some() };
         Some(())
     }
 
     /// Sends the next piece of a payload that the peer has pulled.
     fn push_piece(&mut self, lower: &mut Lower, id: SendId) -> Option<()> {
         let send = &mut self.sends[id];
-        let Step::Pushing { receive, sent, wanted } = send.step else { return None };
+        let State::Pushing { receive, sent, wanted } = send.state else { return None };
         let (end, total) = (wanted.min(sent + EAGER_MAX), send.loan.buffer.size() as u64);
         let body = lower.memory.gather(&send.loan, sent..end, Control::LEN);
-        let (context, step) = match end == wanted {
-            true => (WrContext::Send(id), Step::Posted),
-            false => (WrContext::None, Step::Pushing { receive, sent: end, wanted }),
+        let (context, state) = match end == wanted {
+            true => (WrContext::Send(id), State::Posted),
+            false => (WrContext::None, State::Pushing { receive, sent: end, wanted }),
         };
         let header = Control::Data { receive, offset: sent as u64, total }.encode();
         lower.transport.reserve(send.to.connection, body)?.post(SEND, &header, body, context);
-        send.step = step;
+        send.state = state;
         Some(())
     }
 
@@ -355,7 +369,7 @@ impl Sender {
     /// The send that a peer names, if it is one that was offered to that peer.
     fn offered(&mut self, from: PeerRef, offer: OfferId) -> Result<&mut Send, Violation> {
         let send = self.sends.get_mut(offer.send());
-        send.filter(|send| send.to == from && matches!(send.step, Step::Offered { .. }))
+        send.filter(|send| send.to == from && matches!(send.state, State::Offered { .. }))
             .ok_or(Violation("it names a message that it was not offered"))
     }
 
@@ -369,7 +383,7 @@ impl Sender {
     ) -> Result<(), Violation> {
         let send = self.offered(from, offer)?;
         let wanted = send.loan.buffer.size().min(capacity as usize);
-        send.step = Step::Pushing { receive, sent: 0, wanted };
+        send.state = State::Pushing { receive, sent: 0, wanted };
         self.queues[from.association].pushes.push_back(offer.send());
         lower.transport.schedule(from.connection);
         Ok(())
@@ -381,7 +395,7 @@ impl Sender {
         from: PeerRef,
         offer: OfferId,
     ) -> Result<(), Violation> {
-        let was_readable = self.offered(from, offer)?.step == Step::Offered { readable: true };
+        let was_readable = self.offered(from, offer)?.state == State::Offered { readable: true };
         require(was_readable, "it claims to have read a message that it could not")?;
         self.end(lower, offer.send(), None);
         lower.peers.on_fin_received(from.connection);
@@ -453,21 +467,21 @@ impl Sender {
         let send = &mut self.sends[id];
         let (to, header) = (send.to, send.header);
         send.is_cancelled = true;
-        match send.step {
-            Step::Waiting => {
+        match send.state {
+            State::Waiting => {
                 let backlog = &mut self.queues[to.association].backlog;
                 backlog.iter().position(|&other| other == id).map(|at| backlog.remove(at));
                 self.end(lower, id, Some(Error::Cancelled));
                 lower.transport.schedule(to.connection);
             }
-            Step::Offered { .. } => {
+            State::Offered { .. } => {
                 let (offer, tag) =
                     (OfferId::new(id, header.has_data), header.tagged.then_some(header.tag));
                 let retract = Control::Retract { offer, tag }.encode();
                 lower.transport.send_control(to.connection, &retract, WrContext::None);
             }
             // The first is retracted once it has been offered, and the others are about to end.
-            Step::RemoteDataSent | Step::Pushing { .. } | Step::Posted => {}
+            State::RemoteDataSent | State::Pushing { .. } | State::Posted => {}
         }
     }
 

@@ -100,7 +100,7 @@ impl<S: Sink> Writer<S> {
         self.len += size_of::<u32>();
         self.push(head);
         self.sink.bytes(self.len, tail);
-        self.len = (self.len + tail.len()).div_ceil(SEGMENT) * SEGMENT;
+        self.len = round_up(self.len + tail.len(), SEGMENT);
     }
 
     /// Adds a piece in memory.
@@ -115,7 +115,7 @@ impl<S: Sink> Writer<S> {
         let high = u32::from(counter) << 8 | u32::from(self.opcode);
         let heading = u64::from(high) << 32 | u64::from(qpn << 8) | (self.len / SEGMENT) as u64;
         self.sink.word(0, heading.to_be_bytes());
-        (Heading::from_bits(heading.into()), self.len.div_ceil(BLOCK))
+        (Heading::from_bits(heading.into()), round_up(self.len, BLOCK) / BLOCK)
     }
 
     #[inline(always)]
@@ -128,6 +128,12 @@ impl<S: Sink> Writer<S> {
         self.sink.bytes(self.len, rest);
         self.len += rest.len();
     }
+}
+
+/// `unit` is a power of two. The standard functions take twice the instructions.
+#[inline]
+fn round_up(len: usize, unit: usize) -> usize {
+    (len + unit - 1) & !(unit - 1)
 }
 
 #[inline]

@@ -56,7 +56,7 @@ impl Contest {
     fn post(&mut self, pattern: Pattern, offload: bool) {
         let receive = self.numbers.iter().position(|used| !used).unwrap_or(self.numbers.len());
         self.numbers.resize(self.numbers.len().max(receive + 1), false);
-        let waits = self.matcher.has_message_for(pattern);
+        let waits = self.matcher.peek(&pattern).is_some();
         let taken = self.matcher.take(&pattern).map(|(_, message)| message);
         self.numbers[receive] = taken.is_none();
         assert_eq!(waits, taken.is_some());

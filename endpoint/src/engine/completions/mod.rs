@@ -132,14 +132,35 @@ impl Finished {
     }
 }
 
+/// A context's operations whose completions have not been read.
+#[derive(Default)]
+struct Held {
+    /// Claims count too.
+    receives: usize,
+    others: usize,
+}
+
+impl Held {
+    #[inline]
+    fn release(&mut self, place: Place, sends: &mut SideTable<AssociationId, UnreadSends>) {
+        match place {
+            Place::Receive => self.receives -= 1,
+            Place::Unlimited => self.others -= 1,
+            Place::Send(association) => {
+                self.others -= 1;
+                // Its association may have ended, and another have taken that one's entry.
+                let UnreadSends(present, unread) = &mut sends[association];
+                *unread -= usize::from(*present == association);
+            }
+        }
+    }
+}
+
 #[derive(Default)]
 struct ContextState {
     generation: u32,
     queue: FinishedQueue,
-    /// Receives and claims whose completions have not been read.
-    receives: usize,
-    /// All its other such operations.
-    others: usize,
+    held: Held,
     /// Whether a completion may need more than to be queued.
     is_watched: bool,
     /// The application has dropped it. It stays until its operations have ended.
@@ -153,7 +174,7 @@ struct ContextState {
 
 impl ContextState {
     fn is_idle(&self) -> bool {
-        self.receives == 0 && self.others == 0
+        self.held.receives == 0 && self.held.others == 0
     }
 
     fn set_signal(&mut self, raised: bool) {
@@ -185,9 +206,11 @@ pub(crate) struct Completions {
     notice_readers: Vec<Ticket>,
     /// Those that came while there was none.
     early_notices: Vec<Envelope>,
+    /// The writers of those that this call has handed out.
+    writers: Vec<Peer>,
     deferred: Deferred,
-    /// Whether there is user's code to run, or a task has fallen due.
-    has_news: bool,
+    /// Whether there is user's code to run, a task has fallen due, or a notice has been read.
+    needs_follow_up: bool,
     /// Messages that failed with no completion that anybody will read.
     undelivered: u64,
     stats: Stats,
@@ -204,8 +227,9 @@ impl Completions {
             tasks: Tasks::default(),
             notice_readers: Vec::new(),
             early_notices: Vec::new(),
+            writers: Vec::new(),
             deferred: Deferred::default(),
-            has_news: false,
+            needs_follow_up: false,
             undelivered: 0,
             stats: Stats::default(),
         }
@@ -228,18 +252,18 @@ impl Completions {
     }
 
     #[inline]
-    pub(crate) fn has_news(&self) -> bool {
-        self.has_news
+    pub(crate) fn needs_follow_up(&self) -> bool {
+        self.needs_follow_up
     }
 
     /// The user's code that has fallen due.
     pub(crate) fn take_deferred(&mut self) -> Deferred {
-        self.has_news = false;
+        self.needs_follow_up = false;
         std::mem::take(&mut self.deferred)
     }
 
     fn defer(&mut self) -> &mut Deferred {
-        self.has_news = true;
+        self.needs_follow_up = true;
         &mut self.deferred
     }
 
@@ -254,27 +278,27 @@ impl Completions {
     }
 
     pub(crate) fn receive_room(&self, context: ContextId) -> usize {
-        self.limits.receives - self.contexts[context.index()].receives
+        self.limits.receives - self.contexts[context.index()].held.receives
     }
 
     /// Gives an operation its place, which it keeps until its completion is read.
     #[inline]
-    pub(crate) fn admit(&mut self, context: ContextId, place: Place) -> Result<(), Error> {
+    pub(crate) fn admit(&mut self, context: ContextId, place: Place) -> Result<(), Box<Error>> {
         let state = &mut self.contexts[context.index()];
         match place {
-            Place::Receive if state.receives == self.limits.receives => {
+            Place::Receive if state.held.receives == self.limits.receives => {
                 return Err(self.try_again(Limit::Receives));
             }
-            Place::Receive => state.receives += 1,
+            Place::Receive => state.held.receives += 1,
             Place::Send(association) => {
                 let unread = &mut self.unread_sends[association].1;
                 if *unread == self.limits.sends {
                     return Err(self.try_again(Limit::Sends));
                 }
                 *unread += 1;
-                state.others += 1;
+                state.held.others += 1;
             }
-            Place::Unlimited => state.others += 1,
+            Place::Unlimited => state.held.others += 1,
         }
         Ok(())
     }
@@ -282,36 +306,18 @@ impl Completions {
     /// Gives a place back.
     #[inline]
     pub(crate) fn release(&mut self, context: ContextId, place: Place) {
-        Self::release_in(&mut self.contexts[context.index()], &mut self.unread_sends, place);
-    }
-
-    #[inline]
-    fn release_in(
-        state: &mut ContextState,
-        sends: &mut SideTable<AssociationId, UnreadSends>,
-        place: Place,
-    ) {
-        match place {
-            Place::Receive => state.receives -= 1,
-            Place::Unlimited => state.others -= 1,
-            Place::Send(association) => {
-                state.others -= 1;
-                // Its association may have ended, and another have taken that one's entry.
-                let UnreadSends(present, unread) = &mut sends[association];
-                *unread -= usize::from(*present == association);
-            }
-        }
+        self.contexts[context.index()].held.release(place, &mut self.unread_sends);
     }
 
     #[cold]
-    pub(crate) fn try_again(&mut self, limit: Limit) -> Error {
+    pub(crate) fn try_again(&mut self, limit: Limit) -> Box<Error> {
         *match limit {
             Limit::Sends => &mut self.stats.again_sends,
             Limit::Receives => &mut self.stats.again_receives,
             Limit::Injects => &mut self.stats.again_injects,
         } += 1;
         self.tasks.note_miss();
-        Error::TryAgain(limit)
+        Error::TryAgain(limit).boxed()
     }
 
     // Completing.
@@ -355,7 +361,7 @@ impl Completions {
         *state.queue.push() = finished;
         state.set_signal(true);
         state.is_watched = state.task.is_some() || state.signal.is_some();
-        self.has_news |= !state.wakers.is_empty();
+        self.needs_follow_up |= !state.wakers.is_empty();
         self.deferred.wake(state.wakers.drain(..));
         state.task.into_iter().for_each(|task| self.schedule(task));
     }
@@ -374,7 +380,7 @@ impl Completions {
 
     /// Adds a completion that no operation has held a place for.
     fn report(&mut self, ticket: Ticket, kind: Kind, message: Envelope, error: Option<Error>) {
-        self.contexts[ticket.context.index()].others += 1;
+        self.contexts[ticket.context.index()].held.others += 1;
         let (token, error) = (ticket.token, error.map(Box::new));
         self.announce(
             ticket.context,
@@ -472,7 +478,7 @@ impl Completions {
     }
 
     pub(crate) fn has_receives(&self, context: ContextId) -> bool {
-        self.contexts[context.index()].receives > 0
+        self.contexts[context.index()].held.receives > 0
     }
 
     #[inline]
@@ -480,13 +486,13 @@ impl Completions {
         self.contexts[context.index()].queue.is_empty()
     }
 
-    /// Hands out a context's oldest completion. If that is a notice, `on_notice` learns whose.
+    /// Hands a context's oldest completion to `reader`.
     #[inline(always)]
-    pub(crate) fn pop(
+    pub(crate) fn pop<R>(
         &mut self,
         context: ContextId,
-        on_notice: impl FnOnce(Peer),
-    ) -> Option<Completion> {
+        reader: impl FnOnce(Completion) -> R,
+    ) -> Option<R> {
         let state = &mut self.contexts[context.index()];
         let Some(finished) = state.queue.pop() else {
             if state.is_raised {
@@ -495,11 +501,17 @@ impl Completions {
             return None;
         };
         if finished.kind == Kind::Notice {
-            on_notice(finished.message.peer);
+            std::hint::cold_path();
+            self.writers.push(finished.message.peer);
+            self.needs_follow_up = true;
         }
-        let (place, completion) = (finished.place, finished.take());
-        Self::release_in(state, &mut self.unread_sends, place);
-        Some(completion)
+        state.held.release(finished.place, &mut self.unread_sends);
+        Some(reader(finished.take()))
+    }
+
+    /// The writer of each notice that has been read since the last call.
+    pub(crate) fn take_writers(&mut self) -> Vec<Peer> {
+        std::mem::take(&mut self.writers)
     }
 
     /// Has `signal` raised whenever the context has completions.
@@ -580,13 +592,13 @@ impl Completions {
         let task = self.tasks.insert(callback, ticket, own);
         let state = &mut self.contexts[own.id().index()];
         (state.task, state.is_watched) = (Some(task), true);
-        self.contexts[ticket.context.index()].others += 1;
+        self.contexts[ticket.context.index()].held.others += 1;
         self.schedule(task);
     }
 
     fn schedule(&mut self, task: TaskId) {
         self.tasks.schedule(task);
-        self.has_news = true;
+        self.needs_follow_up = true;
     }
 
     pub(crate) fn schedule_all_tasks(&mut self) {

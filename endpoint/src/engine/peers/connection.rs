@@ -11,6 +11,7 @@ use zerocopy::FromZeros;
 
 use super::{Action, Identity, PeerRef};
 use crate::engine::credit::{Budget, Grant, RxCredits, TxCredits};
+use crate::engine::handles::WrContext;
 use crate::engine::protocol::{Control, Hello, Stage, Terms};
 use crate::{Address, PeerFailure};
 
@@ -61,7 +62,7 @@ pub(super) struct Connection {
     remote: Terms,
     heard: bool,
     peer_is_connected: bool,
-    opened: Duration,
+    waiting_since: Duration,
     /// When to repeat the Hello, or to send a keepalive.
     next_timer: Duration,
     tx: TxCredits,
@@ -70,13 +71,7 @@ pub(super) struct Connection {
 }
 
 impl Connection {
-    pub(super) fn new(
-        peer: PeerRef,
-        address: Address,
-        local: Terms,
-        budget: &mut Budget,
-        now: Duration,
-    ) -> Self {
+    pub(super) fn new(peer: PeerRef, address: Address, local: Terms, budget: &mut Budget) -> Self {
         let (rx, credit) = RxCredits::open(budget);
         Self {
             peer,
@@ -87,8 +82,8 @@ impl Connection {
             remote: Terms::new_zeroed(),
             heard: false,
             peer_is_connected: false,
-            opened: now,
-            next_timer: now + FIRST_REPEAT,
+            waiting_since: Duration::ZERO,
+            next_timer: Duration::ZERO,
             tx: TxCredits::default(),
             rx,
             disconnect: Disconnect::default(),
@@ -124,6 +119,10 @@ impl Connection {
     /// Why it takes no new sends, if so.
     #[inline]
     pub(super) fn refusal(&self) -> Option<PeerFailure> {
+        if self.is_ready() {
+            return None;
+        }
+        std::hint::cold_path();
         match self.phase {
             Phase::Disconnecting => Some(PeerFailure::Closed),
             Phase::Failed => self.failure,
@@ -166,13 +165,24 @@ impl Connection {
         self.fail(PeerFailure::Unconnectable, actions);
     }
 
-    pub(super) fn on_created(&mut self, qpns: [u32; 2], own: &Identity, actions: &mut Actions) {
+    pub(super) fn on_created(
+        &mut self,
+        qpns: [u32; 2],
+        now: Duration,
+        own: &Identity,
+        actions: &mut Actions,
+    ) {
         [self.local.sending_qpn, self.local.receiving_qpn] = qpns.map(Into::into);
         if self.phase == Phase::Creating {
-            self.phase = Phase::Calling;
+            self.await_peer(Phase::Calling, now);
             self.connect_if_heard(actions);
             self.say_hello(own, actions);
         }
+    }
+
+    /// The deadline is the peer's, so it starts only when our firmware is done.
+    fn await_peer(&mut self, phase: Phase, now: Duration) {
+        (self.phase, self.waiting_since, self.next_timer) = (phase, now, now + FIRST_REPEAT);
     }
 
     fn connect_if_heard(&mut self, actions: &mut Actions) {
@@ -184,11 +194,11 @@ impl Connection {
         }
     }
 
-    pub(super) fn on_connected(&mut self, own: &Identity, actions: &mut Actions) {
+    pub(super) fn on_connected(&mut self, now: Duration, own: &Identity, actions: &mut Actions) {
         if self.phase == Phase::Connecting {
             let amount = self.remote.credit.get();
             self.tx.add(Grant { amount, exhausted: amount == 0 });
-            self.phase = Phase::Connected;
+            self.await_peer(Phase::Connected, now);
             if self.peer_is_connected {
                 self.confirm(actions);
             }
@@ -251,11 +261,13 @@ impl Connection {
         own: &Identity,
         actions: &mut Actions,
     ) -> bool {
-        let waited = now - self.opened;
-        let is_due = has_room && now >= self.next_timer;
+        if !matches!(self.phase, Phase::Calling | Phase::Connected) {
+            return false;
+        }
+        let waited = now - self.waiting_since;
         if deadline.is_some_and(|deadline| waited >= deadline) {
             self.fail(PeerFailure::NoAnswer, actions);
-        } else if is_due && matches!(self.phase, Phase::Calling | Phase::Connected) {
+        } else if has_room && now >= self.next_timer {
             self.next_timer = now + (waited / 4).clamp(FIRST_REPEAT, SLOWEST_REPEAT);
             self.say_hello(own, actions);
             return true;
@@ -290,7 +302,7 @@ impl Connection {
     fn send_disconnect(&mut self, actions: &mut Actions) {
         (self.phase, self.disconnect.sent) = (Phase::Disconnecting, true);
         let control = Control::Disconnect { fins: self.disconnect.fins_sent };
-        actions.push_back(Action::Send(self.peer.connection, control));
+        actions.push_back(Action::Send(self.peer.connection, control, WrContext::Disconnect));
     }
 
     pub(super) fn on_fin_sent(&mut self) {

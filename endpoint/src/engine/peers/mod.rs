@@ -23,7 +23,7 @@ use zerocopy::TryFromBytes;
 pub(crate) use self::addresses::AddressTable;
 use self::connection::Connection;
 use crate::engine::credit::{Budget, Grant, LEAST_GRANT, cost};
-use crate::engine::handles::{AssociationId, ConnectionId, Handle};
+use crate::engine::handles::{AssociationId, ConnectionId, Handle, WrContext};
 use crate::engine::protocol::{Control, EAGER_MAX, Hello, Stage, Terms, Violation, require};
 use crate::engine::table::SideTable;
 use crate::{Address, Error, MAX_NAMED_CONTEXTS, MAX_TAG, Peer, PeerFailure};
@@ -63,7 +63,7 @@ pub(crate) enum Action {
     },
     /// What waits to be sent can now go.
     Resume(ConnectionId),
-    Send(ConnectionId, Control),
+    Send(ConnectionId, Control, WrContext),
     Keepalive(ConnectionId),
     /// Destroy its queue pairs, fail its operations, and then call [`Peers::remove`].
     TearDown(ConnectionId),
@@ -73,6 +73,8 @@ pub(crate) struct Config {
     /// Which of its endpoint's named contexts this is.
     pub(crate) context: u8,
     pub(crate) max_connections: usize,
+    /// The same, with those that are being torn down.
+    pub(crate) max_connections_held: usize,
     pub(crate) connect_timeout: Option<Duration>,
     pub(crate) max_tag: u64,
     pub(crate) unexpected_budget: usize,
@@ -87,7 +89,7 @@ struct Identity {
 
 struct Association {
     peer: PeerRef,
-    /// That with another named context of the same endpoint.
+    /// The index of our association with another of this peer's named contexts, or [`NONE`].
     next: u32,
     /// Operations that only this peer can finish.
     awaited: usize,
@@ -95,8 +97,8 @@ struct Association {
     probed: bool,
 }
 
-/// A Hello from a peer that has no association. It is for [`Peers::answer`].
-pub(crate) struct Call {
+/// A Hello from a peer that has no association. It is for [`Peers::accept`].
+pub(crate) struct ConnectRequest {
     from: Address,
     hello: Hello,
 }
@@ -206,10 +208,10 @@ impl Peers {
 
     /// Fails if the connection is ending.
     #[inline]
-    pub(crate) fn check_sendable(&self, to: PeerRef) -> Result<(), Error> {
+    pub(crate) fn check_sendable(&self, to: PeerRef) -> Result<(), Box<Error>> {
         match self.connections[to.connection].refusal() {
             None => Ok(()),
-            Some(cause) => Err(Error::Peer { peer: to.peer, cause }),
+            Some(cause) => Err(Error::Peer { peer: to.peer, cause }.boxed()),
         }
     }
 
@@ -336,7 +338,11 @@ impl Peers {
     fn grant(&mut self, id: ConnectionId) {
         if let Some(Grant { amount, exhausted }) = self.connections[id].rx().grant(&mut self.budget)
         {
-            self.actions.push_back(Action::Send(id, Control::Credit { amount, exhausted }));
+            self.actions.push_back(Action::Send(
+                id,
+                Control::Credit { amount, exhausted },
+                WrContext::None,
+            ));
         }
     }
 
@@ -346,16 +352,25 @@ impl Peers {
     pub(crate) fn admit(&self, peer: Peer) -> Result<Address, Error> {
         self.failure_of(peer).map_or(Ok(()), Err)?;
         let (address, limit) = (self.addresses.address(peer)?, self.config.max_connections);
-        if self.len() < limit { Ok(address) } else { Err(Error::TooManyConnections(limit)) }
+        let has_room = self.len() < limit
+            || (self.len() < self.config.max_connections_held && self.live() < limit);
+        if has_room { Ok(address) } else { Err(Error::TooManyConnections(limit)) }
     }
 
-    /// Begins an association over queue pairs that are being made. `terms` has what the NIC decides.
+    /// The connections that are not being torn down.
+    fn live(&self) -> usize {
+        let connections =
+            self.associations.iter().map(|(_, it)| &self.connections[it.peer.connection]);
+        connections.filter(|connection| connection.failure().is_none()).count()
+    }
+
+    /// Begins an association over queue pairs that are being made. `terms` has the MTU, the limit of READs
+    /// and the first sequence number.
     pub(crate) fn open(
         &mut self,
         (peer, address): (Peer, Address),
         connection: ConnectionId,
         terms: Terms,
-        now: Duration,
     ) -> PeerRef {
         if self.first.len() <= peer.index() {
             self.first.resize(peer.index() + 1, NONE);
@@ -368,47 +383,50 @@ impl Peers {
         self.associations.insert(Association { peer, next, awaited: 0, probed: false });
         let terms = Terms { number: self.free_numbers.pop().unwrap_or(0), ..terms };
         self.connections
-            .insert(connection, Connection::new(peer, address, terms, &mut self.budget, now));
+            .insert(connection, Connection::new(peer, address, terms, &mut self.budget));
         peer
     }
 
     /// Its sending and its receiving queue pair exist.
-    pub(crate) fn on_created(&mut self, id: ConnectionId, qpns: [u32; 2]) {
-        self.connections[id].on_created(qpns, &self.own, &mut self.actions);
+    pub(crate) fn on_created(&mut self, id: ConnectionId, qpns: [u32; 2], now: Duration) {
+        self.connections[id].on_created(qpns, now, &self.own, &mut self.actions);
     }
 
-    pub(crate) fn on_connected(&mut self, id: ConnectionId) {
-        self.connections[id].on_connected(&self.own, &mut self.actions);
+    pub(crate) fn on_connected(&mut self, id: ConnectionId, now: Duration) {
+        self.connections[id].on_connected(now, &self.own, &mut self.actions);
     }
 
-    /// Our NIC could not do one of those two.
+    /// Our NIC could not make its queue pairs, or could not connect them.
     pub(crate) fn on_unconnectable(&mut self, id: ConnectionId) {
         self.connections[id].give_up(&self.own, &mut self.actions);
     }
 
     /// Handles a datagram. Anybody on the subnet can send one, so what makes no sense is ignored.
-    pub(crate) fn on_datagram(&mut self, datagram: &[u8]) -> Option<Call> {
+    pub(crate) fn on_datagram(&mut self, datagram: &[u8]) -> Option<ConnectRequest> {
         let (hello, own) = (Hello::try_read_from_bytes(datagram).ok()?, self.own.address);
         let context = Some(hello.from_context.into()).filter(|&it| it < MAX_NAMED_CONTEXTS)?;
         let from =
             Address::from_bytes(&hello.from).ok().filter(|it| own.check_reach(it).is_ok())?;
         let known = self.addresses.find(&from).and_then(|peer| self.find(peer.at(context)));
-        let (known, call) = (known.map(|peer| peer.connection), Call { from, hello });
+        let (known, request) = (known.map(|peer| peer.connection), ConnectRequest { from, hello });
         if hello.to != own.nonce() {
-            self.refuse(&call, Stage::Stale);
+            self.refuse(&request, Stage::Stale);
         } else if hello.to_context != self.own.context {
-            self.pass_to_sibling(&call);
+            self.pass_to_sibling(&request);
         } else if let Some(cause) = self.failure_in(&hello) {
             if let Some(id) = known.filter(|&id| !self.is_up(id)) {
                 self.fail(id, cause);
             }
-            self.refuse(&call, Stage::TagWidth);
+            self.refuse(&request, Stage::TagWidth);
         } else if let Some(id) = known {
             self.connections[id].on_hello(&hello, &self.own, &mut self.actions);
         } else if self.refusal.is_some() {
-            self.refuse(&call, Stage::Closed);
-        } else {
-            return Some(call);
+            self.refuse(&request, Stage::Closed);
+        } else if self.len() < self.config.max_connections_held
+            || self.live() >= self.config.max_connections
+        {
+            // Otherwise there will soon be room, and the Hello will be repeated.
+            return Some(request);
         }
         None
     }
@@ -418,33 +436,34 @@ impl Peers {
         refusal_in(hello.stage).or(is_too_wide.then_some(PeerFailure::TagWidth))
     }
 
-    fn pass_to_sibling(&mut self, call: &Call) {
-        let (own, sibling) = (self.own.address, usize::from(call.hello.to_context).checked_sub(1));
+    fn pass_to_sibling(&mut self, request: &ConnectRequest) {
+        let (own, sibling) =
+            (self.own.address, usize::from(request.hello.to_context).checked_sub(1));
         match sibling.and_then(|sibling| self.siblings.get(sibling)) {
             Some(&qpn) => {
                 let to = Address::new(own.port(), qpn, own.nonce());
-                self.actions.push_back(Action::SendHello { to, hello: call.hello });
+                self.actions.push_back(Action::SendHello { to, hello: request.hello });
             }
-            None => self.refuse(call, Stage::NoSuchContext),
+            None => self.refuse(request, Stage::NoSuchContext),
         }
     }
 
     /// The peer that is calling, which becomes known by that.
-    pub(crate) fn caller(&self, call: &Call) -> Result<Peer, Error> {
-        Ok(self.addresses.insert(&call.from)?.at(call.hello.from_context.into()))
+    pub(crate) fn requester(&self, request: &ConnectRequest) -> Result<Peer, Error> {
+        Ok(self.addresses.insert(&request.from)?.at(request.hello.from_context.into()))
     }
 
-    /// Goes on with the association that was `opened` for a call, or refuses the call.
-    pub(crate) fn answer(&mut self, call: &Call, opened: Option<PeerRef>) {
+    /// Goes on with the association that was `opened` for a request, or refuses that.
+    pub(crate) fn accept(&mut self, request: &ConnectRequest, opened: Option<PeerRef>) {
         match opened.map(|peer| &mut self.connections[peer.connection]) {
-            Some(connection) => connection.on_hello(&call.hello, &self.own, &mut self.actions),
-            None => self.refuse(call, Stage::Refused),
+            Some(connection) => connection.on_hello(&request.hello, &self.own, &mut self.actions),
+            None => self.refuse(request, Stage::Refused),
         }
     }
 
     /// The answer bears the address and the context that were called, which is how the caller
     /// knows it. A refusal is never answered.
-    fn refuse(&mut self, Call { from, hello }: &Call, stage: Stage) {
+    fn refuse(&mut self, ConnectRequest { from, hello }: &ConnectRequest, stage: Stage) {
         let own = self.own.address;
         let answer = Hello {
             from: Address::new(own.port(), own.qpn(), hello.to).to_bytes(),

@@ -12,14 +12,20 @@ fn address(side: usize) -> Address {
 
 fn side(number: usize, max_tag: u64) -> Peers {
     let (connect_timeout, unexpected_budget) = (Some(TIMEOUT), 1 << 20);
-    let config =
-        Config { context: 0, max_connections: 4, connect_timeout, max_tag, unexpected_budget };
+    let config = Config {
+        context: 0,
+        max_connections: 4,
+        max_connections_held: 5,
+        connect_timeout,
+        max_tag,
+        unexpected_budget,
+    };
     Peers::new(config, Arc::new(AddressTable::new(address(number))))
 }
 
 fn open(peers: &mut Peers, peer: Peer, connection: u32) -> PeerRef {
     let address = peers.admit(peer).unwrap();
-    peers.open((peer, address), connection.into(), Terms::default(), Duration::ZERO)
+    peers.open((peer, address), connection.into(), Terms::default())
 }
 
 /// Something that will happen to one side, sooner or later.
@@ -74,13 +80,13 @@ impl Pair {
         }
         let Some(next) = self.rng.choice(0..self.pending.len()) else { return };
         match self.pending.swap_remove(next) {
-            (who, Event::Created) => self.sides[who].on_created(id, [1, 2]),
-            (who, Event::Connected) => self.sides[who].on_connected(id),
+            (who, Event::Created) => self.sides[who].on_created(id, [1, 2], Duration::ZERO),
+            (who, Event::Connected) => self.sides[who].on_connected(id, self.now),
             (who, Event::Hello(hello)) => {
                 if let Some(call) = self.sides[who].on_datagram(hello.as_bytes()) {
                     let opened =
                         self.sides[who].admit(self.other(who)).ok().map(|_| self.call(who));
-                    self.sides[who].answer(&call, opened);
+                    self.sides[who].accept(&call, opened);
                 }
             }
         }
@@ -114,7 +120,7 @@ fn the_handshake_ends_whoever_starts_and_whatever_is_lost_repeated_or_late() {
 fn silence_is_a_failure_at_the_deadline_and_the_failure_sticks() {
     let mut pair = Pair::new(0, [MAX_TAG; 2]);
     let peer = pair.call(0);
-    pair.sides[0].on_created(peer.connection, [1, 2]);
+    pair.sides[0].on_created(peer.connection, [1, 2], Duration::ZERO);
     pair.sides[0].on_timer(TIMEOUT - Duration::from_millis(1), 1);
     assert!(actions(&mut pair.sides[0]).iter().all(|it| matches!(it, Action::SendHello { .. })));
     pair.sides[0].on_timer(TIMEOUT, 1);
@@ -147,7 +153,7 @@ fn only_an_awaited_peer_gets_keepalives_and_a_disconnect_waits_for_its_fins() {
     peers.on_disconnect(connection, 1);
     assert!(actions(peers).is_empty() && peers.number_if_ready(connection).is_none());
     peers.on_fin_received(connection);
-    assert!(matches!(actions(peers)[..], [Action::Send(_, Control::Disconnect { fins: 0 })]));
+    assert!(matches!(actions(peers)[..], [Action::Send(_, Control::Disconnect { fins: 0 }, _)]));
     peers.on_disconnect_acknowledged(connection);
     pair.step(0.0);
     assert_eq!(pair.failure(0), Some(PeerFailure::Closed));
@@ -167,4 +173,34 @@ fn the_named_contexts_of_one_peer_come_and_go_apart_and_no_handle_returns() {
             assert_eq!(peers.find(peer.at(context)), Some(expected).filter(|_| context != gone));
         }
     }
+}
+
+#[test]
+fn a_connection_that_is_being_torn_down_turns_no_caller_away() {
+    let mut pair = Pair::new(0, [MAX_TAG; 2]);
+    let peers = &mut pair.sides[0];
+    let known = [2, 3, 4, 5, 6].map(|other| peers.addresses.insert(&address(other)).unwrap());
+    let opened = [0, 1, 2, 3].map(|at| open(peers, known[at], at as u32 + 1));
+    assert!(matches!(peers.admit(known[4]), Err(Error::TooManyConnections(4))));
+    opened[..2].iter().for_each(|gone| _ = peers.fail(gone.connection, PeerFailure::Lost));
+    open(peers, known[4], 5);
+
+    // There is no room even among those that are ending, so a Hello is neither accepted nor refused.
+    let caller = pair.call(1);
+    pair.sides[1].on_created(caller.connection, [1, 2], Duration::ZERO);
+    let [Action::SendHello { hello, .. }] = actions(&mut pair.sides[1])[..] else { panic!() };
+    assert!(pair.sides[0].on_datagram(hello.as_bytes()).is_none());
+    assert!(actions(&mut pair.sides[0]).iter().all(|it| matches!(it, Action::TearDown(_))));
+    pair.sides[0].remove(opened[0].connection);
+    assert!(pair.sides[0].on_datagram(hello.as_bytes()).is_some());
+}
+
+#[test]
+fn the_time_that_our_own_firmware_takes_counts_towards_no_deadline() {
+    let mut pair = Pair::new(0, [MAX_TAG; 2]);
+    let (peer, peers) = (pair.call(0), &mut pair.sides[0]);
+    peers.on_timer(2 * TIMEOUT, 1);
+    peers.on_created(peer.connection, [1, 2], 2 * TIMEOUT);
+    peers.on_timer(2 * TIMEOUT + TIMEOUT / 2, 1);
+    assert!(actions(peers).iter().all(|it| matches!(it, Action::SendHello { .. })));
 }

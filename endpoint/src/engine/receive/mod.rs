@@ -1,6 +1,6 @@
 //! Receives, from their posting to their completion, and the messages that wait for one.
 //!
-//! The matcher decides which receive gets which message, and keeps the NIC's list in step. This
+//! The matcher decides which receive gets which message, and keeps the NIC's list in state. This
 //! part gets the payload into the buffer: it copies an eager one, READs or pulls an offered one,
 //! and follows the NIC's reports on those that the NIC has matched itself.
 
@@ -39,7 +39,7 @@ use crate::engine::tokens::{Token, TokenIndex};
 use crate::{Buffer, Envelope, Error, Kind, Offload, Peer, Request, Stats};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-enum Step {
+enum State {
     /// It has no message. If it has an error, the NIC is being asked to give it up.
     #[default]
     Posted,
@@ -50,7 +50,7 @@ enum Step {
     /// We are reading the payload.
     Reading(OfferId),
     /// It has all but its remote data, or it is for many messages and waits for the last of them.
-    Ending,
+    Finishing,
 }
 
 /// What the NIC is doing with a message that it has matched.
@@ -67,7 +67,7 @@ enum Role {
     Single,
     /// It stays posted, while each message gets a receive of its own for a piece of its buffer.
     Multi,
-    /// It is one of those.
+    /// It takes one message, into a piece of the buffer of that receive.
     PieceOf(ReceiveId),
 }
 
@@ -76,7 +76,7 @@ struct Receive {
     ticket: Ticket,
     /// Tells it from a later receive with the same handle.
     serial: u64,
-    step: Step,
+    state: State,
     role: Role,
     /// The source that it names, or [`Peer::NOBODY`].
     source: Peer,
@@ -89,9 +89,9 @@ struct Receive {
 
 impl Default for Receive {
     fn default() -> Self {
-        let (loan, ticket, serial, step, role, waits_for, error) = Default::default();
+        let (loan, ticket, serial, state, role, waits_for, error) = Default::default();
         let (source, message) = (Peer::NOBODY, Envelope::BLANK);
-        Self { loan, ticket, serial, step, role, source, waits_for, message, error }
+        Self { loan, ticket, serial, state, role, source, waits_for, message, error }
     }
 }
 
@@ -196,7 +196,7 @@ impl Receiver {
     }
 
     /// Takes that message, for [`Receiver::receive_claimed`].
-    #[inline]
+    #[inline(always)]
     pub(crate) fn claim(&mut self, pattern: &Pattern) -> Option<Claimed> {
         let (label, message) = self.matcher.take(pattern)?;
         self.stats.matched_software += 1;
@@ -217,7 +217,7 @@ impl Receiver {
     }
 
     /// Posts a receive for which [`Receiver::claim`] has just found nothing.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn post(
         &mut self,
         lower: &mut Lower,
@@ -249,8 +249,8 @@ impl Receiver {
         self.serial += 1;
         let (id, receive) = self.receives.occupy();
         receive.loan.begin(buffer);
-        (receive.ticket, receive.serial, receive.step, receive.role) =
-            (ticket, self.serial, Step::Posted, role);
+        (receive.ticket, receive.serial, receive.state, receive.role) =
+            (ticket, self.serial, State::Posted, role);
         receive.source = source.map_or(Peer::NOBODY, |source| source.peer);
         receive.waits_for = source.map(|source| source.association);
         id
@@ -298,7 +298,7 @@ impl Receiver {
             && let Some(place) =
                 lower.memory.reach_if_it_pays(&mut receive.loan, Purpose::Landing, wanted)
         {
-            receive.step = Step::Reading(offer.id());
+            receive.state = State::Reading(offer.id());
             let (source, into) =
                 (RemoteSegment::new(address, key), lower.memory.segment(place, 0, wanted));
             lower.transport.read(from.connection, source, into, WrContext::Read(id));
@@ -316,7 +316,7 @@ impl Receiver {
 
     fn pull(&mut self, lower: &mut Lower, id: ReceiveId, from: PeerRef, offer: OfferId) {
         let receive = &mut self.receives[id];
-        receive.step = Step::Pulling { received: 0 };
+        receive.state = State::Pulling { received: 0 };
         let pull =
             Control::Pull { offer, receive: id, capacity: receive.loan.buffer.size() as u64 };
         lower.transport.send_control(from.connection, &pull.encode(), WrContext::None);
@@ -332,7 +332,7 @@ impl Receiver {
     ) -> Result<(), Violation> {
         let is_next = |receive: &&mut Receive| {
             receive.waits_for == Some(from.association)
-                && receive.step == Step::Pulling { received: offset }
+                && receive.state == State::Pulling { received: offset }
         };
         let receive = self.receives.get_mut(id).filter(is_next);
         let receive = receive.ok_or(Violation("data comes that was not asked for"))?;
@@ -343,7 +343,7 @@ impl Receiver {
             .loan
             .buffer
             .fill(offset as usize, lower.transport.buffer(buffer).part(Control::LEN, len));
-        (receive.step, receive.message.len) = (Step::Pulling { received }, total as usize);
+        (receive.state, receive.message.len) = (State::Pulling { received }, total as usize);
         if received == wanted {
             self.finish_with_data(lower, id, from);
         }
@@ -352,7 +352,7 @@ impl Receiver {
 
     /// Our READ of a payload is done.
     pub(crate) fn on_read(&mut self, lower: &mut Lower, id: ReceiveId, connection: ConnectionId) {
-        if let Step::Reading(offer) = self.receives[id].step {
+        if let State::Reading(offer) = self.receives[id].state {
             lower.peers.on_fin_sent(connection);
             lower.transport.send_control(connection, offer.fin().as_bytes(), WrContext::None);
             self.end(lower, id);
@@ -468,8 +468,11 @@ impl Receiver {
     }
 
     /// Messages are dealt with in order, so all that came before the question have been.
-    pub(crate) fn on_ack_request(&self, lower: &mut Lower, from: PeerRef) {
+    pub(crate) fn on_ack_request(&self, lower: &mut Lower, from: PeerRef) -> Result<(), Violation> {
+        let is_early = lower.transport.has_too_many_replies(from.connection);
+        require(!is_early, "it asks for two acknowledgements at once")?;
         lower.transport.send_control(from.connection, &Control::Ack.encode(), WrContext::Reply);
+        Ok(())
     }
 
     // Messages that the NIC has matched.
@@ -493,7 +496,7 @@ impl Receiver {
             self.begin_match(lower, from, slot, header)?;
         }
         let id = ReceiveId::from(self.matcher.consumer(slot).ok_or(OutOfStep)?);
-        let Receive { step: Step::Matched { header, how, .. }, waits_for, .. } =
+        let Receive { state: State::Matched { header, how, .. }, waits_for, .. } =
             &mut self.receives[id]
         else {
             return Err(OutOfStep);
@@ -539,7 +542,7 @@ impl Receiver {
             HardwareMatch::Eager
         };
         // The message has come before the NIC could give the receive up.
-        (receive.step, receive.error) = (Step::Matched { slot, header, how }, None);
+        (receive.state, receive.error) = (State::Matched { slot, header, how }, None);
         let tag = header.tag.get() & self.max_tag;
         receive.message = Envelope { peer: from.peer, tag, tagged: true, ..Envelope::BLANK };
         if ![Peer::NOBODY, from.peer].contains(&receive.source) {
@@ -592,7 +595,7 @@ impl Receiver {
     /// Completes a receive that has its payload, unless its remote data is yet to come.
     fn finish_with_data(&mut self, lower: &mut Lower, id: ReceiveId, from: PeerRef) {
         match self.remote_data.get(from.association).is_some_and(|it| it.is_awaited_by(id)) {
-            true => self.receives[id].step = Step::Ending,
+            true => self.receives[id].state = State::Finishing,
             false => self.end(lower, id),
         }
     }
@@ -608,7 +611,7 @@ impl Receiver {
             self.remote_data.entry(from.association).add(offer, data, lower.transport.tags())?
         {
             self.receives[id].message.data = Some(data);
-            if self.receives[id].step == Step::Ending {
+            if self.receives[id].state == State::Finishing {
                 self.end(lower, id);
             }
         }
@@ -624,7 +627,10 @@ impl Receiver {
     ) -> Result<Result<(), OutOfStep>, tagwire_driver::Error> {
         Ok(match op {
             _ if !self.list.done(op)? => Err(OutOfStep),
-            tag_op::NOOP => Ok(self.matcher.sync_done()),
+            tag_op::NOOP => {
+                self.matcher.sync_done();
+                Ok(())
+            }
             tag_op::REMOVE => self.matcher.removal_done(success).map(|withdrawn| {
                 withdrawn.into_iter().for_each(|id| self.end_without_message(lower, id.into()));
             }),
@@ -682,7 +688,7 @@ impl Receiver {
 
     /// Ends a receive that has left the matcher. One for many messages waits for those that it has.
     fn end_without_message(&mut self, lower: &mut Lower, id: ReceiveId) {
-        (self.receives[id].message, self.receives[id].step) = (Envelope::BLANK, Step::Ending);
+        (self.receives[id].message, self.receives[id].state) = (Envelope::BLANK, State::Finishing);
         if self.multi.get(&id).is_none_or(|multi| multi.unfinished == 0) {
             self.multi.remove(&id);
             self.end(lower, id);
@@ -742,7 +748,7 @@ impl Receiver {
     #[cold]
     fn end_piece(&mut self, lower: &mut Lower, whole: ReceiveId) {
         self.multi.entry(whole).and_modify(|multi| multi.unfinished -= 1);
-        if self.receives[whole].step == Step::Ending {
+        if self.receives[whole].state == State::Finishing {
             self.end_without_message(lower, whole);
         }
     }
@@ -758,7 +764,7 @@ impl Receiver {
     /// Says whether there was such a receive with no message yet.
     pub(crate) fn cancel_token(&mut self, lower: &mut Lower, token: Token) -> bool {
         let token_of = |it: &Receive| {
-            it.ticket.token().filter(|_| it.step == Step::Posted && it.error.is_none())
+            it.ticket.token().filter(|_| it.state == State::Posted && it.error.is_none())
         };
         let found = self.tokens.find(&self.receives, token, token_of);
         found.map(|id| self.withdraw(lower, id, Error::Cancelled)).is_some()
@@ -772,7 +778,7 @@ impl Receiver {
         error: &Error,
     ) {
         for id in
-            self.receives.select(|receive| receive.step == Step::Posted && wanted(receive.ticket))
+            self.receives.select(|receive| receive.state == State::Posted && wanted(receive.ticket))
         {
             self.withdraw(lower, id, error.clone());
         }
@@ -799,7 +805,7 @@ impl Receiver {
         let own = self
             .receives
             .iter()
-            .filter(|(_, it)| it.ticket.context() == context && it.step != Step::Posted);
+            .filter(|(_, it)| it.ticket.context() == context && it.state != State::Posted);
         own.filter_map(|(_, it)| Some(lower.peers.of_association(it.waits_for?).connection))
             .collect()
     }
@@ -809,16 +815,16 @@ impl Receiver {
         let error_of = |receive: &Receive| ended.get(receive.waits_for?);
         for id in self.receives.select(|receive| error_of(receive).is_some()) {
             let Some(error) = error_of(&self.receives[id]).cloned() else { continue };
-            match self.receives[id].step {
-                Step::Posted => {
+            match self.receives[id].state {
+                State::Posted => {
                     // While the NIC gives it up, it outlasts the association.
                     self.receives[id].waits_for = None;
                     self.withdraw(lower, id, error);
                     continue;
                 }
                 // A card need not report on a transfer whose queue pair was destroyed.
-                Step::Matched { slot, .. } => _ = self.matcher.release(slot),
-                Step::Pulling { .. } | Step::Reading(_) | Step::Ending => {}
+                State::Matched { slot, .. } => _ = self.matcher.release(slot),
+                State::Pulling { .. } | State::Reading(_) | State::Finishing => {}
             }
             self.fail(lower, id, error);
         }
@@ -827,7 +833,7 @@ impl Receiver {
     /// Fails every receive, once the NIC has been stopped. The matcher's receives mean nothing
     /// afterwards, but its messages can still be looked at.
     pub(crate) fn fail_with_device(&mut self, lower: &mut Lower, error: &Error) {
-        for id in self.receives.select(|receive| receive.step == Step::Posted) {
+        for id in self.receives.select(|receive| receive.state == State::Posted) {
             self.receives[id].error = Some(Box::new(error.clone()));
             self.end_without_message(lower, id);
         }

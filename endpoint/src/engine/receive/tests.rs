@@ -34,8 +34,8 @@ fn every_order_of_reports_on_a_rendezvous_that_a_card_gives_up_is_understood() {
     for (stages, pulls) in cases {
         let done = with_a_listed_receive(|receiver, lower, from| {
             stages.iter().for_each(|&stage| receiver.on_match(lower, from, 0, stage).unwrap());
-            let step = receiver.receives.iter().next().map(|(_, receive)| receive.step);
-            assert_eq!(step == Some(Step::Pulling { received: 0 }), pulls, "{stages:?}");
+            let state = receiver.receives.iter().next().map(|(_, receive)| receive.state);
+            assert_eq!(state == Some(State::Pulling { received: 0 }), pulls, "{stages:?}");
         });
         let has_failed = done.is_some_and(|done| matches!(done.result, Err(Error::Peer { .. })));
         assert_eq!(has_failed, !pulls, "{stages:?}");

@@ -55,7 +55,7 @@ enum Requester {
     #[default]
     Down,
     /// Firmware is making it, or connecting it.
-    InTheMaking,
+    InFirmware,
     /// The peer has been asked for a responder, which will expect this sequence number.
     Calling(u32),
     Up,
@@ -107,7 +107,7 @@ impl Rma {
         access: Access,
         buffer: &mut Buffer,
         ticket: Ticket,
-    ) -> Result<(), Error> {
+    ) -> Result<(), Box<Error>> {
         lower.completions.admit(ticket.context(), Place::Send(to.association))?;
         lower.peers.begin_waiting(to.association);
         let (count, purpose) = match access.kind {
@@ -135,7 +135,7 @@ impl Rma {
         let channel = &mut self.channels[to.association];
         match channel.requester {
             Requester::Down if !channel.transfers.is_empty() => {
-                channel.requester = Requester::InTheMaking;
+                channel.requester = Requester::InFirmware;
                 if let Err(error) = lower.transport.open_requester(to.connection) {
                     self.fail_waiting(lower, to, &Error::device(error));
                 }
@@ -283,7 +283,9 @@ impl Rma {
             return Ok(());
         }
         let is_making = &mut self.channels.entry(from.association).is_making_responder;
-        require(!std::mem::replace(is_making, true), "it asks for two responders at once")?;
+        let is_early = std::mem::replace(is_making, true)
+            || lower.transport.has_too_many_replies(from.connection);
+        require(!is_early, "it asks for two responders at once")?;
         if let Err(error) = lower.transport.open_responder(from.connection, qpn, psn) {
             self.on_responder_created(lower, from, Err(Error::device(error)));
         }
@@ -311,7 +313,7 @@ impl Rma {
         let Requester::Calling(psn) = *requester else {
             return Err(Violation("it offers a responder that was not asked for"));
         };
-        *requester = Requester::InTheMaking;
+        *requester = Requester::InFirmware;
         match qpn {
             _ if !lower.peers.is_up(from.connection) => {}
             Some(qpn) => lower.transport.connect_requester(from.connection, qpn, psn),

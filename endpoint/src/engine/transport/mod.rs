@@ -17,16 +17,17 @@ use tagwire_driver::{
     SharedQueueShape, TagList,
 };
 use tagwire_hal::{Device, Span};
+use tagwire_ring::codes::syndrome;
 use tagwire_ring::counter::Psn;
-use tagwire_ring::cqe::{Outcome, RawCqe};
+use tagwire_ring::cqe::{Cqe, Outcome, RawCqe};
 use tagwire_ring::wqe::{DataSegment, Operation, RemoteSegment};
 
 use self::directory::QpDirectory;
 use self::send_queue::{Pools, RESERVED_SLOTS, SEND_BLOCKS, SHARED_SLOTS, SendQueue, Wr};
-use crate::ProtectionDomain;
 use crate::backend::{Backend, Nic};
 use crate::buffer::Body;
 use crate::engine::handles::{ConnectionId, Handle, WrContext};
+use crate::{Peer, PeerFailure, ProtectionDomain};
 
 /// The most that a bounce buffer holds.
 pub(crate) const BOUNCE_LEN: usize = 8192;
@@ -62,11 +63,10 @@ enum PendingControl {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum State {
     /// A job is making them.
-    SpareInTheMaking,
+    CreatingSpare,
     Spare,
     InUse,
-    /// Only the job that destroys them still matters.
-    Ending,
+    Destroying,
 }
 
 /// One connection's queue pairs.
@@ -173,6 +173,7 @@ pub(crate) struct Transport {
     remote_rights: Option<Rights>,
     directory: QpDirectory,
     spares: VecDeque<ConnectionId>,
+    port_changes: u64,
     /// Connections that may have something to post.
     scheduled: Vec<ConnectionId>,
     completions_read: u64,
@@ -217,6 +218,7 @@ impl Transport {
             remote_rights: config.remote_rights,
             directory: QpDirectory::default(),
             spares: VecDeque::new(),
+            port_changes: nic.port_changes(),
             scheduled: Vec::new(),
             completions_read: 0,
         };
@@ -245,6 +247,10 @@ impl Transport {
 
     /// Gives a new connection its queue pairs. [`JobDone::Created`] follows.
     pub(crate) fn open(&mut self) -> Result<ConnectionId, Error> {
+        // A spare has the index that its partition had in the port's table when it was made.
+        if std::mem::replace(&mut self.port_changes, self.nic.port_changes()) != self.port_changes {
+            std::mem::take(&mut self.spares).into_iter().for_each(|id| self.discard_spare(id));
+        }
         let id = self.spares.pop_front().map_or_else(|| self.create(), Ok)?;
         let state = std::mem::replace(&mut self.connections[id.index()].state, State::InUse);
         if state == State::Spare {
@@ -254,14 +260,22 @@ impl Transport {
     }
 
     fn create(&mut self) -> Result<ConnectionId, Error> {
-        let sending = QueuePair::begin_reliable(&self.cq, &self.shared, SEND_BLOCKS)?;
+        let begin = |blocks| QueuePair::begin_reliable(&self.cq, &self.shared, blocks);
+        let sending = SendQueue::new(&self.nic, || begin(SEND_BLOCKS))?;
+        let receiving = match begin(0) {
+            Ok(receiving) => receiving,
+            Err(error) => {
+                self.discard(sending.into_pair());
+                return Err(error);
+            }
+        };
         let pairs = QueuePairs {
-            sending: SendQueue::new(&self.nic, sending)?,
-            receiving: QueuePair::begin_reliable(&self.cq, &self.shared, 0)?,
+            sending,
+            receiving,
             requester: None,
             responder: None,
             route: None,
-            state: State::SpareInTheMaking,
+            state: State::CreatingSpare,
             pending: VecDeque::new(),
             is_blocked: false,
             is_scheduled: false,
@@ -278,6 +292,16 @@ impl Transport {
         {
             self.spares.push_back(id);
         }
+    }
+
+    fn discard_spare(&mut self, id: ConnectionId) {
+        self.forget_jobs(id);
+        let QueuePairs { sending, receiving, .. } = self.connections.remove(id.index());
+        [sending.into_pair(), receiving].into_iter().for_each(|pair| self.discard(pair));
+    }
+
+    fn forget_jobs(&mut self, id: ConnectionId) {
+        self.jobs.retain(|job| !matches!(job, Job::Connection(other, _) if *other == id));
     }
 
     /// [`JobDone::Connected`] follows.
@@ -304,7 +328,8 @@ impl Transport {
 
     /// [`JobDone::RequesterCreated`] follows. This and the next two need the connection to be up.
     pub(crate) fn open_requester(&mut self, id: ConnectionId) -> Result<(), Error> {
-        let queue = SendQueue::new(&self.nic, QueuePair::begin_requester(&self.cq, SEND_BLOCKS)?)?;
+        let queue =
+            SendQueue::new(&self.nic, || QueuePair::begin_requester(&self.cq, SEND_BLOCKS))?;
         self.connections[id.index()].requester = Some(Box::new(queue));
         self.jobs.push_back(Job::Connection(id, Goal::CreateRequester));
         Ok(())
@@ -354,9 +379,13 @@ impl Transport {
     /// [`JobDone::Destroyed`] follows, and no other job of this connection is reported any more.
     pub(crate) fn destroy(&mut self, id: ConnectionId) {
         let pairs = &mut self.connections[id.index()];
-        pairs.state = State::Ending;
+        pairs.state = State::Destroying;
         pairs.all().for_each(QueuePair::begin_destroy);
-        self.jobs.push_back(Job::Connection(id, Goal::Destroy));
+        self.forget_jobs(id);
+        // Its operations fail only once it is gone, so it goes ahead of all but its like.
+        let behind =
+            self.jobs.partition_point(|job| matches!(job, Job::Connection(_, Goal::Destroy)));
+        self.jobs.insert(behind, Job::Connection(id, Goal::Destroy));
     }
 
     /// Frees a connection that has been destroyed, and says what its unfinished requests were for.
@@ -393,12 +422,9 @@ impl Transport {
                     continue;
                 }
             };
-            let pairs = &mut self.connections[id.index()];
-            if pairs.state == State::Ending && goal != Goal::Destroy {
-                self.jobs.pop_front();
-                continue;
-            }
-            let Poll::Ready(outcome) = pairs.advance(goal) else { return None };
+            let Poll::Ready(outcome) = self.connections[id.index()].advance(goal) else {
+                return None;
+            };
             self.jobs.pop_front();
             if let Some(done) = self.finish_job(id, goal, outcome) {
                 return Some((id, done));
@@ -416,15 +442,12 @@ impl Transport {
         let mut listed =
             |pair: &QueuePair| (self.directory.insert(pair.number(), id), pair.number()).1;
         Some(match goal {
-            Goal::Create if pairs.state == State::SpareInTheMaking => {
+            Goal::Create if pairs.state == State::CreatingSpare => {
                 pairs.state = State::Spare;
                 if let Err(error) = outcome {
                     log::debug!("could not keep queue pairs ready: {error}");
                     self.spares.retain(|&other| other != id);
-                    let QueuePairs { sending, receiving, .. } = self.connections.remove(id.index());
-                    [sending.into_pair(), receiving]
-                        .into_iter()
-                        .for_each(|pair| self.discard(pair));
+                    self.discard_spare(id);
                 }
                 return None;
             }
@@ -448,7 +471,7 @@ impl Transport {
     // Posting.
 
     /// Room for a message with `body`, if there is any. If not, the connection will be scheduled.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn reserve(&mut self, id: ConnectionId, body: Body<'_>) -> Option<Slot<'_>> {
         let pairs = &mut self.connections[id.index()];
         if !(pairs.pending.is_empty() && pairs.sending.has_room(&self.pools, body)) {
@@ -459,7 +482,13 @@ impl Transport {
         Some(Slot(&mut pairs.sending, &mut self.pools))
     }
 
-    /// The same for a one-sided transfer.
+    /// Whether the shared send-queue slots run so low that every request asks for a completion.
+    #[inline]
+    pub(crate) fn is_short_of_slots(&self) -> bool {
+        self.pools.are_scarce()
+    }
+
+    /// Like [`Transport::reserve`], for a one-sided transfer.
     pub(crate) fn reserve_transfer(
         &mut self,
         id: ConnectionId,
@@ -501,12 +530,12 @@ impl Transport {
         }
     }
 
-    /// How many control messages with [`WrContext::Reply`] wait for room.
-    pub(crate) fn replies_pending(&self, id: ConnectionId) -> usize {
+    /// Whether a peer asks for more before it has been answered. There are two kinds of question.
+    pub(crate) fn has_too_many_replies(&self, id: ConnectionId) -> bool {
         let is_reply = |control: &&PendingControl| {
             matches!(control, PendingControl::Send { context: WrContext::Reply, .. })
         };
-        self.connections[id.index()].pending.iter().filter(is_reply).count()
+        self.connections[id.index()].pending.iter().filter(is_reply).count() >= 2
     }
 
     fn queue(&mut self, id: ConnectionId, control: PendingControl) {
@@ -696,6 +725,24 @@ impl Transport {
     /// Takes one of the datagram queue pair's completions, and gives the datagram if it is one.
     pub(crate) fn complete_datagram(&mut self, outcome: Outcome) -> Result<Option<Vec<u8>>, Error> {
         self.datagrams.complete(outcome)
+    }
+}
+
+/// What becomes of the connection to `peer` by a completion in error, if anything. Errors that are
+/// not mere silence are worth a log line.
+pub(crate) fn failure_in(cqe: &RawCqe, peer: Peer) -> Option<PeerFailure> {
+    let (why, vendor_code) = cqe.error()?;
+    match (why, Cqe::parse(cqe).map(|cqe| cqe.outcome)) {
+        // An aborted receive only spends a buffer. Its message comes again.
+        (syndrome::REMOTE_ABORTED_ERR, Ok(Outcome::ReceiveFailed { .. })) => None,
+        (syndrome::TRANSPORT_RETRY_EXC_ERR | syndrome::WR_FLUSH_ERR, _) => Some(PeerFailure::Lost),
+        _ => {
+            let (peer, why) = (peer.index(), syndrome::name(why));
+            log::warn!(
+                "the NIC reports {why}, vendor code {vendor_code:#x}, on the connection to peer {peer}"
+            );
+            Some(PeerFailure::Protocol)
+        }
     }
 }
 

@@ -46,6 +46,11 @@ impl Pools {
         let free_bounce = (0..SHARED_BOUNCE_BUFFERS).collect();
         Ok(Self { nic: Arc::clone(nic), slots: SHARED_SLOTS, bounce, free_bounce })
     }
+
+    #[inline]
+    pub(super) fn are_scarce(&self) -> bool {
+        self.slots <= SHARED_SLOTS / 2
+    }
 }
 
 pub(super) struct SendQueue {
@@ -62,10 +67,14 @@ pub(super) struct SendQueue {
 }
 
 impl SendQueue {
-    pub(super) fn new(nic: &Nic, pair: QueuePair) -> Result<Self, Error> {
+    pub(super) fn new(
+        nic: &Nic,
+        begin: impl FnOnce() -> Result<QueuePair, Error>,
+    ) -> Result<Self, Error> {
         Ok(Self {
-            pair,
+            // This comes first: to drop a queue pair that has been begun is to wait for firmware.
             own_bounce: DmaBuffer::new(nic.device(), BOUNCE_LEN)?,
+            pair: begin()?,
             own_bounce_is_free: true,
             shared_bounce: 0,
             reserved_slots: 0,
@@ -158,7 +167,7 @@ impl SendQueue {
     /// must not sit on scarce ones.
     #[inline]
     fn take_slot(&mut self, pools: &mut Pools) -> bool {
-        if pools.slots > SHARED_SLOTS / 2 {
+        if !pools.are_scarce() {
             pools.slots -= 1;
             return false;
         }

@@ -136,7 +136,7 @@ impl<D: Device> Nic<D> {
         self.hca.firmware()
     }
 
-    #[inline(always)]
+    #[inline]
     pub(crate) fn ring(&self, doorbell: usize, value: u64) {
         self.device.write64(self.doorbells + doorbell, value);
     }

@@ -13,7 +13,7 @@ compile_error!("tagwire has DMA barriers for x86-64 and AArch64 only");
 
 /// The device sees earlier writes to memory before later writes, to memory or
 /// to its uncached registers.
-#[inline(always)]
+#[inline]
 pub fn to_device() {
     fence(Ordering::Release);
     #[cfg(target_arch = "aarch64")]
@@ -24,7 +24,7 @@ pub fn to_device() {
 }
 
 /// Earlier reads of what the device wrote are done before later reads and writes.
-#[inline(always)]
+#[inline]
 pub fn from_device() {
     fence(Ordering::Acquire);
     #[cfg(target_arch = "aarch64")]

@@ -38,14 +38,14 @@ impl<D: Device, const ENTRY: usize> DmaRing<D, ENTRY> {
     }
 
     /// The entry that `counter` stands for, in whichever lap.
-    #[inline(always)]
+    #[inline]
     pub fn entry(&self, counter: u32) -> Span<'_> {
         // SAFETY: the mask keeps to the entries, or if there are none to the record.
         unsafe { self.span(self.first.add((counter & self.mask) as usize).cast(), ENTRY) }
     }
 
     /// The doorbell record.
-    #[inline(always)]
+    #[inline]
     pub fn record(&self) -> Span<'_> {
         // SAFETY: `new` has found it within the memory.
         unsafe { self.span(self.record, RECORD) }
@@ -53,7 +53,7 @@ impl<D: Device, const ENTRY: usize> DmaRing<D, ENTRY> {
 
     /// # Safety
     /// The bytes lie within the memory, and begin a multiple of 8 from its start.
-    #[inline(always)]
+    #[inline]
     unsafe fn span(&self, start: NonNull<u8>, len: usize) -> Span<'_> {
         // SAFETY: the memory begins on a page, and stays mapped while `self` is borrowed.
         unsafe {

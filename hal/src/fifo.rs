@@ -19,18 +19,18 @@ impl<T: Copy> Fifo<T> {
     const FIRST_SIZE: usize = 256;
 
     /// How many values it holds.
-    #[inline(always)]
+    #[inline]
     pub fn len(&self) -> usize {
         self.end - self.first
     }
 
     /// Whether it holds none.
-    #[inline(always)]
+    #[inline]
     pub fn is_empty(&self) -> bool {
         self.first == self.end
     }
 
-    #[inline(always)]
+    #[inline]
     fn slot(&self, count: usize) -> usize {
         count & self.slots.len().wrapping_sub(1)
     }
@@ -56,25 +56,25 @@ impl<T: Copy> Fifo<T> {
     }
 
     /// The oldest value.
-    #[inline(always)]
+    #[inline]
     pub fn front(&self) -> Option<&T> {
         (!self.is_empty()).then(|| &self.slots[self.slot(self.first)])
     }
 
     /// The value that has `position` older ones before it.
-    #[inline(always)]
+    #[inline]
     pub fn get_mut(&mut self, position: usize) -> Option<&mut T> {
         (position < self.len()).then(|| &mut self.slots[self.slot(self.first + position)])
     }
 
     /// Takes the oldest value.
-    #[inline(always)]
+    #[inline]
     pub fn pop_front(&mut self) -> Option<T> {
         self.pop_front_if(|_| true)
     }
 
     /// Takes the oldest value, if it is `wanted`.
-    #[inline(always)]
+    #[inline]
     pub fn pop_front_if(&mut self, wanted: impl FnOnce(&T) -> bool) -> Option<T> {
         let value = *self.front().filter(|value| wanted(value))?;
         self.first += 1;
@@ -82,7 +82,7 @@ impl<T: Copy> Fifo<T> {
     }
 
     /// Forgets the oldest `count` values, or all.
-    #[inline(always)]
+    #[inline]
     pub fn drop_front(&mut self, count: usize) {
         self.first += count.min(self.len());
     }

@@ -39,25 +39,25 @@ impl Span<'_> {
     /// # Safety
     /// The bytes stay mapped for the span's lifetime. They are writable, and
     /// under no reference, wherever the span is used to write.
-    #[inline(always)]
+    #[inline]
     pub unsafe fn from_raw(start: NonNull<u8>, len: usize) -> Self {
         Self { start, len, owner: PhantomData }
     }
 
     /// The window's size.
-    #[inline(always)]
+    #[inline]
     pub fn size(self) -> usize {
         self.len
     }
 
     /// The window's first byte.
-    #[inline(always)]
+    #[inline]
     pub fn start(self) -> NonNull<u8> {
         self.start
     }
 
     /// A part of the window.
-    #[inline(always)]
+    #[inline]
     #[must_use]
     pub fn part(self, offset: usize, len: usize) -> Self {
         assert!(len <= self.len && offset <= self.len - len, "outside the span");
@@ -65,7 +65,7 @@ impl Span<'_> {
         Self { start: unsafe { self.start.add(offset) }, len, owner: PhantomData }
     }
 
-    #[inline(always)]
+    #[inline]
     fn atomics<A>(&self, offset: usize, len: usize) -> &[A] {
         let start = self.part(offset, len).start.cast::<A>();
         assert!(start.is_aligned() && len.is_multiple_of(size_of::<A>()), "a misaligned word");
@@ -75,19 +75,19 @@ impl Span<'_> {
     }
 
     /// Reads a big-endian word.
-    #[inline(always)]
+    #[inline]
     pub fn load_be32(self, offset: usize) -> u32 {
         u32::from_be(self.atomics::<AtomicU32>(offset, 4)[0].load(Ordering::Relaxed))
     }
 
     /// Writes a big-endian word.
-    #[inline(always)]
+    #[inline]
     pub fn store_be32(self, offset: usize, value: u32) {
         self.atomics::<AtomicU32>(offset, 4)[0].store(value.to_be(), Ordering::Relaxed);
     }
 
     /// Copies out a descriptor of whole 64-bit words, reading each exactly once.
-    #[inline(always)]
+    #[inline]
     pub fn load<T: FromBytes + IntoBytes>(self, offset: usize) -> T {
         let mut value = T::new_zeroed();
         self.load_into(offset, value.as_mut_bytes());
@@ -95,7 +95,7 @@ impl Span<'_> {
     }
 
     /// Like [`Span::load`], into the caller's bytes.
-    #[inline(always)]
+    #[inline]
     pub fn load_into(self, offset: usize, bytes: &mut [u8]) {
         let words = self.atomics::<AtomicU64>(offset, bytes.len());
         for (place, word) in bytes.as_chunks_mut::<WORD>().0.iter_mut().zip(words) {
@@ -104,7 +104,7 @@ impl Span<'_> {
     }
 
     /// Copies in a descriptor of whole 64-bit words.
-    #[inline(always)]
+    #[inline]
     pub fn store<T: IntoBytes + Immutable + ?Sized>(self, offset: usize, value: &T) {
         let bytes = value.as_bytes();
         let words = self.atomics::<AtomicU64>(offset, bytes.len());
@@ -127,7 +127,7 @@ impl Span<'_> {
     }
 
     /// Copies out a ring entry, if its last word says that it is `ready`.
-    #[inline(always)]
+    #[inline]
     pub fn acquire<T: FromBytes + IntoBytes>(
         self,
         offset: usize,
@@ -135,27 +135,23 @@ impl Span<'_> {
     ) -> Option<T> {
         let place = self.part(offset, size_of::<T>());
         let last: [u8; WORD] = place.load(size_of::<T>() - WORD);
-        hand_over::take(
-            ready(last),
-            #[inline(always)]
-            || {
-                let mut entry = T::new_zeroed();
-                let (body, end) = entry.as_mut_bytes().split_at_mut(size_of::<T>() - WORD);
-                place.load_into(0, body);
-                end.copy_from_slice(&last);
-                entry
-            },
-        )
+        hand_over::take(ready(last), || {
+            let mut entry = T::new_zeroed();
+            let (body, end) = entry.as_mut_bytes().split_at_mut(size_of::<T>() - WORD);
+            place.load_into(0, body);
+            end.copy_from_slice(&last);
+            entry
+        })
     }
 
     /// Starts to fetch the cache line at `offset`, to be read or to be `written`.
-    #[inline(always)]
+    #[inline]
     pub fn prefetch(self, offset: usize, written: bool) {
         prefetch(self.start.as_ptr().wrapping_add(offset), written);
     }
 
     /// Copies out payload.
-    #[inline(always)]
+    #[inline]
     pub fn read(self, offset: usize, bytes: &mut [u8]) {
         let source = self.part(offset, bytes.len());
         // SAFETY: the source is mapped, the destination is ours, and any bytes are valid.
@@ -163,7 +159,7 @@ impl Span<'_> {
     }
 
     /// Copies in payload.
-    #[inline(always)]
+    #[inline]
     pub fn write(self, offset: usize, bytes: &[u8]) {
         let target = self.part(offset, bytes.len());
         // SAFETY: the target is writable by `from_raw`'s contract.
@@ -171,7 +167,7 @@ impl Span<'_> {
     }
 
     /// Copies in payload with one store, which a load of the same bytes then need not wait for.
-    #[inline(always)]
+    #[inline]
     pub fn write_word(self, offset: usize, word: [u8; WORD]) {
         let target = self.part(offset, WORD);
         // SAFETY: the target is writable, and needs no alignment.
@@ -196,7 +192,7 @@ impl Span<'_> {
     }
 
     /// Like [`Span::copy_from`], for bytes that another core will read next.
-    #[inline(always)]
+    #[inline]
     pub fn copy_for_another_core(self, source: Span<'_>) {
         let target = self.part(0, source.len);
         // SAFETY: both are mapped, and the target is writable.
@@ -265,7 +261,7 @@ impl Pages {
     }
 
     /// A window on all the pages.
-    #[inline(always)]
+    #[inline]
     pub fn span(&self) -> Span<'_> {
         // SAFETY: the pages stay mapped while they are borrowed, and `mmap`
         // gives whole pages. Saying so spares callers their checks of alignment.
@@ -295,7 +291,7 @@ impl<const LEN: usize> Window<LEN> {
     }
 
     /// All of it.
-    #[inline(always)]
+    #[inline]
     pub fn span(&self) -> Span<'_> {
         // SAFETY: as for `Pages::span`, and `new` has checked the length.
         unsafe {

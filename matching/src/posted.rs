@@ -66,12 +66,12 @@ impl Posted {
         self.old.len() + self.young.len()
     }
 
-    #[inline(always)]
+    #[inline]
     pub(crate) fn is_empty(&self) -> bool {
         self.old.len() == 0 && self.young.first().is_none()
     }
 
-    #[inline(always)]
+    #[inline]
     pub(crate) fn push(&mut self, id: u32, pattern: Pattern) {
         if self.young.is_full() {
             self.index_oldest();
@@ -127,7 +127,7 @@ impl Posted {
         self.locate(id).map(|(found, _)| self.remove_found(found)).is_some()
     }
 
-    #[inline(always)]
+    #[inline]
     fn remove_found(&mut self, found: Found) -> u32 {
         match found {
             Found::Young { position, .. } => self.young.remove(position).id,
@@ -156,7 +156,7 @@ impl Posted {
     }
 
     /// Takes the oldest receive of all, if it fits `label` and is not indexed.
-    #[inline(always)]
+    #[inline]
     pub(crate) fn take_next(&mut self, label: Label) -> Option<u32> {
         let fits = self.old.len() == 0 && self.young.first()?.pattern.fits(label);
         fits.then(|| self.young.remove(0).id)
@@ -191,7 +191,7 @@ impl Posted {
         self.find_indexed(label).map(Found::Indexed)
     }
 
-    #[inline(always)]
+    #[inline]
     fn find_indexed(&self, label: Label) -> Option<u32> {
         let oldest = self.old.first()?;
         if self.receives[oldest as usize].pattern.fits(label) {

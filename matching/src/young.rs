@@ -23,17 +23,17 @@ impl Default for Young {
 }
 
 impl Young {
-    #[inline(always)]
+    #[inline]
     pub(crate) fn len(&self) -> usize {
         self.end.wrapping_sub(self.first).into()
     }
 
-    #[inline(always)]
+    #[inline]
     pub(crate) fn is_full(&self) -> bool {
         self.end.wrapping_add(1) == self.first
     }
 
-    #[inline(always)]
+    #[inline]
     pub(crate) fn first(&self) -> Option<&Entry> {
         (self.first != self.end).then(|| &self.entries[usize::from(self.first)])
     }
@@ -45,14 +45,14 @@ impl Young {
     }
 
     /// There must be room.
-    #[inline(always)]
+    #[inline]
     pub(crate) fn push(&mut self, entry: Entry) {
         self.entries[usize::from(self.end)] = entry;
         self.end = self.end.wrapping_add(1);
     }
 
     /// Takes out the entry at `position`, which exists, by moving up those before it.
-    #[inline(always)]
+    #[inline]
     pub(crate) fn remove(&mut self, position: usize) -> Entry {
         let entry = self.entries[self.slot(position)];
         for earlier in (0..position).rev() {
@@ -62,7 +62,7 @@ impl Young {
         entry
     }
 
-    #[inline(always)]
+    #[inline]
     fn slot(&self, position: usize) -> usize {
         self.first.wrapping_add(position as u8).into()
     }

@@ -197,13 +197,13 @@ impl RawCqe {
     pub const ROUTED: u32 = 1 << 28;
 
     /// The counter of [`Outcome::Sent`], if that is what [`Cqe::parse`] would give.
-    #[inline(always)]
+    #[inline]
     pub fn as_sent(&self) -> Option<u16> {
         (self.ownership.opcode() == completion::REQ && self.is_plain()).then(|| self.counter.get())
     }
 
     /// The fields of [`Outcome::Received`], if that is what [`Cqe::parse`] would give.
-    #[inline(always)]
+    #[inline]
     pub fn as_received(&self) -> Option<(u16, Payload, Route)> {
         let route = match (self.app, self.app_op) {
             (app::TAG_MATCHING, tag_op::UNEXPECTED) => Route::Unexpected,
@@ -227,12 +227,12 @@ impl RawCqe {
     }
 
     /// No queue is created with scatter-to-CQE or compression.
-    #[inline(always)]
+    #[inline]
     fn is_plain(&self) -> bool {
         self.ownership.format() == 0
     }
 
-    #[inline(always)]
+    #[inline]
     fn payload(&self) -> Option<Payload> {
         let immediate = match self.ownership.opcode() {
             completion::RESP_SEND => None,
@@ -340,7 +340,7 @@ impl RawCqe {
         self.app_op = op;
     }
 
-    #[inline(always)]
+    #[inline]
     fn set_payload(&mut self, payload: Option<Payload>) {
         let Some(Payload { len, immediate }) = payload else {
             return self.ownership.set_opcode(completion::NO_PACKET);

@@ -61,7 +61,7 @@ impl Headers {
     pub const MAX: usize = size_of::<TagHeader>() + size_of::<RendezvousHeader>();
 
     /// Parses a copy of a message's first bytes.
-    #[inline(always)]
+    #[inline]
     pub fn parse(bytes: &[u8]) -> Result<Self, Malformed> {
         if bytes.first() == Some(&header_op::NO_TAG) {
             return Ok(Self::NoTag);

@@ -87,13 +87,13 @@ impl<D: Device> CompletionQueue<D> {
     }
 
     /// Whether [`CompletionQueue::poll`] would find something.
-    #[inline(always)]
+    #[inline]
     pub fn is_ready(&self) -> bool {
         self.hands_over(self.next().load(LAST_WORD))
     }
 
     /// Takes a private copy of the next entry, for [`tagwire_ring::cqe::Cqe::parse`].
-    #[inline(always)]
+    #[inline]
     pub fn poll(&mut self) -> Option<RawCqe> {
         let raw = self.next().acquire(0, |last| self.hands_over(last))?;
         self.consumed = self.consumed.wrapping_add(1);
@@ -104,7 +104,7 @@ impl<D: Device> CompletionQueue<D> {
     }
 
     /// The ring is a multiple of [`RELEASE`] long, so a lap can only begin here.
-    #[inline(always)]
+    #[inline]
     fn release(&mut self) {
         self.lap = self.position().owner(self.entries).into();
         // The entries are read before the NIC may write over them.
@@ -148,7 +148,7 @@ impl<D: Device> CompletionQueue<D> {
         !Ownership::from_bits(last_word[7] ^ self.lap).owner()
     }
 
-    #[inline(always)]
+    #[inline]
     fn next(&self) -> Span<'_> {
         self.memory.entry(self.consumed)
     }

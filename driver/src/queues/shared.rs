@@ -86,13 +86,13 @@ impl<D: Device, const LEN: usize> SharedQueue<D, LEN> {
     }
 
     /// Whether the buffer `index` is in the NIC's list, given that each was given back once it was read.
-    #[inline(always)]
+    #[inline]
     pub fn is_posted(&self, index: u16) -> bool {
         usize::from(index) < self.shape.buffers && index != self.tail
     }
 
     /// Checks the buffer and the length that a completion names.
-    #[inline(always)]
+    #[inline]
     pub fn check(&self, index: u16, len: u32) -> Result<(), Error> {
         if len as usize > LEN {
             Err(Error::impossible("a received length", len))
@@ -104,13 +104,13 @@ impl<D: Device, const LEN: usize> SharedQueue<D, LEN> {
     }
 
     /// A buffer that a completion has named.
-    #[inline(always)]
+    #[inline]
     pub fn buffer(&self, index: u16) -> Span<'_> {
         self.buffers.entry(index.into())
     }
 
     /// Makes a buffer that has been read the tail, which soon frees the old tail for the NIC.
-    #[inline(always)]
+    #[inline]
     pub fn give_back(&mut self, index: u16) {
         let freed = std::mem::replace(&mut self.tail, index);
         // The rest of the segment is reserved, and stays zero.
@@ -121,7 +121,7 @@ impl<D: Device, const LEN: usize> SharedQueue<D, LEN> {
         }
     }
 
-    #[inline(always)]
+    #[inline]
     fn announce(&self) {
         barrier::from_device();
         barrier::to_device();

@@ -72,7 +72,7 @@ impl<D: Device> TagList<D> {
     }
 
     /// Starts what has been posted.
-    #[inline(always)]
+    #[inline]
     pub fn ring(&mut self) {
         self.pair.ring();
     }

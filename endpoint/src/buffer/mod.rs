@@ -164,7 +164,7 @@ impl Buffer {
     }
 
     /// Leaves an empty buffer that owns nothing.
-    #[inline(always)]
+    #[inline]
     pub(crate) fn take(&mut self) -> Self {
         let owner = std::mem::replace(&mut *self.owner, Owner::Caller);
         let (len, capacity) = (std::mem::take(&mut self.len), std::mem::take(&mut self.capacity));
@@ -188,7 +188,7 @@ impl Buffer {
     }
 
     /// Copies `source` in, as much as fits after `offset`.
-    #[inline(always)]
+    #[inline]
     pub(crate) fn fill(&mut self, offset: usize, source: Span<'_>) {
         self.scatter(offset, source.size(), move |from, place| source.read(from, place));
     }
@@ -315,7 +315,7 @@ impl DerefMut for Buffer {
 }
 
 impl Drop for Buffer {
-    #[inline(always)]
+    #[inline]
     fn drop(&mut self) {
         // By value, so that a buffer which owns nothing can live in registers.
         #[inline(never)]

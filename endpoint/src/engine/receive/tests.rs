@@ -14,7 +14,7 @@ fn with_a_listed_receive(
     endpoint.domain().with(|engine| {
         let from = engine.lower.peers.find(peer).unwrap();
         test(&mut engine.receiver, &mut engine.lower, from);
-        engine.lower.completions.pop(0.into(), drop)
+        engine.lower.completions.pop(0.into(), |it| it)
     })
 }
 

@@ -15,6 +15,8 @@ use crate::backend::{Backend, Nic};
 /// Why a buffer is mapped.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Purpose {
+    /// It goes to our NIC's tag list, before the length of its message is known.
+    Listing,
     /// Our NIC will write it.
     Landing,
     /// Our NIC will read it.
@@ -68,7 +70,10 @@ impl Loan {
         len: usize,
     ) -> Result<(), tagwire_driver::Error> {
         let (start, len, began) = (self.buffer.start, len.min(self.buffer.len), nic.device().now());
-        let access = if purpose == Purpose::Landing { Access::ReadWrite } else { Access::Read };
+        let access = match purpose {
+            Purpose::Listing | Purpose::Landing => Access::ReadWrite,
+            Purpose::Source | Purpose::Offer => Access::Read,
+        };
         // SAFETY: the loan owns the bytes and drops the mapping first. Only
         // writable buffers are landed in, and the NIC is given exact lengths.
         let mapping = unsafe { Mapping::new(nic.device(), start, len, access) }?;

@@ -37,8 +37,10 @@ impl SlowMappings {
         self.0 < TOLERATED
     }
 
-    fn note(&mut self, len: usize, took: Duration) {
-        let is_slow = took > Duration::from_micros((len / COPIED_PER_MICROSECOND) as u64);
+    /// It goes by the bytes `moved`: a roomy receive that gets a short message was mapped in vain.
+    fn note(&mut self, moved: usize, took: Duration) {
+        let copying = Duration::from_micros((moved / COPIED_PER_MICROSECOND) as u64);
+        let is_slow = moved < SHORTEST || took > copying;
         self.0 = if is_slow { self.0.saturating_add(1) } else { 0 };
     }
 }
@@ -50,7 +52,7 @@ pub(crate) struct Memory {
     /// Buffers that the budget had no room for.
     held_back: u64,
     /// By purpose, and by the logarithm of the size.
-    slow: Box<[[SlowMappings; usize::BITS as usize]; 3]>,
+    slow: Box<[[SlowMappings; usize::BITS as usize]; 4]>,
     mappings: u64,
     time: Duration,
     /// Where a vectored payload is gathered.
@@ -169,22 +171,23 @@ impl Memory {
         self.held_back.is_multiple_of(RETRY_EVERY.into()) && self.pinned + len <= BUDGET
     }
 
+    /// Ends any mapping, which has served for `moved` bytes at most.
     #[inline]
-    pub(crate) fn release(&mut self, loan: &mut Loan) {
+    pub(crate) fn release(&mut self, loan: &mut Loan, moved: usize) {
         if loan.is_pinned() {
-            self.unpin(loan);
+            self.unpin(loan, moved);
         }
     }
 
     #[inline(never)]
-    fn unpin(&mut self, loan: &mut Loan) {
+    fn unpin(&mut self, loan: &mut Loan, moved: usize) {
         let start = self.nic.device().now();
         let Some((purpose, len, pinning)) = loan.unpin() else { return };
         let time = pinning + (self.nic.device().now() - start);
         self.pinned -= len;
         self.mappings += 1;
         self.time += time;
-        self.slow(purpose, len).note(len, time);
+        self.slow(purpose, len).note(moved.min(len), time);
     }
 }
 

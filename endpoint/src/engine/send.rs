@@ -339,14 +339,15 @@ impl Sender {
     #[inline(always)]
     fn finish(&mut self, lower: &mut Lower, id: SendId, error: Option<Box<Error>>) {
         let send = self.sends.vacate(id);
-        lower.memory.release(&mut send.loan);
+        let len = send.loan.buffer.size();
+        lower.memory.release(&mut send.loan, len);
         lower.peers.end_waiting(send.to.association);
         self.stats.unfinished_sends -= 1;
         let buffer = send.loan.end();
         match send.origin {
             Origin::Send(ticket) => {
                 let (kind, place) = (Kind::Send, Place::Send(send.to.association));
-                let message = send.header.envelope(send.to.peer, buffer.size());
+                let message = send.header.envelope(send.to.peer, len);
                 lower.completions.complete(ticket, Ending { kind, place, message, buffer, error });
             }
             Origin::Inject(context) => {

@@ -199,3 +199,21 @@ fn bad_arguments_are_refused_and_the_buffer_comes_back() {
     assert!(matches!(world.endpoints[1].inject(peer, 0, &[]), Err(Error::UnknownPeer)));
     world.finish("bad arguments");
 }
+
+#[test]
+fn roomy_receives_that_get_short_messages_are_soon_not_mapped_but_long_messages_still_are() {
+    const ROOM: usize = 1 << 20;
+    let mut world = World::pair(Offload::Auto);
+    let receiver = world.peer(0, 1);
+    let mut mappings_for = |len| {
+        let before = world.endpoints[1].stats().mappings;
+        world.endpoints[1].receive(Selector::tag(1), vec![0; ROOM], 0).unwrap();
+        world.idle();
+        world.endpoints[0].send(receiver, 1, bytes(1, len), 0).unwrap();
+        world.next(0).result.unwrap();
+        assert_eq!(world.next(1).buffer[..len], bytes(1, len));
+        world.endpoints[1].stats().mappings - before
+    };
+    assert_eq!([8, 8, 8, 8, 8, ROOM].map(&mut mappings_for), [1, 1, 1, 0, 0, 1]);
+    world.finish("");
+}

@@ -658,7 +658,7 @@ impl Receiver {
     fn finish(&mut self, lower: &mut Lower, id: ReceiveId, message: Envelope) {
         let receive = self.receives.vacate(id);
         receive.waits_for.into_iter().for_each(|source| lower.peers.end_waiting(source));
-        lower.memory.release(&mut receive.loan);
+        lower.memory.release(&mut receive.loan, message.len);
         let (role, buffer, mut error) = (receive.role, receive.loan.end(), receive.error.take());
         if message.len > buffer.size() {
             error = error.or_else(|| Some(truncation(message, buffer.size())));

@@ -71,7 +71,7 @@ impl NicList {
         } else if (len >= EAGER_MAX && loan.buffer.is_vectored())
             || (is_choosy
                 && memory.registration(loan).is_none()
-                && !memory.pays(Purpose::Landing, len))
+                && !memory.pays(Purpose::Listing, len))
         {
             &mut self.stats.declined_unregistered
         } else if !knows_source() {
@@ -139,7 +139,7 @@ impl Offloader for ListWriter<'_> {
         let buffer = if len < EAGER_MAX {
             list.nic.segment(part_for(list.bounce.as_ref()?, slot).1, EAGER_MAX)
         } else {
-            let place = memory.reach(loan, Purpose::Landing, len);
+            let place = memory.reach(loan, Purpose::Listing, len);
             list.stats.declined_mapping += u64::from(place.is_none());
             memory.segment(place?, 0, len.min(memory.max_message()))
         };

@@ -243,7 +243,7 @@ impl Rma {
     /// The last step of a transfer is done, or has failed.
     pub(crate) fn finish(&mut self, lower: &mut Lower, id: TransferId, error: Option<Error>) {
         let Transfer { loan, ticket, to, access, .. } = self.transfers.vacate(id);
-        lower.memory.release(loan);
+        lower.memory.release(loan, loan.buffer.size());
         lower.peers.end_waiting(to.association);
         self.stats.unfinished_sends -= 1;
         let (buffer, place) = (loan.end(), Place::Send(to.association));

@@ -78,7 +78,7 @@ impl From<std::io::Error> for Errno {
 }
 
 /// Runs a call that returns a count. No panic leaves it.
-#[inline(always)]
+#[inline]
 pub fn counted(call: impl FnOnce() -> Result<usize>) -> isize {
     // The result passes through memory, where a value of several fields would stall its reader.
     let call = || call().map_or_else(|Errno(number)| -(number as isize), |count| count as isize);

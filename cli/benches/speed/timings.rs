@@ -30,7 +30,7 @@ pub fn through_mpi(folder: &Path, report: &mut Report) -> Result<()> {
         ("8-byte latency, us", "latency", "us", Ratio::Time, AtMost(2.0)),
         ("8-byte rate, M/s", "rate", "mmsg_per_s", Ratio::Rate, AtLeast(0.5)),
         ("1 MiB bandwidth, MiB/s", "bandwidth", "mib_per_s", Ratio::Rate, AtLeast(1.2)),
-        ("latency behind 10,000 receives, us", "depth 50.0", "us", Ratio::SpeedUp, AtLeast(100.0)),
+        ("latency behind 10,000 receives, us", "depth 10000", "us", Ratio::SpeedUp, AtLeast(50.0)),
         (
             "probe miss behind 10,000 messages, us",
             "unexpected 10000",

@@ -53,8 +53,7 @@ impl Side {
     }
 
     /// Starts an operation, given its token.
-    // A call would copy the selector and the buffer through memory.
-    #[inline(always)]
+    #[inline]
     pub fn post<T>(
         &self,
         context: *mut c_void,

@@ -1,11 +1,11 @@
 //! One running function.
 
 use std::sync::atomic::{AtomicU8, Ordering};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex};
 use std::task::{Poll, ready};
 use std::time::Duration;
 
-use tagwire_hal::Device;
+use tagwire_hal::{Device, Locked};
 use tagwire_ring::wqe::DataSegment;
 use tagwire_ring::{PAGE, Pkey};
 
@@ -83,8 +83,8 @@ impl<D: Device> Nic<D> {
         Poll::Ready(table.index_of(pkey).ok_or_else(missing))
     }
 
-    fn port_cache(&self) -> MutexGuard<'_, PortCache> {
-        self.port.lock().unwrap_or_else(PoisonError::into_inner)
+    fn port_cache(&self) -> Locked<'_, PortCache> {
+        Locked::new(&self.port)
     }
 
     /// Grows whenever the subnet manager may have changed the port's P_Key table.

@@ -35,7 +35,7 @@ impl Path {
             });
         };
         if !pkey.is_full() {
-            log::warn!(
+            tagwire_hal::warn!(
                 "the port's P_Key {pkey} makes it a limited member, which reaches only full \
                  members; to reach others, make it a full one in the subnet manager"
             );

@@ -268,7 +268,7 @@ impl Nic {
 
     #[cold]
     fn drop_garbled(&mut self, link: usize) -> bool {
-        log::warn!("dropping a link whose sender wrote garbage");
+        tagwire_hal::warn!("dropping a link whose sender wrote garbage");
         self.hardware.port.close_incoming(link);
         self.follow_ended_links();
         true

@@ -186,8 +186,8 @@ impl Links for Port {
             return None;
         }
         let channel = self.connect(lid).inspect_err(|error| match error.kind() {
-            io::ErrorKind::ConnectionRefused => log::debug!("nobody has LID {lid}"),
-            _ => log::warn!("could not open a link to LID {lid}: {error}{}", remedy(error)),
+            io::ErrorKind::ConnectionRefused => tagwire_hal::debug!("nobody has LID {lid}"),
+            _ => tagwire_hal::warn!("could not open a link to LID {lid}: {error}{}", remedy(error)),
         });
         let mut producer = Producer::new(channel.ok()?, lid, self.subnet.sends_mtu_packets());
         producer.set_up(self.state == LinkState::Up);

@@ -195,7 +195,7 @@ impl Transport {
             }
         });
         polled.unwrap_or_else(|_| {
-            log::warn!("dropping a link whose receiver wrote garbage");
+            tagwire_hal::warn!("dropping a link whose receiver wrote garbage");
             links.close(link);
             self.follow_ended_links(host, links);
             true

@@ -2,8 +2,9 @@
 //!
 //! Waking or dropping anything of the user's may call or drop an endpoint, or panic.
 
-use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::task::Waker;
+
+pub(crate) use tagwire_hal::logging::contain;
 
 enum Item {
     Wake(Waker),
@@ -42,15 +43,4 @@ impl Deferred {
             });
         }
     }
-}
-
-/// Runs the user's code. Its panic ends here, as this thread may hold another's completion.
-pub(crate) fn contain<R>(foreign: impl FnOnce() -> R) -> Option<R> {
-    let payload = match catch_unwind(AssertUnwindSafe(foreign)) {
-        Ok(result) => return Some(result),
-        Err(payload) => payload,
-    };
-    // The payload's destructor may panic too.
-    catch_unwind(AssertUnwindSafe(|| drop(payload))).unwrap_or_else(std::mem::forget);
-    None
 }

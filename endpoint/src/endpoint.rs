@@ -174,7 +174,7 @@ impl Deref for Endpoint {
 impl Drop for Endpoint {
     fn drop(&mut self) {
         if let Err(error) = self.shut_down() {
-            log::warn!("{error}");
+            tagwire_hal::warn!("{error}");
         }
     }
 }

@@ -6,11 +6,11 @@
 
 use std::io;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex};
 use std::thread::JoinHandle;
 use std::time::Duration;
 
-use tagwire_hal::Device;
+use tagwire_hal::{Device, Locked};
 
 use crate::backend::Nic;
 use crate::deferred::{Deferred, contain};
@@ -99,14 +99,14 @@ impl Drop for Helper {
         self.wake();
         // A task that it ran may have held the last use of the device.
         if !self.is_current() && self.thread.take().is_some_and(|thread| thread.join().is_err()) {
-            log::error!("the helper thread had panicked");
+            tagwire_hal::error!("the helper thread had panicked");
         }
     }
 }
 
 impl Shared {
-    fn attended(&self) -> MutexGuard<'_, Vec<Attended>> {
-        self.attended.lock().unwrap_or_else(PoisonError::into_inner)
+    fn attended(&self) -> Locked<'_, Vec<Attended>> {
+        Locked::new(&self.attended)
     }
 
     fn run(&self) {

@@ -1,10 +1,10 @@
 //! One open device, which all endpoints of a process that name it share.
 
-use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError, Weak};
+use std::sync::{Arc, Mutex, OnceLock, Weak};
 use std::time::Duration;
 
 use tagwire_emulator::{Config, EmulatedDevice};
-use tagwire_hal::{Device as _, LockError, PerProcess, ProcessLocal, Sysfs, Vfio};
+use tagwire_hal::{Device as _, LockError, Locked, PerProcess, ProcessLocal, Sysfs, Vfio};
 
 use crate::backend::{Backend, Nic};
 use crate::domain::Domain;
@@ -21,8 +21,8 @@ static OPEN: PerProcess<Mutex<OpenDevices>> = PerProcess::new();
 
 type OpenDevices = Vec<(Choice, Weak<Host>)>;
 
-fn open_devices() -> MutexGuard<'static, OpenDevices> {
-    OPEN.get().lock().unwrap_or_else(PoisonError::into_inner)
+fn open_devices() -> Locked<'static, OpenDevices> {
+    Locked::new(OPEN.get())
 }
 
 /// Takes a device off the list when it is dropped.
@@ -66,7 +66,7 @@ impl Host {
         let mut functions: Vec<_> =
             Sysfs::default().bound_functions().into_iter().map(Choice::Pci).collect();
         if functions.is_empty() {
-            log::warn!("using the emulator, as no ConnectX function is bound to vfio-pci");
+            tagwire_hal::warn!("using the emulator, as no ConnectX function is bound to vfio-pci");
             return vec![Device::emulated().0];
         }
         let open = open_devices();
@@ -105,7 +105,7 @@ impl Host {
         let helper = helped.then(|| Helper::spawn(&nic, Arc::clone(&listing))).transpose();
         let helper = helper.map_err(tagwire_hal::Error::system("start the helper thread"))?;
         let device = Device(choice);
-        log::info!("opened {device}, whose port has LID {}", nic.port().address.lid);
+        tagwire_hal::info!("opened {device}, whose port has LID {}", nic.port().address.lid);
         let (helper, nic) = (ProcessLocal::new(helper), ProcessLocal::new(nic));
         Ok(Self { helper, default_pd, nic, device, _listing: ProcessLocal::new(listing) })
     }

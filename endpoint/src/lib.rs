@@ -48,6 +48,9 @@ pub mod stepped;
 #[cfg(test)]
 mod tests;
 
+// For the parts that do no I/O, and so may not name `tagwire_hal`.
+use tagwire_hal::warn;
+
 pub use address::Address;
 pub use buffer::Buffer;
 pub use builder::Builder;

@@ -55,6 +55,7 @@ extern "C" fn in_parent() {
 extern "C" fn in_child() {
     let Some(mut private) = HELD.take().map(ManuallyDrop::into_inner) else { return };
     GENERATION.fetch_add(ONE_FORK, Ordering::Relaxed);
+    crate::logging::forget_other_threads();
     // The set is leaked, as a child of many threads should not call the allocator here.
     for &descriptor in &*ManuallyDrop::new(std::mem::take(&mut *private)) {
         // SAFETY: its owner is a `CloseOnFork`, which a child neither uses nor drops.

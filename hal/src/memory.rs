@@ -309,7 +309,7 @@ impl Drop for Pages {
         }
         // SAFETY: this is our own mapping, and no span outlives it.
         if let Err(error) = unsafe { mm::munmap(self.start.as_ptr().cast(), self.len) } {
-            log::error!("could not free {} bytes: {error}", self.len);
+            crate::error!("could not free {} bytes: {error}", self.len);
         }
     }
 }

@@ -4,10 +4,10 @@
 //! Nothing pauses while it holds the lock.
 
 use std::sync::atomic::AtomicU32;
-use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
+use std::sync::{Arc, Mutex, OnceLock};
 use std::task::Poll;
 
-use tagwire_hal::Device;
+use tagwire_hal::{Device, Locked};
 
 use super::backoff::Backoff;
 use super::command::{Answer, Command};
@@ -57,12 +57,12 @@ impl<D: Device> Firmware<D> {
         &self.device
     }
 
-    fn lock(&self) -> MutexGuard<'_, Parts<D>> {
-        self.parts.lock().unwrap_or_else(PoisonError::into_inner)
+    fn lock(&self) -> Locked<'_, Parts<D>> {
+        Locked::new(&self.parts)
     }
 
     /// Takes the lock, unless the NIC has been stopped.
-    fn running(&self) -> Result<MutexGuard<'_, Parts<D>>, Error> {
+    fn running(&self) -> Result<Locked<'_, Parts<D>>, Error> {
         let parts = self.lock();
         self.check().map(|()| parts)
     }
@@ -99,7 +99,7 @@ impl<D: Device> Firmware<D> {
     /// Runs a command that a virtual function may be refused, and can do without.
     pub(crate) fn execute_if_allowed(&self, command: Command) -> Result<(), Error> {
         match self.execute(command) {
-            Err(error @ Error::Refused { .. }) => log::debug!("{error}"),
+            Err(error @ Error::Refused { .. }) => tagwire_hal::debug!("{error}"),
             other => drop(other?),
         }
         Ok(())
@@ -144,7 +144,7 @@ impl<D: Device> Firmware<D> {
     }
 
     /// Serves, and keeps the lock.
-    fn served(&self) -> Result<MutexGuard<'_, Parts<D>>, Error> {
+    fn served(&self) -> Result<Locked<'_, Parts<D>>, Error> {
         let mut parts = self.running()?;
         self.serve_locked(&mut parts).map(|()| parts)
     }
@@ -201,9 +201,9 @@ impl<D: Device> Firmware<D> {
 
     fn stop_locked(&self, reason: String) -> Error {
         let reason = self.stop_reason.get_or_init(|| {
-            log::error!("stopping the NIC because {reason}");
+            tagwire_hal::error!("stopping the NIC because {reason}");
             if let Err(error) = self.device.reset() {
-                log::error!("{error}");
+                tagwire_hal::error!("{error}");
             }
             reason
         });

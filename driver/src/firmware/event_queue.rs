@@ -80,7 +80,7 @@ impl<D: Device> EventQueue<D> {
             }
             match Event::parse(&bytes) {
                 Ok(event) => events.push(event),
-                Err(error) => log::warn!("ignoring an event: {error}"),
+                Err(error) => tagwire_hal::warn!("ignoring an event: {error}"),
             }
         }
         if taken > 0 {

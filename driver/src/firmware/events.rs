@@ -92,7 +92,7 @@ impl<D: Device> Events<D> {
                     self.port_changes += u64::from(change != port_change::DOWN);
                     report_port(change);
                 }
-                other => log::debug!("event: {other:?}"),
+                other => tagwire_hal::debug!("event: {other:?}"),
             }
         }
         Ok(())
@@ -101,16 +101,18 @@ impl<D: Device> Events<D> {
 
 fn report_port(change: u8) {
     match change {
-        port_change::ACTIVE => log::info!("the port is active"),
-        port_change::DOWN => log::warn!("the port's link is down; check the cable and the switch"),
-        port_change::INITIALIZED => log::warn!("the port waits for a subnet manager"),
-        port_change::LID | port_change::GUID => log::warn!(
+        port_change::ACTIVE => tagwire_hal::info!("the port is active"),
+        port_change::DOWN => {
+            tagwire_hal::warn!("the port's link is down; check the cable and the switch")
+        }
+        port_change::INITIALIZED => tagwire_hal::warn!("the port waits for a subnet manager"),
+        port_change::LID | port_change::GUID => tagwire_hal::warn!(
             "the subnet manager has given the port a new address, which cuts off the endpoints \
              that are open; open new ones"
         ),
-        port_change::PKEY => log::warn!(
+        port_change::PKEY => tagwire_hal::warn!(
             "the subnet manager has changed the port's partitions; peers may be out of reach"
         ),
-        other => log::info!("the port reports {}", port_change::name(other)),
+        other => tagwire_hal::info!("the port reports {}", port_change::name(other)),
     }
 }

@@ -64,7 +64,9 @@ impl Health {
             return Some(format!("its firmware asks for a reset, with {codes}"));
         }
         if is_new {
-            log::warn!("the NIC's firmware reports {codes}; check the card's cooling and firmware");
+            tagwire_hal::warn!(
+                "the NIC's firmware reports {codes}; check the card's cooling and firmware"
+            );
         }
         None
     }
@@ -86,7 +88,7 @@ impl Health {
         }
         let seconds = stalled.as_secs();
         if !std::mem::replace(&mut self.stall_is_reported, true) {
-            log::warn!(
+            tagwire_hal::warn!(
                 "the NIC's firmware has stood still for {seconds} s; new connections wait for it"
             );
         }

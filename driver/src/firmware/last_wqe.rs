@@ -155,7 +155,7 @@ impl<D: Device> LastWqeEvents<D> {
         for event in self.queue.iter_mut().flat_map(|queue| queue.take_all(&self.device)) {
             match event {
                 Event::LastWqe(qpn) => drop(self.awaited.remove(&qpn)),
-                other => log::debug!("event: {other:?}"),
+                other => tagwire_hal::debug!("event: {other:?}"),
             }
         }
     }

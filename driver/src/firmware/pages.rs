@@ -132,7 +132,7 @@ impl<D: Device> Pages<D> {
                 Ok(()) => {}
                 Err(error) if !is_event => self.failure = Some(error),
                 // Firmware's needs can change before the answer comes. It asks again if it must.
-                Err(error @ Error::Refused { .. }) => log::debug!("{error}"),
+                Err(error @ Error::Refused { .. }) => tagwire_hal::debug!("{error}"),
                 Err(error) => return Err(error),
             }
         }

@@ -115,7 +115,10 @@ impl Transitions {
             match outcome {
                 Ok(()) => {}
                 Err(error) if self.is_ending => {
-                    log::debug!("while queue pair {:#x} is destroyed: {error}", self.number);
+                    tagwire_hal::debug!(
+                        "while queue pair {:#x} is destroyed: {error}",
+                        self.number
+                    );
                 }
                 Err(error) => (self.steps, self.failure) = (VecDeque::new(), Some(error)),
             }

@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use fastrand::Rng;
+use tagwire_hal::logging::Level;
 
 use crate::clock::Clock;
 use crate::fault_plan::{Fault, FaultPlan, Trigger};
@@ -63,7 +64,7 @@ impl Dice {
             fault,
             Fault::Delay | Fault::Loss | Fault::NotReady | Fault::Abort | Fault::SlowCommand
         );
-        log::log!(if is_routine { log::Level::Debug } else { log::Level::Info }, "fault: {fault}");
+        tagwire_hal::log!(if is_routine { Level::Debug } else { Level::Info }, "fault: {fault}");
     }
 
     pub(super) fn injected(&self, fault: Fault) -> u64 {

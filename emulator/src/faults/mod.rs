@@ -354,7 +354,7 @@ fn renumber(hardware: &mut Hardware) {
     sever(hardware);
     match hardware.port.renumber() {
         Ok(()) => _ = hardware.host.raise(Event::Port(port_change::LID)),
-        Err(error) => log::warn!("could not take another LID: {error}"),
+        Err(error) => tagwire_hal::warn!("could not take another LID: {error}"),
     }
     hardware.port.set_state(state);
 }

@@ -178,7 +178,11 @@ impl Firmware {
             Err(Failure::NeedsPages) => return None,
         };
         let traced = input.iter().take(TRACED).map(|byte| format!("{byte:02x}"));
-        log::trace!("command {name} {}", traced.collect::<String>());
+        tagwire_hal::log!(
+            tagwire_hal::logging::Level::Trace,
+            "command {name} {}",
+            traced.collect::<String>()
+        );
         reply.resize(room.max(INLINE), 0);
         Some(reply)
     }

@@ -253,7 +253,7 @@ fn destroy_shared_queue(nic: &mut Resources<'_>, flavour: Flavour, number: u32) 
     )?;
     let queue = nic.transport.shared_queues_mut().remove(number);
     if let Some(list) = queue.as_ref().and_then(|queue| queue.buffers.tag_list()) {
-        log::info!("XRQ {number:#x}: {list}");
+        tagwire_hal::info!("XRQ {number:#x}: {list}");
     }
     nic.offer_spare_pages()
 }

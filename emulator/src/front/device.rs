@@ -4,10 +4,10 @@
 
 use std::io;
 use std::ptr::NonNull;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
-use tagwire_hal::{Access, Device, Error, Idle, IovaSpace, Span};
+use tagwire_hal::{Access, Device, Error, Idle, IovaSpace, Locked, Span};
 
 use super::Simulation;
 use super::runner::Runner;
@@ -112,8 +112,8 @@ impl EmulatedDevice {
         Inspector(Arc::clone(&self.runner))
     }
 
-    fn iovas(&self) -> MutexGuard<'_, IovaSpace> {
-        self.iovas.lock().unwrap_or_else(PoisonError::into_inner)
+    fn iovas(&self) -> Locked<'_, IovaSpace> {
+        Locked::new(&self.iovas)
     }
 }
 

@@ -1,10 +1,11 @@
 //! NICs that a seed steps, on a virtual clock and a subnet of their own.
 
 use std::io;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
+use std::sync::{Arc, Mutex, Weak};
 use std::time::Duration;
 
 use fastrand::Rng;
+use tagwire_hal::Locked;
 
 use super::EmulatedDevice;
 use super::runner::Runner;
@@ -76,7 +77,7 @@ impl Simulation {
         (0..most).take_while(|_| self.step()).for_each(drop);
     }
 
-    fn world(&self) -> MutexGuard<'_, World> {
-        self.world.lock().unwrap_or_else(PoisonError::into_inner)
+    fn world(&self) -> Locked<'_, World> {
+        Locked::new(&self.world)
     }
 }

@@ -161,14 +161,14 @@ impl Host {
     pub(crate) fn breach(&mut self, what: fmt::Arguments<'_>) {
         if !self.is_dead {
             self.breaches += 1;
-            log::warn!("the driver broke a rule: {what}");
+            tagwire_hal::warn!("the driver broke a rule: {what}");
         }
     }
 
     /// Records a request that a card might grant, but that this model cannot.
     pub(crate) fn lack(&mut self, what: fmt::Arguments<'_>) {
         self.breaches += 1;
-        log::warn!("not emulated: {what}");
+        tagwire_hal::warn!("not emulated: {what}");
     }
 
     pub(crate) fn breaches(&self) -> u64 {

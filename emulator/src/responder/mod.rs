@@ -47,14 +47,14 @@ impl Rejection {
     /// The peer asked for something that this queue pair does not do.
     #[cold]
     fn invalid_request(qp: &QpContext) -> Self {
-        log::warn!("queue pair {:#x} refuses a request that it does not allow", qp.number);
+        tagwire_hal::warn!("queue pair {:#x} refuses a request that it does not allow", qp.number);
         Self::Fatal { event: event::WQ_INVAL_REQ_ERROR, syndrome: syndrome::REMOTE_INVAL_REQ_ERR }
     }
 
     /// The peer asked for memory that it may not have.
     #[cold]
     fn remote_access(qp: &QpContext, error: AccessError) -> Self {
-        log::warn!("queue pair {:#x} refuses a remote access: {error}", qp.number);
+        tagwire_hal::warn!("queue pair {:#x} refuses a remote access: {error}", qp.number);
         Self::Fatal { event: event::WQ_ACCESS_ERROR, syndrome: syndrome::REMOTE_ACCESS_ERR }
     }
 }

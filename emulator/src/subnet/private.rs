@@ -2,9 +2,9 @@
 
 use std::collections::BTreeMap;
 use std::io;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex};
 
-use tagwire_hal::Pages;
+use tagwire_hal::{Locked, Pages};
 
 use super::{Subnet, SubnetEvent};
 use crate::shared_memory::{Channel, LINK_BYTES};
@@ -35,8 +35,8 @@ impl PrivateSubnet {
         subnet
     }
 
-    fn switch(&self) -> MutexGuard<'_, Switch> {
-        self.switch.lock().unwrap_or_else(PoisonError::into_inner)
+    fn switch(&self) -> Locked<'_, Switch> {
+        Locked::new(&self.switch)
     }
 }
 

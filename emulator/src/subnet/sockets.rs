@@ -210,7 +210,7 @@ impl Subnet for SocketSubnet {
         let mut events = Vec::new();
         for id in ready.iter().map(|event| event.data.u64()) {
             if id == LISTENER {
-                self.accept().unwrap_or_else(|error| log::warn!("refused a link: {error}"));
+                self.accept().unwrap_or_else(|error| tagwire_hal::warn!("refused a link: {error}"));
                 continue;
             }
             match self.read(id as usize) {

@@ -154,7 +154,7 @@ impl Memory {
                 self.budget = self.budget.max(self.pinned);
             }
             Err(error) => {
-                log::debug!("copying a buffer instead of mapping it: {error}");
+                tagwire_hal::debug!("copying a buffer instead of mapping it: {error}");
                 // Stay well below the host's limit, which new connections need room under too.
                 self.budget = (self.pinned + len) / 2;
             }

@@ -715,7 +715,7 @@ impl Engine {
                 }
                 JobDone::Connected(Ok(())) => lower.peers.on_connected(id, self.nic.device().now()),
                 JobDone::Created(Err(error)) | JobDone::Connected(Err(error)) => {
-                    log::warn!("could not connect to peer {}: {error}", peer.peer.index());
+                    tagwire_hal::warn!("could not connect to peer {}: {error}", peer.peer.index());
                     lower.peers.on_unconnectable(id);
                 }
                 JobDone::RequesterCreated(qpn) => {
@@ -950,7 +950,8 @@ impl Engine {
         let Some(request) = self.lower.peers.on_datagram(datagram) else { return };
         let opened =
             self.lower.peers.requester(&request).and_then(|peer| self.open_association(peer));
-        let opened = opened.inspect_err(|error| log::warn!("refusing a connection: {error}"));
+        let opened =
+            opened.inspect_err(|error| tagwire_hal::warn!("refusing a connection: {error}"));
         self.lower.peers.accept(&request, opened.ok());
     }
 }

@@ -172,7 +172,7 @@ impl Sender {
         let kept = &mut self.queues[to.association].kept_injects;
         if *kept == MAX_KEPT_INJECTS {
             if !std::mem::replace(&mut self.has_warned, true) {
-                log::warn!("peer {}: {}", to.peer.index(), Limit::Injects);
+                tagwire_hal::warn!("peer {}: {}", to.peer.index(), Limit::Injects);
             }
             return Err(lower.completions.try_again(Limit::Injects));
         }

@@ -54,17 +54,20 @@ impl Bias {
         inside.store(false, Ordering::Release);
     }
 
+    /// Whether this thread is inside, by either path.
+    pub(super) fn is_inside(&self) -> bool {
+        let thread = this_thread();
+        let has_flag = |slot: usize| self.inside[slot].load(Ordering::Relaxed);
+        self.holder.load(Ordering::Relaxed) == thread || self.slot_of(thread).is_some_and(has_flag)
+    }
+
     /// Enters by the slow path, which ends any bias. It fails if this thread is inside already.
     pub(super) fn enter(&self) -> Option<MutexGuard<'_, Streak>> {
-        let thread = this_thread();
-        let is_inside = |slot: usize| self.inside[slot].load(Ordering::Relaxed);
-        if self.holder.load(Ordering::Relaxed) == thread
-            || self.slot_of(thread).is_some_and(is_inside)
-        {
+        if self.is_inside() {
             return None;
         }
         let streak = self.slow.lock().unwrap_or_else(PoisonError::into_inner);
-        self.holder.store(thread, Ordering::Relaxed);
+        self.holder.store(this_thread(), Ordering::Relaxed);
         let owner = self.owner.load(Ordering::Acquire);
         if owner != NOBODY {
             self.owner.store(NOBODY, Ordering::Relaxed);

@@ -13,10 +13,22 @@ mod sync;
 
 use std::cell::UnsafeCell;
 use std::mem::ManuallyDrop;
+use std::sync::{Arc, Mutex, PoisonError, Weak};
 
 use self::bias::{Bias, Streak};
 use self::sync::{AtomicBool, MutexGuard, Ordering};
-use crate::{Process, ProcessLocal};
+use crate::{PerProcess, Process, ProcessLocal, logging};
+
+/// Every lock of this process. An owner notes its entry only in the lock, so logging searches these.
+fn all_locks() -> MutexGuard<'static, Vec<Weak<Bias>>> {
+    static ALL: PerProcess<Mutex<Vec<Weak<Bias>>>> = PerProcess::new();
+    ALL.get().lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// Whether this thread is inside any [`BiasedLock`].
+pub(crate) fn is_inside_any() -> bool {
+    all_locks().iter().filter_map(Weak::upgrade).any(|bias| bias.is_inside())
+}
 
 /// Why a [`BiasedLock`] cannot be taken.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -38,8 +50,8 @@ impl LockError {
                  child"
             }
             Self::Reentered => {
-                "an endpoint was used from within one of its own calls, by a logger or a signal \
-                 handler; move that use out of there"
+                "an endpoint was used from within one of its own calls, by a signal handler; \
+                 move that use out of there"
             }
             Self::Poisoned => {
                 "an earlier call panicked inside this endpoint, so messages may be lost; report \
@@ -52,7 +64,7 @@ impl LockError {
 /// Guards a `T` that one thread uses far more than any other. A forked child can
 /// neither reach that value nor drop it.
 pub struct BiasedLock<T> {
-    bias: Bias,
+    bias: Arc<Bias>,
     poisoned: AtomicBool,
     process: Process,
     value: ProcessLocal<UnsafeCell<T>>,
@@ -83,7 +95,10 @@ impl<T> BiasedLock<T> {
         // Registering is quick only while a process has one thread.
         sync::can_bias();
         let (process, value) = (Process::current(), ProcessLocal::new(UnsafeCell::new(value)));
-        Self { bias: Bias::default(), poisoned: false.into(), process, value }
+        let (bias, mut all) = (Arc::default(), all_locks());
+        all.retain(|other| other.strong_count() > 0);
+        all.push(Arc::downgrade(&bias));
+        Self { bias, poisoned: false.into(), process, value }
     }
 
     /// Whether an action has panicked.
@@ -160,6 +175,7 @@ impl<T> BiasedLock<T> {
             Turn::Owner(inside) => Bias::leave_as_owner(inside),
             Turn::Slow(streak) => self.leave_slowly(streak),
         }
+        logging::after_unlock();
     }
 
     #[cold]

@@ -164,7 +164,7 @@ impl Device for Vfio {
         if let Err(error) = self.files.iommu.unmap(iova, len) {
             // The caller is about to free the memory, so the device must stop instead.
             let stopped = self.set_command(MEMORY_SPACE);
-            log::error!("could not unmap {iova:#x} ({error}); turning DMA off: {stopped:?}");
+            crate::error!("could not unmap {iova:#x} ({error}); turning DMA off: {stopped:?}");
         }
     }
 

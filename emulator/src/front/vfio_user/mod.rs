@@ -84,10 +84,10 @@ impl Server {
             // The library panics on some malformed messages.
             let session = AssertUnwindSafe(|| self.socket.run(&mut Client::new(&self.runner)));
             match std::panic::catch_unwind(session) {
-                Ok(Ok(())) => log::info!("the client has left"),
+                Ok(Ok(())) => tagwire_hal::info!("the client has left"),
                 Ok(Err(vfio_user::Error::SocketAccept(cause))) => return cause.into(),
-                Ok(Err(error)) => log::warn!("dropped the client: {error}"),
-                Err(_) => log::warn!("dropped a client that sent a malformed message"),
+                Ok(Err(error)) => tagwire_hal::warn!("dropped the client: {error}"),
+                Err(_) => tagwire_hal::warn!("dropped a client that sent a malformed message"),
             }
         }
     }

@@ -541,7 +541,7 @@ impl Peers {
     /// A peer's mistake fails that peer alone.
     #[cold]
     pub(crate) fn blame(&mut self, id: ConnectionId, Violation(what): Violation) {
-        log::warn!("peer {} broke the protocol: {what}", self.of_connection(id).peer.index());
+        crate::warn!("peer {} broke the protocol: {what}", self.of_connection(id).peer.index());
         self.fail(id, PeerFailure::Protocol);
     }
 

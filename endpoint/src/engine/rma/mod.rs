@@ -299,7 +299,8 @@ impl Rma {
         qpn: Result<u32, Error>,
     ) {
         self.channels[to.association].is_making_responder = false;
-        let qpn = qpn.inspect_err(|error| log::warn!("refusing one-sided access: {error}")).ok();
+        let qpn =
+            qpn.inspect_err(|error| tagwire_hal::warn!("refusing one-sided access: {error}")).ok();
         send_control(lower, to, Control::RmaReply { qpn }, WrContext::Reply);
     }
 

@@ -200,7 +200,7 @@ impl Transport {
         let (shared, list);
         (list, shared) = match receive_queue(config.tags) {
             Err(refusal @ Error::Refused { .. }) if config.tags > 0 => {
-                log::warn!("matching in software: {refusal}");
+                tagwire_hal::warn!("matching in software: {refusal}");
                 receive_queue(0)?
             }
             other => other?,
@@ -445,7 +445,7 @@ impl Transport {
             Goal::Create if pairs.state == State::CreatingSpare => {
                 pairs.state = State::Spare;
                 if let Err(error) = outcome {
-                    log::debug!("could not keep queue pairs ready: {error}");
+                    tagwire_hal::debug!("could not keep queue pairs ready: {error}");
                     self.spares.retain(|&other| other != id);
                     self.discard_spare(id);
                 }
@@ -738,7 +738,7 @@ pub(crate) fn failure_in(cqe: &RawCqe, peer: Peer) -> Option<PeerFailure> {
         (syndrome::TRANSPORT_RETRY_EXC_ERR | syndrome::WR_FLUSH_ERR, _) => Some(PeerFailure::Lost),
         _ => {
             let (peer, why) = (peer.index(), syndrome::name(why));
-            log::warn!(
+            tagwire_hal::warn!(
                 "the NIC reports {why}, vendor code {vendor_code:#x}, on the connection to peer {peer}"
             );
             Some(PeerFailure::Protocol)

@@ -1,8 +1,7 @@
 //! Messages from an endpoint to itself, through the library as a runtime uses it.
 
-use std::time::Instant;
-
 use anyhow::{Result, bail, ensure};
+use tagwire::plumbing::running_time;
 use tagwire::{Completion, Device, Endpoint, Offload, Selector};
 
 use super::{LIMIT, Observation, Verdict};
@@ -46,9 +45,9 @@ fn next(endpoint: &Endpoint, len: usize) -> Result<Completion> {
 }
 
 fn until<T>(failure: &str, len: usize, mut look: impl FnMut() -> Result<Option<T>>) -> Result<T> {
-    let began = Instant::now();
+    let began = running_time();
     loop {
-        let is_late = began.elapsed() > LIMIT;
+        let is_late = running_time() - began > LIMIT;
         match look()? {
             Some(found) => return Ok(found),
             None if is_late => bail!("a message of {len} bytes {failure} in {} s", LIMIT.as_secs()),

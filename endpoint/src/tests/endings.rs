@@ -176,6 +176,21 @@ fn a_closed_context_has_all_its_buffers_back_even_from_a_peer_that_does_not_answ
 }
 
 #[test]
+fn closing_a_context_stops_a_nic_that_does_not_give_up_a_receive() {
+    let builder =
+        Endpoint::builder().offload(Offload::Always).close_timeout(Duration::from_millis(50));
+    let world = World::pair_of(&Config::default(), &builder);
+    let context = world.endpoints[0].share();
+    context.receive(Selector::tag(1), context.allocate(100_000).unwrap(), 0).unwrap();
+    world.idle();
+    // Behind its driver's back, so that the NIC only falls silent.
+    world.endpoints[0].host().nic.device().reset().unwrap();
+    context.close();
+    let error = context.poll().expect("the buffer is still lent").result.unwrap_err();
+    assert!(error.to_string().contains("does not give up the receives"), "{error}");
+}
+
+#[test]
 fn notices_pass_to_the_next_context_in_line_with_those_that_were_unread() {
     let mut world = World::pair(Offload::Auto);
     let region = world.endpoints[0].expose(vec![0; 8], Rights::Write).unwrap();

@@ -178,7 +178,7 @@ fn a_burst_of_short_sends_shares_completions_and_its_last_needs_no_follower() {
     }
     let entries = world.endpoints[0].stats().nic_completions - before;
     assert!(entries <= 25, "{entries} entries for 200 sends");
-    // On the simulation's clock. A knock would close each burst too, but a second later.
+    // On the simulation's clock. A keepalive would close each burst too, but a second later.
     assert!((now(&world) - began).as_secs() < 1, "the bursts took {:?}", now(&world) - began);
     world.finish("bursts");
 }

@@ -51,6 +51,8 @@ pub struct Config {
     /// In this process, whether a mapping for [`tagwire_hal::Access::Read`] keeps the bytes that
     /// it began with, as it can before Linux 6.2.
     pub stale_pins: bool,
+    /// In this process, whether to report that a forked child lacks mapped pages, as before Linux 5.9.
+    pub hides_pages: bool,
     /// What is to go wrong.
     pub faults: FaultPlan,
     /// In this process, see [`tagwire_hal::Device::counter_origin`].
@@ -90,6 +92,7 @@ impl Default for Config {
             pin_limit: usize::MAX,
             max_mappings: 65_535,
             stale_pins: false,
+            hides_pages: false,
             faults: FaultPlan::default(),
             origin: 0,
         }

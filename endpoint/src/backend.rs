@@ -34,6 +34,7 @@ impl Device for Backend {
         write32(offset: usize, value: u32);
         write64(offset: usize, value: u64);
         unmap(iova: u64, len: usize);
+        hides_pages_from_children() -> bool;
         wait_interrupt(timeout: Duration);
         wake();
         reset() -> Result<(), Error>;

@@ -6,7 +6,7 @@ use std::fmt;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use tagwire_driver::RemoteKey;
-use tagwire_hal::{Access, Mapping, ProcessLocal, Span};
+use tagwire_hal::{Access, Device as _, Mapping, ProcessLocal, Span};
 use tagwire_ring::wqe::RemoteSegment;
 
 use crate::backend::Backend;
@@ -97,6 +97,17 @@ impl Region {
         }
         if !Key::can_reach(origin, buffer.size()) {
             let error = Error::Invalid("a region must end below offset 2^48; lower its origin");
+            return Err(Rejected { error, buffer });
+        }
+        let is_aligned = |at: usize| at.is_multiple_of(rustix::param::page_size());
+        if !(is_aligned(buffer.start().addr().get()) && is_aligned(buffer.size()))
+            && buffer.registration(&host.nic).is_none()
+            && host.nic.device().hides_pages_from_children()
+        {
+            let error = Error::Invalid(
+                "before Linux 5.9 a region must be whole pages, or a forked child would lose what \
+                 shares them; align its start and size, or get it from `Context::allocate`",
+            );
             return Err(Rejected { error, buffer });
         }
         let access = if rights == Rights::Read { Access::ReadLive } else { Access::ReadWrite };

@@ -88,6 +88,11 @@ pub trait Device: Send + Sync + 'static {
     /// Undoes one [`Device::map`]. On return, the device cannot reach that memory.
     fn unmap(&self, iova: u64, len: usize);
 
+    /// Whether a forked child lacks the pages that are mapped, with all else that is on them.
+    fn hides_pages_from_children(&self) -> bool {
+        false
+    }
+
     /// Blocks until vector 0 fires, [`Device::wake`] is called or `timeout` passes.
     /// One thread at a time may wait.
     fn wait_interrupt(&self, timeout: Duration);

@@ -173,6 +173,10 @@ impl Device for EmulatedDevice {
         self.iovas().release(iova, len);
     }
 
+    fn hides_pages_from_children(&self) -> bool {
+        self.runner.with(|nic| nic.hardware().config.hides_pages)
+    }
+
     fn wait_interrupt(&self, timeout: Duration) {
         match &self.simulation {
             Some(simulation) => simulation.pass(timeout),

@@ -219,6 +219,7 @@ impl Context {
     ///
     /// Receives are withdrawn, and the rest is waited for, up to [`crate::Builder::close_timeout`].
     /// Then sends are cancelled. A peer that does not answer that either loses its connection.
+    /// If the NIC does not give up a receive, the device is stopped.
     pub fn close(&self) {
         /// A peer that runs answers well within this.
         const GRACE: Duration = Duration::from_secs(2);
@@ -299,6 +300,7 @@ impl Context {
 
     /// Lets peers that are given the region's key reach `buffer`, with these `rights`.
     /// That takes a firmware command, and for an unregistered buffer a system call.
+    /// On a card before Linux 5.9, an unregistered buffer must be whole pages.
     pub fn expose(&self, buffer: impl Into<Buffer>, rights: Rights) -> Result<Region, Rejected> {
         Region::new(self.domain.protection(), buffer.into(), rights, 0)
     }

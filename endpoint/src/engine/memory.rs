@@ -47,6 +47,8 @@ impl SlowMappings {
 
 pub(crate) struct Memory {
     nic: Arc<Nic>,
+    /// Not if a forked child would lose a buffer's pages, which other allocations share.
+    may_map: bool,
     pinned: usize,
     budget: usize,
     /// Buffers that the budget had no room for.
@@ -65,6 +67,7 @@ impl Memory {
         let slow = Box::new([[SlowMappings::default(); _]; _]);
         Self {
             nic: Arc::clone(nic),
+            may_map: !nic.device().hides_pages_from_children(),
             pinned,
             budget: BUDGET,
             held_back,
@@ -123,7 +126,7 @@ impl Memory {
     /// Whether to map an unregistered buffer of `len` bytes, rather than to copy them.
     #[inline]
     pub(crate) fn pays(&mut self, purpose: Purpose, len: usize) -> bool {
-        len >= SHORTEST && self.slow(purpose, len).allow_another()
+        len >= SHORTEST && self.may_map && self.slow(purpose, len).allow_another()
     }
 
     /// Where the NIC finds a buffer, mapping it first if that pays for the `len` bytes to be moved.
@@ -145,7 +148,7 @@ impl Memory {
         len: usize,
     ) -> Option<Registration> {
         let known = loan.registration(&self.nic);
-        if known.is_some() || loan.buffer.is_vectored() || !self.has_room(len) {
+        if known.is_some() || !self.may_map || loan.buffer.is_vectored() || !self.has_room(len) {
             return known;
         }
         match loan.pin(&self.nic, purpose, len) {

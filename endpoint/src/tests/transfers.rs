@@ -180,3 +180,23 @@ fn unread_notices_hold_back_only_further_notices() {
     drop(region);
     world.finish("notices");
 }
+
+#[test]
+fn where_a_child_would_lose_mapped_pages_no_shared_page_is_mapped() {
+    let old_kernel = super::config(|config| config.hides_pages = true);
+    for offload in [Offload::Auto, Offload::Always] {
+        let mut world = World::pair_of(&old_kernel, &crate::Endpoint::builder().offload(offload));
+        let len = 1 << 20;
+        world.endpoints[0].receive(crate::Selector::any(), vec![0; len], 0).unwrap();
+        world.endpoints[1].send(world.peer(1, 0), 0, bytes(0, len), 0).unwrap();
+        for who in 0..2 {
+            world.next(who).result.unwrap();
+            assert_eq!(world.endpoints[who].stats().mappings, 0);
+        }
+        let endpoint = &world.endpoints[0];
+        let refused = endpoint.expose(vec![0; 100], Rights::Read).unwrap_err();
+        assert!(refused.error.to_string().contains("Context::allocate"));
+        endpoint.expose(endpoint.allocate(100).unwrap(), Rights::Read).unwrap();
+        world.finish("old kernel");
+    }
+}

@@ -115,6 +115,10 @@ impl Iommu {
         Ok(())
     }
 
+    pub(super) fn hides_pages_from_children(&self) -> bool {
+        self.fork_safety.is_some()
+    }
+
     fn release(&self, iova: u64, len: usize) {
         self.fork_safety().into_iter().for_each(|mut safety| safety.remove(iova));
         self.space().release(iova, len);

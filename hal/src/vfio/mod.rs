@@ -168,6 +168,10 @@ impl Device for Vfio {
         }
     }
 
+    fn hides_pages_from_children(&self) -> bool {
+        self.files.iommu.hides_pages_from_children()
+    }
+
     fn wait_interrupt(&self, timeout: Duration) {
         self.interrupt.wait(None, timeout);
     }

@@ -31,17 +31,18 @@ struct SlowMappings(u32);
 
 impl SlowMappings {
     fn allow_another(&mut self) -> bool {
-        if self.0 >= TOLERATED {
-            self.0 = if self.0 < TOLERATED + RETRY_EVERY - 1 { self.0 + 1 } else { TOLERATED - 1 };
+        if self.0 < TOLERATED {
+            return true;
         }
-        self.0 < TOLERATED
+        self.0 = TOLERATED + (self.0 - TOLERATED + 1) % RETRY_EVERY;
+        self.0 == TOLERATED
     }
 
     /// It goes by the bytes `moved`: a roomy receive that gets a short message was mapped in vain.
     fn note(&mut self, moved: usize, took: Duration) {
         let copying = Duration::from_micros((moved / COPIED_PER_MICROSECOND) as u64);
         let is_slow = moved < SHORTEST || took > copying;
-        self.0 = if is_slow { self.0.saturating_add(1) } else { 0 };
+        self.0 = if is_slow { self.0 + u32::from(self.0 < TOLERATED) } else { 0 };
     }
 }
 
@@ -209,5 +210,11 @@ mod tests {
         assert_eq!(mapped(1000, 10), 1000);
         assert_eq!(mapped(TOLERATED + 4 * RETRY_EVERY, 1000), TOLERATED + 4);
         assert_eq!(mapped(RETRY_EVERY + 1000, 10), 1001);
+    }
+
+    #[test]
+    fn a_retry_is_one_buffer_even_if_many_are_posted_before_it_ends() {
+        let mut slow = SlowMappings(TOLERATED);
+        assert_eq!((0..2 * RETRY_EVERY).filter(|_| slow.allow_another()).count(), 2);
     }
 }

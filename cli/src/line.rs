@@ -4,7 +4,7 @@
 //! count nothing but the job's own messages.
 
 use std::io::{self, BufRead, BufReader, Read, Write};
-use std::net::{SocketAddr, TcpListener, TcpStream, ToSocketAddrs};
+use std::net::{SocketAddr, TcpListener, TcpStream};
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::process::{Child, Command, Stdio};
@@ -17,6 +17,7 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 
+use tagwire::HostPort;
 use tagwire::plumbing::running_time;
 
 use crate::patience::Patience;
@@ -83,7 +84,7 @@ impl Line {
 
     /// Nothing authenticates a caller, so a bare port is open to this host only.
     pub fn listen(address: &str, limit: Option<Duration>) -> Result<Self> {
-        let listener = TcpListener::bind(&*resolve(address, "127.0.0.1")?).with_context(|| {
+        let listener = TcpListener::bind(&*resolve(address)?).with_context(|| {
             format!("could not listen on {address}; choose a free port on an address of this host")
         })?;
         listener.set_nonblocking(true)?;
@@ -96,7 +97,7 @@ impl Line {
     }
 
     pub fn connect(address: &str, limit: Option<Duration>) -> Result<Self> {
-        let candidates = resolve(address, "localhost")?;
+        let candidates = resolve(address)?;
         let each = limit.unwrap_or(Duration::MAX).min(Duration::from_secs(5));
         let attempt = || {
             let untried = Err(io::ErrorKind::AddrNotAvailable.into());
@@ -172,17 +173,10 @@ impl Drop for Line {
     }
 }
 
-/// Reads `HOST:PORT`, or `:PORT` or `PORT` for `default_host`.
-fn resolve(address: &str, default_host: &str) -> Result<Vec<SocketAddr>> {
-    let found = match address.trim().trim_start_matches(':').parse::<u16>() {
-        Ok(port) => (default_host, port).to_socket_addrs(),
-        Err(_) => address.trim().to_socket_addrs(),
-    };
-    Ok(found
-        .with_context(|| {
-            format!("{address:?} is not an address; give HOST:PORT, such as node1:7471")
-        })?
-        .collect())
+fn resolve(address: &str) -> Result<Vec<SocketAddr>> {
+    let name: HostPort =
+        address.parse().with_context(|| format!("{address:?} is not an address"))?;
+    Ok(name.socket_addresses()?)
 }
 
 /// Tells a run with `--connect`, which greets at once, from a stray connection.

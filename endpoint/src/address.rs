@@ -8,7 +8,7 @@ use tagwire_emulator::is_emulated_subnet;
 use zerocopy::big_endian::{U16, U32};
 use zerocopy::{FromBytes, Immutable, IntoBytes, transmute};
 
-use crate::AddressError;
+use crate::{AddressError, HostPort};
 
 /// Changes with the protocol, so that releases that cannot talk say so.
 const PROTOCOL: u8 = 2;
@@ -44,7 +44,8 @@ impl Fields {
 
 /// An endpoint's address, which peers get out of band, as bytes or as text.
 ///
-/// It holds while its endpoint is open, and never reaches a later one.
+/// It holds while its endpoint is open, and never reaches a later one. An address can also be a
+/// [`HostPort`], which stands for whichever endpoint listens there when it is inserted.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub struct Address(Fields);
 
@@ -69,6 +70,7 @@ impl Address {
     pub fn from_bytes(bytes: &[u8]) -> Result<Self, AddressError> {
         match Fields::read_from_bytes(bytes) {
             Ok(fields) if fields.checksum.get() != fields.checksum() => Err(AddressError::Damaged),
+            Ok(fields) if Self(fields).name().is_some() => Ok(Self(fields)),
             Ok(fields) if fields.protocol != PROTOCOL => Err(AddressError::OtherRelease),
             Ok(fields) => Ok(Self(fields)),
             Err(_) => Err(AddressError::Damaged),
@@ -78,6 +80,11 @@ impl Address {
     /// The address as bytes, the same on every host.
     pub fn to_bytes(&self) -> [u8; Self::LEN] {
         transmute!(self.0)
+    }
+
+    /// The name that it is, unless it is an endpoint's own address.
+    pub fn name(&self) -> Option<HostPort> {
+        HostPort::decode(self.to_bytes().first_chunk()?)
     }
 
     pub(crate) fn port(&self) -> Destination {
@@ -106,10 +113,22 @@ impl Address {
     }
 }
 
-/// 64 hex digits.
+impl From<HostPort> for Address {
+    fn from(name: HostPort) -> Self {
+        let mut bytes = [0; Self::LEN];
+        bytes[..HostPort::LEN].copy_from_slice(&name.encode());
+        let fields: Fields = transmute!(bytes);
+        Self(Fields { checksum: fields.checksum().into(), ..fields })
+    }
+}
+
+/// 64 hex digits, or `HOST:PORT`.
 impl fmt::Display for Address {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(&hex::encode(self.to_bytes()))
+        match self.name() {
+            Some(name) => name.fmt(f),
+            None => f.write_str(&hex::encode(self.to_bytes())),
+        }
     }
 }
 
@@ -123,6 +142,9 @@ impl FromStr for Address {
     type Err = AddressError;
 
     fn from_str(text: &str) -> Result<Self, AddressError> {
+        if text.contains([':', '.']) || text.trim().parse::<u32>().is_ok() {
+            return text.parse::<HostPort>().map(Self::from);
+        }
         Self::from_bytes(&hex::decode(text.trim()).map_err(|_| AddressError::Damaged)?)
     }
 }

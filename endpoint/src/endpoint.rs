@@ -3,15 +3,18 @@
 use std::fmt;
 use std::io::Write;
 use std::ops::Deref;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use tagwire_hal::LockError;
+use tagwire_hal::{LockError, Locked, ProcessLocal};
 
 use crate::domain::Domain;
 use crate::engine::{AddressTable, Engine, Options};
 use crate::host::Host;
-use crate::{Address, Builder, Context, Device, Error, Peer, ProtectionDomain, Stats};
+use crate::names::Listener;
+use crate::{
+    Address, Builder, Context, Device, Error, HostPort, Lookup, Peer, ProtectionDomain, Stats,
+};
 
 /// One party to tagged messaging. It dereferences to its first [`Context`], which has the
 /// calls that send and receive. Any thread may make any call.
@@ -25,6 +28,7 @@ pub struct Endpoint {
     others: Vec<Context>,
     addresses: Arc<AddressTable>,
     connect_timeout: Option<Duration>,
+    listeners: ProcessLocal<Mutex<Vec<Listener>>>,
     is_open: bool,
     prints_stats: bool,
 }
@@ -55,7 +59,16 @@ impl Endpoint {
         };
         let mut others: Vec<_> = engines.into_iter().map(attended).collect();
         let (first, connect_timeout) = (others.remove(0), options.connect_timeout);
-        Ok(Self { first, others, addresses, connect_timeout, is_open: true, prints_stats })
+        let listeners = ProcessLocal::new(Mutex::default());
+        Ok(Self {
+            first,
+            others,
+            addresses,
+            connect_timeout,
+            listeners,
+            is_open: true,
+            prints_stats,
+        })
     }
 
     pub(crate) fn domains(&self) -> impl Iterator<Item = &Arc<Domain>> {
@@ -69,6 +82,18 @@ impl Endpoint {
     /// What peers need to reach this endpoint, and all its contexts.
     pub fn address(&self) -> Address {
         self.addresses.own()
+    }
+
+    /// Gives out its address on a TCP port until it closes, so that peers can insert that
+    /// [`HostPort`] instead. A bare port is on loopback, and port 0 picks a free one.
+    ///
+    /// It returns the IP address and the port that it got. Whoever reaches them is answered.
+    pub fn listen(&self, name: &str) -> Result<HostPort, Error> {
+        self.host().check_process()?;
+        let listener = Listener::open(name.parse()?, &self.address())?;
+        let name = listener.name();
+        Locked::new(&self.listeners).push(listener);
+        Ok(name)
     }
 
     /// The NIC that it is on, which is never `auto`.
@@ -96,8 +121,14 @@ impl Endpoint {
 
     /// The peer with this address, the same one each time and on every context.
     /// Nothing is sent until it is used.
+    ///
+    /// A name is looked up each time, which blocks until its server answers or the connect
+    /// timeout passes. A [`Lookup`] gets the address without blocking.
     pub fn insert(&self, address: &Address) -> Result<Peer, Error> {
         self.host().check_process()?;
+        if let Some(name) = address.name() {
+            return self.insert(&Lookup::start(name, self.connect_timeout).finish()?);
+        }
         self.addresses.own().check_reach(address)?;
         self.addresses.insert(address)
     }
@@ -130,6 +161,7 @@ impl Endpoint {
         if !std::mem::take(&mut self.is_open) || self.host().check_process().is_err() {
             return Ok(());
         }
+        Locked::new(&self.listeners).clear();
         let mut undelivered = 0;
         let poisoned = self.domains().any(|domain| domain.is_poisoned());
         if !poisoned {

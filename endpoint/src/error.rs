@@ -3,7 +3,7 @@
 use std::fmt;
 use std::sync::Arc;
 
-use crate::{Buffer, Envelope, MAX_INJECT, MAX_TAG, Peer};
+use crate::{Buffer, Envelope, MAX_INJECT, MAX_TAG, NameError, Peer};
 
 /// Why a call or an operation failed.
 #[derive(Clone, Debug, thiserror::Error)]
@@ -101,6 +101,10 @@ pub enum Error {
     #[error(transparent)]
     Address(#[from] AddressError),
 
+    /// A name cannot be listened on, or leads to no endpoint.
+    #[error(transparent)]
+    Name(#[from] NameError),
+
     /// A setting has a value that it does not accept.
     #[error(transparent)]
     Setting(#[from] SettingError),
@@ -176,9 +180,18 @@ pub enum AddressError {
     /// Its length or checksum is wrong.
     #[error(
         "the address is damaged; pass on all 32 bytes (or 64 hex digits) of the peer's address \
-         unchanged"
+         unchanged, or give its name as HOST:PORT"
     )]
     Damaged,
+    /// It looks like a name, and is none.
+    #[error(
+        "the name is not HOST:PORT; write it as node1:7471, 10.0.0.1:7471, [::1]:7471, or 7471 for \
+         this host, with a port of at most 65535"
+    )]
+    BadName,
+    /// Its host had to be looked up at once, and was not found. See [`crate::HostPort`].
+    #[error("the name's host cannot be found; check its spelling, or give an IP address")]
+    UnknownHost,
     /// It comes from a release with another protocol.
     #[error("the address is from a release with another protocol; run one release everywhere")]
     OtherRelease,

@@ -85,7 +85,11 @@ fn swap(endpoint: &Endpoint, peer: Peer) {
 
 fn a_signal_that_the_program_blocks_is_left_for_it() {
     let mut child = Child::start(|line| {
-        let _endpoint = builder().open().unwrap();
+        let endpoint = builder().open().unwrap();
+        endpoint.listen("0").unwrap();
+        // It accepts and says nothing, so the lookup keeps its thread.
+        let silent = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
+        let _lookup = tagwire::Lookup::start(silent.local_addr().unwrap().into(), None);
         // SAFETY: the set is plain integers.
         unsafe {
             let mut set = std::mem::zeroed();
@@ -137,6 +141,25 @@ fn a_child_drops_what_it_inherits_and_talks_to_its_parent() {
     assert_eq!(endpoint.wait(LONG).unwrap().bytes().unwrap(), [5; 8]);
     assert_eq!(endpoint.stats().posted_receives, 1);
     swap(&endpoint, own);
+}
+
+fn a_child_neither_keeps_its_parents_port_nor_closes_it() {
+    let mut server = Child::start(|line| {
+        let mut endpoint = Some(builder().open().unwrap());
+        let name = endpoint.as_ref().unwrap().listen("127.0.2.1:0").unwrap();
+        assert_eq!(Child::start(|_| drop(endpoint.take())).wait(0), 0);
+        // The grandchild lives until the test closes the line.
+        Child::start(|_| {
+            line.write_all(&Address::from(name).to_bytes()).unwrap();
+            _ = line.read(&mut [0]);
+        });
+        std::thread::sleep(LONG);
+    });
+    let (name, endpoint) = (read_address(&mut server.line), builder().open().unwrap());
+    endpoint.insert(&name).unwrap();
+    server.signal(libc::SIGKILL);
+    server.wait(0);
+    endpoint.listen(&name.to_string()).unwrap();
 }
 
 fn a_killed_peer_is_dead_although_its_child_lives() {
@@ -199,6 +222,7 @@ fn main() {
     run! {
         a_signal_that_the_program_blocks_is_left_for_it,
         a_child_drops_what_it_inherits_and_talks_to_its_parent,
+        a_child_neither_keeps_its_parents_port_nor_closes_it,
         a_killed_peer_is_dead_although_its_child_lives,
         a_suspension_during_first_contact_counts_towards_no_timeout,
     }

@@ -50,7 +50,7 @@ enum Action {
 impl Nic {
     pub(crate) fn new(config: Config, subnet: Box<dyn Subnet>, clock: Clock) -> io::Result<Self> {
         let faults = Faults::new(config.faults, clock.clone());
-        let (transport, port) = (Transport::new(clock)?, Port::new(subnet));
+        let (transport, port) = (Transport::new(clock.clone())?, Port::new(subnet, clock));
         let hardware = Hardware { config, host: Host::default(), transport, port };
         Ok(Self { hardware, firmware: Firmware::default(), faults, unanswered: 0 })
     }
@@ -176,7 +176,8 @@ impl Nic {
     /// The first half of [`Nic::run`]: the packets that have come.
     #[inline]
     pub(crate) fn run_receiving(&mut self) -> bool {
-        let mut progress = false;
+        // A link that leaves its parking counts, as it has not been asked to wake a sleeper.
+        let mut progress = self.hardware.port.answer_bell();
         for link in (0..self.hardware.port.incoming().len()).rev() {
             if self.hardware.port.incoming()[link].has_packet() {
                 progress |= self.receive(link, BATCH);
@@ -188,8 +189,9 @@ impl Nic {
     /// The second half: acknowledgements, timers, and the queue pairs that have something to send.
     #[inline(always)]
     pub(crate) fn run_sending(&mut self) -> bool {
-        let mut progress = false;
-        for link in self.hardware.port.outgoing_ids() {
+        let (mut progress, mut position) = (false, 0);
+        while let Some(&link) = self.hardware.port.outgoing().get(position) {
+            position += 1;
             if self.hardware.port.needs_acks(link) {
                 progress |= self.poll_acks(link, u32::MAX);
             }
@@ -206,6 +208,8 @@ impl Nic {
     /// Does one small thing, chosen by `rng`, and says whether there was any.
     pub(crate) fn step(&mut self, rng: &mut Rng) -> bool {
         self.poll_subnet();
+        self.tend(false);
+        self.hardware.port.answer_bell();
         self.run_deferred();
         let Hardware { transport, port, .. } = &self.hardware;
         let mut actions: Vec<_> = (0..transport.ready()).map(Action::Send).collect();
@@ -300,14 +304,31 @@ impl Nic {
     /// Takes in new links, and fails what was under way to NICs that have gone.
     #[inline(never)]
     pub(crate) fn poll_subnet(&mut self) {
-        for link in self.hardware.port.poll_subnet() {
-            // What it sent and acknowledged before it went still counts.
-            for _ in 0..8 {
-                self.run();
+        let dead = self.hardware.port.poll_subnet();
+        self.close_dead(dead);
+    }
+
+    /// Looks after the links, if it is time to. A front calls this now and then, busy or not.
+    #[inline(never)]
+    pub(crate) fn tend(&mut self, polls_subnet: bool) {
+        if self.hardware.port.needs_tending() {
+            if polls_subnet {
+                self.poll_subnet();
             }
+            let Hardware { transport, port, .. } = &mut self.hardware;
+            let dead = port.tend(|lid| transport.is_connected_to(lid));
+            self.close_dead(dead);
+        }
+    }
+
+    fn close_dead(&mut self, dead: Vec<LinkId>) {
+        // What they sent and acknowledged before they went still counts.
+        for _ in 0..if dead.is_empty() { 0 } else { 8 } {
+            self.run();
+        }
+        for link in dead {
             self.poll_acks(link, u32::MAX);
             self.hardware.port.close(link);
-            self.follow_ended_links();
         }
         self.follow_ended_links();
     }

@@ -96,6 +96,10 @@ impl QueuePair {
         }
     }
 
+    pub(crate) fn is_scheduled(&self) -> bool {
+        self.is_scheduled
+    }
+
     /// Takes note that the scheduler has given it its turn.
     pub(crate) fn unschedule(&mut self) {
         self.is_scheduled = false;

@@ -1,6 +1,7 @@
 //! Which queue pairs get a turn to send, now or at a later time.
 
-use std::collections::VecDeque;
+use std::cmp::Reverse;
+use std::collections::{BinaryHeap, VecDeque};
 use std::time::Duration;
 
 use crate::clock::Clock;
@@ -11,14 +12,14 @@ use crate::link::Flow;
 pub(crate) struct Scheduler {
     ready: VecDeque<u32>,
     /// A timer lapses when its queue pair's epoch changes.
-    timers: Vec<(Duration, Flow)>,
+    timers: BinaryHeap<Reverse<(Duration, Flow)>>,
     epochs: u32,
     clock: Clock,
 }
 
 impl Scheduler {
     pub(crate) fn new(clock: Clock) -> Self {
-        Self { ready: VecDeque::new(), timers: Vec::new(), epochs: 0, clock }
+        Self { ready: VecDeque::new(), timers: BinaryHeap::new(), epochs: 0, clock }
     }
 
     /// The caller knows that the queue pair is not among the ready ones yet.
@@ -47,7 +48,7 @@ impl Scheduler {
     }
 
     pub(crate) fn set_timer(&mut self, flow: Flow, delay: Duration) {
-        self.timers.push((self.clock.now() + delay, flow));
+        self.timers.push(Reverse((self.clock.now() + delay, flow)));
     }
 
     #[inline]
@@ -57,12 +58,16 @@ impl Scheduler {
 
     /// Takes the timers that are due.
     pub(crate) fn take_due(&mut self) -> Vec<Flow> {
-        let now = self.clock.now();
-        self.timers.extract_if(.., |timer| timer.0 <= now).map(|timer| timer.1).collect()
+        let (now, mut due) = (self.clock.now(), Vec::new());
+        while let Some(&Reverse((_, flow))) = self.timers.peek().filter(|timer| timer.0.0 <= now) {
+            self.timers.pop();
+            due.push(flow);
+        }
+        due
     }
 
     pub(crate) fn time_to_next_timer(&self) -> Option<Duration> {
-        let due = self.timers.iter().map(|timer| timer.0).min()?;
+        let Reverse((due, _)) = self.timers.peek()?;
         Some(due.saturating_sub(self.clock.now()))
     }
 }

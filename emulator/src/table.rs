@@ -44,10 +44,6 @@ impl<T, const FIRST: u32> Table<T, FIRST> {
         self.0.iter().map(|(key, object)| (FIRST + key as u32, object))
     }
 
-    pub(crate) fn values_mut(&mut self) -> impl Iterator<Item = &mut T> {
-        self.0.iter_mut().map(|(_, object)| object)
-    }
-
     pub(crate) fn any(&self, test: impl Fn(&T) -> bool) -> bool {
         self.iter().any(|(_, object)| test(object))
     }

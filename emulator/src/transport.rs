@@ -1,7 +1,7 @@
 //! The transport: it finds the queue pair that a doorbell, a packet, an acknowledgement or a timer
 //! is for. It reaches the wire only through [`Links`].
 
-use std::collections::VecDeque;
+use std::collections::{BTreeSet, VecDeque};
 use std::io;
 use std::time::Duration;
 
@@ -27,6 +27,8 @@ type Qps = Table<QueuePair, 0x100>;
 #[derive(Debug)]
 pub(crate) struct Transport {
     qps: Qps,
+    /// The remote LID and the number of each queue pair that has been given one.
+    by_remote_lid: BTreeSet<(u16, u32)>,
     common: Common,
 }
 
@@ -38,7 +40,7 @@ impl Transport {
             scratch: Scratch::new()?,
             aborts: VecDeque::new(),
         };
-        Ok(Self { qps: Table::default(), common })
+        Ok(Self { qps: Table::default(), by_remote_lid: BTreeSet::new(), common })
     }
 
     pub(crate) fn qps(&self) -> &Qps {
@@ -66,7 +68,16 @@ impl Transport {
         attributes: QpAttributes,
         raw: Box<[u8]>,
     ) -> Option<()> {
-        self.qps.get_mut(qpn).map(|qp| qp.modify(&mut self.common, to, attributes, raw))
+        let qp = self.qps.get_mut(qpn)?;
+        self.by_remote_lid.remove(&(qp.context().attributes.remote_lid, qpn));
+        self.by_remote_lid.insert((attributes.remote_lid, qpn));
+        qp.modify(&mut self.common, to, attributes, raw);
+        Some(())
+    }
+
+    /// Whether any queue pair has `lid` at its other end.
+    pub(crate) fn is_connected_to(&self, lid: u16) -> bool {
+        self.by_remote_lid.range((lid, 0)..=(lid, u32::MAX)).next().is_some()
     }
 
     /// Takes a queue pair to the error state, after the acknowledgements that are waiting, which a
@@ -88,8 +99,12 @@ impl Transport {
     }
 
     pub(crate) fn destroy_qp(&mut self, qpn: u32) -> Option<()> {
-        self.qps.remove(qpn)?.reset(&mut self.common);
-        self.common.scheduler.forget(qpn);
+        let mut qp = self.qps.remove(qpn)?;
+        self.by_remote_lid.remove(&(qp.context().attributes.remote_lid, qpn));
+        qp.reset(&mut self.common);
+        if qp.is_scheduled() {
+            self.common.scheduler.forget(qpn);
+        }
         Some(())
     }
 
@@ -206,7 +221,8 @@ impl Transport {
     #[cold]
     pub(crate) fn follow_ended_links(&mut self, host: &mut Host, links: &mut impl Links) {
         while let Some(ended @ (Ended::Outgoing(lid) | Ended::Incoming(lid))) = links.take_ended() {
-            for qp in self.qps.values_mut().filter(|qp| qp.context().attributes.remote_lid == lid) {
+            for &(_, qpn) in self.by_remote_lid.range((lid, 0)..=(lid, u32::MAX)) {
+                let Some(qp) = self.qps.get_mut(qpn) else { continue };
                 match ended {
                     Ended::Outgoing(_) => qp.lose_outgoing_link(host, &mut self.common),
                     Ended::Incoming(_) => qp.lose_incoming_link(host, &mut self.common),

@@ -112,7 +112,7 @@ pub enum Error {
 /// What to add to the message of a system call that ran into one of the host's limits.
 pub fn remedy(cause: &io::Error) -> &'static str {
     match cause.raw_os_error() {
-        Some(libc::EMFILE) => "; raise `ulimit -n`",
+        Some(libc::EMFILE | libc::ETOOMANYREFS) => "; raise `ulimit -n`",
         Some(libc::ENOMEM) => "; free some memory, or raise `ulimit -v`",
         _ => "",
     }

@@ -33,7 +33,7 @@ pub struct Span<'a> {
     owner: PhantomData<&'a ()>,
 }
 
-impl Span<'_> {
+impl<'a> Span<'a> {
     /// A window on `len` bytes at `start`.
     ///
     /// # Safety
@@ -72,6 +72,14 @@ impl Span<'_> {
         // SAFETY: the words are mapped and aligned, and `A` is an atomic
         // integer, which others may change under a shared reference.
         unsafe { std::slice::from_raw_parts(start.as_ptr(), len / size_of::<A>()) }
+    }
+
+    /// `N` words, for atomic operations.
+    #[inline]
+    pub fn words<const N: usize>(self, offset: usize) -> &'a [AtomicU64; N] {
+        let words = self.atomics::<AtomicU64>(offset, N * WORD);
+        // SAFETY: there are `N` of them, and they stay mapped for the span's lifetime.
+        unsafe { &*words.as_ptr().cast() }
     }
 
     /// Reads a big-endian word.

@@ -111,6 +111,85 @@ helper_model!(helper_without_the_wakers_barrier, release: Relaxed, acquire: Acqu
 helper_model!(helper_without_the_sleepers_barrier, release: Release, acquire: Relaxed,
     #[should_panic(expected = "a lost wake-up")]);
 
+/// Two producers write to parked links and ring, while their NIC answers the bell and goes to sleep.
+/// Each packet must be taken, or its producer must know that the NIC has to be woken.
+macro_rules! bell_model {
+    ($name:ident, release: $release:ident, acquire: $acquire:ident, fence: $fence:ident $(, #[$fails:meta])?) => {
+        #[path = "../../emulator/src/shared_memory"]
+        mod $name {
+            use loom::sync::Arc;
+            use loom::sync::atomic::{AtomicU64, Ordering::Relaxed};
+
+            mod bell;
+
+            #[allow(non_snake_case, non_upper_case_globals)]
+            mod atomic {
+                pub use loom::sync::atomic::{AtomicU64, fence};
+
+                pub mod Ordering {
+                    use loom::sync::atomic::Ordering;
+
+                    pub const Relaxed: Ordering = Ordering::Relaxed;
+                    pub const Release: Ordering = Ordering::$release;
+                    pub const Acquire: Ordering = Ordering::$acquire;
+                    pub const SeqCst: Ordering = Ordering::$fence;
+                }
+            }
+
+            struct Memory {
+                flags: [AtomicU64; 2],
+                words: Box<[AtomicU64; 64]>,
+                packets: [AtomicU64; 2],
+            }
+
+            impl Memory {
+                fn bell(&self) -> bell::Bell<'_> {
+                    let [summary, asleep] = &self.flags;
+                    bell::Bell { summary, asleep, words: &self.words }
+                }
+            }
+
+            #[test]
+            $(#[$fails])?
+            fn no_packet_stays_on_a_parked_link() {
+                let mut model = loom::model::Builder::new();
+                model.preemption_bound = Some(2);
+                model.check(|| {
+                    let words: Box<[_]> = (0..64).map(|_| AtomicU64::new(0)).collect();
+                    let (flags, packets) = Default::default();
+                    let memory = Arc::new(Memory { flags, words: words.try_into().unwrap(), packets });
+                    let producers = [0, 1].map(|link| {
+                        let memory = Arc::clone(&memory);
+                        loom::thread::spawn(move || {
+                            memory.packets[link].store(1, Relaxed);
+                            memory.bell().ring(link as u32)
+                        })
+                    });
+                    let (bell, mut seen) = (memory.bell(), [None; 2]);
+                    for asleep in [false, true] {
+                        bell.set_asleep(asleep);
+                        if bell.has_rung() {
+                            let packet = |link| Some(memory.packets[link as usize].load(Relaxed));
+                            bell.take(|link| seen[link as usize] = packet(link));
+                        }
+                    }
+                    let wakes = producers.map(|producer| producer.join().unwrap());
+                    assert!(!seen.contains(&Some(0)), "a stale link");
+                    assert!((0..2).all(|link| seen[link].is_some() || wakes[link]), "a lost wake-up");
+                });
+            }
+        }
+    };
+}
+
+bell_model!(bell, release: Release, acquire: Acquire, fence: SeqCst);
+bell_model!(bell_without_the_ringers_barrier, release: Relaxed, acquire: Acquire, fence: SeqCst,
+    #[should_panic(expected = "a stale link")]);
+bell_model!(bell_without_the_listeners_barrier, release: Release, acquire: Relaxed, fence: SeqCst,
+    #[should_panic(expected = "a stale link")]);
+bell_model!(bell_without_full_fences, release: Release, acquire: Acquire, fence: AcqRel,
+    #[should_panic(expected = "a lost wake-up")]);
+
 /// Threads take a biased lock, and earn its bias with every turn. The system call that ends a bias
 /// has the effect of a full fence on both sides, which is how it is modelled.
 macro_rules! lock_model {

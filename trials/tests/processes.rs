@@ -1,10 +1,12 @@
 //! Real processes on free-running NICs: their deaths, their leaks, and plans that they are given.
 
+use std::fs::File;
 use std::io::{BufRead, BufReader, Lines, Write};
 use std::path::Path;
 use std::process::{Child, ChildStderr, Command, Stdio};
 use std::time::{Duration, Instant};
 
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tagwire::{Address, Completion, Endpoint, Error, Kind, Peer, PeerFailure, Selector};
 use tagwire_trials::World;
 
@@ -259,6 +261,33 @@ fn a_thousand_cycles_of_open_traffic_and_close_leave_nothing_behind() {
             .zip(after)
             .all(|((old, slack), new)| new <= old + slack);
         assert!(within, "mappings, and mapped and resident KiB: {before:?}, then {after:?}");
+    });
+}
+
+#[test]
+fn links_take_no_descriptors_and_new_ones_wait_while_there_are_none() {
+    alone(|| {
+        let descriptors = || Path::new("/proc/self/fd").read_dir().unwrap().count();
+        let hub = open("emu");
+        let spokes: Vec<_> = (1..=12).map(|tags| open(&format!("emu:tags={tags}"))).collect();
+        let (before, start) = (descriptors(), Instant::now());
+        spokes[1..].iter().for_each(|spoke| transfer(spoke, &hub, &[8]));
+        while descriptors() > before {
+            assert!(start.elapsed() < LONG, "{} descriptors, not {before}", descriptors());
+            std::thread::sleep(Duration::from_millis(1));
+        }
+
+        let limit = Rlimit { current: Some(before as u64 + 8), ..getrlimit(Resource::Nofile) };
+        setrlimit(Resource::Nofile, limit).unwrap();
+        let hoard: Vec<_> = std::iter::from_fn(|| File::open("/dev/null").ok()).collect();
+        spokes[1..].iter().for_each(|spoke| transfer(&hub, spoke, &[8, 20_000]));
+        hub.send(hub.insert(&spokes[0].address()).unwrap(), 0, vec![0], 0).unwrap();
+        spokes[0].receive(Selector::any(), vec![0], 0).unwrap();
+        assert!(spokes[0].wait(Duration::from_millis(100)).is_none());
+        drop(hoard);
+        for endpoint in [&hub, &spokes[0]] {
+            endpoint.wait(LONG).expect("an operation hangs").result.unwrap();
+        }
     });
 }
 

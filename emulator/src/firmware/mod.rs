@@ -388,7 +388,10 @@ mod tests {
             config: Config::default(),
             host: Host::default(),
             transport: Transport::new(Clock::Virtual(Arc::default())).unwrap(),
-            port: Port::new(Box::new(PrivateSubnet::join(&Arc::default()))),
+            port: Port::new(
+                Box::new(PrivateSubnet::join(&Arc::default()).unwrap()),
+                Clock::Virtual(Arc::default()),
+            ),
         };
         (Firmware { stage: Stage::Running, ..Firmware::default() }, hardware)
     }

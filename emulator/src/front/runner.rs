@@ -32,6 +32,13 @@ const REST: Duration = Duration::from_nanos(1200);
 const PATIENT_POLLS: u32 = 2048;
 /// A yield costs as much as fifty polls.
 const POLLS_PER_YIELD: u32 = 512;
+/// How often a poller reads the clock, to see whether the links need tending.
+const POLLS_PER_TENDING: u64 = 256;
+/// A waiter spares a busy poller the system call that finds new links. If no waiter has looked
+/// for this many polls, there is none.
+const UNWATCHED_POLLS: u64 = 1 << 17;
+/// Nobody wakes a sleeper for the death of another NIC.
+const LONGEST_NAP: Duration = Duration::from_millis(100);
 
 struct State {
     nic: Nic,
@@ -122,9 +129,13 @@ impl Runner {
     pub(super) fn idle(&self) -> Idle {
         self.state.with(|state| {
             // The lock orders all writers, so this needs no atomic increment.
-            self.polls.store(self.polls.load(Ordering::Relaxed) + 1, Ordering::Relaxed);
+            let polls = self.polls.load(Ordering::Relaxed) + 1;
+            self.polls.store(polls, Ordering::Relaxed);
             if state.asleep {
                 self.rouse(state);
+            }
+            if polls.is_multiple_of(POLLS_PER_TENDING) {
+                self.tend(state);
             }
             if state.resting_since.is_some() && state.goes_on_resting() {
                 return Idle::Poll;
@@ -135,6 +146,15 @@ impl Runner {
             }
             idle
         })
+    }
+
+    #[cold]
+    fn tend(&self, state: &mut State) {
+        let [polls, seen] = [&self.polls, &self.polls_seen].map(|it| it.load(Ordering::Relaxed));
+        state.nic.tend(polls.wrapping_sub(seen) > UNWATCHED_POLLS);
+        if self.deliver(state) {
+            self.signal.raise();
+        }
     }
 
     /// Has a stepped NIC do one small thing. Its driver polls, so no interrupt is delivered.
@@ -178,6 +198,7 @@ impl Runner {
     fn work(&self, last_work: &mut Option<Instant>) -> Duration {
         let lingering = last_work.is_some_and(|time| time.elapsed() < LINGER);
         let (worked, nap) = self.state.with(|state| {
+            state.nic.tend(true);
             let outcome =
                 if lingering { (state.nic.run(), Duration::ZERO) } else { state.work_or_doze() };
             self.deliver(state);
@@ -218,7 +239,7 @@ impl State {
     fn work_or_doze(&mut self) -> (bool, Duration) {
         if !self.nic.run() {
             self.asleep = true;
-            let nap = if self.nic.set_asleep(true) { SECOND_LOOK } else { Duration::MAX };
+            let nap = if self.nic.set_asleep(true) { SECOND_LOOK } else { LONGEST_NAP };
             fence(Ordering::SeqCst);
             if !self.nic.run() {
                 return (false, self.nic.time_to_next_timer().map_or(nap, |time| time.min(nap)));

@@ -46,7 +46,7 @@ impl Simulation {
     /// Adds a NIC. To the others, dropping it is its host's death.
     pub fn add_nic(&self, config: Config) -> io::Result<EmulatedDevice> {
         let nic =
-            Nic::new(config, Box::new(PrivateSubnet::join(&self.switch)), self.clock.clone())?;
+            Nic::new(config, Box::new(PrivateSubnet::join(&self.switch)?), self.clock.clone())?;
         let runner = Arc::new(Runner::new(nic, None)?);
         self.world().nics.push(Arc::downgrade(&runner));
         Ok(EmulatedDevice::around(runner, self.clock.clone(), Some(self.clone())))

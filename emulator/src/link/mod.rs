@@ -31,7 +31,7 @@ pub(crate) enum AckStatus {
 }
 
 /// Which queue pair waits for a packet's acknowledgement. The default is none.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) struct Flow {
     pub(crate) qpn: u32,
     /// It changes whenever the queue pair's packets in flight cease to matter.
@@ -104,7 +104,8 @@ pub(crate) trait LinkRx {
     fn flush_acks(&mut self);
 }
 
-/// Names the sending end of a link until [`Links::take_ended`] has reported its end.
+/// Names the sending end of a link until [`Links::take_ended`] has reported its end, or until no
+/// queue pair is connected to its LID.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct LinkId(pub(crate) u32);
 

@@ -15,14 +15,32 @@ pub(crate) struct Consumer {
     consumed: u32,
     /// How many packets got another status than [`AckStatus::Ack`].
     naks: u32,
-    /// Set when the producer has gone. What it left is still delivered.
-    is_closed: bool,
+    /// The link's number among those that come to this NIC, which gives its bit in the bell.
+    number: u32,
+    /// What `consumed` was when [`Consumer::can_be_parked`] was last asked.
+    consumed_before: u32,
+    /// The same, for [`Consumer::has_moved`].
+    consumed_at_sweep: u32,
+    /// Whether its flag is up so that it can be parked.
+    is_leaving: bool,
+    /// Set when the producer has died. What it left is still delivered.
+    is_orphaned: bool,
 }
 
 impl Consumer {
     /// The end of a link from the NIC with `lid`.
-    pub(crate) fn new(channel: Channel, lid: u16) -> Self {
-        Self { channel, lid, consumed: 0, naks: 0, is_closed: false }
+    pub(crate) fn new(channel: Channel, lid: u16, number: u32) -> Self {
+        Self {
+            channel,
+            lid,
+            consumed: 0,
+            naks: 0,
+            number,
+            consumed_before: 0,
+            consumed_at_sweep: 0,
+            is_leaving: false,
+            is_orphaned: false,
+        }
     }
 
     pub(crate) fn channel(&self) -> &Channel {
@@ -33,17 +51,69 @@ impl Consumer {
         self.lid
     }
 
-    pub(crate) fn is_closed(&self) -> bool {
-        self.is_closed
+    pub(crate) fn number(&self) -> u32 {
+        self.number
     }
 
-    pub(crate) fn set_closed(&mut self) {
-        self.is_closed = true;
+    /// Whether it has taken a packet since the last call.
+    pub(crate) fn has_moved(&mut self) -> bool {
+        std::mem::replace(&mut self.consumed_at_sweep, self.consumed) != self.consumed
     }
 
-    /// Asks the producer for a wake-up, or not. Says whether that is a change.
-    pub(crate) fn set_asleep(&self, asleep: bool) -> bool {
-        self.channel.set_asleep(CONSUMER_ASLEEP_AT, asleep)
+    /// Asks whether the producer still lives, and says whether the link needs a look.
+    pub(crate) fn check(&mut self) -> bool {
+        self.is_orphaned = self.is_orphaned || self.channel.has_lost_other_end();
+        self.closing().is_some() || self.is_ready() || !self.is_flag_up()
+    }
+
+    fn closing(&self) -> Option<Closing> {
+        // The death of a NIC fails queue pairs by the end of their outgoing link. The LID of an
+        // incoming one may have a new owner by the time that its end is noticed.
+        self.channel.closing(PRODUCER_CLOSED_AT).or(self.is_orphaned.then_some(Closing::Released))
+    }
+
+    /// How the producer has left, if it has and all its packets have been taken.
+    pub(crate) fn end(&self) -> Option<Closing> {
+        self.closing().filter(|_| !self.is_ready())
+    }
+
+    /// Ends the link. The producer is told at once if this is given our own LID.
+    pub(crate) fn close(self, own_lid: Option<u16>) {
+        self.channel.close(CONSUMER_CLOSED_AT, Closing::Broken);
+        own_lid.into_iter().for_each(|lid| self.channel.tell_of_closing(lid));
+    }
+
+    fn is_flag_up(&self) -> bool {
+        self.channel.span().load_be32(CONSUMER_AWAY_AT) == self.number + 1
+    }
+
+    /// Asks the producer for a call, or not. Says whether that is a change.
+    pub(crate) fn set_asleep(&mut self, asleep: bool) -> bool {
+        self.is_leaving &= self.is_flag_up();
+        let is_away = asleep || self.is_leaving;
+        self.channel.set_flag(CONSUMER_AWAY_AT, if is_away { self.number + 1 } else { 0 })
+    }
+
+    /// Whether the producer will ring the bell for its next packet. The flag of a link that has
+    /// been quiet since the last call goes up, and the next call is the second look.
+    pub(crate) fn can_be_parked(&mut self) -> bool {
+        let before = std::mem::replace(&mut self.consumed_before, self.consumed);
+        let has_bell = self.channel.span().load_be32(HAS_BELL_AT) != 0;
+        let is_quiet = before == self.consumed && has_bell && !self.is_ready();
+        if std::mem::take(&mut self.is_leaving) && is_quiet && self.is_flag_up() {
+            return true;
+        }
+        if is_quiet {
+            self.set_asleep(true);
+            self.is_leaving = true;
+        }
+        false
+    }
+
+    #[cold]
+    fn wake_producer(&self) {
+        self.channel.span().store_be32(PRODUCER_ASLEEP_AT, 0);
+        self.channel.wake_other_end();
     }
 
     /// Whether a slot whose header ends in `last_word` holds the next packet.
@@ -136,6 +206,8 @@ impl LinkRx for Consumer {
     fn flush_acks(&mut self) {
         barrier::to_device();
         self.channel.span().store_be32(CONSUMED_AT, self.consumed);
-        self.channel.wake(PRODUCER_ASLEEP_AT);
+        if self.channel.span().load_be32(PRODUCER_ASLEEP_AT) != 0 {
+            self.wake_producer();
+        }
     }
 }

@@ -4,16 +4,23 @@
 //! no ACK packets: a packet that the consumer's index has passed is accepted,
 //! unless a status stands beside it. The other side may be broken, so all that
 //! it writes is checked, and a bad value ends this link alone.
+//!
+//! An end that stops looking raises a flag, and the other end then calls it. No fence separates
+//! the write of a packet from the read of that flag. Instead, an end that has just raised its flag
+//! soon looks again.
 
+mod bell;
+mod channel;
 mod consumer;
 mod producer;
 
-use std::sync::Arc;
+use std::sync::atomic;
 
-use rustix::net::SendFlags;
-use tagwire_hal::{CloseOnFork, Pages, Span, Window};
+use tagwire_hal::{Pages, Span, Window};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
+pub(crate) use self::bell::{BELL_BITS, Bell};
+pub(crate) use self::channel::{BellPage, Channel, Closing, Neighbours, NicId};
 pub(crate) use self::consumer::Consumer;
 pub(crate) use self::producer::Producer;
 use crate::link::{AckStatus, Flags};
@@ -32,13 +39,21 @@ const BULK: usize = 8 * MAX_PAYLOAD;
 // Each word has a pair of cache lines to itself.
 const CONSUMED_AT: usize = 0;
 const NAKS_AT: usize = 128;
-const CONSUMER_ASLEEP_AT: usize = 256;
+/// Unless it is 0, the consumer is not looking, and this is 1 more than the link's bit in its bell.
+const CONSUMER_AWAY_AT: usize = 256;
 const PRODUCER_ASLEEP_AT: usize = 384;
+// These are written once.
+const CONSUMER_ID_AT: usize = 512;
+const HAS_BELL_AT: usize = 520;
+const CONSUMER_CLOSED_AT: usize = 524;
+const PRODUCER_CLOSED_AT: usize = 528;
 const STATUSES_AT: usize = 1024;
 const SLOTS_AT: usize = 4096;
 const BULK_AT: usize = SLOTS_AT + SLOTS as usize * SLOT;
 /// The size of a link's memory.
 pub(crate) const LINK_BYTES: usize = BULK_AT + BULK;
+/// The size of a bell's memory.
+pub(crate) const BELL_BYTES: usize = 4096;
 
 /// What a slot begins with. Both ends are on one host, so it is in host order.
 #[derive(Clone, Copy, Debug, FromBytes, IntoBytes, Immutable)]
@@ -78,67 +93,6 @@ fn parse_status(word: u32) -> AckStatus {
     }
 }
 
-/// The memory of a link, and the way to wake its other end.
-#[derive(Clone, Debug)]
-pub(crate) struct Channel {
-    id: usize,
-    pages: Window<LINK_BYTES>,
-    socket: Option<Arc<CloseOnFork>>,
-}
-
-impl Channel {
-    /// A channel in [`LINK_BYTES`] of `pages`, which its subnet knows by `id`.
-    pub(crate) fn new(id: usize, pages: Pages, socket: Option<Arc<CloseOnFork>>) -> Self {
-        Self { id, pages: Window::new(pages), socket }
-    }
-
-    pub(crate) fn id(&self) -> usize {
-        self.id
-    }
-
-    #[inline]
-    pub(crate) fn span(&self) -> Span<'_> {
-        self.pages.span()
-    }
-
-    /// Wakes the other end, if its flag says that it sleeps.
-    ///
-    /// No fence separates this from the write that it announces. Instead, a
-    /// sleeper that has just raised its flag soon looks again.
-    #[inline]
-    fn wake(&self, flag: usize) {
-        if self.span().load_be32(flag) != 0 {
-            self.send_wake_up(flag);
-        }
-    }
-
-    #[cold]
-    fn send_wake_up(&self, flag: usize) {
-        self.span().store_be32(flag, 0);
-        if let Some(socket) = &self.socket {
-            // A full socket already holds a wake-up, and a closed one is reported by epoll.
-            let _ = rustix::net::send(socket, &[0], SendFlags::DONTWAIT | SendFlags::NOSIGNAL);
-        }
-    }
-
-    /// Starts to fetch the slots from `next` on.
-    #[inline]
-    fn fetch_ahead(&self, next: u32, written: bool) {
-        for step in 0..AHEAD {
-            self.span().prefetch(slot_at(next.wrapping_add(step)), written);
-        }
-    }
-
-    /// Sets our own flag, and says whether that changed it.
-    fn set_asleep(&self, flag: usize, asleep: bool) -> bool {
-        let changed = self.span().load_be32(flag) != u32::from(asleep);
-        if changed {
-            self.span().store_be32(flag, asleep.into());
-        }
-        changed
-    }
-}
-
 #[inline]
 fn slot_at(number: u32) -> usize {
     SLOTS_AT + (number % SLOTS) as usize * SLOT
@@ -158,8 +112,8 @@ mod tests {
     use crate::link::{Ack, Flow, Header, LinkRx, LinkTx, Opcode, Outgoing};
 
     fn link() -> (Producer, Consumer) {
-        let channel = Channel::new(0, Pages::zeroed(LINK_BYTES).unwrap(), None);
-        (Producer::new(channel.clone(), 2, false), Consumer::new(channel, 1))
+        let channel = Channel::new(Pages::zeroed(LINK_BYTES).unwrap(), None);
+        (Producer::new(channel.clone(), 2, false), Consumer::new(channel, 1, 0))
     }
 
     fn header(number: u32) -> Header {

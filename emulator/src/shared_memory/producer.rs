@@ -22,6 +22,8 @@ struct InFlight {
 #[derive(Debug)]
 pub(crate) struct Producer {
     channel: Channel,
+    /// The consumer's, once that has answered.
+    bell: Option<BellPage>,
     lid: u16,
     /// Whether packets are as small as the path's MTU, and not as large as the bulk area allows.
     sends_mtu_packets: bool,
@@ -49,6 +51,7 @@ impl Producer {
     pub(crate) fn new(channel: Channel, lid: u16, sends_mtu_packets: bool) -> Self {
         Self {
             channel,
+            bell: None,
             lid,
             sends_mtu_packets,
             produced: 0,
@@ -78,7 +81,46 @@ impl Producer {
 
     /// Asks the consumer for a wake-up, or not. Says whether that is a change.
     pub(crate) fn set_asleep(&self, asleep: bool) -> bool {
-        self.channel.set_asleep(PRODUCER_ASLEEP_AT, asleep)
+        self.channel.set_flag(PRODUCER_ASLEEP_AT, asleep.into())
+    }
+
+    /// Takes the consumer's answer. With its bell, the consumer may park the link.
+    pub(crate) fn take_answer(&mut self, bell: Option<BellPage>) {
+        self.channel.note_answer();
+        self.channel.span().store_be32(HAS_BELL_AT, bell.is_some().into());
+        self.bell = bell;
+    }
+
+    /// Whether the consumer has closed the link. One that has died has not.
+    pub(crate) fn is_closed(&self) -> bool {
+        self.channel.closing(CONSUMER_CLOSED_AT).is_some()
+    }
+
+    /// Ends the link, on the NIC with `own_lid`. The consumer still gets what is in it.
+    pub(crate) fn close(self, how: Closing, own_lid: u16) {
+        self.channel.close(PRODUCER_CLOSED_AT, how);
+        self.ring_bell();
+        self.channel.tell_of_closing(own_lid);
+    }
+
+    /// Lowers the consumer's flag and rings. Says whether the consumer may be asleep.
+    fn ring_bell(&self) -> bool {
+        let flag = self.channel.span().load_be32(CONSUMER_AWAY_AT);
+        let Some(bit) = flag.checked_sub(1) else { return false };
+        self.channel.span().store_be32(CONSUMER_AWAY_AT, 0);
+        self.bell.as_ref().is_none_or(|page| page.bell().ring(bit))
+    }
+
+    #[cold]
+    fn call_consumer(&self) {
+        if self.ring_bell() {
+            self.channel.wake_other_end();
+        }
+    }
+
+    /// How many packets it has sent, and how many it has seen acknowledged. Both wrap.
+    pub(crate) fn counts(&self) -> (u32, u32) {
+        (self.produced, self.acked)
     }
 
     #[inline]
@@ -210,7 +252,9 @@ impl LinkTx for Producer {
             self.bulk_head = bulk_end;
             self.prefetch_bulk(len);
         }
-        self.channel.wake(CONSUMER_ASLEEP_AT);
+        if self.channel.span().load_be32(CONSUMER_AWAY_AT) != 0 {
+            self.call_consumer();
+        }
         Ok(true)
     }
 

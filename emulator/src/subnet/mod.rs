@@ -1,5 +1,6 @@
 //! How NICs of one host find each other, and hand over the memory of their links.
 
+mod neighbours;
 mod private;
 mod sockets;
 
@@ -7,7 +8,9 @@ use std::io;
 
 pub(crate) use self::private::{PrivateSubnet, Switch};
 pub(crate) use self::sockets::SocketSubnet;
-use crate::shared_memory::Channel;
+use crate::shared_memory::{BellPage, Channel};
+
+const UNICAST_LIDS: u16 = 0xbfff;
 
 /// One NIC's membership of a subnet. Packets do not pass through here.
 pub(crate) trait Subnet: Send {
@@ -20,18 +23,25 @@ pub(crate) trait Subnet: Send {
     fn sends_mtu_packets(&self) -> bool {
         false
     }
-    /// Opens a link from this NIC to another.
+    /// This NIC's bell, which it gives to all that open a link to it.
+    fn bell(&self) -> BellPage;
+    /// Offers a link to another NIC. Packets may be put in it at once.
     fn connect(&mut self, lid: u16) -> io::Result<Channel>;
+    /// Stops waiting for the answer to that offer, if it still is.
+    fn withdraw(&mut self, lid: u16);
     /// What has happened since the last call.
     fn events(&mut self) -> Vec<SubnetEvent>;
-    /// Ends a link, in either direction.
-    fn close(&mut self, id: usize);
 }
 
+/// Something that the NIC with a LID has done.
 #[derive(Debug)]
 pub(crate) enum SubnetEvent {
-    /// The NIC with this LID has opened a link to us.
-    Opened(Channel, u16),
-    /// The other end of the link with this id has gone.
-    Closed(usize),
+    /// It has opened a link to us.
+    Opened(u16, Channel),
+    /// It has taken our link, and given us its bell unless a descriptor could not be passed.
+    Answered(u16, Option<BellPage>),
+    /// It has gone without taking our link, or would not have it.
+    Refused(u16),
+    /// It may have closed a link with us. The link's memory says whether it has.
+    Closed(u16),
 }

@@ -2,37 +2,83 @@
 
 use std::collections::BTreeMap;
 use std::io;
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, Weak};
 
 use tagwire_hal::{Locked, Pages};
 
-use super::{Subnet, SubnetEvent};
-use crate::shared_memory::{Channel, LINK_BYTES};
+use super::{Subnet, SubnetEvent, UNICAST_LIDS};
+use crate::shared_memory::{BELL_BYTES, BellPage, Channel, LINK_BYTES, Neighbours, NicId};
+
+#[derive(Debug)]
+struct Member {
+    id: NicId,
+    bell: BellPage,
+    unread: Vec<SubnetEvent>,
+}
 
 #[derive(Debug, Default)]
 pub(crate) struct Switch {
-    joined: u16,
-    /// Unread events for each NIC that is present.
-    mailboxes: BTreeMap<u16, Vec<SubnetEvent>>,
-    /// The two ends of each link, by its id.
-    links: Vec<[u16; 2]>,
+    joined: u64,
+    /// The NICs that are present, by LID.
+    members: BTreeMap<u16, Member>,
+}
+
+impl Switch {
+    /// LIDs are given in turn, and a NIC's id is the number of its turn.
+    fn lid_of(NicId(turn): NicId) -> u16 {
+        (turn.wrapping_sub(1) % u64::from(UNICAST_LIDS)) as u16 + 1
+    }
+
+    fn admit(&mut self, bell: BellPage) -> io::Result<NicId> {
+        let mut turns = (1..=UNICAST_LIDS).map(|step| NicId(self.joined + u64::from(step)));
+        let id = turns.find(|&id| !self.members.contains_key(&Self::lid_of(id)));
+        let id = id.ok_or(io::ErrorKind::AddrInUse)?;
+        self.joined = id.0;
+        self.members.insert(Self::lid_of(id), Member { id, bell, unread: Vec::new() });
+        Ok(id)
+    }
+
+    fn member(&mut self, id: NicId) -> Option<&mut Member> {
+        self.members.get_mut(&Self::lid_of(id)).filter(|member| member.id == id)
+    }
+
+    fn tell(&mut self, lid: u16, event: SubnetEvent) {
+        if let Some(member) = self.members.get_mut(&lid) {
+            member.unread.push(event);
+        }
+    }
+}
+
+/// It is weak, because the switch holds channels that nobody has taken yet.
+impl Neighbours for Weak<Mutex<Switch>> {
+    /// A stepped NIC never sleeps.
+    fn wake(&self, _: NicId) {}
+
+    fn tell_of_closing(&self, nic: NicId, lid: u16) {
+        if let Some(switch) = self.upgrade() {
+            Locked::new(&switch).tell(Switch::lid_of(nic), SubnetEvent::Closed(lid));
+        }
+    }
+
+    fn is_alive(&self, nic: NicId) -> bool {
+        self.upgrade().is_some_and(|switch| Locked::new(&switch).member(nic).is_some())
+    }
 }
 
 pub(crate) struct PrivateSubnet {
-    lid: u16,
+    id: NicId,
+    bell: BellPage,
     switch: Arc<Mutex<Switch>>,
 }
 
 impl PrivateSubnet {
-    pub(crate) fn join(switch: &Arc<Mutex<Switch>>) -> Self {
-        let mut subnet = Self { lid: 0, switch: Arc::clone(switch) };
-        let mut switch = subnet.switch();
-        switch.joined += 1;
-        let lid = switch.joined;
-        switch.mailboxes.insert(lid, Vec::new());
-        drop(switch);
-        subnet.lid = lid;
-        subnet
+    pub(crate) fn join(switch: &Arc<Mutex<Switch>>) -> io::Result<Self> {
+        Self::join_with(switch, BellPage::new(Pages::zeroed(BELL_BYTES)?))
+    }
+
+    fn join_with(switch: &Arc<Mutex<Switch>>, bell: BellPage) -> io::Result<Self> {
+        let id = Locked::new(switch).admit(bell.clone())?;
+        Ok(Self { id, bell, switch: Arc::clone(switch) })
     }
 
     fn switch(&self) -> Locked<'_, Switch> {
@@ -42,11 +88,11 @@ impl PrivateSubnet {
 
 impl Subnet for PrivateSubnet {
     fn lid(&self) -> u16 {
-        self.lid
+        Switch::lid_of(self.id)
     }
 
     fn renumber(&mut self) -> io::Result<()> {
-        *self = Self::join(&self.switch);
+        *self = Self::join_with(&self.switch, self.bell())?;
         Ok(())
     }
 
@@ -58,34 +104,41 @@ impl Subnet for PrivateSubnet {
         true
     }
 
+    fn bell(&self) -> BellPage {
+        self.bell.clone()
+    }
+
     fn connect(&mut self, lid: u16) -> io::Result<Channel> {
         let mut switch = self.switch();
-        let channel = Channel::new(switch.links.len(), Pages::zeroed(LINK_BYTES)?, None);
-        let mailbox = switch.mailboxes.get_mut(&lid).ok_or(io::ErrorKind::ConnectionRefused)?;
-        mailbox.push(SubnetEvent::Opened(channel.clone(), self.lid));
-        switch.links.push([self.lid, lid]);
+        let other = switch.members.get_mut(&lid).ok_or(io::ErrorKind::ConnectionRefused)?;
+        let neighbours = Arc::new(Arc::downgrade(&self.switch));
+        let channel = Channel::new(Pages::zeroed(LINK_BYTES)?, Some(neighbours));
+        let theirs = channel.clone().accepted(other.id, self.id);
+        other.unread.push(SubnetEvent::Opened(self.lid(), theirs));
+        let answer = SubnetEvent::Answered(lid, Some(other.bell.clone()));
+        switch.tell(self.lid(), answer);
         Ok(channel)
     }
 
-    fn events(&mut self) -> Vec<SubnetEvent> {
-        self.switch().mailboxes.get_mut(&self.lid).map(std::mem::take).unwrap_or_default()
+    fn withdraw(&mut self, lid: u16) {
+        use SubnetEvent::{Answered, Refused};
+        if let Some(own) = self.switch().member(self.id) {
+            own.unread.retain(|it| !matches!(it, Answered(by, _) | Refused(by) if *by == lid));
+        }
     }
 
-    fn close(&mut self, id: usize) {
-        let mut switch = self.switch();
-        let Some(ends) = switch.links.get_mut(id).filter(|ends| ends.contains(&self.lid)) else {
-            return;
-        };
-        for other in std::mem::take(ends).into_iter().filter(|&end| end != self.lid) {
-            switch.mailboxes.entry(other).and_modify(|events| events.push(SubnetEvent::Closed(id)));
-        }
+    fn events(&mut self) -> Vec<SubnetEvent> {
+        self.switch().member(self.id).map(|own| std::mem::take(&mut own.unread)).unwrap_or_default()
     }
 }
 
 impl Drop for PrivateSubnet {
     fn drop(&mut self) {
-        let links = self.switch().links.len();
-        (0..links).for_each(|id| self.close(id));
-        self.switch().mailboxes.remove(&self.lid);
+        let mut switch = self.switch();
+        for event in switch.members.remove(&self.lid()).into_iter().flat_map(|own| own.unread) {
+            if let SubnetEvent::Opened(lid, _) = event {
+                switch.tell(lid, SubnetEvent::Refused(self.lid()));
+            }
+        }
     }
 }

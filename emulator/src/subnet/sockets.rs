@@ -1,10 +1,10 @@
 //! The subnet of one user's emulated NICs on one host.
 //!
-//! A NIC's LID is the abstract Unix socket that it listens on, so LIDs are
-//! unique and nothing outlives a process. A connection carries a link's memfd
-//! once, and after that only wake-ups and, by closing, news of a death. So a forked
-//! child must not keep one open.
+//! A NIC's LID is the abstract Unix socket that it listens on, so LIDs are unique and nothing
+//! outlives a process. A forked child must not keep one open. A connection carries a link's memory
+//! one way and the consumer's bell the other, and is then closed.
 
+use std::collections::BTreeMap;
 use std::io::{self, IoSlice, IoSliceMut};
 use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
@@ -15,44 +15,49 @@ use rustix::event::{Timespec, epoll};
 use rustix::fs::{self, MemfdFlags, SealFlags};
 use rustix::io::Errno;
 use rustix::net::{
-    self, AddressFamily, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer,
-    SendAncillaryMessage, SendFlags, SocketAddrUnix, SocketFlags, SocketType,
+    self, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, ReturnFlags, SendAncillaryBuffer,
+    SendAncillaryMessage, SendFlags, SocketAddrUnix, SocketType,
 };
 use rustix::process::geteuid;
+use rustix::rand::{GetRandomFlags, getrandom};
 use slab::Slab;
-use tagwire_hal::{Access, CloseOnFork, Pages};
+use tagwire_hal::{Access, CloseOnFork, Pages, remedy};
+use zerocopy::IntoBytes;
 
-use super::{Subnet, SubnetEvent};
-use crate::shared_memory::{Channel, LINK_BYTES};
+use super::neighbours::{FLAGS, SocketNeighbours, WIRE_VERSION, new_socket};
+use super::{Subnet, SubnetEvent, UNICAST_LIDS};
+use crate::shared_memory::{BELL_BYTES, BellPage, Channel, LINK_BYTES, NicId};
 
-/// Changes with the layout of a link, so that unlike builds never meet.
-const WIRE_VERSION: u32 = 3;
-const UNICAST_LIDS: u16 = 0xbfff;
+// What epoll calls each socket. A caller has its key added, and an offer its LID.
+const OFFER: u64 = 0;
+const CALLER: u64 = 1 << 32;
 const LISTENER: u64 = u64::MAX;
-const FLAGS: SocketFlags = SocketFlags::CLOEXEC.union(SocketFlags::NONBLOCK);
-
-struct Connection {
-    socket: Arc<CloseOnFork>,
-    /// Whether its link's memory is still to come.
-    expects_memory: bool,
-}
+const MAILBOX: u64 = u64::MAX - 1;
+/// How many events, callers or messages are taken at a time.
+const BATCH: usize = 64;
 
 pub(crate) struct SocketSubnet {
     lid: u16,
+    id: NicId,
     identity: u32,
     listener: CloseOnFork,
+    /// Where [`SocketNeighbours`] of other NICs reach this one.
+    mailbox: CloseOnFork,
+    neighbours: Arc<SocketNeighbours>,
+    bell: BellPage,
+    bell_file: CloseOnFork,
     epoll: OwnedFd,
-    connections: Slab<Connection>,
+    /// Connections whose link's memory is still to come.
+    callers: Slab<CloseOnFork>,
+    /// Connections whose answer is still to come, by LID.
+    offers: BTreeMap<u16, CloseOnFork>,
+    /// Whether callers wait for descriptors or memory, of which epoll says nothing.
+    is_short: bool,
 }
 
 fn name(lid: u16) -> io::Result<SocketAddrUnix> {
     let name = format!("tagwire/{WIRE_VERSION}/{}/{lid}", geteuid().as_raw());
     Ok(SocketAddrUnix::new_abstract_name(name.as_bytes())?)
-}
-
-fn new_socket() -> io::Result<CloseOnFork> {
-    let open = || net::socket_with(AddressFamily::UNIX, SocketType::SEQPACKET, FLAGS, None);
-    Ok(CloseOnFork::open(open)?)
 }
 
 /// Anyone can take an abstract name or connect to one, so both ends check.
@@ -69,33 +74,102 @@ fn identity() -> io::Result<u32> {
     Ok(crc32fast::hash(all.as_bytes()))
 }
 
-impl SocketSubnet {
-    /// Takes a free LID, at random so that a stale one is seldom in use again.
-    pub(crate) fn join() -> io::Result<Self> {
-        let listener = new_socket()?;
-        let first = fastrand::u16(1..=UNICAST_LIDS);
-        for lid in (first..=UNICAST_LIDS).chain(1..first) {
-            match net::bind(&listener, &name(lid)?) {
-                Err(Errno::ADDRINUSE) => continue,
-                bound => bound?,
-            }
-            net::listen(&listener, 4096)?;
-            let epoll = epoll::create(epoll::CreateFlags::CLOEXEC)?;
-            epoll::add(
-                &epoll,
-                &listener,
-                epoll::EventData::new_u64(LISTENER),
-                epoll::EventFlags::IN,
-            )?;
-            return Ok(Self {
-                lid,
-                identity: identity()?,
-                listener,
-                epoll,
-                connections: Slab::new(),
-            });
+/// Takes a free LID, at random so that a stale one is seldom in use again.
+fn listen() -> io::Result<(u16, CloseOnFork)> {
+    let listener = new_socket(SocketType::SEQPACKET)?;
+    let first = fastrand::u16(1..=UNICAST_LIDS);
+    for lid in (first..=UNICAST_LIDS).chain(1..first) {
+        match net::bind(&listener, &name(lid)?) {
+            Err(Errno::ADDRINUSE) => continue,
+            bound => bound?,
         }
-        Err(io::ErrorKind::AddrInUse.into())
+        net::listen(&listener, 4096)?;
+        return Ok((lid, listener));
+    }
+    Err(io::ErrorKind::AddrInUse.into())
+}
+
+fn new_memory(name: &str, len: usize) -> io::Result<(CloseOnFork, Pages)> {
+    let flags = MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING;
+    let file = CloseOnFork::open(|| fs::memfd_create(name, flags))?;
+    fs::ftruncate(&file, len as u64)?;
+    fs::fcntl_add_seals(&file, SealFlags::SHRINK | SealFlags::GROW | SealFlags::SEAL)?;
+    let pages = Pages::shared(&file, 0, len, Access::ReadWrite)?;
+    Ok((file, pages))
+}
+
+fn send(socket: &CloseOnFork, message: &[u8], file: Option<&CloseOnFork>) -> io::Result<()> {
+    let (file, mut space) =
+        (file.map(AsFd::as_fd), [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))]);
+    let mut extra = SendAncillaryBuffer::new(&mut space);
+    if file.is_some() {
+        extra.push(SendAncillaryMessage::ScmRights(file.as_slice()));
+    }
+    net::sendmsg(socket, &[IoSlice::new(message)], &mut extra, SendFlags::NOSIGNAL)?;
+    Ok(())
+}
+
+/// Reads a message, and maps the `len` bytes of memory that come with it, if any do. After a
+/// failure the message is still there.
+fn receive(socket: &CloseOnFork, message: &mut [u8], len: usize) -> io::Result<Option<Pages>> {
+    let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
+    let mut extra = RecvAncillaryBuffer::new(&mut space);
+    let flags = RecvFlags::CMSG_CLOEXEC | RecvFlags::PEEK;
+    let got = net::recvmsg(socket, &mut [IoSliceMut::new(message)], &mut extra, flags)?;
+    if got.bytes != message.len() {
+        return Err(io::ErrorKind::UnexpectedEof.into());
+    }
+    let file = extra.drain().find_map(|message| match message {
+        RecvAncillaryMessage::ScmRights(mut files) => files.next(),
+        _ => None,
+    });
+    if file.is_none() && got.flags.contains(ReturnFlags::CTRUNC) {
+        return Err(Errno::MFILE.into());
+    }
+    let pages = file.map(|file| {
+        // Memory that could shrink would kill this process with SIGBUS.
+        let sealed = fs::fcntl_get_seals(&file)?.contains(SealFlags::SHRINK);
+        if !sealed || fs::fstat(&file)?.st_size != len as i64 {
+            return Err(io::ErrorKind::InvalidData.into());
+        }
+        Pages::shared(&file, 0, len, Access::ReadWrite)
+    });
+    let pages = pages.transpose()?;
+    net::recv(socket, &mut [0], RecvFlags::empty())?;
+    Ok(pages)
+}
+
+fn is_shortage(error: &io::Error) -> bool {
+    matches!(Errno::from_io_error(error), Some(Errno::MFILE | Errno::NFILE | Errno::NOMEM))
+}
+
+impl SocketSubnet {
+    pub(crate) fn join() -> io::Result<Self> {
+        // It comes from the kernel: the process's generator may be seeded.
+        let mut id = NicId(0);
+        getrandom(id.0.as_mut_bytes(), GetRandomFlags::empty())?;
+        let (neighbours, mailbox) = (SocketNeighbours::new()?, new_socket(SocketType::DGRAM)?);
+        net::bind(&mailbox, &neighbours.name(id)?)?;
+        let (bell_file, bell) = new_memory("tagwire-bell", BELL_BYTES)?;
+        let (lid, listener) = listen()?;
+        let subnet = Self {
+            lid,
+            id,
+            identity: identity()?,
+            listener,
+            mailbox,
+            neighbours: Arc::new(neighbours),
+            bell: BellPage::new(bell),
+            bell_file,
+            epoll: epoll::create(epoll::CreateFlags::CLOEXEC)?,
+            callers: Slab::new(),
+            offers: BTreeMap::new(),
+            is_short: false,
+        };
+        subnet.watch(&subnet.listener, LISTENER)?;
+        let data = epoll::EventData::new_u64(MAILBOX);
+        epoll::add(&subnet.epoll, &subnet.mailbox, data, epoll::EventFlags::IN)?;
+        Ok(subnet)
     }
 
     /// Readable when there is an event, or a wake-up.
@@ -103,59 +177,90 @@ impl SocketSubnet {
         self.epoll.as_fd()
     }
 
-    fn watch(&mut self, socket: CloseOnFork, expects_memory: bool) -> io::Result<usize> {
-        let id = epoll::EventData::new_u64(self.connections.vacant_key() as u64);
-        epoll::add(&self.epoll, &socket, id, epoll::EventFlags::IN)?;
-        Ok(self.connections.insert(Connection { socket: Arc::new(socket), expects_memory }))
+    /// Each arrival is reported once, so that one which has to wait keeps nobody awake.
+    fn watch(&self, socket: &CloseOnFork, name: u64) -> io::Result<()> {
+        let flags = epoll::EventFlags::IN | epoll::EventFlags::ET;
+        Ok(epoll::add(&self.epoll, socket, epoll::EventData::new_u64(name), flags)?)
     }
 
-    fn channel(&self, id: usize, pages: Pages) -> Channel {
-        Channel::new(id, pages, Some(Arc::clone(&self.connections[id].socket)))
+    /// Closing is not enough while a child that is being forked has the descriptor too.
+    fn forget(&self, socket: CloseOnFork) {
+        let _ = epoll::delete(&self.epoll, &socket);
     }
 
-    fn accept(&mut self) -> io::Result<()> {
-        let socket = CloseOnFork::open(|| net::accept_with(&self.listener, FLAGS))?;
-        check_user(&socket)?;
-        self.watch(socket, true).map(drop)
+    fn channel(&self, pages: Pages) -> Channel {
+        Channel::new(pages, Some(Arc::clone(&self.neighbours) as _))
     }
 
-    fn receive_memory(&mut self, id: usize) -> io::Result<SubnetEvent> {
-        let (mut lid, mut space) =
-            ([0; 2], [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))]);
-        let mut extra = RecvAncillaryBuffer::new(&mut space);
-        let connection = &mut self.connections[id];
-        net::recvmsg(
-            &connection.socket,
-            &mut [IoSliceMut::new(&mut lid)],
-            &mut extra,
-            RecvFlags::CMSG_CLOEXEC,
-        )?;
-        let memory = extra.drain().find_map(|message| match message {
-            RecvAncillaryMessage::ScmRights(mut files) => files.next(),
-            _ => None,
-        });
-        let memory = memory.ok_or(io::ErrorKind::UnexpectedEof)?;
-        // Memory that could shrink would kill this process with SIGBUS.
-        let sealed = fs::fcntl_get_seals(&memory)?.contains(SealFlags::SHRINK);
-        if !sealed || fs::fstat(&memory)?.st_size != LINK_BYTES as i64 {
-            return Err(io::ErrorKind::InvalidData.into());
-        }
-        let pages = Pages::shared(&memory, 0, LINK_BYTES, Access::ReadWrite)?;
-        connection.expects_memory = false;
-        Ok(SubnetEvent::Opened(self.channel(id, pages), u16::from_ne_bytes(lid)))
-    }
-
-    fn read(&mut self, id: usize) -> io::Result<Option<SubnetEvent>> {
-        match self.connections.get(id) {
-            None => Ok(None),
-            Some(connection) if connection.expects_memory => self.receive_memory(id).map(Some),
-            Some(connection) => {
-                match net::recv(&connection.socket, &mut [0], RecvFlags::empty())?.0 {
-                    0 => Err(io::ErrorKind::UnexpectedEof.into()),
-                    _ => Ok(None),
+    /// Takes the links that wait at the listener. It fails only for a shortage.
+    fn accept(&mut self, events: &mut Vec<SubnetEvent>) -> io::Result<()> {
+        for _ in 0..BATCH {
+            let socket = match CloseOnFork::open(|| net::accept_with(&self.listener, FLAGS)) {
+                Err(Errno::AGAIN) => return Ok(()),
+                Err(Errno::CONNABORTED | Errno::INTR) => continue,
+                socket => socket?,
+            };
+            let name = CALLER + self.callers.vacant_key() as u64;
+            match check_user(&socket).and_then(|()| self.watch(&socket, name)) {
+                Ok(()) => {
+                    let key = self.callers.insert(socket);
+                    self.hear_caller(key, events)?;
                 }
+                Err(error) => tagwire_hal::warn!("refused a link: {error}"),
             }
         }
+        // This has epoll report the listener again, if more wait.
+        let (data, flags) = (epoll::EventData::new_u64(LISTENER), epoll::EventFlags::IN);
+        Ok(epoll::modify(&self.epoll, &self.listener, data, flags | epoll::EventFlags::ET)?)
+    }
+
+    /// Takes a caller's link, if it has come. It fails only for a shortage.
+    fn hear_caller(&mut self, key: usize, events: &mut Vec<SubnetEvent>) -> io::Result<()> {
+        let Some(socket) = self.callers.get(key) else { return Ok(()) };
+        let mut offer = [0u64; 2];
+        match receive(socket, offer.as_mut_bytes(), LINK_BYTES) {
+            Err(error) if error.kind() == io::ErrorKind::WouldBlock => return Ok(()),
+            Err(error) if is_shortage(&error) => return Err(error),
+            Ok(Some(pages)) => {
+                let [lid, producer] = offer;
+                let channel = self.channel(pages).accepted(self.id, NicId(producer));
+                events.push(SubnetEvent::Opened(lid as u16, channel));
+                // A user may have only so many descriptors on their way at once.
+                _ = send(socket, &[0], Some(&self.bell_file)).or_else(|_| send(socket, &[0], None));
+            }
+            Ok(None) | Err(_) => {}
+        }
+        let socket = self.callers.remove(key);
+        self.forget(socket);
+        Ok(())
+    }
+
+    fn hear_answer(&mut self, lid: u16) -> Option<SubnetEvent> {
+        let event = match receive(self.offers.get(&lid)?, &mut [0], BELL_BYTES) {
+            Ok(bell) => SubnetEvent::Answered(lid, bell.map(BellPage::new)),
+            Err(error) if error.kind() == io::ErrorKind::WouldBlock => return None,
+            Err(error) if is_shortage(&error) => SubnetEvent::Answered(lid, None),
+            Err(_) => SubnetEvent::Refused(lid),
+        };
+        self.withdraw(lid);
+        Some(event)
+    }
+
+    fn read_mailbox(&self, events: &mut Vec<SubnetEvent>) {
+        for _ in 0..BATCH {
+            let mut lid = [0; 2];
+            match net::recv(&self.mailbox, &mut lid, RecvFlags::empty()) {
+                Ok((2, _)) => events.push(SubnetEvent::Closed(u16::from_ne_bytes(lid))),
+                Ok(_) => {}
+                Err(_) => return,
+            }
+        }
+    }
+
+    fn retry_callers(&mut self, events: &mut Vec<SubnetEvent>) -> io::Result<()> {
+        let keys: Vec<_> = self.callers.iter().map(|(key, _)| key).collect();
+        keys.into_iter().try_for_each(|key| self.hear_caller(key, events))?;
+        self.accept(events)
     }
 }
 
@@ -165,69 +270,59 @@ impl Subnet for SocketSubnet {
     }
 
     fn renumber(&mut self) -> io::Result<()> {
-        let Self { lid, listener, .. } = Self::join()?;
-        let id = epoll::EventData::new_u64(LISTENER);
-        epoll::add(&self.epoll, &listener, id, epoll::EventFlags::IN)?;
+        let (lid, listener) = listen()?;
+        self.watch(&listener, LISTENER)?;
         let old = std::mem::replace(&mut self.listener, listener);
+        self.forget(old);
         self.lid = lid;
-        Ok(epoll::delete(&self.epoll, &old)?)
+        Ok(())
     }
 
     fn identity(&self) -> u32 {
         self.identity
     }
 
+    fn bell(&self) -> BellPage {
+        self.bell.clone()
+    }
+
     fn connect(&mut self, lid: u16) -> io::Result<Channel> {
-        let socket = new_socket()?;
+        let socket = new_socket(SocketType::SEQPACKET)?;
         net::connect(&socket, &name(lid)?)?;
         check_user(&socket)?;
-        let memory =
-            fs::memfd_create("tagwire-link", MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?;
-        fs::ftruncate(&memory, LINK_BYTES as u64)?;
-        fs::fcntl_add_seals(&memory, SealFlags::SHRINK | SealFlags::GROW | SealFlags::SEAL)?;
-        let pages = Pages::shared(&memory, 0, LINK_BYTES, Access::ReadWrite)?;
+        let (file, pages) = new_memory("tagwire-link", LINK_BYTES)?;
+        self.watch(&socket, OFFER + u64::from(lid))?;
+        send(&socket, [self.lid.into(), self.id.0].as_bytes(), Some(&file))?;
+        self.offers.insert(lid, socket);
+        Ok(self.channel(pages))
+    }
 
-        let (files, mut space) =
-            ([memory.as_fd()], [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))]);
-        let mut extra = SendAncillaryBuffer::new(&mut space);
-        extra.push(SendAncillaryMessage::ScmRights(&files));
-        net::sendmsg(
-            &socket,
-            &[IoSlice::new(&self.lid.to_ne_bytes())],
-            &mut extra,
-            SendFlags::NOSIGNAL,
-        )?;
-        let id = self.watch(socket, false)?;
-        Ok(self.channel(id, pages))
+    fn withdraw(&mut self, lid: u16) {
+        if let Some(socket) = self.offers.remove(&lid) {
+            self.forget(socket);
+        }
     }
 
     fn events(&mut self) -> Vec<SubnetEvent> {
-        let mut space = [MaybeUninit::uninit(); 64];
-        let Ok((ready, _)) = epoll::wait(&self.epoll, &mut space, Some(&Timespec::default()))
-        else {
-            return Vec::new();
-        };
-        let mut events = Vec::new();
-        for id in ready.iter().map(|event| event.data.u64()) {
-            if id == LISTENER {
-                self.accept().unwrap_or_else(|error| tagwire_hal::warn!("refused a link: {error}"));
-                continue;
+        let (mut space, mut events) = ([MaybeUninit::uninit(); BATCH], Vec::new());
+        let ready = epoll::wait(&self.epoll, &mut space, Some(&Timespec::default()));
+        let mut taken = if self.is_short { self.retry_callers(&mut events) } else { Ok(()) };
+        for name in ready.iter().flat_map(|ready| ready.0.iter()).map(|event| event.data.u64()) {
+            match name {
+                MAILBOX => self.read_mailbox(&mut events),
+                LISTENER => taken = taken.and_then(|()| self.accept(&mut events)),
+                CALLER.. => {
+                    let key = (name - CALLER) as usize;
+                    taken = taken.and_then(|()| self.hear_caller(key, &mut events));
+                }
+                _ => events.extend(self.hear_answer((name - OFFER) as u16)),
             }
-            match self.read(id as usize) {
-                Ok(item) => events.extend(item),
-                Err(error) if error.kind() == io::ErrorKind::WouldBlock => {}
-                Err(_) => events.push(SubnetEvent::Closed(id as usize)),
-            }
+        }
+        if let (false, Err(error)) = (std::mem::replace(&mut self.is_short, taken.is_err()), taken)
+        {
+            tagwire_hal::warn!("links from other NICs have to wait: {error}{}", remedy(&error));
         }
         events
-    }
-
-    fn close(&mut self, id: usize) {
-        if let Some(connection) = self.connections.try_remove(id) {
-            // A channel may keep the descriptor open a little longer.
-            let _ = epoll::delete(&self.epoll, &connection.socket);
-            let _ = net::shutdown(&connection.socket, net::Shutdown::Both);
-        }
     }
 }
 
@@ -249,12 +344,13 @@ mod tests {
     fn another_user_can_neither_link_to_a_nic_nor_pose_as_one() {
         let mut subnet = SocketSubnet::join().unwrap();
         let own = name(subnet.lid).unwrap();
+        let new_socket = || new_socket(SocketType::SEQPACKET);
         let dial = || new_socket().inspect(|socket| net::connect(socket, &own).unwrap()).unwrap();
         let stranger = as_another_user(dial);
-        assert!(subnet.events().is_empty() && subnet.connections.is_empty());
+        assert!(subnet.events().is_empty() && subnet.callers.is_empty());
         assert_eq!(net::recv(&stranger, &mut [0], RecvFlags::empty()).unwrap().0, 0);
         let _friend = dial();
-        assert!(subnet.events().is_empty() && subnet.connections.len() == 1);
+        assert!(subnet.events().is_empty() && subnet.callers.len() == 1);
 
         let lid = SocketSubnet::join().unwrap().lid;
         let (vacant, squatter) = (name(lid).unwrap(), new_socket().unwrap());

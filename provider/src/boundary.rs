@@ -5,7 +5,7 @@ use std::fmt::Display;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
-use tagwire::{Error, PeerFailure, Rejected};
+use tagwire::{Error, NameFailure, PeerFailure, Rejected};
 
 use crate::sys::*;
 
@@ -33,6 +33,14 @@ impl Errno {
             Error::AccessDenied(_) => FI_EACCES,
             Error::Closed => FI_EOPBADSTATE,
             Error::Address(_) => FI_EADDRNOTAVAIL,
+            Error::Name(error) => match error.cause() {
+                NameFailure::NoAnswer | NameFailure::Silent => FI_ETIMEDOUT,
+                NameFailure::NotTagwire | NameFailure::OtherRelease => FI_ECONNREFUSED,
+                NameFailure::InUse => FI_EADDRINUSE,
+                NameFailure::Forbidden => FI_EACCES,
+                NameFailure::System => FI_EIO,
+                _ => FI_EADDRNOTAVAIL,
+            },
             Error::UnknownPeer | Error::TagTooWide(_) | Error::Invalid(_) | Error::Setting(_) => {
                 FI_EINVAL
             }
@@ -140,7 +148,8 @@ pub unsafe fn give_text(text: &[u8], place: *mut c_char, room: usize) -> usize {
     fit + 1
 }
 
-/// `fi_cq_strerror` and `fi_eq_strerror`. An error's data is its text.
+/// `fi_cq_strerror` and `fi_eq_strerror`. An error's data is its text, unless it is a sender's
+/// address.
 pub unsafe extern "C" fn explain<Handle>(
     _: *mut Handle,
     number: c_int,
@@ -150,7 +159,7 @@ pub unsafe extern "C" fn explain<Handle>(
 ) -> *const c_char {
     // SAFETY: by the contract, `data` is null or what an error entry gave.
     unsafe {
-        let has_text = !data.is_null() && number != FI_ENOMSG;
+        let has_text = !data.is_null() && !matches!(number, FI_ENOMSG | FI_EADDRNOTAVAIL);
         let text = if has_text { data.cast() } else { fi_strerror(number) };
         if give_text(CStr::from_ptr(text).to_bytes(), place, room) > 0 { place } else { text }
     }

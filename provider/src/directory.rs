@@ -3,9 +3,9 @@
 use std::sync::atomic::{AtomicU32, Ordering};
 use std::sync::{Arc, OnceLock};
 
-use tagwire::{Endpoint, MAX_NAMED_CONTEXTS, Peer};
+use tagwire::{Address, Endpoint, Error, HostPort, MAX_NAMED_CONTEXTS, Peer};
 
-use crate::addresses::{Addresses, MAX_ADDRESSES, NOBODY};
+use crate::addresses::{Addresses, MAX_ADDRESSES, NOBODY, Sender};
 use crate::boundary::{Result, lock, refuse, require};
 use crate::sys::*;
 
@@ -54,28 +54,38 @@ impl AtomicMap {
 
 /// What has been looked up. It changes only under the address vector's lock.
 #[derive(Default)]
-pub struct PeerCache {
+struct PeerCache {
     peers: AtomicMap,
     /// By peer. It counts only while `peers` agrees.
     numbers: AtomicMap,
 }
 
-impl PeerCache {
-    pub fn forget(&self, number: u64) {
-        self.peers.set(number as usize, None);
-    }
-}
-
 pub struct Directory {
     endpoint: Endpoint,
+    /// What `fi_getname` gives.
+    name: Address,
     caps: u64,
-    cache: Arc<PeerCache>,
+    cache: PeerCache,
     addresses: OnceLock<Arc<Addresses>>,
 }
 
 impl Directory {
-    pub fn new(endpoint: Endpoint, caps: u64) -> Self {
-        Self { endpoint, caps, cache: Arc::default(), addresses: OnceLock::new() }
+    /// Has the endpoint listen on `source`, if there is one.
+    pub fn new(endpoint: Endpoint, caps: u64, source: Option<HostPort>) -> Result<Self> {
+        let bound = source.map(|source| endpoint.listen(&source.to_string())).transpose()?;
+        // A caller has no other way to learn a port that was picked for it.
+        let picked = bound.filter(|&bound| Some(bound.port()) != source.map(|own| own.port()));
+        let name = picked.map_or(endpoint.address(), Address::from);
+        Ok(Self { endpoint, name, caps, cache: PeerCache::default(), addresses: OnceLock::new() })
+    }
+
+    pub fn name(&self) -> Address {
+        self.name
+    }
+
+    /// The caller holds the address vector's lock.
+    pub fn forget(&self, number: u64) {
+        self.cache.peers.set(number as usize, None);
     }
 
     pub fn endpoint(&self) -> &Endpoint {
@@ -86,9 +96,9 @@ impl Directory {
         self.caps
     }
 
-    pub fn bind(&self, addresses: &Arc<Addresses>) -> Result {
+    pub fn bind(self: &Arc<Self>, addresses: &Arc<Addresses>) -> Result {
         let bound = self.addresses.get_or_init(|| {
-            lock(&addresses.entries).add_cache(&self.cache);
+            lock(&addresses.entries).bind(self);
             Arc::clone(addresses)
         });
         require(Arc::ptr_eq(bound, addresses), FI_EINVAL, "an endpoint has one address vector")
@@ -133,10 +143,9 @@ impl Directory {
         let peer = match self.known(number) {
             Some(peer) => peer,
             None => {
-                let entries = lock(&addresses.entries);
-                let peer = self.endpoint.insert(&entries.get(number)?)?;
-                self.cache.peers.set(number as usize, Some(peer.index()));
-                peer
+                let mut entries = lock(&addresses.entries);
+                let address = entries.resolve(number, self.endpoint.connect_timeout())?;
+                self.remember(number as usize, &address)?
             }
         };
         let context = if named { context as usize } else { 0 };
@@ -144,20 +153,40 @@ impl Directory {
         Ok(peer.at(context))
     }
 
-    /// A sender's number, if the caller asked for `FI_SOURCE` and has inserted it.
-    pub fn number_of(&self, peer: Peer) -> fi_addr_t {
-        if self.caps & FI_SOURCE == 0 {
-            return NOBODY;
+    /// Inserting keeps the peer's index its own, so the cache holds until the number is removed.
+    /// The caller holds the address vector's lock.
+    fn remember(&self, number: usize, address: &Address) -> std::result::Result<Peer, Error> {
+        let peer = self.endpoint.insert(address)?;
+        self.cache.peers.set(number, Some(peer.index()));
+        if self.caps & FI_SOURCE != 0 && self.cached_number(peer).is_none() {
+            self.cache.numbers.set(peer.index(), Some(number));
         }
-        let PeerCache { peers, numbers } = &*self.cache;
-        let known = numbers.get(peer.index()).filter(|&own| peers.get(own) == Some(peer.index()));
+        Ok(peer)
+    }
+
+    fn cached_number(&self, peer: Peer) -> Option<usize> {
+        let PeerCache { peers, numbers } = &self.cache;
+        numbers.get(peer.index()).filter(|&own| peers.get(own) == Some(peer.index()))
+    }
+
+    /// A sender's number, unless it is unknown and must be looked for as a [`Sender`].
+    pub fn number_of(&self, peer: Peer) -> Option<fi_addr_t> {
+        if self.caps & FI_SOURCE == 0 {
+            return Some(NOBODY);
+        }
         let look_up = || {
+            let address = self.endpoint.address_of(peer).ok()?;
             let entries = lock(&self.addresses.get()?.entries);
-            let number = entries.find(&self.endpoint.address_of(peer).ok()?)? as usize;
-            peers.set(number, Some(peer.index()));
-            numbers.set(peer.index(), Some(number));
-            Some(number)
+            let number = entries.find(&address)? as usize;
+            self.remember(number, &address).ok().map(|_| number)
         };
-        known.or_else(look_up).map_or(NOBODY, |number| number as u64)
+        self.cached_number(peer).or_else(look_up).map(|number| number as u64)
+    }
+
+    /// What an entry keeps of its sender until it is read, if the caller asked for `FI_SOURCE`.
+    pub fn sender(&self, peer: Peer) -> Option<Box<Sender>> {
+        let addresses = self.addresses.get().filter(|_| self.caps & FI_SOURCE != 0)?;
+        let (address, entries) = (self.endpoint.address_of(peer).ok()?, &addresses.entries);
+        Some(Box::new(Sender::new(address, Arc::clone(entries), self.caps & FI_SOURCE_ERR != 0)))
     }
 }

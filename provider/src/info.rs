@@ -2,11 +2,12 @@
 
 use std::ffi::{CStr, c_char, c_int};
 
-use tagwire::{Address, MAX_INJECT, MAX_NAMED_CONTEXTS, MAX_TAG, Rights};
+use tagwire::{Address, HostPort, MAX_INJECT, MAX_NAMED_CONTEXTS, MAX_TAG, Rights};
 
 use crate::NAME;
 use crate::boundary::{Errno, Result, refuse, require, status};
 use crate::job::open_mpi;
+use crate::service::{Service, address_in};
 use crate::sys::*;
 
 const KINDS: u64 = FI_MSG | FI_TAGGED | FI_RMA;
@@ -21,7 +22,8 @@ const RX_CAPS: u64 = KINDS
     | FI_REMOTE_WRITE
     | FI_DIRECTED_RECV
     | FI_MULTI_RECV
-    | FI_SOURCE;
+    | FI_SOURCE
+    | FI_SOURCE_ERR;
 const CAPS: u64 = TX_CAPS | RX_CAPS | REACH;
 
 pub const TX_FLAGS: u64 = FI_COMPLETION
@@ -94,6 +96,11 @@ pub fn rights(flags: u64) -> Option<Rights> {
     }
 }
 
+/// `FI_SOURCE_ERR` means nothing without `FI_SOURCE`.
+fn is_paired(caps: u64) -> bool {
+    caps & (FI_SOURCE | FI_SOURCE_ERR) != FI_SOURCE_ERR
+}
+
 /// All traffic has one class.
 fn is_best_effort(class: u32) -> bool {
     matches!(class as c_int, FI_TC_UNSPEC | FI_TC_BEST_EFFORT)
@@ -157,6 +164,9 @@ pub struct Attributes {
     pub ep: fi_ep_attr,
     pub domain: fi_domain_attr,
     fabric: fi_fabric_attr,
+    /// `src_addr` and `dest_addr`.
+    source: Result<Option<Address>>,
+    destination: Result<Option<Address>>,
 }
 
 impl Attributes {
@@ -178,6 +188,8 @@ impl Attributes {
                 ep,
                 domain: copy(info.domain_attr),
                 fabric: copy(info.fabric_attr),
+                source: address_in(info.src_addr, info.src_addrlen),
+                destination: address_in(info.dest_addr, info.dest_addrlen),
             }
         }
     }
@@ -205,9 +217,34 @@ impl Attributes {
         let caps = self.caps();
         require(matches!(self.ep.type_, FI_EP_UNSPEC | FI_EP_RDM), FI_ENOSYS, "use FI_EP_RDM")?;
         require(caps & !CAPS == 0, FI_ENOSYS, "the endpoint's caps are not those of fi_getinfo")?;
+        require(is_paired(caps), FI_EINVAL, "FI_SOURCE_ERR needs FI_SOURCE too")?;
         require(self.ep.auth_key_size == 0, FI_EINVAL, NO_AUTH_KEYS)?;
         self.ep().map_err(|_| not_offered("ep_attr"))?;
         Ok((check_tx(self.tx, caps)?, check_rx(self.rx, caps)?))
+    }
+
+    /// The name that an endpoint is to listen on, if any.
+    pub fn check_source(&self) -> Result<Option<HostPort>> {
+        self.source_name().map_err(|_| not_offered("src_addr"))
+    }
+
+    /// An endpoint cannot take over the address of another, so a source can only be a name.
+    fn source_name(&self) -> Result<Option<HostPort>> {
+        self.source?.map(|source| source.name().ok_or(Errno(FI_EINVAL))).transpose()
+    }
+
+    /// Has a node and a service stand in for `src_addr` or for `dest_addr`.
+    fn set_service(&mut self, service: &Service, flags: u64) -> Result {
+        meets(flags & FI_NUMERICHOST == 0 || service.is_numeric())?;
+        let address = || service.address().map(Some).map_err(|_| Errno(FI_EINVAL));
+        match flags & FI_SOURCE {
+            _ if service.is_empty() => {}
+            0 => self.destination = address(),
+            // No port was asked for, so none is opened.
+            _ if service.is_host_alone() => self.source = Ok(None),
+            _ => self.source = address(),
+        }
+        meets(self.source_name().is_ok() && self.destination.is_ok())
     }
 
     fn ep(&self) -> Result<fi_ep_attr> {
@@ -272,30 +309,29 @@ impl Attributes {
         let wanted = self.info.caps | self.tx.caps | self.rx.caps;
         let possible = if suits_rma { CAPS } else { CAPS & !(FI_RMA | RMA_DIRECTIONS) };
         meets(wanted & !if wanted & FI_RMA == 0 { CAPS } else { possible } == 0)?;
-        let caps = if wanted == 0 { possible } else { self.caps() };
+        // FI_SOURCE_ERR turns successes into errors, so only a caller who asks for it gets it.
+        let caps = if wanted == 0 { possible & !FI_SOURCE_ERR } else { self.caps() };
+        meets(is_paired(caps))?;
         let mr_mode = match offered {
             _ if basic => FI_MR_BASIC as c_int,
             _ if version < VERSION_WITH_MR_BITS => offered,
             _ if caps & FI_RMA == 0 => 0,
             _ => offered & (RMA_MODES | FI_MR_VIRT_ADDR),
         };
-        meets(self.info.addr_format == FI_FORMAT_UNSPEC as u32 && self.info.src_addr.is_null())?;
-        meets(self.info.dest_addr.is_null() || self.info.dest_addrlen == Address::LEN)?;
+        meets(self.info.addr_format == FI_FORMAT_UNSPEC as u32)?;
         Ok(Self {
             info: fi_info { caps, ..self.info },
             tx: offer_tx(self.tx, caps)?,
             rx: offer_rx(self.rx, caps)?,
             ep: self.ep()?,
             domain: self.domain(mr_mode)?,
-            fabric: self.fabric,
+            ..*self
         })
     }
 
     /// These attributes in memory that libfabric can free.
-    ///
-    /// # Safety
-    /// `dest_addr` is null or has `dest_addrlen` bytes.
-    unsafe fn allocate(&self) -> Result<*mut fi_info> {
+    fn allocate(&self) -> Result<*mut fi_info> {
+        let (source, destination) = (self.source?, self.destination?);
         // SAFETY: `fi_dupinfo` gives a zeroed info with all its parts, each at least as long as ours.
         unsafe {
             let info = fi_dupinfo(std::ptr::null()).as_mut().ok_or(Errno(FI_ENOMEM))?;
@@ -305,11 +341,15 @@ impl Attributes {
             (*info.fabric_attr).name = libc::strdup(NAME.as_ptr());
             let mut complete =
                 !(*info.domain_attr).name.is_null() && !(*info.fabric_attr).name.is_null();
-            if !self.info.dest_addr.is_null() {
-                (info.dest_addr, info.dest_addrlen) = (libc::malloc(Address::LEN), Address::LEN);
-                complete &= !info.dest_addr.is_null();
+            for (address, place, len) in [
+                (source, &mut info.src_addr, &mut info.src_addrlen),
+                (destination, &mut info.dest_addr, &mut info.dest_addrlen),
+            ] {
+                let Some(address) = address else { continue };
+                (*place, *len) = (libc::malloc(Address::LEN), Address::LEN);
+                complete &= !place.is_null();
                 if complete {
-                    info.dest_addr.copy_from(self.info.dest_addr, Address::LEN);
+                    place.cast::<[u8; Address::LEN]>().write(address.to_bytes());
                 }
             }
             if !complete {
@@ -326,14 +366,12 @@ pub unsafe extern "C" fn getinfo(
     version: u32,
     node: *const c_char,
     service: *const c_char,
-    _flags: u64,
+    flags: u64,
     hints: *const fi_info,
     place: *mut *mut fi_info,
 ) -> c_int {
     // SAFETY: by the contract.
     status(|| unsafe {
-        // An endpoint has an address only once it is open, so there is none to look up.
-        meets(node.is_null() && service.is_null())?;
         let mut wanted = Attributes::read(hints);
         if hints.is_null() && version >= VERSION_WITH_MR_BITS {
             wanted.domain.mr_mode = RMA_MODES;
@@ -342,7 +380,9 @@ pub unsafe extern "C" fn getinfo(
             meets(name.is_null() || CStr::from_ptr(name) == NAME)?;
         }
         open_mpi::admit(version, wanted.info.caps)?;
-        place.write(wanted.offer(version)?.allocate()?);
+        let mut offer = wanted.offer(version)?;
+        offer.set_service(&Service::read(node, service), flags)?;
+        place.write(offer.allocate()?);
         Ok(())
     })
 }

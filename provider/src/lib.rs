@@ -20,6 +20,7 @@ mod object;
 mod port;
 mod queue;
 mod report;
+mod service;
 mod settings;
 mod source;
 mod source_set;

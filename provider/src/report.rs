@@ -3,9 +3,9 @@
 use std::ffi::c_void;
 use std::ptr::null_mut;
 
-use tagwire::{Envelope, Error};
+use tagwire::{Address, Envelope, Error};
 
-use crate::addresses::NOBODY;
+use crate::addresses::{NOBODY, Sender};
 use crate::sys::*;
 
 /// The longest format. Each of the others is its beginning.
@@ -14,7 +14,7 @@ pub type Entry = fi_cq_tagged_entry;
 /// An entry that waits in a queue.
 pub struct Report {
     pub entry: Entry,
-    pub sender: fi_addr_t,
+    pub sender: Option<Box<Sender>>,
     pub failure: Option<Failure>,
 }
 
@@ -24,6 +24,8 @@ unsafe impl Send for Report {}
 pub enum Failure {
     /// A peek found nothing.
     NoMessage,
+    /// The message was received, from a sender that is not in the address vector.
+    UnknownSender(Box<Address>),
     Other(Box<Error>),
 }
 
@@ -36,7 +38,23 @@ impl Report {
             }
             _ => entry,
         };
-        Self { entry, sender: NOBODY, failure: Some(Failure::Other(Box::new(error))) }
+        Self { entry, sender: None, failure: Some(Failure::Other(Box::new(error))) }
+    }
+
+    /// The sender's number as it is now, if that `is_wanted`. Under `FI_SOURCE_ERR`, a sender
+    /// with no number turns this into a failure.
+    #[inline]
+    pub fn identify(&mut self, is_wanted: bool) -> fi_addr_t {
+        let Some(sender) = self.sender.as_ref().filter(|own| is_wanted || own.must_be_known())
+        else {
+            return NOBODY;
+        };
+        let number = sender.number();
+        if number.is_none() && sender.must_be_known() {
+            self.failure = Some(Failure::UnknownSender(sender.address().into()));
+            self.sender = None;
+        }
+        number.unwrap_or(NOBODY)
     }
 }
 

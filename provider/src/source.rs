@@ -25,6 +25,8 @@ pub struct Source {
     // Fields drop in order: the context goes before its endpoint.
     context: Context,
     directory: Arc<Directory>,
+    /// Whether it has `FI_SOURCE_ERR`.
+    checks_senders: bool,
     tokens: Tokens,
     counts: [Option<Arc<Counts>>; COUNTED.len()],
     /// Operations whose success is not reported, and whose completions have not been taken.
@@ -37,7 +39,15 @@ impl Source {
         directory: Arc<Directory>,
         counts: [Option<Arc<Counts>>; COUNTED.len()],
     ) -> Self {
-        Self { context, directory, tokens: Tokens::default(), counts, silent: 0.into() }
+        let checks_senders = directory.caps() & FI_SOURCE_ERR != 0;
+        Self {
+            context,
+            directory,
+            checks_senders,
+            tokens: Tokens::default(),
+            counts,
+            silent: 0.into(),
+        }
     }
 
     #[inline]
@@ -102,13 +112,13 @@ impl Source {
     }
 
     /// Counts a completion. A success that is to be reported goes to `succeed`, with its
-    /// sender, and a failure is returned.
+    /// sender. What that returns, or a failure, is returned.
     // A call would copy the completion through memory, for each message.
     #[inline(always)]
     pub fn translate(
         &self,
         completion: Completion,
-        succeed: impl FnOnce(Entry, Option<Peer>),
+        succeed: impl FnOnce(Entry, Option<Peer>) -> Option<Report>,
     ) -> Option<Report> {
         let Completion { kind, token, result, buffer, .. } = completion;
         if kind == Kind::Inject {
@@ -134,27 +144,33 @@ impl Source {
             counts.count(result.is_ok());
         }
         match (result, kind) {
-            (Err(error), _) => return Some(Report::failed(entry, error)),
+            (Err(error), _) => Some(Report::failed(entry, error)),
             // Only its entry gives a buffer for many messages back.
-            _ if token & SILENT != 0 && kind != Kind::Release => {}
+            _ if token & SILENT != 0 && kind != Kind::Release => None,
             (Ok(message), Kind::Receive | Kind::Notice) => {
-                succeed(with_message(entry, &message), Some(message.peer));
+                succeed(with_message(entry, &message), Some(message.peer))
             }
             (Ok(message), _) => succeed(Entry { len: message.len, ..entry }, None),
         }
-        None
     }
 
     /// Counts a completion, and gives its entry if it has one.
     pub fn report(&self, completion: Completion) -> Option<Report> {
-        let mut success = None;
-        let failure = self.translate(completion, |entry, peer| {
-            success = Some(Report { entry, sender: self.number_of(peer), failure: None });
-        });
-        failure.or(success)
+        self.translate(completion, |entry, peer| Some(self.success(entry, peer)))
     }
 
-    pub fn number_of(&self, sender: Option<Peer>) -> fi_addr_t {
-        sender.map_or(NOBODY, |peer| self.directory.number_of(peer))
+    /// A success that is to wait in a queue.
+    #[inline(never)]
+    pub fn success(&self, entry: Entry, sender: Option<Peer>) -> Report {
+        Report { entry, sender: sender.and_then(|peer| self.directory.sender(peer)), failure: None }
+    }
+
+    /// A sender's number, if that `is_wanted`. With none, the entry must wait in its queue.
+    #[inline]
+    pub fn number_of(&self, sender: Option<Peer>, is_wanted: bool) -> Option<fi_addr_t> {
+        match sender {
+            Some(peer) if is_wanted || self.checks_senders => self.directory.number_of(peer),
+            _ => Some(NOBODY),
+        }
     }
 }

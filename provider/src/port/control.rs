@@ -139,10 +139,6 @@ unsafe extern "C" fn receive_room(handle: *mut fid_ep) -> isize {
 unsafe extern "C" fn name(handle: *mut fid, place: *mut c_void, room: *mut usize) -> c_int {
     // SAFETY: by the contract.
     status(|| unsafe {
-        give_bytes(
-            &Port::at(handle)?.state.directory().endpoint().address().to_bytes(),
-            place.cast(),
-            room,
-        )
+        give_bytes(&Port::at(handle)?.state.directory().name().to_bytes(), place.cast(), room)
     })
 }

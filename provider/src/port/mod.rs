@@ -128,6 +128,7 @@ impl Port {
         context: *mut c_void,
     ) -> Result<Self> {
         let (tx, rx) = wanted.check_endpoint()?;
+        let source = wanted.check_source()?;
         let named = match role {
             Role::Scalable(counts) if wanted.caps() & FI_NAMED_RX_CTX != 0 => counts[RX],
             _ => 1,
@@ -140,7 +141,7 @@ impl Port {
                 .named_contexts(named)
                 .remote_rights(wanted.remote_rights(rx.caps))
         })?;
-        let directory = Arc::new(Directory::new(endpoint, wanted.caps()));
+        let directory = Arc::new(Directory::new(endpoint, wanted.caps(), source)?);
         let state = PortState::new(role, tx.caps | rx.caps, directory, domain);
         Ok(Self::new(Arc::new(state), [tx.op_flags, rx.op_flags], None, context))
     }

@@ -7,7 +7,6 @@ use tagwire::{Buffer, Envelope, Error, PeerFailure, Selector};
 
 use super::side::Side;
 use super::{Port, RX};
-use crate::addresses::NOBODY;
 use crate::boundary::{Result, refuse, require};
 use crate::job::mpich;
 use crate::report::{Failure, Report, bare, with_message};
@@ -73,7 +72,7 @@ pub fn peek(port: &Port, message: &fi_msg_tagged, flags: u64) -> Result {
     side.queue().push(match found {
         // A peer that has closed has not failed. It only has no more messages.
         Ok(None) | Err(Error::Peer { cause: PeerFailure::Closed, .. }) => {
-            Report { entry, sender: NOBODY, failure: Some(Failure::NoMessage) }
+            Report { entry, sender: None, failure: Some(Failure::NoMessage) }
         }
         Ok(Some(envelope)) => found_report(side, message.context, &envelope),
         Err(error @ Error::Peer { .. }) => Report::failed(entry, error),
@@ -129,5 +128,5 @@ pub fn receive_claimed(
 #[inline(never)]
 fn found_report(side: &Side, context: *mut c_void, message: &Envelope) -> Report {
     let entry = with_message(bare(context, FI_RECV | FI_TAGGED), message);
-    Report { entry, sender: side.source().number_of(Some(message.peer)), failure: None }
+    side.source().success(entry, Some(message.peer))
 }

@@ -6,7 +6,6 @@ use tagwire::{Buffer, Header, Peer};
 
 use super::side::Side;
 use super::{Port, TX, buffers};
-use crate::addresses::NOBODY;
 use crate::boundary::{Errno, Result, refuse, require};
 use crate::info::TX_FLAGS;
 use crate::job::mpich;
@@ -100,7 +99,7 @@ fn send_copy(
     // After this, the queue gives its backlog before anything newer.
     side.queue().collect(side.source(), None);
     side.post(std::ptr::null_mut(), 0, UNTAGGED | SILENT, |own, token| {
-        let report = Report { entry, sender: NOBODY, failure: None };
+        let report = Report { entry, sender: None, failure: None };
         own.send(peer, header, copy, token).map(|_| side.queue().push(report))
     })
 }

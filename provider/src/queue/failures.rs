@@ -3,8 +3,9 @@
 use std::ffi::c_char;
 use std::ptr::null_mut;
 
-use tagwire::Error;
+use tagwire::{Address, Error};
 
+use crate::addresses::NOBODY;
 use crate::boundary::{Errno, give_text};
 use crate::info::MAX_ERROR_TEXT;
 use crate::report::{Entry, Failure, Report};
@@ -16,13 +17,13 @@ const VERSION_WITH_ERROR_SOURCE: u32 = 1 << 16 | 20;
 /// Writes error entries as one version of libfabric lays them out.
 pub struct ErrorWriter {
     version: u32,
-    /// That of the last failure, for a caller who gave no room for it.
-    text: Box<[c_char; MAX_ERROR_TEXT]>,
+    /// The data of the last failure, for a caller who gave no room for it.
+    data: Box<[c_char; MAX_ERROR_TEXT]>,
 }
 
 impl ErrorWriter {
     pub fn new(version: u32) -> Self {
-        Self { version, text: Box::new([0; MAX_ERROR_TEXT]) }
+        Self { version, data: Box::new([0; MAX_ERROR_TEXT]) }
     }
 
     /// # Safety
@@ -34,7 +35,7 @@ impl ErrorWriter {
             place.cast::<Entry>().write(report.entry);
             ((*place).olen, (*place).err, (*place).prov_errno) = (0, FI_ENOMSG, FI_ENOMSG);
             if self.version >= VERSION_WITH_ERROR_SOURCE {
-                place.add(1).cast::<fi_addr_t>().write(report.sender);
+                place.add(1).cast::<fi_addr_t>().write(NOBODY);
             }
             let has_size = self.version >= VERSION_WITH_ERROR_SIZE;
             let room = if has_size { (*place).err_data_size } else { 0 };
@@ -43,6 +44,7 @@ impl ErrorWriter {
             }
             let size = match &report.failure {
                 Some(Failure::Other(error)) => self.describe(error, place, room),
+                Some(Failure::UnknownSender(address)) => self.give_sender(address, place, room),
                 _ => 0,
             };
             if has_size {
@@ -62,17 +64,50 @@ impl ErrorWriter {
         place: *mut fi_cq_err_entry,
         room: usize,
     ) -> usize {
-        let (Errno(number), mut room) = (Errno::of(error), room);
+        let Errno(number) = Errno::of(error);
         // SAFETY: as the caller promises.
         unsafe {
             ((*place).err, (*place).prov_errno) = (number, number);
             if let Error::Truncated { message, capacity, .. } = error {
                 (*place).olen = message.len - capacity;
             }
-            if (*place).err_data.is_null() {
-                ((*place).err_data, room) = (self.text.as_mut_ptr().cast(), MAX_ERROR_TEXT);
-            }
+            let room = self.make_room(place, room);
             give_text(error.to_string().as_bytes(), (*place).err_data.cast(), room)
         }
+    }
+
+    /// Like [`ErrorWriter::describe`], for `FI_SOURCE_ERR`, whose data is the sender's address.
+    ///
+    /// # Safety
+    /// The same.
+    #[cold]
+    unsafe fn give_sender(
+        &mut self,
+        address: &Address,
+        place: *mut fi_cq_err_entry,
+        room: usize,
+    ) -> usize {
+        // SAFETY: as the caller promises.
+        unsafe {
+            ((*place).err, (*place).prov_errno) = (FI_EADDRNOTAVAIL, FI_EADDRNOTAVAIL);
+            let size = self.make_room(place, room).min(Address::LEN);
+            (*place).err_data.copy_from(address.to_bytes().as_ptr().cast(), size);
+            size
+        }
+    }
+
+    /// Lends the entry a place for its data unless it has one, and gives the room there.
+    ///
+    /// # Safety
+    /// `place` is an error entry.
+    unsafe fn make_room(&mut self, place: *mut fi_cq_err_entry, room: usize) -> usize {
+        // SAFETY: as the caller promises.
+        unsafe {
+            if !(*place).err_data.is_null() {
+                return room;
+            }
+            (*place).err_data = self.data.as_mut_ptr().cast();
+        }
+        MAX_ERROR_TEXT
     }
 }

@@ -171,9 +171,11 @@ impl Queue {
                 self.read_sources(state, output);
             }
             while !output.is_full()
-                && let Some(report) = state.backlog.front().filter(|next| next.failure.is_none())
+                && let Some(report) = state.backlog.front_mut()
+                && let sender = report.identify(output.wants_senders())
+                && report.failure.is_none()
             {
-                output.push(report.entry, || report.sender);
+                output.push(report.entry, sender);
                 self.pop(state);
             }
             match state.backlog.front() {
@@ -188,7 +190,8 @@ impl Queue {
         })
     }
 
-    /// Gives the caller the sources' successes, until it has no room or a failure is next.
+    /// Gives the caller the sources' successes, until it has no room or one must wait, as a
+    /// failure does.
     #[inline]
     fn read_sources<F: Copy>(&self, state: &mut State, output: &mut Output<F>) {
         let State { sources, last, backlog, .. } = state;
@@ -199,11 +202,18 @@ impl Queue {
             source.context().poll_under_lock(
                 #[inline(always)]
                 |completion| {
-                    let succeed = |entry, peer| output.push(entry, || source.number_of(peer));
-                    let Some(failure) = source.translate(completion, succeed) else {
+                    let succeed = |entry, peer| match source.number_of(peer, output.wants_senders())
+                    {
+                        Some(sender) => {
+                            output.push(entry, sender);
+                            None
+                        }
+                        None => Some(source.success(entry, peer)),
+                    };
+                    let Some(report) = source.translate(completion, succeed) else {
                         return !output.is_full();
                     };
-                    self.keep(backlog, failure);
+                    self.keep(backlog, report);
                     false
                 },
             );
@@ -221,6 +231,7 @@ impl Queue {
             if state.backlog.is_empty() {
                 self.has_entry(state, None);
             }
+            state.backlog.front_mut().map(|next| next.identify(false));
             let next = state.backlog.front().filter(|next| next.failure.is_some());
             // SAFETY: as the caller promises.
             unsafe { state.errors.write(next.ok_or(Errno(FI_EAGAIN))?, place) };

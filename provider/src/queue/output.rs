@@ -24,18 +24,22 @@ impl<F: Copy> Output<F> {
         self.filled
     }
 
+    pub fn wants_senders(&self) -> bool {
+        !self.senders.is_null()
+    }
+
     pub fn is_full(&self) -> bool {
         self.filled == self.room
     }
 
     #[inline]
-    pub fn push(&mut self, entry: Entry, sender: impl FnOnce() -> fi_addr_t) {
+    pub fn push(&mut self, entry: Entry, sender: fi_addr_t) {
         assert!(!self.is_full());
         // SAFETY: the arrays have this place, and every format is the beginning of `Entry`.
         unsafe {
             self.entries.add(self.filled).write(std::mem::transmute_copy(&entry));
             if !self.senders.is_null() {
-                self.senders.add(self.filled).write(sender());
+                self.senders.add(self.filled).write(sender);
             }
         }
         self.filled += 1;

@@ -1,82 +1,35 @@
 //! An address vector. Of either type, it numbers addresses from 0 as they are inserted.
 
-use std::collections::BTreeSet;
-use std::ffi::{c_char, c_int, c_void};
-use std::hash::BuildHasher;
-use std::sync::{Arc, Mutex, Weak};
+mod entries;
+mod names;
+mod sender;
 
-use hashbrown::{DefaultHashBuilder, HashTable};
+use std::ffi::{c_char, c_int, c_void};
+use std::fmt::Display;
+use std::sync::{Arc, Mutex};
+
 use tagwire::Address;
 
+pub use self::entries::Entries;
+pub use self::sender::Sender;
 use crate::boundary::{
     Errno, Result, array, counted, give_bytes, give_text, given, lock, refuse, require, status,
     unsupported,
 };
-use crate::directory::PeerCache;
 use crate::domain::Domain;
 use crate::object::{Head, Object, table};
+use crate::service::{SCHEME, Service};
 use crate::sys::*;
 
 /// `FI_ADDR_UNSPEC` and `FI_ADDR_NOTAVAIL`.
 pub const NOBODY: fi_addr_t = u64::MAX;
 pub const MAX_ADDRESSES: usize = 1 << 24;
-
-#[derive(Default)]
-pub struct Entries {
-    addresses: Vec<Address>,
-    removed: BTreeSet<usize>,
-    by_address: HashTable<u32>,
-    hasher: DefaultHashBuilder,
-    /// Those of the endpoints that are bound to it.
-    caches: Vec<Weak<PeerCache>>,
-}
-
-impl Entries {
-    pub fn get(&self, number: u64) -> Result<Address> {
-        let found = self.addresses.get(number as usize);
-        found.copied().filter(|_| !self.removed.contains(&(number as usize))).ok_or_else(|| {
-            refuse(FI_EINVAL, format_args!("the address vector has no address {number:#x}"))
-        })
-    }
-
-    pub fn find(&self, address: &Address) -> Option<u32> {
-        let same = |&number: &u32| self.addresses[number as usize] == *address;
-        self.by_address.find(self.hasher.hash_one(address), same).copied()
-    }
-
-    pub fn add_cache(&mut self, cache: &Arc<PeerCache>) {
-        self.caches.retain(|cache| cache.strong_count() > 0);
-        self.caches.push(Arc::downgrade(cache));
-    }
-
-    fn insert(&mut self, bytes: &[u8]) -> Result<fi_addr_t> {
-        let address = Address::from_bytes(bytes).map_err(|error| refuse(FI_EINVAL, error))?;
-        let number = self.removed.pop_first().unwrap_or(self.addresses.len());
-        require(number < MAX_ADDRESSES, FI_ENOSPC, "an address vector holds 16,777,216 addresses")?;
-        match self.addresses.get_mut(number) {
-            Some(old) => *old = address,
-            None => self.addresses.push(address),
-        }
-        let hash = |&number: &u32| self.hasher.hash_one(self.addresses[number as usize]);
-        self.by_address.insert_unique(hash(&(number as u32)), number as u32, hash);
-        Ok(number as u64)
-    }
-
-    fn remove(&mut self, number: u64) -> Result {
-        let hash = self.hasher.hash_one(self.get(number)?);
-        if let Ok(entry) = self.by_address.find_entry(hash, |&other| u64::from(other) == number) {
-            entry.remove();
-        }
-        self.removed.insert(number as usize);
-        self.caches.iter().filter_map(Weak::upgrade).for_each(|cache| cache.forget(number));
-        Ok(())
-    }
-}
+const FULL: &str = "an address vector holds 16,777,216 addresses";
 
 #[repr(C)]
 pub struct Addresses {
     head: Head<fid_av>,
-    pub entries: Mutex<Entries>,
+    pub entries: Arc<Mutex<Entries>>,
     /// How many of a number's top bits name a receive context.
     context_bits: u32,
     _domain: Arc<Domain>,
@@ -93,13 +46,18 @@ impl Addresses {
         let context = number.checked_shr(u64::BITS - self.context_bits).unwrap_or(0);
         (number & u64::MAX >> self.context_bits, context)
     }
+
+    fn remove(&self, number: u64) -> Result {
+        let _directories = lock(&self.entries).remove(number)?;
+        Ok(())
+    }
 }
 
 static CALLS: fi_ops_av = fi_ops_av {
     size: size_of::<fi_ops_av>(),
     insert: Some(insert),
-    insertsvc: unsupported!(_ _ _ _ _ _),
-    insertsym: unsupported!(_ _ _ _ _ _ _ _),
+    insertsvc: Some(insert_service),
+    insertsym: Some(insert_symmetric),
     remove: Some(remove),
     lookup: Some(look_up),
     straddr: Some(to_text),
@@ -128,7 +86,7 @@ pub unsafe extern "C" fn open(
                 fid: Addresses::fid(FI_CLASS_AV, context),
                 ops: table(&CALLS),
             }),
-            entries: Mutex::default(),
+            entries: Arc::default(),
             context_bits: rx_ctx_bits as u32,
             _domain: Domain::share(domain)?,
         };
@@ -136,24 +94,29 @@ pub unsafe extern "C" fn open(
     })
 }
 
-unsafe extern "C" fn insert(
+/// Inserts the `count` addresses that `address_at` gives, and says how many were good.
+///
+/// # Safety
+/// The contract of `fi_av_insert`: each array that is given has `count` elements.
+unsafe fn insert_each<Reason: Display>(
     handle: *mut fid_av,
-    names: *const c_void,
     count: usize,
+    address_at: impl Fn(usize) -> std::result::Result<Address, Reason>,
     numbers: *mut fi_addr_t,
     flags: u64,
     context: *mut c_void,
 ) -> c_int {
-    // SAFETY: by the contract, each array that is given has `count` elements.
+    // SAFETY: as the caller promises.
     let insert = || unsafe {
         require(
             flags & !(FI_MORE | FI_SYNC_ERR) == 0,
             FI_EBADFLAGS,
             "fi_av_insert: unknown flags",
         )?;
-        let (mut entries, mut inserted) = (lock(&Addresses::at(handle)?.entries), 0);
-        for (at, name) in array(names.cast::<[u8; Address::LEN]>(), count).iter().enumerate() {
-            let outcome = entries.insert(name);
+        let (addresses, mut inserted) = (Addresses::at(handle)?, 0);
+        for at in 0..count {
+            let address = address_at(at).map_err(|reason| refuse(FI_EINVAL, reason));
+            let outcome = address.and_then(|address| lock(&addresses.entries).insert(address));
             inserted += usize::from(outcome.is_ok());
             if !numbers.is_null() {
                 numbers.add(at).write(outcome.unwrap_or(NOBODY));
@@ -167,6 +130,57 @@ unsafe extern "C" fn insert(
     counted(insert) as c_int
 }
 
+unsafe extern "C" fn insert(
+    handle: *mut fid_av,
+    names: *const c_void,
+    count: usize,
+    numbers: *mut fi_addr_t,
+    flags: u64,
+    context: *mut c_void,
+) -> c_int {
+    // SAFETY: by the contract.
+    unsafe {
+        let names = array(names.cast::<[u8; Address::LEN]>(), count);
+        let read = |at: usize| Address::from_bytes(&names[at]);
+        insert_each(handle, count, read, numbers, flags, context)
+    }
+}
+
+unsafe extern "C" fn insert_service(
+    handle: *mut fid_av,
+    node: *const c_char,
+    service: *const c_char,
+    number: *mut fi_addr_t,
+    flags: u64,
+    context: *mut c_void,
+) -> c_int {
+    // SAFETY: by the contract.
+    unsafe {
+        insert_each(handle, 1, |_| Service::read(node, service).address(), number, flags, context)
+    }
+}
+
+unsafe extern "C" fn insert_symmetric(
+    handle: *mut fid_av,
+    node: *const c_char,
+    nodes: usize,
+    service: *const c_char,
+    ports: usize,
+    numbers: *mut fi_addr_t,
+    flags: u64,
+    context: *mut c_void,
+) -> c_int {
+    let Some(count) = nodes.checked_mul(ports).filter(|&count| count <= MAX_ADDRESSES) else {
+        return status(|| Err(refuse(FI_ENOSPC, FULL)));
+    };
+    // SAFETY: by the contract.
+    unsafe {
+        let first = Service::read(node, service);
+        let address_at = |at| first.address_at(at / ports, at % ports);
+        insert_each(handle, count, address_at, numbers, flags, context)
+    }
+}
+
 unsafe extern "C" fn remove(
     handle: *mut fid_av,
     numbers: *mut fi_addr_t,
@@ -177,7 +191,7 @@ unsafe extern "C" fn remove(
         require(flags == 0, FI_EBADFLAGS, "fi_av_remove takes no flags")?;
         // SAFETY: by the contract.
         let (addresses, numbers) = unsafe { (Addresses::at(handle)?, array(numbers, count)) };
-        numbers.iter().try_for_each(|&number| lock(&addresses.entries).remove(number))
+        numbers.iter().try_for_each(|&number| addresses.remove(number))
     })
 }
 
@@ -190,7 +204,7 @@ unsafe extern "C" fn look_up(
     // SAFETY: by the contract.
     status(|| unsafe {
         let addresses = Addresses::at(handle)?;
-        let address = lock(&addresses.entries).get(addresses.split(number).0)?;
+        let address = lock(&addresses.entries).inserted(addresses.split(number).0)?;
         // Here, an address that is cut short is no error.
         match give_bytes(&address.to_bytes(), place.cast(), room) {
             Err(Errno(FI_ETOOSMALL)) => Ok(()),
@@ -208,7 +222,7 @@ unsafe extern "C" fn to_text(
     // SAFETY: by the contract.
     status(|| unsafe {
         let address = Address::from_bytes(given(name.cast::<[u8; Address::LEN]>())?);
-        let text = address.map_or("tagwire://damaged".into(), |own| format!("tagwire://{own}"));
+        let text = SCHEME.to_owned() + &address.map_or("damaged".into(), |own| own.to_string());
         give_text(text.as_bytes(), place, *given(room)?);
         room.write(text.len() + 1);
         Ok(())

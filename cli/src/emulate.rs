@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use signal_hook::consts::{SIGINT, SIGTERM};
 use signal_hook::iterator::Signals;
-use tagwire_emulator::{Config, FaultPlan, Server};
+use tagwire_emulator::{Config, Ethernet, FaultPlan, Server};
 
 use crate::report::Report;
 
@@ -17,6 +17,9 @@ pub struct Arguments {
     #[arg(long, value_name = "N", default_value_t = Config::default().tags)]
     #[arg(value_parser = clap::value_parser!(u16).range(..=i64::from(Config::MAX_TAGS)))]
     tags: u16,
+    /// Give it an Ethernet port, which reaches this host's other emulated Ethernet ports
+    #[arg(long)]
+    ethernet: bool,
     /// What is to go wrong, such as loss=1%,link-down@2s/500ms,seed=7
     #[arg(long, value_name = "PLAN", default_value = "none")]
     faults: FaultPlan,
@@ -26,6 +29,7 @@ pub struct Arguments {
 pub fn run(arguments: &Arguments, json: bool) -> anyhow::Result<Report> {
     let mut config = Config::default();
     (config.tags, config.faults) = (arguments.tags, arguments.faults);
+    config.ethernet = arguments.ethernet.then(Ethernet::default);
     let mut signals = Signals::new([SIGINT, SIGTERM])?;
     let server = Server::bind(&arguments.socket, config)?;
     let path = arguments.socket.clone();
@@ -34,9 +38,10 @@ pub fn run(arguments: &Arguments, json: bool) -> anyhow::Result<Report> {
         std::process::exit(std::fs::remove_file(path).is_err().into());
     });
     let socket = arguments.socket.display().to_string();
-    Report::default()
-        .row("socket", "listening on", socket)
-        .row("lid", "LID", server.lid())
-        .print(json);
+    let report = Report::default().row("socket", "listening on", socket);
+    match server.mac() {
+        Some(mac) => report.row("mac", "MAC", mac.to_string()).print(json),
+        None => report.row("lid", "LID", server.lid()).print(json),
+    };
     Ok(Report::default().failing(Some(server.serve().to_string())))
 }

@@ -1,6 +1,8 @@
 //! What a NIC can do, from its capabilities.
 
-use tagwire_ring::codes::{caps as group, event, fixed_caps, port_type, timestamp};
+use tagwire_ring::codes::{
+    caps as group, event, fixed_caps, port_type, roce_l3_type, roce_version, timestamp,
+};
 use tagwire_ring::ifc::{cmd_hca_cap as cap, device_event_cap, roce_cap};
 use tagwire_ring::{Field, PAGE_SHIFT};
 
@@ -27,6 +29,42 @@ pub struct Capabilities {
     pub(crate) wants_owner_id: bool,
     pub(crate) clock_format: u8,
     pub(crate) reports_xrq_errors: bool,
+    /// Only an Ethernet port has these.
+    pub(crate) roce: Option<RoceCapabilities>,
+}
+
+/// What an Ethernet port needs of the driver.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct RoceCapabilities {
+    /// Entries of the GID table that a path can name.
+    pub(crate) gids: u16,
+    /// Whether a GID's command names its port.
+    pub(crate) numbers_ports: bool,
+    /// Whether the function tells the card's own switch which MACs are its own.
+    pub(crate) has_l2_table: bool,
+}
+
+impl RoceCapabilities {
+    /// Reads the `general` capabilities and those for `roce`.
+    fn parse(general: &[u8], roce: &[u8]) -> Result<Self, Error> {
+        let both = u64::from(roce_l3_type::IPV4_CAP | roce_l3_type::IPV6_CAP);
+        if roce_cap::ROCE_VERSION.get(roce) >> roce_version::VERSION_2 & 1 == 0
+            || roce_cap::L3_TYPE.get(roce) & both != both
+        {
+            return Err(Error::Unsupported("RoCEv2 over IPv4 and IPv6"));
+        }
+        Ok(Self {
+            gids: roce_cap::ROCE_ADDRESS_TABLE_SIZE.get(roce).min(256) as u16,
+            numbers_ports: cap::NUM_VHCA_PORTS.is_set(general),
+            has_l2_table: cap::ESWITCH_MANAGER.is_set(general)
+                && cap::LOG_MAX_L2_TABLE.is_set(general),
+        })
+    }
+}
+
+/// Whether the general `caps` are those of an Ethernet port.
+pub(crate) fn is_ethernet(caps: &[u8]) -> bool {
+    cap::PORT_TYPE.get(caps) == u64::from(port_type::ETH)
 }
 
 impl Capabilities {
@@ -41,22 +79,26 @@ impl Capabilities {
             let mask = device_event_cap::USER_AFFILIATED_EVENTS.entries(&events).next();
             all.reports_xrq_errors = mask.unwrap_or(0) >> event::XRQ_ERROR & 1 != 0;
         }
-        // Whatever the link layer, this group says which clocks a queue pair can have.
-        if cap::ROCE.is_set(caps)
-            && roce_cap::QP_TS_FORMAT.get(&query(group::ROCE)?)
-                == u64::from(timestamp::CAP_REAL_TIME)
-        {
-            all.clock_format = timestamp::DEFAULT;
+        if cap::ROCE.is_set(caps) {
+            let roce = query(group::ROCE)?;
+            // Whatever the link layer, this group says which clocks a queue pair can have.
+            if roce_cap::QP_TS_FORMAT.get(&roce) == u64::from(timestamp::CAP_REAL_TIME) {
+                all.clock_format = timestamp::DEFAULT;
+            }
+            all.roce =
+                is_ethernet(caps).then(|| RoceCapabilities::parse(caps, &roce)).transpose()?;
         }
         Ok(all)
     }
 
     /// Reads the general `caps` alone, and refuses a function that the driver cannot use.
     pub(crate) fn parse(caps: &[u8]) -> Result<Self, Error> {
-        if cap::PORT_TYPE.get(caps) != u64::from(port_type::IB) {
-            return Err(Error::Ethernet);
+        if is_ethernet(caps) && !cap::ROCE.is_set(caps) {
+            return Err(Error::RoceOff);
         }
         let require = |met: bool, what| if met { Ok(()) } else { Err(Error::Unsupported(what)) };
+        let is_known = cap::PORT_TYPE.get(caps) == u64::from(port_type::IB) || is_ethernet(caps);
+        require(is_known, "an InfiniBand or Ethernet port")?;
         require(cap::RC.is_set(caps) && cap::UD.is_set(caps), "RC and UD queue pairs")?;
         require(cap::LOG_PG_SZ.get32(caps) <= PAGE_SHIFT, "pages of 4 KiB")?;
         require(cap::MAX_WQE_SZ_SQ.get(caps) >= 512, "work requests of 512 bytes")?;
@@ -78,6 +120,7 @@ impl Capabilities {
             wants_owner_id: cap::SW_OWNER_ID.is_set(caps),
             clock_format: timestamp::FREE_RUNNING,
             reports_xrq_errors: false,
+            roce: None,
         })
     }
 }
@@ -86,7 +129,7 @@ impl Capabilities {
 mod tests {
     use super::*;
 
-    /// The emulator has no RoCE, so it cannot show this.
+    /// The emulator has no real-time clock, so it cannot show this.
     #[test]
     fn a_queue_pair_asks_for_the_free_running_clock_unless_it_cannot_have_that() {
         let mut caps = [0; cap::BYTES];

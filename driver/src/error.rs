@@ -32,10 +32,30 @@ pub enum Error {
     TooLarge { what: &'static str, wanted: u64, limit: u64 },
 
     #[error(
-        "the port is Ethernet, and tagwire drives only InfiniBand ports; on a card that can do \
-         both, run `mstconfig -d ADDRESS set LINK_TYPE_P1=IB` and reboot"
+        "RoCE is switched off on this Ethernet port; run `mstconfig -d ADDRESS set ROCE_CONTROL=2` \
+         and reboot, or for a virtual function, run `devlink port function set PORT roce enable` \
+         where its physical function is"
     )]
-    Ethernet,
+    RoceOff,
+
+    #[error(
+        "the Ethernet port has no MAC address; give the virtual function one with `ip link set \
+         INTERFACE vf N mac 02:...`, where INTERFACE is that of its physical function"
+    )]
+    NoMac,
+
+    #[error(
+        "the Ethernet port has no link after {} s; check the cable and the switch's port, and for \
+         a virtual function, run `ip link set INTERFACE up` for its physical function",
+        waited.as_secs()
+    )]
+    LinkDown { waited: Duration },
+
+    #[error(
+        "the port is InfiniBand, and an IP address, a gateway, a VLAN, a DSCP, a priority and an \
+         MTU are settings for Ethernet; leave them unset, or choose an Ethernet port"
+    )]
+    NotEthernet,
 
     #[error(
         "the port is {state} after {} s; check the cable, and that a subnet manager runs on \

@@ -10,6 +10,7 @@
 #![forbid(unsafe_code)]
 
 mod capabilities;
+mod destination;
 mod error;
 mod firmware;
 mod key;
@@ -21,17 +22,20 @@ mod port;
 mod port_cache;
 mod protection;
 mod queues;
+mod roce;
 mod survey;
 
 pub use capabilities::Capabilities;
+pub use destination::{Destination, EthernetAddress};
 pub use error::Error;
 pub use key::{RemoteKey, Rights};
 pub use nic::Nic;
 pub use path::Path;
 pub use pkeys::PkeyTable;
-pub use port::{Destination, Port};
+pub use port::Port;
 pub use protection::ProtectionDomain;
 pub use queues::{
     CompletionQueue, Data, DatagramQueue, QueuePair, Remote, SharedQueue, SharedQueueShape, TagList,
 };
+pub use roce::RoceSettings;
 pub use survey::Survey;

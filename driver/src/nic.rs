@@ -11,7 +11,8 @@ use tagwire_ring::{PAGE, Pkey};
 
 use crate::firmware::{Answer, Command, Firmware, Hca, Resources};
 use crate::port_cache::{PortCache, Reading};
-use crate::{Capabilities, Error, Port};
+use crate::roce::{Route, Vport};
+use crate::{Capabilities, Error, Port, RoceSettings};
 
 /// A ConnectX function with running firmware.
 ///
@@ -24,6 +25,8 @@ pub struct Nic<D: Device> {
     doorbells: usize,
     /// Its lock is taken before the firmware's, and never held during a pause.
     port: Mutex<PortCache>,
+    /// Only an Ethernet port has it. Its lock is taken before the firmware's, and only for a new path.
+    vport: Option<Mutex<Vport>>,
     key_variant: AtomicU8,
 }
 
@@ -39,12 +42,14 @@ impl<D: Device> Nic<D> {
         let device = Arc::new(device);
         let mut hca = Hca::boot(&device)?;
         let resources = hca.bring_up()?;
+        let vport = resources.capabilities.roce.map(|roce| Vport::start(&mut hca, roce));
+        let vport = vport.transpose()?.map(Mutex::new);
         hca.firmware().execute_if_allowed(Port::turn_on())?;
         let reading = Reading::when_active(hca.firmware(), &resources.capabilities, wait)?;
         let port = Mutex::new(PortCache::new(reading, resources.capabilities));
         let key_variant = AtomicU8::new(device.counter_origin() as u8);
         let doorbells = resources.uar as usize * PAGE;
-        Ok(Arc::new(Self { hca, device, resources, doorbells, port, key_variant }))
+        Ok(Arc::new(Self { hca, device, resources, doorbells, port, vport, key_variant }))
     }
 
     /// The device underneath.
@@ -69,6 +74,16 @@ impl<D: Device> Nic<D> {
             Reading::when_active(self.firmware(), self.capabilities(), Port::ACTIVE_LIMIT)?;
         let port = self.port_cache().store(reading);
         port.check_active().map(|()| port)
+    }
+
+    /// See [`Vport::apply`].
+    pub(crate) fn apply_roce(
+        &self,
+        settings: RoceSettings,
+        port: Port,
+    ) -> Result<(Route, Port), Error> {
+        let vport = self.vport.as_ref().ok_or(Error::NotEthernet)?;
+        Locked::new(vport).apply(self.firmware(), settings, port)
     }
 
     /// Where the partition of `pkey` is in the port's table, once the table has been read since

@@ -1,4 +1,4 @@
-//! The InfiniBand port, and the commands that bring it up and describe it.
+//! The port, the command that brings it up, and those that describe an InfiniBand one.
 
 use std::time::Duration;
 
@@ -12,21 +12,12 @@ use tagwire_ring::ifc::{
 };
 
 use crate::firmware::Command;
-use crate::{Capabilities, Error, PkeyTable};
+use crate::{Capabilities, Destination, Error, PkeyTable, roce};
 
 /// A function has one port.
 pub(crate) const NUMBER: u8 = 1;
 /// The management agent gives the P_Key table in this many parts.
 const PKEY_BLOCKS: usize = Pkey::TABLE_SIZE * 16 / mad::PKEYS.width;
-
-/// A port's address on its subnet.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct Destination {
-    /// What switches forward by.
-    pub lid: u16,
-    /// The subnet's prefix, then the port's GUID.
-    pub gid: [u8; 16],
-}
 
 /// A port, as it was when firmware was last asked.
 #[derive(Clone, Copy, Debug)]
@@ -36,9 +27,9 @@ pub struct Port {
     pub state: u8,
     /// Its address.
     pub address: Destination,
-    /// Its MTU: 1 is 256 bytes, and 5 is 4 KiB.
+    /// Its path MTU: 1 is 256 bytes, and 5 is 4 KiB.
     pub mtu: u8,
-    /// Whether packets need a routing header, as those of a virtual function do.
+    /// Whether packets need a routing header, as an InfiniBand virtual function's do.
     pub routed: bool,
     /// The partitions that it belongs to.
     pub pkeys: PkeyTable,
@@ -49,12 +40,15 @@ impl Port {
     /// manager's sweep each take up to 10 s or so.
     pub const ACTIVE_LIMIT: Duration = Duration::from_secs(45);
 
-    /// Fails unless it became active within [`Port::ACTIVE_LIMIT`].
+    /// Fails unless it has an address, and became active within [`Port::ACTIVE_LIMIT`].
     pub fn check_active(&self) -> Result<(), Error> {
-        if self.state == port_state::ACTIVE {
-            return Ok(());
+        let waited = Self::ACTIVE_LIMIT;
+        match self.address.ethernet() {
+            Some(address) if !address.mac.is_unicast() => Err(Error::NoMac),
+            _ if self.state == port_state::ACTIVE => Ok(()),
+            Some(_) => Err(Error::LinkDown { waited }),
+            None => Err(Error::PortInactive { state: port_state::name(self.state), waited }),
         }
-        Err(Error::PortInactive { state: port_state::name(self.state), waited: Self::ACTIVE_LIMIT })
     }
 
     /// The command that turns the port on.
@@ -68,27 +62,35 @@ impl Port {
 
     /// The commands whose replies describe the port.
     pub(crate) fn queries(capabilities: &Capabilities) -> Vec<Command> {
-        if capabilities.virtual_ports { virtual_port_queries() } else { agent_queries() }
+        match capabilities.roce {
+            Some(_) => roce::port_queries(),
+            None if capabilities.virtual_ports => virtual_port_queries(),
+            None => agent_queries(),
+        }
     }
 
     /// Reads the replies to all of [`Port::queries`].
     pub(crate) fn parse(capabilities: &Capabilities, replies: &[Vec<u8>]) -> Result<Self, Error> {
-        let port = if capabilities.virtual_ports {
-            parse_virtual_port(replies)
-        } else {
-            parse_agent(replies)?
+        let port = match capabilities.roce {
+            Some(_) => roce::parse_port(replies),
+            None if capabilities.virtual_ports => parse_virtual_port(replies),
+            None => parse_agent(replies)?,
         };
         Ok(Self { mtu: port.mtu.clamp(qp::MTU_256_BYTES, qp::MTU_4K_BYTES), ..port })
     }
 }
 
-fn virtual_port_queries() -> Vec<Command> {
+pub(crate) fn query_mtu() -> Command {
     let mut mtus = [0; pmtu_reg::BYTES];
     pmtu_reg::LOCAL_PORT.set(&mut mtus, NUMBER);
+    Command::register(register::PMTU, false, &mtus)
+}
+
+fn virtual_port_queries() -> Vec<Command> {
     vec![
         Command::short(opcode::QUERY_HCA_VPORT_CONTEXT).reply(query_hca_vport_context_out::BYTES),
         Command::short(opcode::QUERY_HCA_VPORT_GID).reply(query_hca_vport_gid_out::BYTES + 16),
-        Command::register(register::PMTU, false, &mtus),
+        query_mtu(),
         Command::short(opcode::QUERY_HCA_VPORT_PKEY)
             .with(query_hca_vport_pkey_in::PKEY_INDEX, Pkey::WHOLE_TABLE)
             .reply(query_hca_vport_pkey_out::BYTES + Pkey::TABLE_SIZE * pkey::BYTES),

@@ -1,5 +1,6 @@
 //! What sort of NIC to emulate.
 
+use std::net::SocketAddrV4;
 use std::time::Duration;
 
 use tagwire_ring::Pkey;
@@ -16,6 +17,32 @@ pub enum Race {
     SuspendWholeList,
 }
 
+/// The make-up of an Ethernet port. Start from the default and change fields.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Ethernet {
+    /// Where on a network the port is. Its MAC then carries the UDP port. Without this it reaches
+    /// the NICs of its own host that are on no network either, whatever their IP addresses.
+    pub socket: Option<SocketAddrV4>,
+    /// The largest IP MTU that a driver can set. The port starts with 1500.
+    pub max_mtu: u16,
+    /// Whether a cable leads to a switch.
+    pub has_link: bool,
+    /// Whether it has a MAC. A virtual function has none until it is given one.
+    pub has_mac: bool,
+    /// Whether firmware offers RoCE.
+    pub has_roce: bool,
+    /// Whether the function manages the card's own switch, which must then be told of its MAC.
+    pub manages_switch: bool,
+}
+
+impl Default for Ethernet {
+    fn default() -> Self {
+        let (has_link, has_mac, has_roce) = (true, true, true);
+        Self { socket: None, max_mtu: 9978, has_link, has_mac, has_roce, manages_switch: false }
+    }
+}
+
 /// The make-up of one emulated NIC. Start from the default and change fields.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
@@ -27,16 +54,16 @@ pub struct Config {
     pub race: Race,
     /// Advertise a tag list, but have no resources to create one.
     pub refuses_lists: bool,
-    /// Report an Ethernet port. Nothing else of Ethernet is modelled.
-    pub ethernet: bool,
+    /// The port, if it is Ethernet and not InfiniBand.
+    pub ethernet: Option<Ethernet>,
     /// Whether a subnet manager has made the port active.
     pub managed: bool,
     /// The start of the port's P_Key table, as its subnet manager has filled it.
     pub pkeys: Vec<u16>,
     /// Whether the port answers virtual-port commands, or only its management agent does.
     pub virtual_ports: bool,
-    /// Behave as a virtual function: demand routing headers, and keep the port's state and the
-    /// host's byte order.
+    /// Behave as a virtual function: on InfiniBand demand routing headers, and keep the port's
+    /// state and MTU and the host's byte order.
     pub virtual_function: bool,
     /// Firmware's number for the function, which each command about pages must repeat.
     pub function_id: u16,
@@ -66,7 +93,8 @@ impl Config {
 
     /// An entry of the port's P_Key table.
     pub(crate) fn pkey(&self, index: usize) -> Pkey {
-        Pkey::new(self.pkeys.get(index).copied().unwrap_or(0))
+        let table = if self.ethernet.is_some() { &[0xffff][..] } else { &self.pkeys };
+        Pkey::new(table.get(index).copied().unwrap_or(0))
     }
 
     /// The base-2 logarithm of the slots in a list, which has one to spare.
@@ -81,7 +109,7 @@ impl Default for Config {
             tags: 127,
             race: Race::ParkNewEntries,
             refuses_lists: false,
-            ethernet: false,
+            ethernet: None,
             managed: true,
             pkeys: vec![0xffff],
             virtual_ports: true,

@@ -1,4 +1,4 @@
-//! A ConnectX-5 in software, with an InfiniBand port and a tag list.
+//! A ConnectX-5 in software, with an InfiniBand or Ethernet port and a tag list.
 //!
 //! The model speaks the card's own interface, sees host memory only through
 //! mapped IOVAs and keys, and answers a driver's mistake with the card's error
@@ -11,6 +11,7 @@
 
 mod clock;
 mod config;
+mod ethernet;
 mod fault_plan;
 mod faults;
 mod firmware;
@@ -35,7 +36,8 @@ mod tag_list;
 mod translation;
 mod transport;
 
-pub use config::{Config, Race};
+pub use config::{Config, Ethernet, Race};
+pub use ethernet::isolated_segment;
 pub use fault_plan::{Fault, FaultPlan, PlanError};
 #[doc(hidden)]
 pub use faults::Report;

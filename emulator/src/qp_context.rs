@@ -22,6 +22,13 @@ pub(crate) enum QpState {
     Error = qp::STATE_ERR,
 }
 
+/// How a queue pair's port addresses datagrams.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum LinkLayer {
+    InfiniBand { needs_routing_header: bool },
+    Ethernet,
+}
+
 /// Where completions go, and the number that the driver finds their queue by.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct CqBinding {
@@ -57,6 +64,7 @@ pub(crate) struct QpAttributes {
     pub(crate) allows_read: bool,
     pub(crate) allows_write: bool,
     pub(crate) allows_atomic: bool,
+    /// On Ethernet, what [`Links::resolve`] gave.
     pub(crate) remote_lid: u16,
     pub(crate) remote_qpn: u32,
     pub(crate) mtu: usize,
@@ -87,8 +95,7 @@ pub(crate) struct QpContext {
     /// Only the receiving end of an XRC connection has one.
     pub(crate) xrc_domain: Option<u32>,
     pub(crate) serves_rendezvous: bool,
-    /// Whether its port refuses datagrams without a routing header.
-    pub(crate) needs_routing_header: bool,
+    pub(crate) link_layer: LinkLayer,
     pub(crate) attributes: QpAttributes,
     /// The `qpc` as it was created, with what each transition took.
     pub(crate) raw: Box<[u8]>,

@@ -183,7 +183,7 @@ impl QueuePair {
             return self.respond(host, common, links, Turn::Idle);
         }
         let (qp, way) = (&self.context, (&mut self.path, &mut *links));
-        let step = self.requester.send_next(qp, host.translation(), way, &mut common.scratch);
+        let step = self.requester.send_next(qp, host, way, &mut common.scratch);
         if let Ok(Step::Sent) = step {
             return Turn::Progress;
         }

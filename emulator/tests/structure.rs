@@ -5,7 +5,8 @@ use std::path::{Path, PathBuf};
 
 /// Each group is listed from the bottom up. A part may use only those before it in its own group,
 /// and those of the groups that its group stands on.
-const BELOW_ALL: &[&str] = &["clock", "table", "fault_plan", "config", "registers", "link"];
+const BELOW_ALL: &[&str] =
+    &["clock", "table", "fault_plan", "config", "registers", "ethernet", "link"];
 /// RC's rules, which must not know what carries their packets.
 const RULES: &[&str] = &[
     "translation",

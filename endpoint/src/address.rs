@@ -4,7 +4,7 @@ use std::fmt;
 use std::str::FromStr;
 
 pub(crate) use tagwire_driver::Destination;
-use tagwire_emulator::is_emulated_subnet;
+use tagwire_emulator::{is_emulated_subnet, isolated_segment};
 use zerocopy::big_endian::{U16, U32};
 use zerocopy::{FromBytes, Immutable, IntoBytes, transmute};
 
@@ -100,8 +100,22 @@ impl Address {
         self.0.nonce
     }
 
-    /// Fails unless `other` is on this address's subnet.
+    /// Fails unless `other` is on this address's subnet, as far as the two can tell.
     pub(crate) fn check_reach(&self, other: &Self) -> Result<(), AddressError> {
+        match (self.port().ethernet(), other.port().ethernet()) {
+            (None, None) => self.check_subnet(other),
+            (Some(ours), Some(theirs)) => {
+                match (isolated_segment(ours.mac), isolated_segment(theirs.mac)) {
+                    (Some(here), Some(there)) if here != there => Err(AddressError::OtherEmulator),
+                    _ if ours.ipv4.is_some() == theirs.ipv4.is_some() => Ok(()),
+                    _ => Err(AddressError::OtherIpVersion),
+                }
+            }
+            _ => Err(AddressError::OtherLinkLayer),
+        }
+    }
+
+    fn check_subnet(&self, other: &Self) -> Result<(), AddressError> {
         let (ours, theirs) = (&self.0.gid, &other.0.gid);
         match (is_emulated_subnet(ours), is_emulated_subnet(theirs)) {
             _ if ours[..8] == theirs[..8] => Ok(()),

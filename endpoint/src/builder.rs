@@ -1,10 +1,12 @@
 //! Choosing how an endpoint is opened.
 
+use std::net::Ipv4Addr;
 use std::time::Duration;
 
 use tagwire_driver::Path;
 
 use crate::engine::Options;
+use crate::ethernet::{self, Chosen};
 use crate::host::Host;
 use crate::settings::{
     check_peer_timeout, or_variable, parse_partition, parse_peer_timeout, parse_seconds,
@@ -20,7 +22,8 @@ const DEFAULT_CONNECT_TIMEOUT: Duration = Duration::from_secs(60);
 /// The settings of an endpoint that is yet to be opened.
 ///
 /// What the program does not set comes from `TAGWIRE_DEVICE`, `TAGWIRE_OFFLOAD`, `TAGWIRE_PKEY`,
-/// `TAGWIRE_CONNECT_TIMEOUT` and `TAGWIRE_PEER_TIMEOUT`, or is the default.
+/// `TAGWIRE_CONNECT_TIMEOUT`, `TAGWIRE_PEER_TIMEOUT` and the variables for Ethernet that are named
+/// below, or is the default.
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct Builder {
@@ -29,6 +32,7 @@ pub struct Builder {
     connect_timeout: Option<Duration>,
     peer_timeout: Option<Duration>,
     pkey: Option<u16>,
+    ethernet: Chosen,
     close_timeout: Duration,
     send_limit: usize,
     receive_limit: usize,
@@ -48,6 +52,7 @@ impl Builder {
             connect_timeout: None,
             peer_timeout: None,
             pkey: None,
+            ethernet: Chosen::default(),
             close_timeout: Duration::from_secs(10),
             send_limit: 1 << 20,
             receive_limit: 1 << 20,
@@ -86,6 +91,47 @@ impl Builder {
     /// The default is the first partition of which the port is a full member.
     pub fn pkey(self, pkey: u16) -> Self {
         Self { pkey: Some(pkey), ..self }
+    }
+
+    /// On Ethernet, the port's IPv4 address and the length of its subnet's prefix (`TAGWIRE_IP`).
+    ///
+    /// The default is the port's link-local IPv6 address, which no router forwards. Either all
+    /// peers have an IPv4 address, or none has.
+    pub fn ipv4(mut self, address: Ipv4Addr, prefix_len: u8) -> Self {
+        self.ethernet.ipv4 = Some((address, prefix_len));
+        self
+    }
+
+    /// On Ethernet, the MAC of the router for peers outside the subnet of [`Builder::ipv4`]
+    /// (`TAGWIRE_GATEWAY_MAC`). By default every frame goes to the peer's own MAC.
+    pub fn gateway_mac(mut self, mac: [u8; 6]) -> Self {
+        self.ethernet.gateway = Some(mac);
+        self
+    }
+
+    /// On Ethernet, the VLAN, from 0 to 4094 (`TAGWIRE_VLAN`). By default frames have no tag.
+    pub fn vlan(mut self, id: u16) -> Self {
+        self.ethernet.vlan = Some(id);
+        self
+    }
+
+    /// On Ethernet, the DSCP of packets, from 0 to 63 (`TAGWIRE_DSCP`). The default is 0.
+    pub fn dscp(mut self, dscp: u8) -> Self {
+        self.ethernet.dscp = Some(dscp);
+        self
+    }
+
+    /// On Ethernet, the priority of frames, from 0 to 7 (`TAGWIRE_PRIORITY`). The default is 0.
+    pub fn priority(mut self, priority: u8) -> Self {
+        self.ethernet.priority = Some(priority);
+        self
+    }
+
+    /// On Ethernet, the network's IP MTU (`TAGWIRE_MTU`). The default is 1500. A connection
+    /// takes the smaller of its two ends' values, and every switch between them must carry that.
+    pub fn mtu(mut self, bytes: u16) -> Self {
+        self.ethernet.mtu = Some(bytes);
+        self
     }
 
     /// How long closing waits for outstanding sends. The default is 10 s.
@@ -185,6 +231,7 @@ impl Builder {
         let partition = self.pkey.map(partition_of).transpose()?;
         let partition =
             or_variable(partition.map(Some), "TAGWIRE_PKEY", parse_partition)?.flatten();
+        let roce = self.ethernet.settings()?;
         let offload = or_variable(self.offload, "TAGWIRE_OFFLOAD", str::parse)?.unwrap_or_default();
         let send_limit = within("the send limit", self.send_limit, 1 << 30, "1 to 2^30")?;
         let receive_limit = within("the receive limit", self.receive_limit, 1 << 30, "1 to 2^30")?;
@@ -195,7 +242,10 @@ impl Builder {
 
         let domain = domain()?;
         let host = domain.host();
-        let path = |port| Path::new(port, partition, peer_timeout.unwrap_or(Path::PEER_TIMEOUT));
+        let path = |port| {
+            Path::new(port, partition, peer_timeout.unwrap_or(Path::PEER_TIMEOUT))?
+                .with_roce(&host.nic, ethernet::fit_to_device(roce, host.nic.device()))
+        };
         let options = Options {
             offload,
             connect_timeout: Some(timeout.unwrap_or(DEFAULT_CONNECT_TIMEOUT))

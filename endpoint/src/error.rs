@@ -219,6 +219,18 @@ pub enum AddressError {
         "the address is on another InfiniBand subnet; use ports that one subnet manager serves"
     )]
     OtherSubnet,
+    /// One of the two ports is InfiniBand, and the other Ethernet.
+    #[error(
+        "one end's port is InfiniBand and the other's is Ethernet; `tagwire info` shows each link \
+         type, so choose ports of one type in TAGWIRE_DEVICE"
+    )]
+    OtherLinkLayer,
+    /// Only one of the two Ethernet ports has an IPv4 address.
+    #[error(
+        "one end has an IPv4 address and the other only a link-local one; set TAGWIRE_IP at both \
+         ends, or at neither"
+    )]
+    OtherIpVersion,
 }
 
 /// A setting's value is not one that it accepts.

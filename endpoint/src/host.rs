@@ -105,7 +105,7 @@ impl Host {
         let helper = helped.then(|| Helper::spawn(&nic, Arc::clone(&listing))).transpose();
         let helper = helper.map_err(tagwire_hal::Error::system("start the helper thread"))?;
         let device = Device(choice);
-        tagwire_hal::info!("opened {device}, whose port has LID {}", nic.port().address.lid);
+        tagwire_hal::info!("opened {device}, whose port has {}", nic.port().address);
         let (helper, nic) = (ProcessLocal::new(helper), ProcessLocal::new(nic));
         Ok(Self { helper, default_pd, nic, device, _listing: ProcessLocal::new(listing) })
     }
@@ -154,13 +154,10 @@ impl Host {
 }
 
 fn open_backend(choice: Choice) -> Result<Backend, tagwire_hal::Error> {
-    let mut config = Config::default();
-    match choice {
-        Choice::Pci(address) => return Ok(Backend::Vfio(Box::new(Vfio::open(address)?))),
-        Choice::Emulated { tags, faults } => (config.tags, config.faults) = (tags, faults),
-        Choice::Auto => {}
+    if let Choice::Pci(address) = choice {
+        return Ok(Backend::Vfio(Box::new(Vfio::open(address)?)));
     }
-    EmulatedDevice::new(config)
+    EmulatedDevice::new(choice.config().unwrap_or_default())
         .map(Backend::Emulated)
         .map_err(tagwire_hal::Error::system("start the emulator"))
 }

@@ -36,6 +36,7 @@ mod domain;
 mod endpoint;
 mod engine;
 mod error;
+mod ethernet;
 mod helper;
 mod host;
 mod message;
@@ -70,7 +71,7 @@ pub use stats::Stats;
 pub mod plumbing {
     pub use tagwire_hal::{BiasedLock, PerProcess, Process, Signal, running_time};
 
-    pub use crate::settings::log_level;
+    pub use crate::settings::{emulator_config, log_level};
 }
 
 /// The largest tag, without [`Builder::wide_tags`]. The wire's top 8 bits carry

@@ -4,7 +4,7 @@ use std::fmt;
 use std::str::FromStr;
 use std::time::Duration;
 
-use tagwire_emulator::{Config, FaultPlan};
+use tagwire_emulator::{Config, Ethernet, FaultPlan};
 use tagwire_hal::PciAddress;
 use tagwire_ring::Pkey;
 
@@ -16,7 +16,8 @@ const PKEYS: &str = "auto, or a hexadecimal P_Key such as 0x8001 whose low 15 bi
 /// Which NIC to use.
 ///
 /// It parses from `auto`, `emu`, or a PCI address with or without its domain. The emulator
-/// takes options, as in `emu:tags=4` and `emu:tags=0,faults=loss=1%,vanish@2s,seed=7`.
+/// takes options, as in `emu:tags=4`, `emu:link=ethernet` and
+/// `emu:tags=0,faults=loss=1%,vanish@2s,seed=7`.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Device(pub(crate) Choice);
 
@@ -28,8 +29,25 @@ pub(crate) enum Choice {
     Emulated {
         tags: u16,
         faults: FaultPlan,
+        ethernet: bool,
     },
     Pci(PciAddress),
+}
+
+impl Choice {
+    /// The make-up of an emulated NIC.
+    pub(crate) fn config(self) -> Option<Config> {
+        let Self::Emulated { tags, faults, ethernet } = self else { return None };
+        let mut config = Config::default();
+        (config.tags, config.faults) = (tags, faults);
+        config.ethernet = ethernet.then(Ethernet::default);
+        Some(config)
+    }
+}
+
+/// What the emulator is started with, if `device` is an emulator.
+pub fn emulator_config(device: &Device) -> Option<Config> {
+    device.0.config()
 }
 
 impl Device {
@@ -40,7 +58,8 @@ impl Device {
 
     /// The emulator, with a list of 127 tags.
     pub fn emulated() -> Self {
-        Self(Choice::Emulated { tags: Config::default().tags, faults: FaultPlan::default() })
+        let Config { tags, faults, .. } = Config::default();
+        Self(Choice::Emulated { tags, faults, ethernet: false })
     }
 
     /// Whether this is an emulator in this process.
@@ -59,18 +78,25 @@ impl FromStr for Device {
             ("emu" | "emulator", options) => parse_emulator(options)?.map(Self),
             _ => PciAddress::parse(&compact).map(|address| Self(Choice::Pci(address))),
         };
-        let accepts = "auto, emu, emu:tags=N with N from 0 to 4095, emu:faults=PLAN, or a PCI address such as \
-             0000:3b:00.0";
+        let accepts = "auto, emu, emu:tags=N with N from 0 to 4095, emu:link=ethernet, emu:faults=PLAN, \
+             or a PCI address such as 0000:3b:00.0";
         device.ok_or_else(|| SettingError::new("the device", text, accepts))
     }
 }
 
-/// A plan has commas of its own, so all after `faults=` but `tags=` belongs to it.
+/// A plan has commas of its own, so all after `faults=` but the other options belongs to it.
 fn parse_emulator(options: &str) -> Result<Option<Choice>, SettingError> {
     let (sizes, rest): (Vec<_>, Vec<_>) = options
         .split(',')
         .filter(|option| !option.is_empty())
         .partition(|option| option.starts_with("tags="));
+    let (links, rest): (Vec<_>, Vec<_>) =
+        rest.into_iter().partition(|option| option.starts_with("link="));
+    let ethernet = match links[..] {
+        [] | ["link=infiniband" | "link=ib"] => false,
+        ["link=ethernet" | "link=eth" | "link=roce"] => true,
+        _ => return Ok(None),
+    };
     let tags = match sizes[..] {
         [] => Some(Config::default().tags),
         [size] => size["tags=".len()..].parse().ok().filter(|&tags| tags <= Config::MAX_TAGS),
@@ -84,7 +110,7 @@ fn parse_emulator(options: &str) -> Result<Option<Choice>, SettingError> {
         let accepts = format!("in a fault plan {}", error.accepts);
         SettingError::new("the device", &format!("emu:faults={}", error.item), &accepts)
     })?;
-    Ok(tags.map(|tags| Choice::Emulated { tags, faults }))
+    Ok(tags.map(|tags| Choice::Emulated { tags, faults, ethernet }))
 }
 
 impl fmt::Display for Device {
@@ -92,8 +118,10 @@ impl fmt::Display for Device {
         match self.0 {
             Choice::Auto => f.write_str("auto"),
             Choice::Emulated { .. } if *self == Self::emulated() => f.write_str("emu"),
-            Choice::Emulated { tags, faults } if faults.is_empty() => write!(f, "emu:tags={tags}"),
-            Choice::Emulated { tags, faults } => write!(f, "emu:tags={tags},faults={faults}"),
+            Choice::Emulated { tags, faults, ethernet } => {
+                write!(f, "emu:tags={tags}{}", if ethernet { ",link=ethernet" } else { "" })?;
+                if faults.is_empty() { Ok(()) } else { write!(f, ",faults={faults}") }
+            }
             Choice::Pci(address) => address.fmt(f),
         }
     }
@@ -220,6 +248,8 @@ mod tests {
             ("emu:Faults = loss=1%, seed=7, tags=0", "emu:tags=0,faults=loss=1%,seed=7"),
             ("emu:faults=vanish@2s", "emu:tags=127,faults=vanish@2s,seed=0"),
             ("emu:faults=", "emu"),
+            ("emu:faults=rnr, Link=Eth", "emu:tags=127,link=ethernet,faults=rnr=1%,seed=0"),
+            ("emu:link=IB", "emu"),
             ("Auto", "auto"),
             ("3B:00.1", "0000:3b:00.1"),
         ];

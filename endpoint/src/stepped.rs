@@ -14,7 +14,8 @@ use crate::{Builder, Endpoint, Error, ProtectionDomain};
 
 /// Opens an endpoint with a list of up to `tags` entries.
 pub fn open(builder: Builder, device: EmulatedDevice, tags: u16) -> Result<Endpoint, Error> {
-    let choice = Choice::Emulated { tags, faults: FaultPlan::default() };
+    let ethernet = device.ethernet().is_some();
+    let choice = Choice::Emulated { tags, faults: FaultPlan::default(), ethernet };
     let host = || Host::start(Backend::Emulated(device), choice, false);
     builder.open_with(|| Ok(ProtectionDomain::default_of(Arc::new(host().map_err(Error::device)?))))
 }

@@ -56,8 +56,11 @@ fn show(name: &str, bytes: &[u8]) {
 fn work_requests() {
     let (pointer, remote) = (DataSegment::new(ADDRESS, LEN, KEY), RemoteSegment::new(TAG, WORD));
     let gid = std::array::from_fn(|at| at as u8 + 1);
-    let vector =
-        AddressVector { traffic_class: 0x81, ..AddressVector::new(SLOT, Some(gid), QPN, KEY) };
+    let vector = AddressVector {
+        traffic_class: 0x81,
+        mac: [21, 22, 23, 24, 25, 26],
+        ..AddressVector::new(SLOT, Some(gid), QPN, KEY)
+    };
     let append = ListAction::Append { next: SLOT, tag: TAG, mask: ADDRESS };
     let operands = AtomicSegment { value: ADDRESS.into(), expected: TAG.into() };
     let change = KeyChange { key: KEY, mask: TAG, rights: 0x7c, domain: QPN };

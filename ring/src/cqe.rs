@@ -20,7 +20,7 @@ pub struct RawCqe {
     pub source_lid: U16,
     /// For a datagram, the sender's queue pair in the low 24 bits.
     pub source_qpn: U32,
-    /// Ethernet's.
+    /// On Ethernet: whether a datagram had a VLAN tag, in the second byte, and then the tag.
     pub packet_info: [u8; 4],
     /// The shared queue's number, or the user index.
     pub user_index: U32,
@@ -195,6 +195,8 @@ pub struct Cqe {
 impl RawCqe {
     /// In [`RawCqe::source_qpn`], says that the buffer begins with a routing header.
     pub const ROUTED: u32 = 1 << 28;
+    /// Where [`RawCqe::source_qpn`] has a datagram's [`crate::codes::roce_header`].
+    pub const ROCE_HEADER_SHIFT: u32 = 24;
 
     /// The counter of [`Outcome::Sent`], if that is what [`Cqe::parse`] would give.
     #[inline]

@@ -101,10 +101,15 @@ layouts! {
         LOG_MAX_WQ_SZ 0x3db/5, LOG_MAX_UCTX 0x463/5,
         LOG_MAX_UMEM 0x46b/5, LOG_UAR_PAGE_SZ 0x490/16, TAG_MATCHING 0x5f0/1,
         RNDV_OFFLOAD_RC 0x5f1/1, LOG_TAG_MATCHING_LIST_SZ 0x5f3/5, LOG_MAX_XRQ 0x5fb/5,
-        SW_OWNER_ID 0x61e/1, EVENT_CAP 0x90/1, ROCE 0x21d/1,
+        SW_OWNER_ID 0x61e/1, EVENT_CAP 0x90/1, ROCE 0x21d/1, ROCE_RW_SUPPORTED 0x3a1/1,
+        ESWITCH_MANAGER 0x1a7/1, LOG_MAX_L2_TABLE 0x483/5, NUM_VHCA_PORTS 0x610/8,
     }
     device_event_cap[64] { USER_AFFILIATED_EVENTS 0x0/256, USER_UNAFFILIATED_EVENTS 0x100/256 }
-    roce_cap[256] { QP_TS_FORMAT 0x1e/2 }
+    roce_cap[256] {
+        SW_R_ROCE_SRC_UDP_PORT 0x4/1, QP_TS_FORMAT 0x1e/2, L3_TYPE 0x8c/4, ROCE_VERSION 0x98/8,
+        R_ROCE_MAX_SRC_UDP_PORT 0xc0/16, R_ROCE_MIN_SRC_UDP_PORT 0xd0/16,
+        ROCE_ADDRESS_TABLE_SIZE 0xf0/16,
+    }
     atomic_caps[256] {
         ATOMIC_REQ_8B_ENDIANNESS_MODE 0x40/2, SUPPORTED_ATOMIC_REQ_8B_ENDIANNESS_MODE_1 0x46/1,
         ATOMIC_OPERATIONS 0x90/16, ATOMIC_SIZE_QP 0xb0/16,
@@ -124,6 +129,27 @@ layouts! {
     query_hca_vport_gid_out[16] { GIDS_NUM 0x60/16, GID 0x80/0 }
     query_hca_vport_pkey_in[16] { PKEY_INDEX 0x70/16 }
     query_hca_vport_pkey_out[16] { PKEY 0x80/0 }
+    mac_address_layout[8] { MAC_ADDR_47_32 0x10/16 }
+    nic_vport_context[256] {
+        ROCE_EN 0x1f/1, MTU 0x130/16, SYSTEM_IMAGE_GUID 0x140/64, PORT_GUID 0x180/64,
+        NODE_GUID 0x1c0/64, PERMANENT_ADDRESS 0x7a0/64,
+    }
+    query_nic_vport_context_in[16] { OTHER_VPORT 0x40/1 }
+    query_nic_vport_context_out[272] { NIC_VPORT_CONTEXT 0x80/2048 }
+    modify_nic_vport_field_select[4] {
+        MTU 0x19/1, PROMISC 0x1b/1, ADDRESSES_LIST 0x1d/1, ROCE_EN 0x1e/1,
+    }
+    modify_nic_vport_context_in[512] { FIELD_SELECT 0x60/32, NIC_VPORT_CONTEXT 0x800/2048 }
+    query_vport_state_out[16] { ADMIN_STATE 0x78/4, STATE 0x7c/4 }
+    roce_addr_layout[32] {
+        SOURCE_L3_ADDRESS 0x0/128, VLAN_VALID 0x83/1, VLAN_ID 0x84/12, SOURCE_MAC_47_32 0x90/16,
+        ROCE_L3_TYPE 0xd4/4, ROCE_VERSION 0xd8/8,
+    }
+    set_roce_address_in[48] {
+        ROCE_ADDRESS_INDEX 0x40/16, VHCA_PORT_NUM 0x5c/4, ROCE_ADDRESS 0x80/256,
+    }
+    set_l2_table_entry_in[64] { TABLE_INDEX 0xa8/24, MAC_ADDRESS 0x100/64 }
+    delete_l2_table_entry_in[64] { TABLE_INDEX 0xa8/24 }
     pkey[4] { PKEY 0x10/16 }
     mad_ifc_in[272] { PORT 0x58/8, MAD 0x80/2048 }
     mad_ifc_out[272] { RESPONSE_MAD_PACKET 0x80/2048 }
@@ -174,7 +200,8 @@ layouts! {
     ads[44] {
         PKEY_INDEX 0x10/16, GRH 0x28/1, MLID 0x29/7, RLID 0x30/16, ACK_TIMEOUT 0x40/5,
         SRC_ADDR_INDEX 0x48/8, STAT_RATE 0x54/4, HOP_LIMIT 0x58/8, TCLASS 0x64/8,
-        FLOW_LABEL 0x6c/20, RGID_RIP 0x80/128, SL 0x124/4, VHCA_PORT_NUM 0x128/8,
+        FLOW_LABEL 0x6c/20, RGID_RIP 0x80/128, DSCP 0x10a/6, UDP_SPORT 0x110/16, ETH_PRIO 0x121/3,
+        SL 0x124/4, VHCA_PORT_NUM 0x128/8, RMAC_47_32 0x130/16,
     }
     qpc[232] {
         STATE 0x0/4, ST 0x8/8, PM_STATE 0x13/2, OFFLOAD_TYPE 0x18/4, WQ_SIGNATURE 0x20/1,

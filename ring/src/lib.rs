@@ -15,6 +15,7 @@ pub mod command;
 pub mod counter;
 pub mod cqe;
 pub mod eqe;
+pub mod ethernet;
 mod field;
 pub mod ifc;
 mod pkey;

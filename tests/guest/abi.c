@@ -66,7 +66,7 @@ static void work_requests(void)
         struct mlx5_wqe_datagram_seg to;
         struct mlx5_wqe_data_seg data;
     } datagram = {.data = send.data};
-    u8 gid[16] = {1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15, 16}, mac[6] = {0};
+    u8 gid[16] = {1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15, 16}, mac[6] = {21, 22, 23, 24, 25, 26};
     mlx5dv_set_dgram_seg(&datagram.to, 0, QPN, 1, 0, 0, SLOT, mac, 0x81, 1, 1 << 30, gid);
     datagram.to.av.key.qkey.qkey = htobe32(KEY);
     show_request("datagram", &datagram, sizeof datagram, MLX5_OPCODE_SEND, MLX5_WQE_CTRL_CQ_UPDATE, 0);

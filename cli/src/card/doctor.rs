@@ -53,6 +53,7 @@ pub(super) fn examine<D: Device>(
         let is_ready = found.iter().all(|finding| finding.status == Status::Ok);
         let port = match function.kernel_port() {
             _ if is_ready => bring_up(function, open(function.address())),
+            // The kernel's Ethernet port is down whenever its interface is, which says nothing.
             Some(port) if !port.ethernet => vec![findings::port(function, port.state)],
             _ => vec![Finding::new("port_state", Status::Unknown, "cure the rest first")],
         };
@@ -68,11 +69,8 @@ fn bring_up(
 ) -> Vec<Finding> {
     let open = |device| Nic::open_in_any_state(device, Port::ACTIVE_LIMIT);
     let finding = match device.map_err(Error::Host).and_then(open).map(|nic| nic.port()) {
-        Ok(port) if port.check_active().is_ok() => {
-            return vec![findings::port(function, port.state), findings::partition(&port.pkeys)];
-        }
-        Ok(port) => findings::port(function, port.state),
-        Err(Error::Ethernet) => findings::link_type(function, true),
+        Ok(port) => return of_port(function, &port),
+        Err(Error::RoceOff) => findings::roce_off(function),
         Err(Error::Host(tagwire_hal::Error::Memlock { needed, .. })) => findings::low_memlock(
             format!("the firmware alone needs {} KiB or more", needed.div_ceil(1024)),
         ),
@@ -84,6 +82,21 @@ fn bring_up(
         Err(other) => Finding::problem("bring_up", other, "sudo dmesg | tail  # may say why"),
     };
     vec![finding]
+}
+
+fn of_port(function: &Function<'_>, port: &Port) -> Vec<Finding> {
+    match port.address.ethernet() {
+        Some(address) => {
+            vec![
+                findings::mac(function, address.mac),
+                findings::ethernet_link(function, port.state),
+            ]
+        }
+        None if port.check_active().is_ok() => {
+            vec![findings::port(function, port.state), findings::partition(&port.pkeys)]
+        }
+        None => vec![findings::port(function, port.state)],
+    }
 }
 
 pub(super) fn report(findings: &[Finding]) -> Report {

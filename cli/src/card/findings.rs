@@ -4,6 +4,7 @@ use serde::Serialize;
 use tagwire_driver::PkeyTable;
 use tagwire_hal::{Error, Function, Sysfs};
 use tagwire_ring::codes::port_state;
+use tagwire_ring::ethernet::Mac;
 
 /// An endpoint takes most of this, and a card's firmware more.
 const LEAST_MEMLOCK: u64 = 8 << 20;
@@ -76,7 +77,8 @@ pub fn low_memlock(detail: String) -> Finding {
 /// All that sysfs tells, in the order in which it is best cured.
 pub fn of_function(function: &Function<'_>) -> Vec<Finding> {
     let ethernet = function.kernel_port().map_or(function.is_ethernet(), |port| port.ethernet);
-    let mut findings = vec![model(function), link_type(function, ethernet), iommu(function)];
+    let link_type = Finding::ok("link_type", if ethernet { "Ethernet" } else { "InfiniBand" });
+    let mut findings = vec![model(function), link_type, iommu(function)];
     if function.group().is_ok() {
         findings.extend([group(function), driver(function)]);
         if function.is_bound() {
@@ -96,18 +98,6 @@ fn model(function: &Function<'_>) -> Finding {
             "export TAGWIRE_DEVICE=emu  # until there is one",
         ),
     }
-}
-
-pub fn link_type(function: &Function<'_>, ethernet: bool) -> Finding {
-    if !ethernet {
-        return Finding::ok("link_type", "InfiniBand");
-    }
-    let (card, port) = function.physical_port();
-    Finding::problem(
-        "link_type",
-        "its port is Ethernet, not InfiniBand",
-        format!("sudo mstconfig -d {card} set LINK_TYPE_P{port}=IB  # on a VPI card; then reboot"),
-    )
 }
 
 fn iommu(function: &Function<'_>) -> Finding {
@@ -192,9 +182,52 @@ pub fn port(function: &Function<'_>, state: u8) -> Finding {
         _ => Finding::problem(
             "port_state",
             format!("{name}: check the cable and its other end, or a virtual function's policy"),
-            format!("sudo mstlink -d {}  # says why a link is down", function.physical_port().0),
+            format!("sudo mstlink -d {}  # says why a link is down", function.physical_function()),
         ),
     }
+}
+
+/// An Ethernet port's function may have to be set up through its physical function.
+pub fn ethernet_link(function: &Function<'_>, state: u8) -> Finding {
+    let card = function.physical_function();
+    if state == port_state::ACTIVE || card == function.address() {
+        return port(function, state);
+    }
+    Finding::problem(
+        "port_state",
+        "DOWN: check the cable, and that the interface of the physical function is up",
+        format!("sudo ip link set {} up && sudo mstlink -d {card}", physical_interface(function)),
+    )
+}
+
+pub fn mac(function: &Function<'_>, mac: Mac) -> Finding {
+    if mac.is_unicast() {
+        return Finding::ok("mac", mac);
+    }
+    let number = function.virtual_number().map_or("N".into(), |number| number.to_string());
+    Finding::problem(
+        "mac",
+        "the port has no MAC address, as a virtual function has none until it is given one",
+        format!(
+            "sudo ip link set {} vf {number} mac 02:00:00:00:00:01  # any that no other port has",
+            physical_interface(function)
+        ),
+    )
+}
+
+pub fn roce_off(function: &Function<'_>) -> Finding {
+    let card = function.physical_function();
+    let cure = if card == function.address() {
+        format!("sudo mstconfig -d {card} set ROCE_CONTROL=2  # then reboot")
+    } else {
+        format!("sudo devlink port function set pci/{card}/PORT roce enable  # see `devlink port`")
+    };
+    Finding::problem("roce", "RoCE is switched off in firmware", cure)
+}
+
+/// Shell text that gives the network interface of the physical function.
+fn physical_interface(function: &Function<'_>) -> String {
+    format!("$(ls /sys/bus/pci/devices/{}/net)", function.physical_function())
 }
 
 /// Judges the partition that endpoints take by default.

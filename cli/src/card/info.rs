@@ -61,10 +61,22 @@ pub(super) fn describe<D: Device>(
     };
     let (port, tags) = (nic.port(), nic.capabilities().tags);
     let active = Some(port).filter(|port| port.check_active().is_ok());
-    Ok(report
+    let report = report
         .row("tag_matching", "matches tags", tags > 0)
         .row("tags", "entries in a tag list", tags)
-        .row("port_state", "port", port_state::name(port.state))
+        .row("port_state", "port", port_state::name(port.state));
+    if let Some(address) = port.address.ethernet() {
+        let address = Some(address).filter(|address| address.mac.is_unicast());
+        let report = report
+            .row("mac", "MAC", address.map(|address| address.mac.to_string()))
+            .row("gid", "GID by default", address.map(|address| address.gid().to_string()))
+            .row("mtu", "path MTU by default", 128 << port.mtu);
+        return Ok(match port.check_active() {
+            Ok(()) => report,
+            Err(error) => report.cut_short(&error.into()),
+        });
+    }
+    Ok(report
         .row("lid", "LID", active.map(|port| port.address.lid))
         .row("gid", "GID", active.map(|port| Ipv6Addr::from(port.address.gid).to_string()))
         .row("pkeys", "P_Keys", active.map(|port| port.pkeys.to_string()))

@@ -20,7 +20,7 @@ use tagwire_hal::{PciAddress, Sysfs};
 /// Which NIC a command is about.
 #[derive(clap::Args)]
 pub struct Choice {
-    /// auto, emu, emu:tags=N or a PCI address [default: TAGWIRE_DEVICE, or auto]
+    /// auto, emu, emu:OPTIONS or a PCI address [default: TAGWIRE_DEVICE, or auto]
     #[arg(value_name = "DEVICE")]
     named: Option<Device>,
     /// The same, as a flag
@@ -46,13 +46,11 @@ impl Choice {
         if device == Device::auto() {
             device = automatic()?;
         }
-        let name = device.to_string();
-        let mut config = Box::<Config>::default();
-        if let Some(options) = name.strip_prefix("emu:tags=") {
-            let (tags, faults) = options.split_once(",faults=").unwrap_or((options, ""));
-            (config.tags, config.faults) = (tags.parse()?, faults.parse()?);
-        }
-        Ok((device, PciAddress::parse(&name).map_or(Target::Emulator(config), Target::Card)))
+        let target = match tagwire::plumbing::emulator_config(&device) {
+            Some(config) => Target::Emulator(Box::new(config)),
+            None => Target::Card(parse_address(&device.to_string()).map_err(anyhow::Error::msg)?),
+        };
+        Ok((device, target))
     }
 }
 

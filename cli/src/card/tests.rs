@@ -4,7 +4,7 @@ use std::fs;
 use std::os::unix::fs::symlink;
 
 use indicatif::ProgressBar;
-use tagwire_emulator::{Config, EmulatedDevice, Race, Simulation};
+use tagwire_emulator::{Config, EmulatedDevice, Ethernet, Race, Simulation};
 use tagwire_hal::{Error, Sysfs};
 
 use super::findings::Status;
@@ -19,6 +19,10 @@ fn nic(seed: u64, change: fn(&mut Config)) -> impl Fn() -> Result<EmulatedDevice
     let mut config = Config::default();
     change(&mut config);
     move || Ok(Simulation::new(seed).add_nic(config.clone()).unwrap())
+}
+
+fn ethernet(nic: &mut Config) -> &mut Ethernet {
+    nic.ethernet.insert(Ethernet::default())
 }
 
 /// A mock sysfs with one ConnectX-6.
@@ -81,10 +85,6 @@ fn the_doctor_asks_a_bound_functions_firmware() {
         &[&["Problem port_state: INIT", "opensm"]],
     );
     assert_lines(
-        &host.complaints(None, |nic| nic.ethernet = true),
-        &[&["Problem link_type", "mstconfig -d 0000:3b:00.1 set LINK_TYPE_P2=IB"]],
-    );
-    assert_lines(
         &host.complaints(Some(8 << 20), |nic| nic.pin_limit = 64 << 10),
         &[&["Warning memlock: 8192 KiB", "prlimit"], &["Problem memlock: the firmware", "prlimit"]],
     );
@@ -95,6 +95,27 @@ fn the_doctor_asks_a_bound_functions_firmware() {
     );
     assert_lines(&host.complaints(None, |nic| nic.pkeys.clear()), &[&["in no partition"]]);
     assert_lines(&host.complaints(Some(64 << 10), |_| ()), &[&["Problem memlock: 64 KiB"]]);
+}
+
+#[test]
+fn the_doctor_names_the_cure_for_an_ethernet_port() {
+    let host = Host::with_driver("vfio-pci");
+    let complaints = |change| host.complaints(None, change);
+    assert_lines(&complaints(|nic| _ = ethernet(nic)), &[]);
+    let no_link = |nic: &mut Config| ethernet(nic).has_link = false;
+    let no_roce = |nic: &mut Config| ethernet(nic).has_roce = false;
+    assert_lines(&complaints(no_link), &[&["Problem port_state: DOWN", "mstlink -d 0000:3b:00.1"]]);
+    assert_lines(&complaints(no_roce), &[&["Problem roce", "-d 0000:3b:00.1 set ROCE_CONTROL=2"]]);
+
+    host.set("../physical/0000:3b:00.0/vendor", "0x15b3")
+        .link("physfn", "../physical/0000:3b:00.0");
+    host.link("physfn/virtfn3", "../0000:3b:00.1");
+    assert_lines(&complaints(no_link), &[&["Problem port_state: DOWN", "0000:3b:00.0/net) up"]]);
+    assert_lines(&complaints(no_roce), &[&["Problem roce", "set pci/0000:3b:00.0/PORT roce"]]);
+    assert_lines(
+        &complaints(|nic| ethernet(nic).has_mac = false),
+        &[&["Problem mac", "0000:3b:00.0/net) vf 3 mac"]],
+    );
 }
 
 #[test]
@@ -110,10 +131,7 @@ fn the_doctor_asks_the_kernel_about_a_function_that_it_holds() {
         &[unbound, &["Problem port_state: DOWN", "cable", "mstlink -d 0000:3b:00.0"]],
     );
     host.set("infiniband/mlx5_1/ports/1/link_layer", "Ethernet");
-    assert_lines(
-        &host.complaints(None, |_| ()),
-        &[&["-d 0000:3b:00.0 set LINK_TYPE_P1=IB"], unbound, &["Unknown port_state"]],
-    );
+    assert_lines(&host.complaints(None, |_| ()), &[unbound, &["Unknown port_state"]]);
 }
 
 #[test]
@@ -141,7 +159,11 @@ fn info_describes_a_nic_that_cannot_carry_traffic() {
         &[words(|nic| nic.pkeys = vec![1, 0x8002])],
         &[&["P_Keys 0x0001 0x8002 P_Key by default 0x8002"]],
     );
-    assert_lines(&[words(|nic| nic.ethernet = true)], &[&["firmware 16.", "type Ethernet"]]);
+    assert_lines(
+        &[words(|nic| ethernet(nic).has_link = false)],
+        &[&["type Ethernet", "port DOWN MAC 76:74:", "by default fe80::7474:", "default 1024"]],
+    );
+    assert_lines(&[words(|nic| ethernet(nic).has_roce = false)], &[&["firmware 16.", "Ethernet"]]);
 }
 
 fn observe(seed: u64, change: fn(&mut Config)) -> (Vec<Check>, anyhow::Result<()>) {

@@ -9,7 +9,7 @@ use tagwire_ring::PAGE;
 use tagwire_ring::codes::{caps, opcode, query_caps, query_pages, register};
 use tagwire_ring::ifc::{
     access_register_out, cmd_hca_cap, dtor_reg, init_hca_in, initial_seg, query_hca_cap_out,
-    query_issi_out, query_pages_out, set_hca_cap_in, set_issi_in,
+    query_issi_out, query_pages_out, roce_cap, set_hca_cap_in, set_issi_in,
 };
 use tagwire_ring::registers::COMMAND_REVISION;
 
@@ -19,6 +19,7 @@ use super::control::Firmware;
 use super::health::{has_vanished, read};
 use super::kind::Kind;
 use super::timeouts::Timeouts;
+use crate::capabilities::is_ethernet;
 use crate::{Capabilities, Error, key};
 
 /// The version of the command set that is spoken here.
@@ -116,23 +117,56 @@ impl<D: Device> Hca<D> {
     }
 
     pub(crate) fn query_capabilities(&self, group: u16) -> Result<Vec<u8>, Error> {
-        let query =
-            Command::short(opcode::QUERY_HCA_CAP).modifier(group << 1 | query_caps::GET_CUR);
+        self.query_group(group, query_caps::GET_CUR)
+    }
+
+    /// `which` chooses between a group's current values and its largest.
+    fn query_group(&self, group: u16, which: u16) -> Result<Vec<u8>, Error> {
+        let query = Command::short(opcode::QUERY_HCA_CAP).modifier(group << 1 | which);
         let reply = self.firmware.execute(query.reply(query_hca_cap_out::BYTES))?;
         Ok(query_hca_cap_out::CAPABILITY.of(&reply)[..cmd_hca_cap::BYTES].to_vec())
     }
 
     fn set_capabilities(&self) -> Result<Capabilities, Error> {
         let mut caps = self.query_capabilities(caps::GENERAL_DEVICE)?;
+        let is_ethernet = is_ethernet(&caps);
+        // The last driver may have left RoCE off.
+        if is_ethernet && cmd_hca_cap::ROCE_RW_SUPPORTED.is_set(&caps) {
+            let most = self.query_group(caps::GENERAL_DEVICE, query_caps::GET_MAX)?;
+            cmd_hca_cap::ROCE.set(&mut caps, cmd_hca_cap::ROCE.get(&most));
+        }
         let parsed = Capabilities::parse(&caps)?;
         cmd_hca_cap::CMDIF_CHECKSUM.set(&mut caps, 0u8);
         // The whole BAR is mapped, so UARs can lie 4 KiB apart on any host.
         cmd_hca_cap::LOG_UAR_PAGE_SZ.set(&mut caps, 0u8);
         // The smallest table, as Linux chooses.
         cmd_hca_cap::PKEY_TABLE_SIZE.set(&mut caps, 0u8);
-        let set = Command::new(opcode::SET_HCA_CAP, set_hca_cap_in::BYTES);
-        self.firmware.execute(set.with_bytes(set_hca_cap_in::CAPABILITY, &caps))?;
+        self.set_group(caps::GENERAL_DEVICE, &caps)?;
+        if is_ethernet {
+            self.choose_source_ports()?;
+        }
         Ok(parsed)
+    }
+
+    /// Has the NIC use each path's own UDP source port, where it can.
+    fn choose_source_ports(&self) -> Result<(), Error> {
+        let (mut roce, bit) =
+            (self.query_capabilities(caps::ROCE)?, roce_cap::SW_R_ROCE_SRC_UDP_PORT);
+        if bit.is_set(&roce) || !bit.is_set(&self.query_group(caps::ROCE, query_caps::GET_MAX)?) {
+            return Ok(());
+        }
+        bit.set(&mut roce, true);
+        self.set_group(caps::ROCE, &roce)
+    }
+
+    fn set_group(&self, group: u16, values: &[u8]) -> Result<(), Error> {
+        let set = Command::new(opcode::SET_HCA_CAP, set_hca_cap_in::BYTES).modifier(group << 1);
+        self.firmware.execute(set.with_bytes(set_hca_cap_in::CAPABILITY, values)).map(drop)
+    }
+
+    /// Runs `command` now, and `undo` at teardown.
+    pub(crate) fn do_for_life(&mut self, command: Command, undo: Command) -> Result<(), Error> {
+        self.firmware.execute(command).map(|_| self.undo.push(undo))
     }
 
     /// Creates an object that lasts until teardown, and gives its number.

@@ -11,7 +11,7 @@ use tagwire_ring::wqe::BLOCK;
 
 use super::CompletionQueue;
 use crate::firmware::Command;
-use crate::path::RETRIES;
+use crate::path::{Addressing, RETRIES};
 use crate::{Destination, Nic, Rights, port};
 
 /// A peer without buffers is slow, not dead.
@@ -60,6 +60,8 @@ pub(super) struct QpContext {
     serves: Option<Rights>,
     cqn: u32,
     log_ack_timeout: u8,
+    mtu: u8,
+    addressing: Addressing,
 }
 
 impl QpContext {
@@ -70,7 +72,8 @@ impl QpContext {
         serves: Option<Rights>,
     ) -> Self {
         let (cqn, log_ack_timeout) = (cq.number(), cq.path().log_ack_timeout());
-        Self { receives, domain, serves, cqn, log_ack_timeout }
+        let (mtu, addressing) = (cq.path().port().mtu, cq.path().addressing());
+        Self { receives, domain, serves, cqn, log_ack_timeout, mtu, addressing }
     }
 
     pub(super) fn receives(&self) -> Receives {
@@ -118,12 +121,18 @@ impl QpContext {
         fields.transition(opcode::RST2INIT_QP, 0)
     }
 
-    /// Takes a reliable queue pair to ready to receive, and then to ready to send.
-    pub(super) fn connect(&self, nic: &Nic<impl Device>, remote: &Remote) -> [Command; 2] {
-        let (port, capabilities) = (nic.port(), nic.capabilities());
+    /// Takes a reliable queue pair to ready to receive, and then to ready to send. `qpn` is its
+    /// number, or 0 if it has none yet, and serves only to spread connections over a network.
+    pub(super) fn connect(
+        &self,
+        nic: &Nic<impl Device>,
+        qpn: u32,
+        remote: &Remote,
+    ) -> [Command; 2] {
+        let capabilities = nic.capabilities();
         let mut receive = self.for_transition();
         receive
-            .set(qpc::MTU, remote.mtu.clamp(qp::MTU_256_BYTES, port.mtu))
+            .set(qpc::MTU, remote.mtu.clamp(qp::MTU_256_BYTES, self.mtu))
             .set(qpc::LOG_MSG_MAX, capabilities.max_message.ilog2())
             .set(qpc::REMOTE_QPN, remote.qpn)
             .set(qpc::NEXT_RCV_PSN, remote.its_psn.get())
@@ -131,13 +140,9 @@ impl QpContext {
             .set(qpc::LOG_RRA_MAX, capabilities.log_reads_served)
             .set(qpc::RRE, self.serves.is_some_and(|rights| rights != Rights::Write))
             .set(qpc::RWE, self.serves_writes())
-            .path(ads::VHCA_PORT_NUM, port::NUMBER)
-            .path(ads::RLID, remote.address.lid);
-        if port.routed {
-            receive.path(ads::GRH, true).path(ads::HOP_LIMIT, 1u8);
-            let gid = ads::RGID_RIP.within(qpc::PRIMARY_ADDRESS_PATH);
-            gid.of_mut(&mut receive.0).copy_from_slice(&remote.address.gid);
-        }
+            .path(ads::VHCA_PORT_NUM, port::NUMBER);
+        let path = qpc::PRIMARY_ADDRESS_PATH.of_mut(&mut receive.0);
+        self.addressing.write_path(path, remote.address, [qpn, remote.qpn]);
         let mut send = self.for_transition();
         send.set(qpc::NEXT_SEND_PSN, remote.our_psn.get())
             .set(qpc::LOG_SRA_MAX, capabilities.log_reads_issued.min(remote.log_reads_served))

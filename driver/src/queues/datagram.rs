@@ -5,9 +5,10 @@ use tagwire_ring::ROUTING_HEADER;
 use tagwire_ring::codes::{doorbell, syndrome};
 use tagwire_ring::counter::WorkCounter;
 use tagwire_ring::cqe::Outcome;
-use tagwire_ring::wqe::{AddressVector, Operation, Request, SEGMENT};
+use tagwire_ring::wqe::{Operation, Request, SEGMENT};
 
 use super::{CompletionQueue, Data, QueuePair};
+use crate::path::Addressing;
 use crate::{Destination, Error};
 
 const BUFFERS: u32 = 64;
@@ -20,7 +21,7 @@ pub struct DatagramQueue<D: Device> {
     pair: QueuePair<D, ()>,
     buffers: DmaBuffer<D>,
     qkey: u32,
-    routed: bool,
+    addressing: Addressing,
     received: WorkCounter,
 }
 
@@ -40,7 +41,7 @@ impl<D: Device> DatagramQueue<D> {
                 .store(index * SEGMENT, &cq.nic().segment(iova, BUFFER_LEN));
         }
         let received = WorkCounter::new(cq.nic().device().counter_origin());
-        let mut queue = Self { pair, buffers, qkey, routed: cq.path().port().routed, received };
+        let mut queue = Self { pair, buffers, qkey, addressing: cq.path().addressing(), received };
         queue.post_buffers();
         queue.pair.start_datagrams()?;
         Ok(queue)
@@ -65,9 +66,8 @@ impl<D: Device> DatagramQueue<D> {
     /// Sends `bytes`, or loses them if there is no room.
     pub fn send(&mut self, to: Destination, qpn: u32, bytes: &[u8]) {
         if self.pair.has_room() {
-            let gid = self.routed.then_some(to.gid);
-            let operation =
-                Operation::SendTo(AddressVector::new(to.lid, gid, qpn, self.qkey), None);
+            let vector = self.addressing.vector(to, [self.qpn(), qpn], self.qkey);
+            let operation = Operation::SendTo(vector, None);
             let request = Request { operation, signalled: true, fenced: false };
             self.pair.post(&request, Data { inline: bytes, ..Data::default() }, ());
             self.pair.ring();

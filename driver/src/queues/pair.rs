@@ -90,7 +90,7 @@ impl<D: Device, T: Copy + Default> QueuePair<D, T> {
 
     /// Begins to connect to `remote`, ready to receive and to send. It follows creation.
     pub fn begin_connect(&mut self, remote: &Remote) {
-        let commands = self.control.context.connect(&self.nic, remote);
+        let commands = self.control.context.connect(&self.nic, self.number, remote);
         self.control.transitions.modify(commands);
         self.run_transitions();
     }

@@ -5,11 +5,12 @@ use tagwire_ring::codes::qp;
 use tagwire_ring::command::mad;
 use tagwire_ring::ifc::{mad_ifc_in, mad_ifc_out};
 
-use super::port::{PORT, PortAdmin};
+use super::port::{PORT, PortAdmin, require_infiniband};
 use super::reply::{Reply, at_least, nested, not_emulated, parameter};
 use crate::hardware::Hardware;
 
 pub(super) fn query_agent(admin: &PortAdmin, hardware: &Hardware, input: &[u8]) -> Reply {
+    require_infiniband(hardware)?;
     at_least(input, mad_ifc_in::BYTES)?;
     parameter(mad_ifc_in::PORT.get(input) == PORT, "there is only port 1")?;
     let request = mad_ifc_in::MAD.of(input);

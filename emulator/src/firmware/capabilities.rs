@@ -1,10 +1,13 @@
 //! What the NIC says that it can do, which is no more than it does.
 
 use tagwire_hal::MELLANOX;
-use tagwire_ring::codes::{atomic_op, caps, event, fixed_caps, port_type, query_caps, status};
+use tagwire_ring::codes::{
+    atomic_op, caps, event, fixed_caps, port_type, query_caps, roce_l3_type, roce_version, status,
+};
+use tagwire_ring::ethernet::FIRST_SOURCE_PORT;
 use tagwire_ring::ifc::{
     atomic_caps, cmd_hca_cap as cap, device_event_cap, query_adapter_out,
-    query_adapter_param_block as adapter, query_hca_cap_out, set_hca_cap_in,
+    query_adapter_param_block as adapter, query_hca_cap_out, roce_cap, set_hca_cap_in,
 };
 use tagwire_ring::{Field, PAGE_SHIFT};
 
@@ -12,6 +15,7 @@ use super::reply::{
     Reply, at_least, clear, done, emulated, modifier, nested, not_emulated, parameter, require,
 };
 use crate::config::Config;
+use crate::host::ROCE_GIDS;
 use crate::registers::BAR_LEN;
 
 pub(super) const LOG_MAX_OBJECTS: u32 = 18;
@@ -64,11 +68,20 @@ pub(super) struct Capabilities {
     log_max_qps: u32,
     /// Whether the port waits for the driver to bring it up.
     link_down: bool,
+    /// Whether the driver has switched RoCE off.
+    without_roce: bool,
+    /// Whether each path chooses its UDP source port.
+    chooses_source_ports: bool,
 }
 
 impl Default for Capabilities {
     fn default() -> Self {
-        Self { log_max_qps: LOG_MAX_OBJECTS, link_down: false }
+        Self {
+            log_max_qps: LOG_MAX_OBJECTS,
+            link_down: false,
+            without_roce: false,
+            chooses_source_ports: false,
+        }
     }
 }
 
@@ -81,12 +94,39 @@ impl Capabilities {
         self.link_down
     }
 
+    pub(super) fn offers_roce(self, config: &Config) -> bool {
+        config.ethernet.is_some_and(|port| port.has_roce) && !self.without_roce
+    }
+
+    /// The most that a driver can ask for.
+    fn largest() -> Self {
+        Self { chooses_source_ports: true, ..Self::default() }
+    }
+
+    fn roce(self) -> Vec<(Field, u64)> {
+        vec![
+            (roce_cap::SW_R_ROCE_SRC_UDP_PORT, self.chooses_source_ports.into()),
+            // Linux wants the lowest bit as well, which is for version 1.
+            (roce_cap::L3_TYPE, (1 | roce_l3_type::IPV4_CAP | roce_l3_type::IPV6_CAP).into()),
+            (roce_cap::ROCE_VERSION, 1 << roce_version::VERSION_2),
+            (roce_cap::R_ROCE_MIN_SRC_UDP_PORT, FIRST_SOURCE_PORT.into()),
+            (roce_cap::R_ROCE_MAX_SRC_UDP_PORT, u16::MAX.into()),
+            (roce_cap::ROCE_ADDRESS_TABLE_SIZE, ROCE_GIDS as u64),
+        ]
+    }
+
     fn general(self, config: &Config) -> Vec<(Field, u64)> {
         let matches_tags = u32::from(config.tags > 0);
+        let is_ethernet = config.ethernet.is_some();
+        let manages_switch = config.ethernet.is_some_and(|port| port.manages_switch);
         let fields: [(Field, u32); _] = [
-            (cap::PORT_TYPE, if config.ethernet { port_type::ETH } else { port_type::IB }.into()),
+            (cap::PORT_TYPE, if is_ethernet { port_type::ETH } else { port_type::IB }.into()),
             (cap::NUM_PORTS, 1),
-            (cap::IB_VIRT, config.virtual_ports.into()),
+            (cap::IB_VIRT, (config.virtual_ports && !is_ethernet).into()),
+            (cap::ROCE, self.offers_roce(config).into()),
+            (cap::ROCE_RW_SUPPORTED, is_ethernet.into()),
+            (cap::ESWITCH_MANAGER, manages_switch.into()),
+            (cap::LOG_MAX_L2_TABLE, manages_switch.into()),
             (cap::EVENT_CAP, config.lists_events.into()),
             (cap::RC, 1),
             (cap::UD, 1),
@@ -131,11 +171,12 @@ impl Capabilities {
     }
 
     pub(super) fn query(self, config: &Config, input: &[u8]) -> Reply {
-        let fields = match (modifier(input) >> 1, modifier(input) & 1) {
-            (caps::GENERAL_DEVICE, query_caps::GET_CUR) => self.general(config),
-            (caps::GENERAL_DEVICE, _) => Self::default().general(config),
-            (caps::ATOMIC, _) => ATOMIC.to_vec(),
-            (fixed_caps::DEV_EVENT, _) if config.lists_events => event_capabilities(),
+        let asked = if modifier(input) & 1 == query_caps::GET_CUR { self } else { Self::largest() };
+        let fields = match modifier(input) >> 1 {
+            caps::GENERAL_DEVICE => asked.general(config),
+            caps::ATOMIC => ATOMIC.to_vec(),
+            caps::ROCE if asked.offers_roce(config) => asked.roce(),
+            fixed_caps::DEV_EVENT if config.lists_events => event_capabilities(),
             // UCX and rdma-core's tests ask for any group, and read zeros as a lack of it.
             _ => Vec::new(),
         };
@@ -159,7 +200,15 @@ impl Capabilities {
                 *self = Self {
                     log_max_qps: cap::LOG_MAX_QP.get32(asked),
                     link_down: cap::DISABLE_LINK_UP.is_set(asked),
+                    without_roce: !cap::ROCE.is_set(asked),
+                    ..*self
                 };
+            }
+            caps::ROCE if self.offers_roce(config) => {
+                let most = Self::largest().roce();
+                let within = most.iter().all(|(field, most)| field.get(asked) <= *most);
+                parameter(within, "it asks for more than the NIC has")?;
+                self.chooses_source_ports = roce_cap::SW_R_ROCE_SRC_UDP_PORT.is_set(asked);
             }
             caps::ATOMIC => {
                 let host_order = atomic_caps::ATOMIC_REQ_8B_ENDIANNESS_MODE.get(asked) == 1;

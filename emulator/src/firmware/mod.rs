@@ -7,6 +7,7 @@ mod completion_queues;
 mod handles;
 mod keys;
 mod pages;
+mod paths;
 mod placement;
 mod port;
 mod queue_pairs;
@@ -14,6 +15,7 @@ mod reply;
 mod resources;
 mod shared_queues;
 mod transitions;
+mod vport;
 
 use tagwire_hal::Access;
 use tagwire_ring::codes::{any_state_to, event, opcode, status};
@@ -29,6 +31,7 @@ use self::placement::Umems;
 use self::port::PortAdmin;
 use self::reply::{Failure, Reply, done, parameter, refusal, reply, require};
 use self::resources::Resources;
+pub(crate) use self::vport::own_mac;
 use crate::faults::{CommandFault, Faults, Report};
 use crate::hardware::Hardware;
 
@@ -255,6 +258,24 @@ impl Firmware {
             opcode::MAD_IFC => {
                 Firmware(Running, |it, nic, input| agent::query_agent(&it.port, nic, input))
             }
+            opcode::QUERY_VPORT_STATE => Firmware(Running, |it, nic, input| {
+                vport::query_state(nic, it.port.is_active(&nic.config), input)
+            }),
+            opcode::QUERY_NIC_VPORT_CONTEXT => {
+                Firmware(Running, |_, nic, input| vport::query_context(nic, input))
+            }
+            opcode::MODIFY_NIC_VPORT_CONTEXT => Firmware(Running, |it, nic, input| {
+                vport::modify_context(nic, it.capabilities.offers_roce(&nic.config), input)
+            }),
+            opcode::SET_ROCE_ADDRESS => {
+                Firmware(Running, |_, nic, input| vport::set_gid(nic, input))
+            }
+            opcode::SET_L2_TABLE_ENTRY => {
+                Firmware(Running, |_, nic, input| vport::set_l2_entry(nic, input))
+            }
+            opcode::DELETE_L2_TABLE_ENTRY => {
+                Firmware(Running, |_, nic, input| vport::delete_l2_entry(nic, input))
+            }
             opcode::QUERY_LAG => Firmware(Running, |_, _, _| port::query_aggregation()),
             opcode::CREATE_UCTX => Object(|nic, input| nic.handles.create_user(input)),
             opcode::DESTROY_UCTX => Object(|nic, input| nic.handles.destroy_user(input)),
@@ -343,12 +364,16 @@ impl Firmware {
         self.capabilities.set(&hardware.config, input, self.stage == Stage::Enabled)
     }
 
-    fn initialise(&mut self, hardware: &Hardware) -> Reply {
+    fn initialise(&mut self, hardware: &mut Hardware) -> Reply {
         let ready = self.stage == Stage::Enabled && self.issi == 1;
         require(ready, status::BAD_SYS_STATE_ERR, "firmware runs already, or has no ISSI")?;
         require(self.pages.suffice_to_start(), status::NO_RES_ERR, "start-up pages are missing")?;
         self.stage = Stage::Running;
-        self.port.start(hardware.config.virtual_function || !self.capabilities.keeps_link_down());
+        // An Ethernet port is down, as Linux leaves one whose interface is not in use.
+        let ethernet = hardware.config.ethernet;
+        let stays_down = ethernet.is_some() || self.capabilities.keeps_link_down();
+        self.port.start(hardware.config.virtual_function || !stays_down);
+        hardware.host.vport_mut().is_unlisted = ethernet.is_some_and(|port| port.manages_switch);
         done()
     }
 

@@ -16,6 +16,8 @@ use tagwire_ring::{Field, Pkey};
 use super::reply::{
     Failure, Reply, at_least, emulated, modifier, nested, not_emulated, parameter, reply, require,
 };
+use super::vport::access_mtu;
+use crate::config::Config;
 use crate::hardware::Hardware;
 use crate::link::Links;
 
@@ -58,13 +60,22 @@ impl PortAdmin {
         self.is_started = false;
     }
 
+    fn state(&self, config: &Config) -> u8 {
+        match config.ethernet {
+            _ if !self.is_up => port_state::DOWN,
+            Some(port) if !port.has_link => port_state::DOWN,
+            None if !config.managed => port_state::INIT,
+            _ => port_state::ACTIVE,
+        }
+    }
+
+    pub(super) fn is_active(&self, config: &Config) -> bool {
+        self.state(config) == port_state::ACTIVE
+    }
+
     /// The port's logical state, its LID once it has one, and the halves of its GID.
     pub(super) fn facts(&self, hardware: &Hardware) -> [u64; 4] {
-        let state = match (self.is_up, hardware.config.managed) {
-            (false, _) => port_state::DOWN,
-            (true, false) => port_state::INIT,
-            (true, true) => port_state::ACTIVE,
-        };
+        let state = self.state(&hardware.config);
         let lid = if state == port_state::ACTIVE { hardware.port.lid() } else { 0 };
         let gid = u128::from_be_bytes(hardware.port.gid());
         [state.into(), lid.into(), (gid >> 64) as u64, gid as u64]
@@ -98,6 +109,9 @@ impl PortAdmin {
             }
             register::NODE_DESC => return self.access_description(data, write),
             register::PAOS => (paos_reg::BYTES, self.access_admin_state(hardware, data, write)?),
+            register::PMTU if hardware.config.ethernet.is_some() => {
+                (pmtu_reg::BYTES, access_mtu(hardware, data, write)?)
+            }
             register::PMTU => {
                 let mtus = [pmtu_reg::MAX_MTU, pmtu_reg::ADMIN_MTU, pmtu_reg::OPER_MTU];
                 (pmtu_reg::BYTES, fixed(pmtu_reg::LOCAL_PORT, &mtus.map(|field| (field, MTU)))?)
@@ -138,12 +152,14 @@ impl PortAdmin {
     }
 
     fn set_up(&mut self, hardware: &mut Hardware, up: bool) {
-        let changed = std::mem::replace(&mut self.is_up, up) != up;
-        if changed && self.is_started {
-            hardware.host.raise(Event::Port(match (up, hardware.config.managed) {
-                (false, _) => port_change::DOWN,
-                (true, false) => port_change::INITIALIZED,
-                (true, true) => port_change::ACTIVE,
+        let before = self.state(&hardware.config);
+        self.is_up = up;
+        let after = self.state(&hardware.config);
+        if after != before && self.is_started {
+            hardware.host.raise(Event::Port(match after {
+                port_state::DOWN => port_change::DOWN,
+                port_state::INIT => port_change::INITIALIZED,
+                _ => port_change::ACTIVE,
             }));
         }
     }
@@ -184,7 +200,12 @@ pub(super) fn query_aggregation() -> Reply {
     reply(query_lag_out::BYTES, &[])
 }
 
+pub(super) fn require_infiniband(hardware: &Hardware) -> Result<(), Failure> {
+    require(hardware.config.ethernet.is_none(), status::BAD_OP_ERR, "the port is Ethernet")
+}
+
 fn require_virtual_ports(hardware: &Hardware) -> Result<(), Failure> {
+    require_infiniband(hardware)?;
     require(hardware.config.virtual_ports, status::BAD_OP_ERR, "the NIC has no virtual ports")
 }
 

@@ -13,7 +13,7 @@ use super::reply::{
     Failure, Reply, at_least, below_limit, clear, created, emulated, known, not_emulated, parameter,
 };
 use super::resources::Resources;
-use crate::qp_context::{CqBinding, QpAttributes, QpContext, QpState};
+use crate::qp_context::{CqBinding, LinkLayer, QpAttributes, QpContext, QpState};
 use crate::queue_pair::QueuePair;
 use crate::receive_queue::{QueueType, ReceiveQueue};
 use crate::requester::{Requester, SendRing};
@@ -57,7 +57,10 @@ pub(super) fn create_qp(nic: &mut Resources<'_>, input: &[u8]) -> Reply {
             .then(|| nic.handles.known_xrc_domain(qpc::XRCD, context))
             .transpose()?,
         serves_rendezvous: serves_rendezvous(nic, context, &buffers)?,
-        needs_routing_header: nic.config.virtual_function,
+        link_layer: match nic.config.ethernet {
+            Some(_) => LinkLayer::Ethernet,
+            None => LinkLayer::InfiniBand { needs_routing_header: nic.config.virtual_function },
+        },
         attributes: QpAttributes::default(),
         raw: context.into(),
     };

@@ -3,11 +3,13 @@
 //! Each takes some fields of the context that it is given, and ignores the rest.
 
 use tagwire_ring::codes::{opcode, optional, qp as code, status};
+use tagwire_ring::ethernet::Mac;
 use tagwire_ring::ifc::{ads, init2rtr_qp_in, nop_in, qp_2err_in, qp_2rst_in, qpc};
 use tagwire_ring::wqe::Service;
 use tagwire_ring::{Field, Pkey};
 
 use super::capabilities::{LOG_MAX_MESSAGE, LOG_MAX_READS};
+use super::paths;
 use super::port::PORT;
 use super::queue_pairs::MISSING;
 use super::reply::{Failure, Reply, at_least, done, emulated, known, parameter, require};
@@ -37,6 +39,10 @@ const FOR_RECEIVING: &[Field] = &[
     path(ads::TCLASS),
     path(ads::FLOW_LABEL),
     path(ads::RGID_RIP),
+    path(ads::DSCP),
+    path(ads::ETH_PRIO),
+    path(ads::UDP_SPORT),
+    path(Mac::field(ads::RMAC_47_32)),
 ];
 const FOR_SENDING: &[Field] = &[
     qpc::NEXT_SEND_PSN,
@@ -80,13 +86,20 @@ pub(super) fn advance_qp(nic: &mut Resources<'_>, input: &[u8]) -> Reply {
         copy(*field, init2rtr_qp_in::QPC.of(input), &mut context);
     }
     check(&context)?;
-    if to != QpState::Init {
-        let connected = matches!(qp.service, Service::Connected | Service::Extended);
-        check_path(&context, connected, nic.config.virtual_function)?;
+    let mut remote_lid = qp.attributes.remote_lid;
+    if to == QpState::Rtr {
+        let mtus = code::MTU_256_BYTES..=code::MTU_4K_BYTES;
+        parameter(mtus.contains(&(qpc::MTU.get(&context) as u8)), "its MTU is out of range")?;
+        if matches!(qp.service, Service::Connected | Service::Extended) {
+            remote_lid = paths::follow(nic, &context)?;
+        }
     }
 
     let pkey = nic.config.pkey(path(ads::PKEY_INDEX).get(&context) as usize);
-    known(nic.transport.modify_qp(qpn, to, attributes(&context, pkey), context), MISSING)?;
+    known(
+        nic.transport.modify_qp(qpn, to, attributes(&context, pkey, remote_lid), context),
+        MISSING,
+    )?;
     done()
 }
 
@@ -122,18 +135,7 @@ fn check(context: &[u8]) -> Result<(), Failure> {
     parameter(qpc::LOG_SRA_MAX.get32(context) <= LOG_MAX_READS, "it would issue too many READs")
 }
 
-fn check_path(context: &[u8], connected: bool, needs_routing: bool) -> Result<(), Failure> {
-    let mtus = code::MTU_256_BYTES..=code::MTU_4K_BYTES;
-    parameter(mtus.contains(&(qpc::MTU.get(context) as u8)), "its MTU is out of range")?;
-    if connected {
-        parameter(path(ads::RLID).is_set(context), "its path has no LID")?;
-        let routed = path(ads::GRH).is_set(context) || !needs_routing;
-        parameter(routed, "its path lacks the routing header that this port requires")?;
-    }
-    Ok(())
-}
-
-fn attributes(context: &[u8], pkey: Pkey) -> QpAttributes {
+fn attributes(context: &[u8], pkey: Pkey, remote_lid: u16) -> QpAttributes {
     let byte = |field: Field| field.get(context) as u8;
     QpAttributes {
         pkey,
@@ -141,7 +143,7 @@ fn attributes(context: &[u8], pkey: Pkey) -> QpAttributes {
         allows_read: qpc::RRE.is_set(context),
         allows_write: qpc::RWE.is_set(context),
         allows_atomic: qpc::RAE.is_set(context),
-        remote_lid: path(ads::RLID).get(context) as u16,
+        remote_lid,
         remote_qpn: qpc::REMOTE_QPN.get32(context),
         mtu: 128 << byte(qpc::MTU),
         max_message: 1 << byte(qpc::LOG_MSG_MAX),

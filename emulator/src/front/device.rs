@@ -12,7 +12,7 @@ use tagwire_hal::{Access, Device, Error, Idle, IovaSpace, Locked, Span};
 use super::Simulation;
 use super::runner::Runner;
 use crate::clock::Clock;
-use crate::config::Config;
+use crate::config::{Config, Ethernet};
 use crate::fault_plan::Fault;
 use crate::faults::Report;
 use crate::nic::Nic;
@@ -76,6 +76,14 @@ impl Inspector {
         self.0.with(|nic| nic.set_pkeys(pkeys));
     }
 
+    /// The context of each queue pair, as firmware keeps it.
+    #[doc(hidden)]
+    pub fn qp_contexts(&self) -> Vec<Vec<u8>> {
+        self.0.with(|nic| {
+            nic.hardware().transport.qps().iter().map(|(_, qp)| qp.context().raw.to_vec()).collect()
+        })
+    }
+
     /// Gives `write` the memory of each of its links, and whether that is an outgoing one.
     #[doc(hidden)]
     pub fn scribble(&self, mut write: impl FnMut(bool, Span<'_>)) {
@@ -110,6 +118,11 @@ impl EmulatedDevice {
     /// A way to look at this NIC, which keeps it on its subnet.
     pub fn inspector(&self) -> Inspector {
         Inspector(Arc::clone(&self.runner))
+    }
+
+    /// Its port, if that is Ethernet.
+    pub fn ethernet(&self) -> Option<Ethernet> {
+        self.runner.with(|nic| nic.hardware().config.ethernet)
     }
 
     fn iovas(&self) -> Locked<'_, IovaSpace> {

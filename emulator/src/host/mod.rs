@@ -1,6 +1,7 @@
 //! The NIC's side of the PCI bus: host memory, completions, events and interrupts.
 
 mod queues;
+mod vport;
 
 use std::fmt;
 
@@ -11,6 +12,7 @@ use tagwire_ring::registers::{CqDoorbell, EqDoorbell};
 
 use self::queues::CqError;
 pub(crate) use self::queues::{Cq, EntryRing, Eq, LOG_ENTRY};
+pub(crate) use self::vport::{Gid, ROCE_GIDS, Vport};
 use crate::table::Table;
 use crate::translation::{Iommu, Translation};
 
@@ -26,6 +28,7 @@ pub(crate) struct Host {
     translation: Translation,
     cqs: Cqs,
     eqs: Eqs,
+    vport: Vport,
     /// A bit for each vector that has fired and is yet to be delivered.
     interrupts: u64,
     /// Set when an event queue has failed, which firmware does not survive.
@@ -64,6 +67,14 @@ impl Host {
 
     pub(crate) fn eqs_mut(&mut self) -> &mut Eqs {
         &mut self.eqs
+    }
+
+    pub(crate) fn vport(&self) -> &Vport {
+        &self.vport
+    }
+
+    pub(crate) fn vport_mut(&mut self) -> &mut Vport {
+        &mut self.vport
     }
 
     /// Writes a completion, and raises the event that its queue is armed for.

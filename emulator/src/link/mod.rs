@@ -11,6 +11,7 @@ use tagwire_hal::Span;
 use tagwire_ring::counter::Psn;
 
 pub(crate) use self::packet::{Flags, Header, Opcode, Packet, Reth};
+use crate::ethernet::Addresses;
 
 /// The other end of a link did something impossible, which ends that link alone.
 #[derive(Clone, Copy, Debug)]
@@ -122,6 +123,12 @@ pub(crate) trait Links {
 
     /// The port's own GID.
     fn gid(&self) -> [u8; 16];
+
+    /// On Ethernet, the number that stands for a destination wherever InfiniBand has its LID.
+    /// There is none if the port has no way there.
+    fn resolve(&mut self, addresses: Addresses) -> Option<u16> {
+        addresses.local_lid()
+    }
 
     /// The link to `lid`, which is opened if need be. There is none if nobody has that LID.
     fn route(&mut self, lid: u16) -> Option<LinkId>;

@@ -4,11 +4,14 @@ use tagwire_hal::Span;
 use tagwire_ring::ROUTING_HEADER;
 use tagwire_ring::codes::segment;
 use tagwire_ring::counter::Psn;
+use tagwire_ring::ethernet::{FIRST_SOURCE_PORT, Mac};
 use tagwire_ring::wqe::AddressVector;
 
 use super::WqeError;
+use crate::ethernet::{Addresses, Interface, IpHeader};
+use crate::host::Vport;
 use crate::link::{Flags, Header, LinkTx, Links, Opcode, Outgoing};
-use crate::qp_context::QpContext;
+use crate::qp_context::{LinkLayer, QpContext};
 use crate::translation::AccessError;
 
 /// A request with this bit in its Q_Key uses its queue pair's instead.
@@ -29,25 +32,38 @@ pub(super) struct Datagram {
 #[inline(never)]
 pub(super) fn send(
     qp: &QpContext,
-    links: &mut impl Links,
+    (vport, links): (&Vport, &mut impl Links),
     Datagram { vector, immediate, solicited, len }: Datagram,
     gather: impl FnOnce(Span<'_>) -> Result<(), AccessError>,
 ) -> Result<(), WqeError> {
-    let routed = vector.routing.get() & AddressVector::ROUTED != 0;
     if len > qp.attributes.mtu as u64 {
         return Err(WqeError::Length);
     }
     if vector.qpn.get() & segment::EXTENDED_UD_AV == 0 {
         return Err(WqeError::Invalid("an address vector is not marked as extended"));
     }
-    if qp.needs_routing_header && !routed {
-        let why = "a datagram lacks the routing header that this port requires";
-        return Err(WqeError::Invalid(why));
-    }
     let following = OVERHEAD + 4 * u64::from(immediate.is_some()) + len.next_multiple_of(4);
-    let routing = routing_header(&vector, links.gid(), following as u16);
-    let (opcode, routing) =
-        if routed { (Opcode::RoutedDatagram, &routing[..]) } else { (Opcode::Datagram, &[][..]) };
+    let (lid, routing) = match qp.link_layer {
+        LinkLayer::InfiniBand { needs_routing_header } => {
+            let routed = vector.routing.get() & AddressVector::ROUTED != 0;
+            if needs_routing_header && !routed {
+                let why = "a datagram lacks the routing header that this port requires";
+                return Err(WqeError::Invalid(why));
+            }
+            let routing = routed.then(|| routing_header(&vector, links.gid(), following as u16));
+            (Some(vector.lid.get()), routing)
+        }
+        LinkLayer::Ethernet => {
+            let (addresses, header) =
+                address_frame(vport, &vector, following as u16).map_err(WqeError::Invalid)?;
+            // The port drops a frame that is too long for it.
+            (links.resolve(addresses).filter(|_| len <= vport.max_payload() as u64), Some(header))
+        }
+    };
+    let (opcode, routing) = match &routing {
+        Some(routing) => (Opcode::RoutedDatagram, &routing[..]),
+        None => (Opcode::Datagram, &[][..]),
+    };
     let qkey = vector.qkey.get();
     let header = Header {
         dest_qpn: vector.qpn.get() & 0xff_ffff,
@@ -58,13 +74,36 @@ pub(super) fn send(
         Outgoing::unacknowledged(header.with_immediate(immediate), routing.len() + len as usize);
 
     // With no route, or no room, it is lost: one stopped peer must not hold up the rest.
-    if let Some(tx) = links.route(vector.lid.get()).and_then(|link| links.tx(link)) {
+    if let Some(tx) = lid.and_then(|lid| links.route(lid)).and_then(|link| links.tx(link)) {
         tx.send(packet, |payload| {
             payload.write(0, routing);
             gather(payload.part(routing.len(), len as usize))
         })?;
     }
     Ok(())
+}
+
+/// Reads a vector as Ethernet has it, for a packet with `len` bytes after its UDP header. Linux
+/// sets the bit for a routing header and libmlx5 does not, so it means nothing.
+fn address_frame(
+    vport: &Vport,
+    vector: &AddressVector,
+    len: u16,
+) -> Result<(Addresses, [u8; ROUTING_HEADER]), &'static str> {
+    let gid =
+        vport.source((vector.routing.get() >> AddressVector::GID_INDEX_SHIFT) as u8 as usize)?;
+    let (source, destination) = (gid.interface, Interface::new(Mac(vector.mac), vector.gid));
+    if !gid.is_version_2 || vector.lid.get() < FIRST_SOURCE_PORT {
+        return Err("a datagram is not RoCEv2, or its UDP source port is too low");
+    }
+    if destination.mac == Mac::default() || vector.hop_limit == 0 {
+        return Err("a datagram has no MAC, or a hop limit of 0");
+    }
+    let &AddressVector { traffic_class, hop_limit, .. } = vector;
+    let header =
+        IpHeader { source: source.ip, destination: destination.ip, traffic_class, hop_limit, len };
+    let header = header.encode().ok_or("a datagram's two GIDs are of different versions of IP")?;
+    Ok((Addresses { source, destination }, header))
 }
 
 /// InfiniBand's global routing header, for a packet with `len` bytes after it.

@@ -205,10 +205,11 @@ impl Requester {
     pub(crate) fn send_next(
         &mut self,
         qp: &QpContext,
-        translation: &Translation,
+        host: &Host,
         way: (&mut Path, &mut impl Links),
         scratch: &mut Scratch,
     ) -> Result<Step, WqeError> {
+        let translation = host.translation();
         let (spare, list) = scratch.split();
         let request = self.queue.fetch(translation.iommu(), self.next, spare)?;
         let Fetched { first, bytes } = request;
@@ -216,7 +217,7 @@ impl Requester {
             || qp.service != Service::Connected
         {
             cold_path();
-            return self.execute(qp, translation, way, (Fetched { first, bytes }, list));
+            return self.execute(qp, host, way, (Fetched { first, bytes }, list));
         }
         let wqe = Wqe::parse_send(first, &request, list)?;
         if self.is_fenced(qp, &wqe)? {
@@ -240,10 +241,11 @@ impl Requester {
     fn execute(
         &mut self,
         qp: &QpContext,
-        translation: &Translation,
+        host: &Host,
         way: (&mut Path, &mut impl Links),
         (request, list): (Fetched<'_>, &mut PieceList),
     ) -> Result<Step, WqeError> {
+        let translation = host.translation();
         let wqe = Wqe::parse(request.first, &request, qp.service, list)?;
         if self.is_fenced(qp, &wqe)? {
             return Ok(Step::Waiting);
@@ -260,7 +262,8 @@ impl Requester {
             Operation::CompareSwap(at, with) => (Opcode::CompareSwap, None, Some(at), Some(with)),
             Operation::FetchAdd(at, with) => (Opcode::FetchAdd, None, Some(at), Some(with)),
             Operation::SendTo(vector, immediate) => {
-                datagram::send(qp, way.1, Datagram { vector, immediate, solicited, len }, |to| {
+                let datagram = Datagram { vector, immediate, solicited, len };
+                datagram::send(qp, (host.vport(), way.1), datagram, |to| {
                     self.accessor.gather(translation, (pieces, request.bytes), 0, to)
                 })?;
                 return local(LocalOperation::Datagram);

@@ -4,14 +4,15 @@ use std::hint::cold_path;
 
 use tagwire_hal::Span;
 use tagwire_ring::ROUTING_HEADER;
-use tagwire_ring::codes::{event, syndrome};
+use tagwire_ring::codes::{event, roce_header, syndrome};
 use tagwire_ring::cqe::{Outcome, Payload, RawCqe, Route, Stage};
 use tagwire_ring::tag_header::{Headers, MAX_RENDEZVOUS_REQUEST, RendezvousHeader, TagHeader};
 
 use super::{Accepted, Env, Rejection};
-use crate::host::Host;
+use crate::ethernet::IpHeader;
+use crate::host::{Gid, Host};
 use crate::link::{Opcode, Packet};
-use crate::qp_context::{CqBinding, QpContext};
+use crate::qp_context::{CqBinding, LinkLayer, QpContext};
 use crate::receive_queue::ReceiveQueue;
 use crate::shared_queues::SharedQueues;
 use crate::tag_list::{Match, Rendezvous, TagList};
@@ -231,6 +232,16 @@ impl Receiver {
         if !(env.qp.is_receiving() && has_keys && fits) {
             return Err(Rejection::Dropped);
         }
+        let listener = match env.qp.link_layer {
+            LinkLayer::InfiniBand { .. } => None,
+            LinkLayer::Ethernet if skip > 0 => return Err(Rejection::Dropped),
+            LinkLayer::Ethernet => {
+                let mut header = [0; ROUTING_HEADER];
+                packet.payload.read(0, &mut header);
+                let listener = env.host.vport().listener(IpHeader::destination_in(header));
+                Some(listener.ok_or(Rejection::Dropped)?)
+            }
+        };
         let (counter, route, len) = (self.take_buffer(env)?, Route::Plain, len as u32);
         let queue = self.buffers.resolve(env.queues).ok_or(Rejection::NotReady)?;
         if let Err(error) = queue.fill(env.host.translation(), counter, skip as u32, packet.payload)
@@ -238,7 +249,10 @@ impl Receiver {
             self.inbound = Some(Inbound::Buffer { counter, route, len });
             return Err(self.fail(env, error));
         }
-        self.report_arrival(env, packet, (counter, route, len), |cqe| cqe.source_qpn |= flag);
+        self.report_arrival(env, packet, (counter, route, len), |cqe| {
+            cqe.source_qpn |= flag;
+            listener.inspect(|gid| describe_frame(cqe, gid));
+        });
         Ok(())
     }
 
@@ -363,5 +377,15 @@ fn tag_headers(packet: &Packet<'_>) -> Option<(TagHeader, Option<RendezvousHeade
         Headers::Eager(header) => Some((header, None)),
         Headers::Rendezvous(header, source) => Some((header, Some(source))),
         Headers::NoTag | Headers::Fin(_) => None,
+    }
+}
+
+/// Says in a datagram's completion which header it had, and which VLAN. It has no source LID.
+fn describe_frame(cqe: &mut RawCqe, to: &Gid) {
+    let header = if to.interface.ip.is_ipv4() { roce_header::IPV4 } else { roce_header::IPV6 };
+    cqe.source_qpn |= u32::from(header) << RawCqe::ROCE_HEADER_SHIFT;
+    cqe.source_lid.set(0);
+    if let Some([high, low]) = to.vlan.map(u16::to_be_bytes) {
+        cqe.packet_info = [0, 1, high, low];
     }
 }

@@ -48,7 +48,6 @@ impl World {
 #[test]
 fn a_nic_that_cannot_be_used_is_refused_and_left_clean() {
     let cases = [
-        (config(|nic| nic.ethernet = true), "Ethernet", "LINK_TYPE"),
         (config(|nic| nic.managed = false), "the port is INIT", "subnet manager"),
         (config(|nic| nic.max_mappings = 6), "DMA mappings", "dma_entry_limit"),
     ];

@@ -2,6 +2,7 @@
 
 mod contexts;
 mod endings;
+mod ethernet;
 mod failures;
 mod flow;
 mod futures;

@@ -94,11 +94,18 @@ impl<'a> Function<'a> {
         self.number("class").is_some_and(|class| class >> 8 == ETHERNET_CLASS)
     }
 
-    /// The physical function that it is or belongs to, and that one's port on the card, from 1.
-    pub fn physical_port(&self) -> (PciAddress, u8) {
+    /// The physical function that it is or belongs to.
+    pub fn physical_function(&self) -> PciAddress {
         let parent = link_name(&self.path("physfn")).and_then(|name| PciAddress::parse(&name));
-        let physical = parent.unwrap_or(self.address);
-        (physical, physical.function + 1)
+        parent.unwrap_or(self.address)
+    }
+
+    /// Which of its physical function's virtual functions it is, if it is one.
+    pub fn virtual_number(&self) -> Option<u32> {
+        let (parent, own) = (self.path("physfn"), Some(self.address.to_string()));
+        let mut links =
+            names_in(&parent).into_iter().filter(|name| link_name(&parent.join(name)) == own);
+        links.find_map(|name| name.strip_prefix("virtfn")?.parse().ok())
     }
 
     /// Its port, while `mlx5_ib` has it.

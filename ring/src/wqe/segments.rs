@@ -148,12 +148,14 @@ pub struct AddressVector {
     pub reserved: U32,
     /// The destination's queue pair, with [`segment::EXTENDED_UD_AV`].
     pub qpn: U32,
-    /// Rate, service level and source path bits.
+    /// Rate, service level and source path bits. On Ethernet, the rate and the priority.
     pub path: [u8; 2],
-    /// The destination's LID.
+    /// The destination's LID. On Ethernet, the UDP source port.
     pub lid: U16,
-    /// Ethernet's.
-    pub link: [u8; 10],
+    /// Unused.
+    pub padding: [u8; 4],
+    /// On Ethernet, the next hop.
+    pub mac: [u8; 6],
     /// For the routing header.
     pub traffic_class: u8,
     /// For the routing header.
@@ -167,6 +169,10 @@ pub struct AddressVector {
 impl AddressVector {
     /// Asks for a global routing header on an InfiniBand port.
     pub const ROUTED: u32 = 1 << 30;
+    /// Where the source GID's index lies in [`AddressVector::routing`].
+    pub const GID_INDEX_SHIFT: u32 = 20;
+    /// Where an Ethernet priority lies in the first byte of [`AddressVector::path`].
+    pub const PRIORITY_SHIFT: u32 = 1;
 
     /// A vector, with a routing header if there is a `gid`.
     pub fn new(lid: u16, gid: Option<[u8; 16]>, qpn: u32, qkey: u32) -> Self {

@@ -31,7 +31,8 @@ pub(super) struct Client<'a> {
 impl<'a> Client<'a> {
     pub(super) fn new(runner: &'a Runner) -> Self {
         runner.route_vectors(0, (0..VECTORS).map(|_| None));
-        Self { runner, config: ConfigSpace::new(), files: HashMap::new() }
+        let is_ethernet = runner.with(|nic| nic.hardware().config.ethernet.is_some());
+        Self { runner, config: ConfigSpace::new(is_ethernet), files: HashMap::new() }
     }
 }
 

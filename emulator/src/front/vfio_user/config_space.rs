@@ -8,6 +8,8 @@ use crate::registers::BAR_LEN;
 pub(super) const LEN: usize = 4096;
 const CONNECTX_5: u32 = 0x1017;
 const INFINIBAND_CLASS: u32 = 0x02_0700;
+const ETHERNET_CLASS: u32 = 0x02_0000;
+const CLASS: usize = 0x08;
 const COMMAND: usize = 0x04;
 const BUS_MASTER: u8 = 1 << 2;
 const EXPRESS: usize = 0x60;
@@ -20,7 +22,7 @@ const REGISTERS: [(usize, u32, u32); 17] = [
     (0x00, CONNECTX_5 << 16 | MELLANOX as u32, 0),
     // The status half says that there is a capability list.
     (COMMAND, 0x0010_0000, 0x0546),
-    (0x08, INFINIBAND_CLASS << 8, 0),
+    (CLASS, INFINIBAND_CLASS << 8, 0),
     (0x0c, 0, 0xff),
     // BAR0 is 64-bit and prefetchable.
     (0x10, 0xc, !(BAR_LEN as u32 - 1)),
@@ -46,11 +48,14 @@ pub(super) struct ConfigSpace {
 }
 
 impl ConfigSpace {
-    pub(super) fn new() -> Self {
+    pub(super) fn new(is_ethernet: bool) -> Self {
         let mut space = Self { bytes: vec![0; LEN], writable: vec![0; LEN] };
         for (offset, value, writable) in REGISTERS {
             space.bytes[offset..][..4].copy_from_slice(&value.to_le_bytes());
             space.writable[offset..][..4].copy_from_slice(&writable.to_le_bytes());
+        }
+        if is_ethernet {
+            space.bytes[CLASS..][..4].copy_from_slice(&(ETHERNET_CLASS << 8).to_le_bytes());
         }
         space
     }

@@ -11,6 +11,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use tagwire_ring::ethernet::Mac;
 use vfio_bindings::bindings::vfio::{
     VFIO_IRQ_INFO_EVENTFD, VFIO_PCI_BAR0_REGION_INDEX, VFIO_PCI_CONFIG_REGION_INDEX,
     VFIO_PCI_MSIX_IRQ_INDEX, VFIO_PCI_NUM_IRQS, VFIO_PCI_NUM_REGIONS, VFIO_REGION_INFO_FLAG_READ,
@@ -22,6 +23,7 @@ use self::client::Client;
 use super::runner::Runner;
 use crate::clock::Clock;
 use crate::config::Config;
+use crate::firmware::own_mac;
 use crate::host::VECTORS;
 use crate::registers::BAR_LEN;
 
@@ -69,6 +71,11 @@ impl Server {
     /// The NIC's LID on the subnet of this user's emulated NICs.
     pub fn lid(&self) -> u16 {
         self.runner.with(|nic| nic.hardware().port.lid())
+    }
+
+    /// The MAC of its port, if that is Ethernet.
+    pub fn mac(&self) -> Option<Mac> {
+        self.runner.with(|nic| nic.hardware().config.ethernet.map(|_| own_mac(nic.hardware())))
     }
 
     /// Serves clients until the socket fails. Each finds the NIC freshly reset.

@@ -1,9 +1,12 @@
 //! A correct start, with small rings, so that the script has something to break.
 
 use tagwire_hal::{Access, Device};
-use tagwire_ring::codes::{access_mode, manage_pages, opcode, qp, rq_type, shared_queue};
+use tagwire_ring::codes::{
+    access_mode, manage_pages, opcode, qp, roce_version, rq_type, shared_queue,
+};
+use tagwire_ring::ethernet::{FIRST_SOURCE_PORT, Mac};
 use tagwire_ring::ifc::*;
-use tagwire_ring::wqe::{DataSegment, LinkSegment, SEGMENT};
+use tagwire_ring::wqe::{AddressVector, DataSegment, LinkSegment, SEGMENT};
 use tagwire_ring::{Field, PAGE};
 use zerocopy::IntoBytes;
 
@@ -12,6 +15,9 @@ use crate::fuzz::script::Script;
 
 /// That of a simulation's first NIC.
 pub(super) const LID: u16 = 1;
+const MAC: Mac = Mac([0x76, 0x74, 0, 0, 0, LID as u8]);
+/// The low half of the GID of 10.0.0.1.
+const GID: u64 = 0xffff_0a00_0001;
 pub(super) const QKEY: u32 = 7;
 /// Each queue has a page: a receive ring, a send ring, and a doorbell record at the very end.
 pub(super) const SEND_RING: usize = BUFFERS * ENTRY;
@@ -42,7 +48,46 @@ fn within(outer: Field, fields: &[(Field, u64)]) -> Fields {
     fields.iter().map(|&(field, value)| (field.within(outer), value)).collect()
 }
 
+/// The low half of the GID in `field`, with its value.
+fn gid(field: Field) -> (Field, u64) {
+    (Field { offset: 64, width: 64 }.within(field), GID)
+}
+
+/// A vector that leads back to an Ethernet port.
+pub(super) fn ethernet_vector(qpn: u32) -> AddressVector {
+    let gid = Some(u128::from(GID).to_be_bytes());
+    AddressVector { mac: MAC.0, ..AddressVector::new(FIRST_SOURCE_PORT, gid, qpn, QKEY) }
+}
+
 impl Driver {
+    fn start_roce(&mut self) {
+        use modify_nic_vport_context_in as modify;
+        let enable = [
+            (modify_nic_vport_field_select::ROCE_EN.within(modify::FIELD_SELECT), 1),
+            (nic_vport_context::ROCE_EN.within(modify::NIC_VPORT_CONTEXT), 1),
+        ];
+        self.create(opcode::MODIFY_NIC_VPORT_CONTEXT, modify::BYTES, &enable, &[]);
+        let entry = [
+            gid(roce_addr_layout::SOURCE_L3_ADDRESS),
+            (Mac::field(roce_addr_layout::SOURCE_MAC_47_32), MAC.into()),
+            (roce_addr_layout::ROCE_VERSION, roce_version::VERSION_2.into()),
+        ];
+        let entry = within(set_roce_address_in::ROCE_ADDRESS, &entry);
+        self.create(opcode::SET_ROCE_ADDRESS, set_roce_address_in::BYTES, &entry, &[]);
+    }
+
+    /// A path that leads back to the port.
+    fn path(&self) -> Fields {
+        let mut path = vec![(ads::VHCA_PORT_NUM, 1)];
+        if self.is_ethernet {
+            path.extend([gid(ads::RGID_RIP), (Mac::field(ads::RMAC_47_32), MAC.into())]);
+            path.extend([(ads::UDP_SPORT, FIRST_SOURCE_PORT.into()), (ads::HOP_LIMIT, 1)]);
+        } else {
+            path.push((ads::RLID, LID.into()));
+        }
+        path
+    }
+
     /// Runs a command that ends with the list of `pages`, and gives the number in its reply.
     fn create(&mut self, code: u16, len: usize, fields: &[(Field, u64)], pages: &[u64]) -> u64 {
         let mut bytes = vec![0; len];
@@ -89,6 +134,9 @@ impl Driver {
         ];
         self.create(opcode::MANAGE_PAGES, manage_pages_in::BYTES, &give, &pages);
         self.create(opcode::INIT_HCA, init_hca_in::BYTES, &[], &[]);
+        if self.is_ethernet {
+            self.start_roce();
+        }
         let [uar, domain, xrc_domain] = [opcode::ALLOC_UAR, opcode::ALLOC_PD, opcode::ALLOC_XRCD]
             .map(|code| self.short(code, &[]));
         self.objects.uar = uar as usize * PAGE;
@@ -239,10 +287,7 @@ impl Driver {
             (qpc::MTU, 2),
             (qpc::LOG_MSG_MAX, 20),
         ]);
-        context.extend(within(
-            qpc::PRIMARY_ADDRESS_PATH,
-            &[(ads::VHCA_PORT_NUM, 1), (ads::RLID, LID.into())],
-        ));
+        context.extend(within(qpc::PRIMARY_ADDRESS_PATH, &self.path()));
         let fields = within(create_qp_in::QPC, &context);
         let qpn = self.create(opcode::CREATE_QP, create_qp_in::BYTES, &fields, &[page]);
         let mut fields = within(rst2init_qp_in::QPC, &context);

@@ -6,7 +6,7 @@ mod bring_up;
 
 use std::time::Duration;
 
-use tagwire_emulator::{Config, Race, Simulation};
+use tagwire_emulator::{Config, Ethernet, Race, Simulation};
 use tagwire_hal::{Access, Device};
 use tagwire_ring::PAGE;
 use tagwire_ring::codes::{self, doorbell, header_op, key_mask};
@@ -20,7 +20,7 @@ use tagwire_ring::wqe::{
 };
 use zerocopy::IntoBytes;
 
-use self::bring_up::{LID, Objects, QKEY, RECORD, RING_BLOCKS, SEND_RING};
+use self::bring_up::{LID, Objects, QKEY, RECORD, RING_BLOCKS, SEND_RING, ethernet_vector};
 use super::arena::Arena;
 use super::script::Script;
 
@@ -32,6 +32,7 @@ const SIZES: [u32; 8] = [8, 1, 100, 256, 600, 4096, 9000, 0];
 struct Driver {
     arena: Arena,
     simulation: Simulation,
+    is_ethernet: bool,
     /// The command queue's page, and then the mailboxes.
     queue: u64,
     /// The commands of bring-up, for the script to vary.
@@ -115,6 +116,9 @@ impl Driver {
             5 => Operation::WriteAndTell(far, 1),
             6 => Operation::CompareSwap(far, operands),
             7 => Operation::FetchAdd(far, operands),
+            8 if self.is_ethernet => {
+                Operation::SendTo(ethernet_vector(script.pick(&self.objects.pairs).0), immediate)
+            }
             8 => {
                 let (gid, qpn) =
                     (script.flag().then_some([1; 16]), script.pick(&self.objects.pairs).0);
@@ -221,11 +225,13 @@ pub fn faulty_driver(input: &[u8]) -> usize {
     let mut script = Script(input);
     let (seed, mut config) = (script.byte(), Config::default());
     config.race = if seed % 2 == 0 { Race::ParkNewEntries } else { Race::SuspendWholeList };
+    let is_ethernet = seed % 8 >= 6;
+    config.ethernet = is_ethernet.then(Ethernet::default);
     let simulation = Simulation::new(seed.into());
     let mut arena = Arena::new(simulation.add_nic(config).expect("an eventfd"));
     let queue = arena.map(PAGE + 2 * CHAIN * MAILBOX_ALIGN, Access::ReadWrite);
     let (commands, objects, heads) = Default::default();
-    let mut driver = Driver { arena, simulation, queue, commands, objects, heads };
+    let mut driver = Driver { arena, simulation, is_ethernet, queue, commands, objects, heads };
     driver.bring_up();
 
     let mut successes = 0;

@@ -18,6 +18,7 @@ use crate::requester::{LocalOperation, Recovery, Requester, Scratch, Step, WqeEr
 use crate::responder::{Accepted, Env, Rejection, Responder};
 use crate::scheduler::Scheduler;
 use crate::shared_queues::SharedQueues;
+use crate::table::Parent;
 
 /// No doorbell announces a failed queue pair's new receive buffers, so it looks for them this often.
 const FLUSH_EVERY: Duration = Duration::from_millis(10);
@@ -76,8 +77,19 @@ impl QueuePair {
         self.path.link()
     }
 
-    pub(crate) fn shared_queue(&self) -> Option<u32> {
+    fn shared_queue(&self) -> Option<u32> {
         self.responder.shared_queue()
+    }
+
+    /// The objects that it names, which stay the same for all its life.
+    pub(crate) fn parents(&self) -> impl Iterator<Item = Parent> + use<> {
+        let QpContext { raw, send_cq, xrc_domain, .. } = &self.context;
+        // An XRC queue pair is not attached to the queue that it last received into.
+        let queue = self.shared_queue().filter(|_| xrc_domain.is_none());
+        let cqs = [send_cq.cqn, qpc::CQN_RCV.get32(raw)].map(Parent::Cq);
+        cqs.into_iter()
+            .chain([Parent::Domain(qpc::PD.get32(raw))])
+            .chain(queue.map(Parent::SharedQueue))
     }
 
     /// The sequence numbers of the next packet that it sends, and of the next that it expects.

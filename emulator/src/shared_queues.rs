@@ -5,7 +5,7 @@ use tagwire_ring::eqe::Event;
 use crate::host::Host;
 use crate::qp_context::CqBinding;
 use crate::receive_queue::ReceiveQueue;
-use crate::table::Table;
+use crate::table::{Parent, References, Table};
 
 /// An RMP; with a tag list an XRQ; with an XRC domain an XRC SRQ.
 #[derive(Debug)]
@@ -18,10 +18,20 @@ pub(crate) struct SharedQueue {
     pub(crate) context: Box<[u8]>,
 }
 
+impl SharedQueue {
+    fn parents(&self) -> impl Iterator<Item = Parent> + use<> {
+        self.cq
+            .map(|cq| Parent::Cq(cq.cqn))
+            .into_iter()
+            .chain([Parent::Domain(self.buffers.domain())])
+    }
+}
+
 /// Every shared receive queue of a NIC, by its number.
 #[derive(Debug, Default)]
 pub(crate) struct SharedQueues {
     queues: Table<SharedQueue, 0x80>,
+    references: References,
     /// The queues that are to raise an event when they have fewer buffers than this.
     limits: Vec<(u32, u32)>,
 }
@@ -41,12 +51,17 @@ impl SharedQueues {
     }
 
     pub(crate) fn insert(&mut self, queue: SharedQueue) -> u32 {
+        self.references.add(queue.parents());
         self.queues.insert(queue)
+    }
+
+    pub(crate) fn uses(&self, parent: Parent) -> bool {
+        self.references.contains(parent)
     }
 
     pub(crate) fn remove(&mut self, number: u32) -> Option<SharedQueue> {
         self.set_limit(number, 0);
-        self.queues.remove(number)
+        self.queues.remove(number).inspect(|queue| self.references.remove(queue.parents()))
     }
 
     /// Arms a queue's limit, or with 0 disarms it.

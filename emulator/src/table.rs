@@ -1,5 +1,7 @@
 //! Firmware objects under their numbers.
 
+use std::collections::HashMap;
+
 use slab::Slab;
 
 /// Numbers start at `FIRST`, so that a driver's zero names nothing, and are
@@ -51,5 +53,35 @@ impl<T, const FIRST: u32> Table<T, FIRST> {
     #[inline]
     fn key(number: u32) -> usize {
         number.wrapping_sub(FIRST) as usize
+    }
+}
+
+/// An object that others name, and that may not be destroyed before them.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) enum Parent {
+    Cq(u32),
+    SharedQueue(u32),
+    Domain(u32),
+}
+
+/// How often the objects of one table name each parent, so that none is searched for.
+#[derive(Debug, Default)]
+pub(crate) struct References(HashMap<Parent, usize>);
+
+impl References {
+    pub(crate) fn add(&mut self, parents: impl IntoIterator<Item = Parent>) {
+        parents.into_iter().for_each(|parent| *self.0.entry(parent).or_default() += 1);
+    }
+
+    pub(crate) fn remove(&mut self, parents: impl IntoIterator<Item = Parent>) {
+        for parent in parents {
+            if let Some(count @ 2..) = self.0.remove(&parent) {
+                self.0.insert(parent, count - 1);
+            }
+        }
+    }
+
+    pub(crate) fn contains(&self, parent: Parent) -> bool {
+        self.0.contains_key(&parent)
     }
 }

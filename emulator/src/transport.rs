@@ -16,7 +16,7 @@ use crate::queue_pair::{Common, QueuePair, Turn};
 use crate::requester::Scratch;
 use crate::scheduler::Scheduler;
 use crate::shared_queues::SharedQueues;
-use crate::table::Table;
+use crate::table::{Parent, References, Table};
 
 /// Packets that one link or queue pair handles before the others, and the host, get a turn.
 pub(crate) const BATCH: u32 = 32;
@@ -29,6 +29,7 @@ pub(crate) struct Transport {
     qps: Qps,
     /// The remote LID and the number of each queue pair that has been given one.
     by_remote_lid: BTreeSet<(u16, u32)>,
+    references: References,
     common: Common,
 }
 
@@ -40,7 +41,12 @@ impl Transport {
             scratch: Scratch::new()?,
             aborts: VecDeque::new(),
         };
-        Ok(Self { qps: Table::default(), by_remote_lid: BTreeSet::new(), common })
+        Ok(Self {
+            qps: Table::default(),
+            by_remote_lid: BTreeSet::new(),
+            references: References::default(),
+            common,
+        })
     }
 
     pub(crate) fn qps(&self) -> &Qps {
@@ -57,7 +63,13 @@ impl Transport {
 
     /// Adds a queue pair, which has the next number of [`Transport::qps`].
     pub(crate) fn insert_qp(&mut self, qp: QueuePair) -> u32 {
+        self.references.add(qp.parents());
         self.qps.insert(qp)
+    }
+
+    /// Whether any queue pair or shared queue names `parent`.
+    pub(crate) fn uses(&self, parent: Parent) -> bool {
+        self.references.contains(parent) || self.common.queues.uses(parent)
     }
 
     /// See [`QueuePair::modify`].
@@ -100,6 +112,7 @@ impl Transport {
 
     pub(crate) fn destroy_qp(&mut self, qpn: u32) -> Option<()> {
         let mut qp = self.qps.remove(qpn)?;
+        self.references.remove(qp.parents());
         self.by_remote_lid.remove(&(qp.context().attributes.remote_lid, qpn));
         qp.reset(&mut self.common);
         if qp.is_scheduled() {

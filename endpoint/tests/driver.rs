@@ -216,3 +216,27 @@ fn a_device_that_vanishes_under_any_command_is_missed_within_seconds() {
     }
     assert!(failures > 0, "the device never vanished in time");
 }
+
+#[test]
+fn an_object_cannot_be_destroyed_while_another_names_it() {
+    // The order in which the queue pair, the shared queue and the completion queue go.
+    for (tags, order, is_refused) in [
+        (0, [0, 1, 2], false),
+        (0, [0, 2, 1], false),
+        (7, [0, 2, 1], true),
+        (0, [1, 0, 2], true),
+        (0, [2, 0, 1], true),
+    ] {
+        let (nic, inspector) = open(Config::default());
+        let cq = CompletionQueue::new(&nic, 64).unwrap();
+        let shared =
+            SharedQueue::<_, 64>::new(&cq, SharedQueueShape { buffers: 64, tags }).unwrap();
+        let [first, pair] =
+            [(); 2].map(|()| QueuePair::<_, ()>::reliable(&cq, &shared, 64).unwrap());
+        drop(first);
+        let mut objects: [Option<Box<dyn std::any::Any>>; 3] =
+            [Some(Box::new(pair)), Some(Box::new(shared)), Some(Box::new(cq))];
+        order.into_iter().for_each(|which| objects[which] = None);
+        assert_eq!(inspector.audit().breaches > 0, is_refused, "{tags} tags, {order:?}");
+    }
+}

@@ -1,6 +1,6 @@
 //! The addresses by which a device knows memory.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::ops::RangeInclusive;
 
 use crate::Error;
@@ -16,6 +16,8 @@ const HUGE: u64 = 1 << 30;
 pub struct IovaSpace {
     /// The start of each free run, and its end.
     free: BTreeMap<u64, u64>,
+    /// The length and the start of each, so that no run which is too short is looked at.
+    by_len: BTreeSet<(u64, u64)>,
     page: u64,
     mapped: usize,
 }
@@ -29,7 +31,21 @@ impl IovaSpace {
             let end = range.end().saturating_add(1) / page * page;
             (start < end).then_some((start, end))
         };
-        Self { free: ranges.into_iter().filter_map(whole_pages).collect(), page, mapped: 0 }
+        let mut space = Self { free: BTreeMap::new(), by_len: BTreeSet::new(), page, mapped: 0 };
+        ranges.into_iter().filter_map(whole_pages).for_each(|(start, end)| space.add(start, end));
+        space
+    }
+
+    fn add(&mut self, start: u64, end: u64) {
+        if start < end {
+            self.free.insert(start, end);
+            self.by_len.insert((end - start, start));
+        }
+    }
+
+    /// Takes the run that begins at `start`, and gives its end.
+    fn take(&mut self, start: u64) -> Option<u64> {
+        self.free.remove(&start).inspect(|end| _ = self.by_len.remove(&(end - start, start)))
     }
 
     /// The space without the `windows` of PCI devices. A switch may send DMA there to the device
@@ -38,10 +54,11 @@ impl IovaSpace {
         for window in windows {
             let below = window.start() / self.page * self.page;
             let above = (window.end() | (self.page - 1)).saturating_add(1);
-            let parts =
-                |(start, end): (u64, u64)| [(start, end.min(below)), (start.max(above), end)];
-            self.free =
-                self.free.into_iter().flat_map(parts).filter(|(start, end)| start < end).collect();
+            self.by_len.clear();
+            for (start, end) in std::mem::take(&mut self.free) {
+                self.add(start, end.min(below));
+                self.add(start.max(above), end);
+            }
         }
         self
     }
@@ -50,19 +67,15 @@ impl IovaSpace {
     pub fn allocate(&mut self, len: usize) -> Result<u64, Error> {
         let needed = (len as u64).saturating_add(self.page);
         let alignment = if len as u64 >= HUGE { HUGE } else { 1 };
-        let fit = |(&run, &end): (&u64, &u64)| {
-            let start = run.checked_next_multiple_of(alignment)?;
+        let fit = |&(run_len, run): &(u64, u64)| {
+            let (start, end) = (run.checked_next_multiple_of(alignment)?, run + run_len);
             (end.checked_sub(start)? >= needed).then_some((run, start, end))
         };
-        let (run, start, end) =
-            self.free.iter().find_map(fit).ok_or(Error::OutOfAddresses { needed: len })?;
-        self.free.remove(&run);
-        if run < start {
-            self.free.insert(run, start);
-        }
-        if start + needed < end {
-            self.free.insert(start + needed, end);
-        }
+        let shortest = self.by_len.range((needed, 0)..).find_map(fit);
+        let (run, start, end) = shortest.ok_or(Error::OutOfAddresses { needed: len })?;
+        self.take(run);
+        self.add(run, start);
+        self.add(start + needed, end);
         self.mapped += len;
         Ok(start)
     }
@@ -70,9 +83,11 @@ impl IovaSpace {
     /// Gives back what [`IovaSpace::allocate`] took.
     pub fn release(&mut self, iova: u64, len: usize) {
         let end = iova + len as u64 + self.page;
-        let end = self.free.remove(&end).unwrap_or(end);
+        let end = self.take(end).unwrap_or(end);
         let before = self.free.range(..iova).next_back().filter(|(_, end)| **end == iova);
-        self.free.insert(before.map_or(iova, |(start, _)| *start), end);
+        let start = before.map_or(iova, |(start, _)| *start);
+        self.take(start);
+        self.add(start, end);
         self.mapped -= len;
     }
 
@@ -109,6 +124,19 @@ mod tests {
         let mut space = IovaSpace::new([0..=u64::MAX]).without(windows);
         let taken = [(); 2].map(|()| space.allocate(MIB).unwrap());
         assert_eq!(taken, [0x1_0000_0000, 0x1_4020_0000 + space.page]);
+    }
+
+    #[test]
+    fn the_shortest_hole_that_fits_is_filled() {
+        let mut space = IovaSpace::new([0..=u64::MAX]);
+        let lens = [3, 1, 1, 1, 2, 1].map(|mib| mib * MIB);
+        let taken = lens.map(|len| space.allocate(len).unwrap());
+        [0, 2, 4].iter().for_each(|&hole| space.release(taken[hole], lens[hole]));
+        assert_eq!(
+            [4, 2, 0].map(|hole| space.allocate(lens[hole]).unwrap()),
+            [4, 2, 0].map(|hole| taken[hole])
+        );
+        assert_eq!((space.free.len(), space.by_len.len()), (1, 1));
     }
 
     #[test]

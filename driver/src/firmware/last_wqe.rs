@@ -23,6 +23,12 @@ struct Demand {
     pairs: u64,
 }
 
+impl Demand {
+    fn events(&self) -> u64 {
+        self.reserved.max(self.pairs)
+    }
+}
+
 /// A larger queue on its way. One queue at a time can take a kind of event, so the old goes before
 /// the new comes. If an event falls between the two, its queue pair merely waits out a deadline
 /// as it is destroyed.
@@ -41,6 +47,8 @@ pub(super) struct LastWqeEvents<D: Device> {
     failure: Option<Error>,
     /// By the number of the completion queue.
     demands: HashMap<u32, Demand>,
+    /// The sum of their events.
+    needed: u64,
     /// Queue pairs whose event has not come.
     awaited: HashSet<u32>,
 }
@@ -53,32 +61,42 @@ impl<D: Device> LastWqeEvents<D> {
             growth: None,
             failure: None,
             demands: HashMap::new(),
+            needed: 0,
             awaited: HashSet::new(),
         }
     }
 
     /// Wants room for `pairs` more queue pairs on `cqn`. Gives the old reservation.
     pub(super) fn reserve(&mut self, cqn: u32, pairs: u32) -> u64 {
-        let demand = self.demands.entry(cqn).or_default();
-        let reserved = demand.reserved.max(demand.pairs) + u64::from(pairs);
-        std::mem::replace(&mut demand.reserved, reserved)
+        self.change(cqn, |demand| {
+            let reserved = demand.events() + u64::from(pairs);
+            std::mem::replace(&mut demand.reserved, reserved)
+        })
     }
 
     /// Goes back to what [`Self::reserve`] gave.
     pub(super) fn restore_reservation(&mut self, cqn: u32, reserved: u64) {
-        self.demands.entry(cqn).or_default().reserved = reserved;
+        self.change(cqn, |demand| demand.reserved = reserved);
     }
 
     pub(super) fn remove_cq(&mut self, cqn: u32) {
-        self.demands.remove(&cqn);
+        self.change(cqn, std::mem::take);
     }
 
     pub(super) fn add_pair(&mut self, cqn: u32) {
-        self.demands.entry(cqn).or_default().pairs += 1;
+        self.change(cqn, |demand| demand.pairs += 1);
     }
 
     pub(super) fn remove_pair(&mut self, cqn: u32) {
-        self.demands.entry(cqn).and_modify(|demand| demand.pairs = demand.pairs.saturating_sub(1));
+        self.change(cqn, |demand| demand.pairs = demand.pairs.saturating_sub(1));
+    }
+
+    fn change<R>(&mut self, cqn: u32, change: impl FnOnce(&mut Demand) -> R) -> R {
+        let mut demand = self.demands.remove(&cqn).unwrap_or_default();
+        let (before, result) = (demand.events(), change(&mut demand));
+        self.needed = self.needed - before + demand.events();
+        self.demands.extend((demand.events() > 0).then_some((cqn, demand)));
+        result
     }
 
     pub(super) fn set_awaited(&mut self, qpn: u32, is_awaited: bool) {
@@ -102,7 +120,7 @@ impl<D: Device> LastWqeEvents<D> {
         if self.growth.is_some() {
             return Poll::Pending;
         }
-        let needed: u64 = self.demands.values().map(|it| it.reserved.max(it.pairs)).sum();
+        let needed = self.needed;
         if self.queue.as_ref().is_some_and(|queue| u64::from(queue.capacity()) >= needed) {
             return Poll::Ready(Ok(()));
         }

@@ -3,7 +3,7 @@
 use tagwire_ring::codes::{event, modify_cq};
 use tagwire_ring::ifc::{
     cqc, create_cq_in, create_cq_out, create_eq_in, create_eq_out, destroy_cq_in, destroy_eq_in,
-    eqc, modify_cq_in, qpc,
+    eqc, modify_cq_in,
 };
 
 use super::capabilities::{LOG_MAX_EQS, LOG_MAX_OBJECTS, LOG_MAX_REPORTS};
@@ -14,6 +14,7 @@ use super::reply::{
 };
 use super::resources::Resources;
 use crate::host::{Cq, EntryRing, Eq, LOG_ENTRY, VECTORS};
+use crate::table::Parent;
 
 pub(super) fn create_eq(nic: &mut Resources<'_>, input: &[u8]) -> Reply {
     at_least(input, create_eq_in::BYTES)?;
@@ -76,12 +77,7 @@ pub(super) fn resize_cq(nic: &mut Resources<'_>, input: &[u8]) -> Reply {
 
 pub(super) fn destroy_cq(nic: &mut Resources<'_>, input: &[u8]) -> Reply {
     let cqn = nic.known_cq(destroy_cq_in::CQN, input)?;
-    unused(nic.transport.qps().any(|qp| {
-        qp.context().send_cq.cqn == cqn || qpc::CQN_RCV.get32(&qp.context().raw) == cqn
-    }))?;
-    unused(
-        nic.transport.shared_queues().table().any(|queue| queue.cq.is_some_and(|cq| cq.cqn == cqn)),
-    )?;
+    unused(nic.transport.uses(Parent::Cq(cqn)))?;
     nic.host.cqs_mut().remove(cqn);
     nic.offer_spare_pages()
 }

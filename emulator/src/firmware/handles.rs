@@ -3,7 +3,7 @@
 use tagwire_ring::codes::user;
 use tagwire_ring::ifc::{
     alloc_pd_in, alloc_pd_out, alloc_uar_out, alloc_xrcd_out, create_uctx_in, create_uctx_out,
-    dealloc_pd_in, dealloc_uar_in, dealloc_xrcd_in, destroy_uctx_in, qpc, uctx,
+    dealloc_pd_in, dealloc_uar_in, dealloc_xrcd_in, destroy_uctx_in, uctx,
 };
 use tagwire_ring::{Field, PAGE};
 
@@ -13,7 +13,7 @@ use super::reply::{
 };
 use crate::host::Host;
 use crate::registers::{BAR_LEN, FIRST_UAR};
-use crate::table::Table;
+use crate::table::{Parent, Table};
 use crate::transport::Transport;
 
 const NO_USER: &str = "its user context does not exist";
@@ -97,9 +97,8 @@ impl Handles {
         input: &[u8],
     ) -> Reply {
         let domain = self.known_domain(dealloc_pd_in::PD, input)?;
-        unused(transport.qps().any(|qp| qpc::PD.get32(&qp.context().raw) == domain))?;
-        unused(host.translation().keys().any(|key| key.domain == domain))?;
-        unused(transport.shared_queues().table().any(|queue| queue.buffers.domain() == domain))?;
+        unused(transport.uses(Parent::Domain(domain)))?;
+        unused(host.translation().uses(Parent::Domain(domain)))?;
         self.domains.remove(domain);
         done()
     }

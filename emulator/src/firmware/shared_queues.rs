@@ -21,6 +21,7 @@ use super::resources::Resources;
 use crate::qp_context::CqBinding;
 use crate::receive_queue::{QueueType, ReceiveQueue};
 use crate::shared_queues::SharedQueue;
+use crate::table::Parent;
 use crate::tag_list::TagList;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -245,12 +246,7 @@ pub(super) fn destroy_xrc_queue(nic: &mut Resources<'_>, input: &[u8]) -> Reply 
 
 fn destroy_shared_queue(nic: &mut Resources<'_>, flavour: Flavour, number: u32) -> Reply {
     known_queue(nic, flavour, number)?;
-    // An XRC queue pair is not attached to the queue that it last received into.
-    unused(
-        nic.transport
-            .qps()
-            .any(|qp| qp.context().xrc_domain.is_none() && qp.shared_queue() == Some(number)),
-    )?;
+    unused(nic.transport.uses(Parent::SharedQueue(number)))?;
     let queue = nic.transport.shared_queues_mut().remove(number);
     if let Some(list) = queue.as_ref().and_then(|queue| queue.buffers.tag_list()) {
         tagwire_hal::info!("XRQ {number:#x}: {list}");

@@ -55,8 +55,16 @@ impl Simulation {
     /// Has one NIC do one small thing, and says whether any had something to do.
     pub fn step(&self) -> bool {
         let World { rng, nics } = &mut *self.world();
-        rng.shuffle(nics);
-        let progress = nics.iter().filter_map(Weak::upgrade).any(|runner| runner.step(rng));
+        let (mut progress, mut untried) = (false, nics.len());
+        // It draws only as many as it needs to find one with work.
+        while !progress && untried > 0 {
+            nics.swap(rng.usize(..untried), untried - 1);
+            untried -= 1;
+            match nics[untried].upgrade() {
+                Some(runner) => progress = runner.step(rng),
+                None => drop(nics.swap_remove(untried)),
+            }
+        }
         self.clock.pause(if progress { STEP_TIME } else { IDLE_TIME });
         progress
     }

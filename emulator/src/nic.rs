@@ -196,6 +196,7 @@ impl Nic {
                 progress |= self.poll_acks(link, u32::MAX);
             }
         }
+        self.hardware.port.thin_out();
         if self.hardware.transport.has_deferred() || self.faults.is_active() {
             progress |= self.run_deferred();
         }
@@ -210,6 +211,7 @@ impl Nic {
         self.poll_subnet();
         self.tend(false);
         self.hardware.port.answer_bell();
+        self.hardware.port.thin_out();
         self.run_deferred();
         let Hardware { transport, port, .. } = &self.hardware;
         let mut actions: Vec<_> = (0..transport.ready()).map(Action::Send).collect();

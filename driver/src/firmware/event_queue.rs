@@ -35,9 +35,10 @@ impl<D: Device> EventQueue<D> {
         let entries = (events as u32 + SPARE).next_power_of_two();
         let ring = DmaBuffer::new(device, entries as usize * eqe::BYTES)?;
         let consumed = EntryCounter::new(device.counter_origin());
+        let empties = [true, false].map(|owner| Event::Completion(0).encode(owner));
         for position in (0..entries).map(|step| consumed.plus(step)) {
-            let empty = Event::Completion(0).encode(!position.owner(entries));
-            ring.span().store(position.index(entries) * eqe::BYTES, &empty);
+            let empty = &empties[usize::from(position.owner(entries))];
+            ring.span().store(position.index(entries) * eqe::BYTES, empty);
         }
         Ok(Self { ring, entries, uar, number: None, consumed })
     }

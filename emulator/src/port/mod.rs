@@ -29,6 +29,8 @@ const EMULATED: [u8; 4] = *b"\xfdemu";
 const ROUND: Duration = Duration::from_millis(1);
 /// With no more links than this in a direction, none is parked: looking costs less than the bell.
 const FEW: usize = 4;
+/// Beyond this many in a direction, even a busy link is parked as soon as it is empty.
+const MANY: usize = 12;
 
 /// Whether a port with this GID belongs to an emulated NIC.
 pub fn is_emulated_subnet(gid: &[u8; 16]) -> bool {
@@ -144,6 +146,14 @@ impl Port {
     #[inline]
     pub(crate) fn outgoing(&self) -> &[LinkId] {
         self.outgoing.polled()
+    }
+
+    /// Keeps [`Port::outgoing`] short, however many links are in use.
+    #[inline]
+    pub(crate) fn thin_out(&mut self) {
+        if self.outgoing().len() > MANY {
+            self.outgoing.thin_out();
+        }
     }
 
     /// Whether a free-running NIC should look for a link's acknowledgements now.

@@ -5,8 +5,8 @@ use std::time::Duration;
 
 use slab::Slab;
 
-use super::FEW;
 use super::sweep::Sweep;
+use super::{FEW, MANY};
 use crate::link::Ended;
 use crate::shared_memory::{BELL_BITS, BellPage, Channel, Closing, Consumer};
 
@@ -62,6 +62,9 @@ impl RxLinks {
 
     #[cold]
     fn unpark_rung(&mut self) -> bool {
+        if self.polled.len() > MANY {
+            self.park();
+        }
         let Self { polled, parked, bell, .. } = self;
         let before = polled.len();
         bell.bell().take(|bit| {
@@ -69,7 +72,15 @@ impl RxLinks {
                 polled.extend(parked.get_mut(number).and_then(Option::take));
             }
         });
+        polled.iter_mut().take(MANY).skip(before).for_each(Consumer::resume_polling);
         polled.len() > before
+    }
+
+    fn park(&mut self) {
+        for link in self.polled.extract_if(.., |link| link.can_be_parked()) {
+            let number = link.number() as usize;
+            self.parked[number] = Some(link);
+        }
     }
 
     pub(super) fn unpark_all(&mut self) {
@@ -103,16 +114,16 @@ impl RxLinks {
         }
         self.remove_ended(ended);
         if self.len() > FEW {
-            for link in self.polled.extract_if(.., Consumer::can_be_parked) {
-                let number = link.number() as usize;
-                self.parked[number] = Some(link);
-            }
+            self.polled.iter_mut().enumerate().for_each(|(at, link)| link.end_round(at >= MANY));
+            self.park();
+        } else {
+            self.polled.iter_mut().for_each(Consumer::resume_polling);
         }
     }
 
     /// Asks the producers to wake us, or not. Says whether any link was told something new.
     pub(super) fn set_asleep(&mut self, asleep: bool) -> bool {
-        // It comes first: a producer that finds a flag up lowers it, and calls only this once.
+        // It comes first, so that a producer which finds a flag up also finds this.
         self.bell.bell().set_asleep(asleep);
         self.polled.iter_mut().fold(false, |any, link| any | link.set_asleep(asleep))
     }

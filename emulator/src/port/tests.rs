@@ -62,6 +62,7 @@ fn receive(port: &mut Port) -> Vec<u32> {
             port.tx(link).unwrap().poll_acks(u32::MAX, drop).unwrap();
         }
     }
+    port.thin_out();
     numbers
 }
 
@@ -127,6 +128,25 @@ fn a_parked_link_delivers_its_next_packet_at_the_next_poll() {
             assert_eq!(receive(&mut star.hub), [number]);
             assert!(links(&star.hub).1 <= 3);
             assert_eq!(star.pass(rng.usize(..3), ROUND), NOTHING);
+        }
+    });
+}
+
+#[test]
+fn a_poll_looks_at_few_links_however_many_are_busy() {
+    on_both_subnets(|mut star| {
+        star.spokes = (0..4 * MANY).map(|_| star.visitor()).collect();
+        for round in 0..20 {
+            // Once, the producers find it asleep and lower their flags.
+            star.hub.set_asleep(round == 10);
+            for spoke in &mut star.spokes {
+                send(&mut star.hub, spoke.lid(), round);
+                assert_eq!(receive(spoke), [round]);
+                send(spoke, star.hub.lid(), round);
+                assert_eq!(receive(&mut star.hub), [round]);
+                assert!(round % 10 < 5 || links(&star.hub).1 <= 2 * (MANY + 1), "round {round}");
+            }
+            assert_eq!(star.pass(1, ROUND), NOTHING);
         }
     });
 }

@@ -5,8 +5,8 @@ use std::time::Duration;
 
 use slab::Slab;
 
-use super::FEW;
 use super::sweep::{CROWD, Sweep};
+use super::{FEW, MANY};
 use crate::link::{LinkId, LinkTx};
 use crate::shared_memory::{BellPage, Producer};
 
@@ -155,6 +155,23 @@ impl TxLinks {
         self.has_grown = false;
         let polled = self.polled.iter().filter_map(|link| self.unparked[link.0 as usize].as_ref());
         polled.fold(false, |any, link| any | link.set_asleep(asleep))
+    }
+
+    /// Parks the newest links as soon as all their packets have been answered.
+    #[inline(never)]
+    pub(super) fn thin_out(&mut self) {
+        let park = |&mut LinkId(index): &mut LinkId| {
+            let (record, place) =
+                (&mut self.records[index as usize], &mut self.unparked[index as usize]);
+            let Some(producer) = place.as_mut().filter(|_| record.is_open) else { return false };
+            producer.request_ack();
+            if producer.packets_in_flight() == 0 {
+                producer.set_asleep(false);
+                record.parked = place.take();
+            }
+            place.is_none()
+        };
+        self.polled.extract_if(MANY.., park).for_each(drop);
     }
 
     /// One round: it parks what is quiet, and goes on with the sweep. `is_used` says whether a

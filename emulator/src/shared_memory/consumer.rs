@@ -7,6 +7,16 @@ use tagwire_ring::tag_header::Headers;
 use super::*;
 use crate::link::{Garbled, Header, LinkRx, Packet};
 
+/// How a consumer that is awake learns of packets.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Watch {
+    Polling,
+    /// Its flag has just gone up, which the producer may have missed.
+    Leaving,
+    /// The producer rings the bell after each packet, for as long as the flag stays up.
+    Listening,
+}
+
 /// The receiving end.
 #[derive(Debug)]
 pub(crate) struct Consumer {
@@ -17,12 +27,11 @@ pub(crate) struct Consumer {
     naks: u32,
     /// The link's number among those that come to this NIC, which gives its bit in the bell.
     number: u32,
-    /// What `consumed` was when [`Consumer::can_be_parked`] was last asked.
+    /// What `consumed` was when [`Consumer::end_round`] was last called.
     consumed_before: u32,
     /// The same, for [`Consumer::has_moved`].
     consumed_at_sweep: u32,
-    /// Whether its flag is up so that it can be parked.
-    is_leaving: bool,
+    watch: Watch,
     /// Set when the producer has died. What it left is still delivered.
     is_orphaned: bool,
 }
@@ -38,7 +47,7 @@ impl Consumer {
             number,
             consumed_before: 0,
             consumed_at_sweep: 0,
-            is_leaving: false,
+            watch: Watch::Polling,
             is_orphaned: false,
         }
     }
@@ -89,25 +98,40 @@ impl Consumer {
 
     /// Asks the producer for a call, or not. Says whether that is a change.
     pub(crate) fn set_asleep(&mut self, asleep: bool) -> bool {
-        self.is_leaving &= self.is_flag_up();
-        let is_away = asleep || self.is_leaving;
-        self.channel.set_flag(CONSUMER_AWAY_AT, if is_away { self.number + 1 } else { 0 })
+        if !self.is_flag_up() {
+            self.watch = Watch::Polling;
+        }
+        let flag = if asleep { self.number + 1 } else { 0 };
+        self.watch == Watch::Polling && self.channel.set_flag(CONSUMER_AWAY_AT, flag)
     }
 
-    /// Whether the producer will ring the bell for its next packet. The flag of a link that has
-    /// been quiet since the last call goes up, and the next call is the second look.
-    pub(crate) fn can_be_parked(&mut self) -> bool {
-        let before = std::mem::replace(&mut self.consumed_before, self.consumed);
-        let has_bell = self.channel.span().load_be32(HAS_BELL_AT) != 0;
-        let is_quiet = before == self.consumed && has_bell && !self.is_ready();
-        if std::mem::take(&mut self.is_leaving) && is_quiet && self.is_flag_up() {
-            return true;
+    /// Spares the producer the bell.
+    pub(crate) fn resume_polling(&mut self) {
+        if std::mem::replace(&mut self.watch, Watch::Polling) != Watch::Polling {
+            self.set_asleep(false);
         }
-        if is_quiet {
+    }
+
+    /// Goes a step towards the bell, if the link has been quiet since the last call or `must_leave`.
+    /// The first step raises its flag, and the next is the second look.
+    pub(crate) fn end_round(&mut self, must_leave: bool) {
+        let is_quiet = std::mem::replace(&mut self.consumed_before, self.consumed) == self.consumed;
+        if !(is_quiet || must_leave) || self.channel.span().load_be32(HAS_BELL_AT) == 0 {
+            self.resume_polling();
+        } else if self.watch != Watch::Polling && self.is_flag_up() {
+            self.watch = Watch::Listening;
+        } else {
             self.set_asleep(true);
-            self.is_leaving = true;
+            self.watch = Watch::Leaving;
         }
-        false
+    }
+
+    /// Whether the bell will ring before there is anything to see.
+    pub(crate) fn can_be_parked(&self) -> bool {
+        self.watch == Watch::Listening
+            && self.is_flag_up()
+            && !self.is_ready()
+            && self.closing().is_none()
     }
 
     #[cold]

@@ -103,12 +103,19 @@ impl Producer {
         self.channel.tell_of_closing(own_lid);
     }
 
-    /// Lowers the consumer's flag and rings. Says whether the consumer may be asleep.
+    /// Rings if the consumer's flag is up. Says whether the consumer may be asleep.
     fn ring_bell(&self) -> bool {
         let flag = self.channel.span().load_be32(CONSUMER_AWAY_AT);
         let Some(bit) = flag.checked_sub(1) else { return false };
-        self.channel.span().store_be32(CONSUMER_AWAY_AT, 0);
-        self.bell.as_ref().is_none_or(|page| page.bell().ring(bit))
+        let ring = || self.bell.as_ref().is_none_or(|page| page.bell().ring(bit));
+        let is_asleep = ring();
+        if is_asleep {
+            // One wake-up serves the packets that follow. The consumer may have woken and parked
+            // the link again by now, so a ring has to follow the flag.
+            self.channel.span().store_be32(CONSUMER_AWAY_AT, 0);
+            ring();
+        }
+        is_asleep
     }
 
     #[cold]

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use tagwire_driver::Path;
 
-use crate::engine::Options;
+use crate::engine::{DEFAULT_SEND_LIMIT, Options};
 use crate::ethernet::{self, Chosen};
 use crate::host::Host;
 use crate::settings::{
@@ -54,7 +54,7 @@ impl Builder {
             pkey: None,
             ethernet: Chosen::default(),
             close_timeout: Duration::from_secs(10),
-            send_limit: 1 << 20,
+            send_limit: DEFAULT_SEND_LIMIT,
             receive_limit: 1 << 20,
             connections: 1024,
             unexpected_budget: 64 << 20,
@@ -75,7 +75,7 @@ impl Builder {
         Self { offload: Some(offload), ..self }
     }
 
-    /// How long a peer has to answer the handshake: 60 s by default, and for ever if zero.
+    /// How long a peer that is not connected has to answer: 60 s by default, and for ever if zero.
     pub fn connect_timeout(self, timeout: Duration) -> Self {
         Self { connect_timeout: Some(timeout), ..self }
     }
@@ -134,7 +134,7 @@ impl Builder {
         self
     }
 
-    /// How long closing waits for outstanding sends. The default is 10 s.
+    /// How long closing, or disconnecting from a peer, waits for its sends. The default is 10 s.
     pub fn close_timeout(self, timeout: Duration) -> Self {
         Self { close_timeout: timeout, ..self }
     }
@@ -150,6 +150,8 @@ impl Builder {
     }
 
     /// How many peers may be connected at once: 1,024 by default, and at most 32,768.
+    ///
+    /// It is no limit on peers. Past it, idle connections are taken down and made again on demand.
     pub fn connections(self, limit: usize) -> Self {
         Self { connections: limit, ..self }
     }

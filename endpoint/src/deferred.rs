@@ -9,6 +9,7 @@ pub(crate) use tagwire_hal::logging::contain;
 enum Item {
     Wake(Waker),
     Drop(Box<dyn Send>),
+    TrimHeap,
 }
 
 /// What has fallen due under a lock.
@@ -30,6 +31,12 @@ impl Deferred {
         self.0.push(Item::Drop(Box::new(value)));
     }
 
+    /// For what a flood has left. That takes milliseconds to give back, which nobody need wait for.
+    pub(crate) fn free_later(&mut self, memory: impl Send + 'static) {
+        self.drop_later(memory);
+        self.0.push(Item::TrimHeap);
+    }
+
     pub(crate) fn append(&mut self, mut other: Self) {
         self.0.append(&mut other.0);
     }
@@ -40,6 +47,7 @@ impl Deferred {
             contain(|| match item {
                 Item::Wake(waker) => waker.wake(),
                 Item::Drop(value) => drop(value),
+                Item::TrimHeap => tagwire_hal::trim_heap(),
             });
         }
     }

@@ -116,7 +116,7 @@ impl Endpoint {
     /// Its counters.
     pub fn stats(&self) -> Stats {
         let each = self.domains().map(|domain| domain.with(|engine| engine.stats()));
-        each.fold(Stats::default(), Stats::plus)
+        each.fold(Stats { peers: self.addresses.len() as u64, ..Stats::default() }, Stats::plus)
     }
 
     /// The peer with this address, the same one each time and on every context.
@@ -136,7 +136,20 @@ impl Endpoint {
     /// The address of a peer, such as one that sent a message without having been inserted.
     pub fn address_of(&self, peer: Peer) -> Result<Address, Error> {
         self.host().check_process()?;
-        self.addresses.address(peer)
+        self.addresses.resolve(peer).map(|(_, address)| address)
+    }
+
+    /// Forgets a peer and any failure of it, on every context. `peer` is stale afterwards.
+    ///
+    /// Sends that were accepted are still delivered, and receives that name it are withdrawn. The
+    /// other side can go on sending, as any endpoint can that was never inserted.
+    pub fn remove(&self, peer: Peer) -> Result<(), Error> {
+        self.host().check_process()?;
+        let (removed, successor) = self.addresses.remove(peer)?;
+        let remove = |engine: &mut Engine| Ok(engine.remove(removed, successor));
+        let outcome = self.domains().try_for_each(|domain| domain.try_with(remove));
+        self.addresses.unpin(successor);
+        outcome
     }
 
     /// Whether the helper thread takes over by itself when polling stops. It does by default.

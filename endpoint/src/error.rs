@@ -33,7 +33,7 @@ pub enum Error {
     #[error("the operation was cancelled")]
     Cancelled,
 
-    /// The peer cannot be reached, now or later. Other peers are not affected.
+    /// The peer cannot be reached until [`crate::Context::reconnect`]. Other peers are not affected.
     #[error("peer {} {cause}", peer.index())]
     #[non_exhaustive]
     Peer {
@@ -43,8 +43,11 @@ pub enum Error {
         cause: PeerFailure,
     },
 
-    /// The [`Peer`] is not one of this endpoint's.
-    #[error("this endpoint has no such peer; use one that its own `insert` or a message gave")]
+    /// The [`Peer`] is not one of this endpoint's, or is stale.
+    #[error(
+        "this endpoint has no such peer: it was removed, has left without having been inserted, \
+         or is another endpoint's; insert its address"
+    )]
     UnknownPeer,
 
     /// A tag is above [`MAX_TAG`], and the endpoint was not opened for wide ones.
@@ -58,8 +61,11 @@ pub enum Error {
     #[error("{0} bytes are too many to inject; use `send` for more than {MAX_INJECT}")]
     TooLongToInject(usize),
 
-    /// The endpoint has as many connections as it was opened for.
-    #[error("the endpoint has its limit of {0} connections; raise it with `Builder::connections`")]
+    /// Stopped peers have held all connections up to the hard cap for the connect timeout.
+    #[error(
+        "the endpoint has its hard cap of {0} connections, and stopped peers do not give theirs \
+         up; let them run, disconnect from them, or raise `Builder::connections`"
+    )]
     TooManyConnections(usize),
 
     /// The endpoint knows as many peers as it can number.
@@ -133,7 +139,7 @@ pub enum Limit {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 #[non_exhaustive]
 pub enum PeerFailure {
-    /// The handshake's deadline passed.
+    /// It had no connection, and was silent for the connect timeout.
     #[error(
         "never answered: its process is stopped, or has ended and its address is stale; check \
          that it runs and swap addresses again, or raise TAGWIRE_CONNECT_TIMEOUT"
@@ -142,10 +148,10 @@ pub enum PeerFailure {
     /// Another endpoint answers where the address points.
     #[error("has a stale address: a newer endpoint has taken its place; swap addresses again")]
     Stale,
-    /// It has no room for another connection, or has given up on this endpoint.
+    /// It could not make a connection, or has given up on this endpoint.
     #[error(
-        "refused the connection: it is out of connections or locked memory, or has given up on \
-         this endpoint; see its log"
+        "refused the connection: it is out of locked memory, or has given up on this endpoint and \
+         has to reconnect too; see its log"
     )]
     Refused,
     /// This endpoint's own NIC would not connect to it.
@@ -171,6 +177,14 @@ pub enum PeerFailure {
         "broke the protocol; see both sides' logs, and check that they run one release of tagwire"
     )]
     Protocol,
+    /// One side has called [`crate::Context::disconnect`], or the peer has given up on this one.
+    #[error(
+        "is disconnected: one side has asked for that, or has given up on the other; reconnect"
+    )]
+    Disconnected,
+    /// One side has called [`crate::Endpoint::remove`]. That is no failure, and does not stick.
+    #[error("was removed, or has removed this endpoint; insert its address to talk to it again")]
+    Removed,
 }
 
 /// Why an address cannot be used.

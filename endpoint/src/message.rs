@@ -1,33 +1,48 @@
 //! The values that describe messages and operations.
 
+use std::cmp::Ordering;
+use std::hash::{Hash, Hasher};
+
 use tagwire_matching::{Label, Pattern};
 
 use crate::{Buffer, Error, MAX_NAMED_CONTEXTS};
 
 /// Another endpoint, or one of its named contexts, as one endpoint knows it.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub struct Peer(pub(crate) u32);
+///
+/// Once its endpoint has been removed or forgotten it is stale: calls refuse it, and it differs
+/// from whoever gets its [`Peer::index`] next.
+#[derive(Clone, Copy, Debug)]
+pub struct Peer {
+    /// The index, and above it the context.
+    bits: u32,
+    /// Which occupant of the index it is, or [`Peer::PRESENT`].
+    generation: u32,
+}
 
 impl Peer {
     const INDEX_BITS: u32 = 24;
+    const PRESENT: u32 = 0;
     pub(crate) const MAX_INDEXES: usize = 1 << Self::INDEX_BITS;
     /// Stands where there is no message.
-    pub(crate) const NOBODY: Self = Self(!Label::UNTAGGED);
+    pub(crate) const NOBODY: Self = Self { bits: !Label::UNTAGGED, generation: Self::PRESENT };
 
-    /// Endpoints are numbered from 0 as they become known, by being inserted or by sending.
+    /// Endpoints are numbered from 0 as they become known, by being inserted or by sending. The
+    /// number of one that was removed or forgotten is used again.
+    #[inline]
     pub fn index(self) -> usize {
-        self.0 as usize % Self::MAX_INDEXES
+        self.bits as usize % Self::MAX_INDEXES
     }
 
-    /// The peer with this [`Peer::index`], if any endpoint could have one.
+    /// Whichever peer has this [`Peer::index`] at the time of each call, if any endpoint could
+    /// have one. It is equal to every peer with that index and context.
     #[inline]
     pub fn from_index(index: usize) -> Option<Self> {
-        (index < Self::MAX_INDEXES).then_some(Self(index as u32))
+        (index < Self::MAX_INDEXES).then_some(Self::new(index as u32, Self::PRESENT))
     }
 
     /// Which of its endpoint's named contexts this is. It is 0 unless [`Peer::at`] chose another.
     pub fn context(self) -> usize {
-        self.0 as usize >> Self::INDEX_BITS
+        self.bits as usize >> Self::INDEX_BITS
     }
 
     /// The named context number `context` of the same endpoint.
@@ -37,7 +52,56 @@ impl Peer {
     #[must_use]
     pub fn at(self, context: usize) -> Self {
         assert!(context < MAX_NAMED_CONTEXTS, "no endpoint has a named context {context}");
-        Self((context << Self::INDEX_BITS | self.index()) as u32)
+        Self { bits: (context << Self::INDEX_BITS | self.index()) as u32, ..self }
+    }
+
+    #[inline]
+    pub(crate) const fn new(index: u32, generation: u32) -> Self {
+        Self { bits: index, generation }
+    }
+
+    /// What the matcher knows it by. No two occupants of an index are in the matcher at once.
+    #[inline]
+    pub(crate) fn source(self) -> u32 {
+        self.bits
+    }
+
+    /// Whether this means `known`, which came from the address table.
+    #[inline]
+    pub(crate) fn means(self, known: Self) -> bool {
+        self.bits == known.bits && [known.generation, Self::PRESENT].contains(&self.generation)
+    }
+}
+
+impl Ord for Peer {
+    #[inline]
+    fn cmp(&self, other: &Self) -> Ordering {
+        match self.means(*other) || other.means(*self) {
+            true => Ordering::Equal,
+            false => (self.bits, self.generation).cmp(&(other.bits, other.generation)),
+        }
+    }
+}
+
+impl PartialOrd for Peer {
+    #[inline]
+    fn partial_cmp(&self, other: &Self) -> Option<Ordering> {
+        Some(self.cmp(other))
+    }
+}
+
+impl PartialEq for Peer {
+    #[inline]
+    fn eq(&self, other: &Self) -> bool {
+        self.cmp(other).is_eq()
+    }
+}
+
+impl Eq for Peer {}
+
+impl Hash for Peer {
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        self.bits.hash(state);
     }
 }
 
@@ -137,8 +201,8 @@ impl Selector {
         Self { source: Some(peer), ..self }
     }
 
-    /// Has a probe or a claim make no connection to its source. It then takes no place under the
-    /// limit of connections, but cannot tell that a peer died before it first spoke.
+    /// Has a probe or a claim make no contact with its source. It then costs no handshake, but
+    /// cannot tell that a peer died before it first spoke.
     #[must_use]
     pub const fn passive(self) -> Self {
         Self { passive: true, ..self }
@@ -149,7 +213,7 @@ impl Selector {
         if self.tag & !self.ignore > max_tag {
             return Err(Error::TagTooWide(self.tag).boxed());
         }
-        let source = self.source.map(|peer| peer.0);
+        let source = self.source.map(Peer::source);
         Ok(match self.tagged {
             true => Pattern::new(self.tag, self.ignore | !max_tag, source),
             false => Pattern::untagged(source),
@@ -182,10 +246,8 @@ impl Envelope {
         Self { peer: Peer::NOBODY, tag: 0, len: 0, data: None, tagged: false };
 
     #[inline]
-    pub(crate) fn new(label: Label, len: usize, data: Option<u32>) -> Self {
-        let (peer, tagged) =
-            (Peer(label.source & !Label::UNTAGGED), label.source & Label::UNTAGGED == 0);
-        Self { peer, tag: label.tag, len, data, tagged }
+    pub(crate) fn new(peer: Peer, label: Label, len: usize, data: Option<u32>) -> Self {
+        Self { peer, tag: label.tag, len, data, tagged: label.source & Label::UNTAGGED == 0 }
     }
 }
 
@@ -218,6 +280,10 @@ pub enum Kind {
     /// An inject that failed, with the token [`Completion::INJECTED`]. One that succeeds has no
     /// completion.
     Inject,
+    /// A peer has arrived, for [`crate::Context::watch_peers`]. The result's envelope names it.
+    Arrival,
+    /// A peer has left. The result is an [`Error::Peer`], which says who and why.
+    Departure,
 }
 
 /// The end of an operation. Each one that was accepted has exactly one.
@@ -259,7 +325,7 @@ pub struct Limits {
     pub receives: usize,
     /// Injects that wait at the sender for one peer.
     pub injects: usize,
-    /// Peers that are connected at once.
+    /// Peers that are connected at once. More than that take turns.
     pub connections: usize,
     /// The largest tag.
     pub tag: u64,

@@ -80,6 +80,12 @@ counters! {
     unread_completions,
     /// Unregistered memory that is mapped for operations in flight.
     pinned_bytes,
-    /// Peers that are connected.
+    /// Endpoints that it knows: those that are inserted, and others until they are forgotten.
+    peers,
+    /// Peers that it is in contact with, connected or not.
+    associations,
+    /// Connections that are in use.
     connections,
+    /// Connections that it has taken down to make room for others.
+    evictions,
 }

@@ -4,11 +4,11 @@ use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
 /// Records and their tables, which every part may use.
-const COMMON: [&str; 3] = ["handles", "table", "tokens"];
+const COMMON: [&str; 4] = ["handles", "table", "list", "index"];
 const LOWER: [&str; 7] =
     ["lower", "peers", "credit", "transport", "memory", "completions", "protocol"];
 /// Each module of the engine, and the others that it may import.
-const MODULES: [(&str, &[&str]); 14] = [
+const MODULES: [(&str, &[&str]); 15] = [
     ("options", &["send", "peers", "transport", "protocol"]),
     ("send", &LOWER),
     ("receive", &LOWER),
@@ -20,7 +20,8 @@ const MODULES: [(&str, &[&str]); 14] = [
     ("memory", &[]),
     ("completions", &[]),
     ("protocol", &[]),
-    ("tokens", &[]),
+    ("index", &[]),
+    ("list", &[]),
     ("table", &[]),
     ("handles", &[]),
 ];

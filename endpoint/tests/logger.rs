@@ -87,18 +87,19 @@ fn a_logger_on_the_helper_thread_may_call_and_open_endpoints() {
         let device = format!("emu:tags={tags}").parse().unwrap();
         Endpoint::builder().device(device).close_timeout(Duration::from_millis(100))
     };
-    let full = Arc::new(builder(18).connections(1).open().unwrap());
-    full.inject(full.insert(&full.address()).unwrap(), 0, &[]).unwrap();
+    let server = Arc::new(builder(18).open().unwrap());
     let (sender, outcomes) = mpsc::channel();
-    let endpoint = Arc::clone(&full);
+    let endpoint = Arc::clone(&server);
     on_record(move |message| {
-        if message.starts_with("refusing a connection") {
+        if message == "peer 0 has arrived" {
             let probed = endpoint.probe(Selector::any()).map(drop);
             _ = sender.send(probed.and_then(|()| builder(18).open().map(drop)));
         }
     });
     let caller = builder(19).open().unwrap();
-    caller.send(caller.insert(&full.address()).unwrap(), 0, vec![], 0).unwrap();
+    // So that only the server has a peer 0 that arrives.
+    caller.insert(&caller.address()).unwrap();
+    caller.send(caller.insert(&server.address()).unwrap(), 0, vec![], 0).unwrap();
     outcomes.recv_timeout(LONG).unwrap().unwrap();
     on_record(|_| {});
 }

@@ -53,8 +53,8 @@ pub trait Offloader {
 pub enum Arrival<T> {
     /// It is for this receive, and the message is handed back.
     Matched(u32, T),
-    /// It waits for a receive.
-    Queued,
+    /// It waits for a receive, under this number.
+    Queued(u32),
 }
 
 /// What became of an attempt to cancel.
@@ -169,9 +169,15 @@ impl<M> Matcher<M> {
         self.unexpected.take(pattern)
     }
 
-    /// Takes the waiting message with this `label` that its sender has taken back.
-    pub fn retract(&mut self, label: Label, is_it: impl Fn(&M) -> bool) -> Option<M> {
-        self.unexpected.retract(label, is_it)
+    /// Takes out the message that waits under this `number`.
+    pub fn retract(&mut self, number: u32) -> M {
+        self.unexpected.remove(number).1
+    }
+
+    /// Frees the room that a flood of messages took, if far less is `needed` now, and says whether
+    /// it did. Each message that waits is `moved` to a new number.
+    pub fn compact(&mut self, needed: usize, moved: impl FnMut(&M, u32)) -> bool {
+        self.unexpected.compact(needed, moved)
     }
 
     /// Posts a receive for which [`Matcher::take`] has just found nothing.
@@ -243,8 +249,7 @@ impl<M> Matcher<M> {
         if let Some(receive) = next.or_else(|| self.take_receive(label, nic)) {
             return Arrival::Matched(receive, message);
         }
-        self.queue(label, message, keep);
-        Arrival::Queued
+        Arrival::Queued(self.queue(label, message, keep))
     }
 
     #[inline(never)]
@@ -259,8 +264,8 @@ impl<M> Matcher<M> {
     }
 
     #[inline(never)]
-    fn queue<T>(&mut self, label: Label, message: T, keep: impl FnOnce(T) -> M) {
-        self.unexpected.push(label, keep(message));
+    fn queue<T>(&mut self, label: Label, message: T, keep: impl FnOnce(T) -> M) -> u32 {
+        self.unexpected.push(label, keep(message))
     }
 
     /// Whether no receive is in the NIC, or waits to go there.

@@ -14,8 +14,8 @@ const SHORT: usize = 8;
 const MAX_INDEXES: usize = 16;
 /// Building an index costs about this many scans of the queue.
 const SCANS_PER_BUILD: usize = 8;
-/// An emptied queue with room for more than this gives its memory back.
-const KEPT_ROOM: usize = 1 << 16;
+/// A queue that is mostly empty keeps room for this many.
+const KEPT_ROOM: usize = 1 << 14;
 
 #[derive(Debug)]
 struct Index {
@@ -46,12 +46,13 @@ impl<M> Unexpected<M> {
     }
 
     #[inline]
-    pub(crate) fn push(&mut self, label: Label, message: M) {
+    pub(crate) fn push(&mut self, label: Label, message: M) -> u32 {
         let id = self.messages.insert((label, message)) as u32;
         self.order.push(id);
         for index in &mut self.indexes {
             index.buckets.push(&mut index.links, id, key_of(&self.messages, index.mask));
         }
+        id
     }
 
     /// The oldest message that fits `pattern`.
@@ -68,33 +69,26 @@ impl<M> Unexpected<M> {
         self.find(pattern).map(|id| self.remove(id))
     }
 
-    /// Takes the message with this `label` that `is_it`. Mostly that is the oldest with the label.
-    pub(crate) fn retract(&mut self, label: Label, is_it: impl Fn(&M) -> bool) -> Option<M> {
-        let oldest = self.find(&Pattern::new(label.tag, 0, Some(label.source)))?;
-        let is_wanted = |&id: &u32| {
-            let (its_label, message) = &self.messages[id as usize];
-            *its_label == label && is_it(message)
-        };
-        let id = std::iter::once(oldest).chain(self.order.iter()).find(is_wanted)?;
-        Some(self.remove(id).1)
-    }
-
     #[inline]
-    fn remove(&mut self, id: u32) -> (Label, M) {
+    pub(crate) fn remove(&mut self, id: u32) -> (Label, M) {
         self.order.remove(id);
         for index in &mut self.indexes {
             index.buckets.remove(&mut index.links, id, key_of(&self.messages, index.mask));
         }
-        let taken = self.messages.remove(id as usize);
-        if self.messages.is_empty() && self.messages.capacity() > KEPT_ROOM {
-            self.shrink();
-        }
-        taken
+        self.messages.remove(id as usize)
     }
 
-    #[cold]
-    fn shrink(&mut self) {
-        *self = Self::new();
+    pub(crate) fn compact(&mut self, needed: usize, mut moved: impl FnMut(&M, u32)) -> bool {
+        let is_sparse = self.messages.capacity() > KEPT_ROOM.max(16 * needed);
+        if is_sparse {
+            let mut old = std::mem::replace(self, Self::new());
+            for id in old.order.iter() {
+                let (label, message) = old.messages.remove(id as usize);
+                let id = self.push(label, message);
+                moved(&self.messages[id as usize].1, id);
+            }
+        }
+        is_sparse
     }
 
     #[inline]

@@ -25,7 +25,7 @@ impl Offloader for Recorder {
 fn arrive(matcher: &mut Matcher<u32>, id: u32, label: Label, nic: &mut Recorder) -> Option<u32> {
     match matcher.arrive(label, id, true, |id| id, nic) {
         Arrival::Matched(receive, _) => Some(receive),
-        Arrival::Queued => None,
+        Arrival::Queued(_) => None,
     }
 }
 

@@ -58,9 +58,9 @@ impl<D: Device> DatagramQueue<D> {
         self.pair.has_room()
     }
 
-    /// How many datagrams would surely leave now, however long each is.
-    pub fn room(&self) -> usize {
-        ((SEND_BLOCKS / Data::MAX_BLOCKS) as usize).saturating_sub(self.pair.outstanding())
+    /// Whether all that were sent have left.
+    pub fn is_idle(&self) -> bool {
+        self.pair.outstanding() == 0
     }
 
     /// Sends `bytes`, or loses them if there is no room.

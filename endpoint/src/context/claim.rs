@@ -18,8 +18,8 @@ pub struct Claim {
 }
 
 impl Claim {
-    pub(super) fn new(context: &Context, claimed: Claimed) -> Self {
-        let (domain, envelope) = (Arc::clone(&context.domain), claimed.envelope());
+    pub(super) fn new(context: &Context, (envelope, claimed): (Envelope, Claimed)) -> Self {
+        let domain = Arc::clone(&context.domain);
         Self { domain, context: context.id.id(), envelope, claimed: Some(claimed) }
     }
 

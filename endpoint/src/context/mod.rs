@@ -358,7 +358,36 @@ impl Context {
     /// Has peers' notices complete here, with `token`, once no context that this shares with
     /// and that asked earlier is left. They wait until one takes them.
     pub fn take_notices(&self, token: u64) {
-        self.domain.with(|engine| engine.completions().take_notices(self.ticket(token)));
+        self.domain.with(|engine| engine.completions().take_notices(self.id, token));
+    }
+
+    // Peers that come and go.
+
+    /// Has peers' arrivals and departures complete here, with `token`, as [`Kind::Arrival`] and
+    /// [`Kind::Departure`]. Those who are there already are reported first.
+    ///
+    /// A peer arrives when it is first connected, ahead of its first message. Each arrival is
+    /// followed by one departure, after the peer's last message has come.
+    pub fn watch_peers(&self, token: u64) {
+        self.domain.with(|engine| engine.watch_peers(self.ticket(token)));
+    }
+
+    /// Stops talking to `peer`, from this context and those that it shares with.
+    ///
+    /// Receives that name it are withdrawn. Sends that were accepted go on for up to
+    /// [`crate::Builder::close_timeout`], and then fail. Until [`Context::reconnect`], new
+    /// operations fail with [`crate::PeerFailure::Disconnected`], and the peer is kept out.
+    pub fn disconnect(&self, peer: Peer) -> Result<(), Error> {
+        self.domain.try_with(|engine| engine.disconnect(peer, self.domain.close_timeout()))
+    }
+
+    /// Lifts the failure of `peer`, if it has one, and contacts it. Messages that are sent from
+    /// now on are delivered, though earlier ones may have been lost.
+    ///
+    /// If operations of the peer's have failed too, it has to reconnect as well. Ours wait for
+    /// that, up to the connect timeout.
+    pub fn reconnect(&self, peer: Peer) -> Result<(), Error> {
+        self.domain.try_with(|engine| engine.reconnect(peer))
     }
 
     // Operations as futures.

@@ -35,8 +35,6 @@ macro_rules! handles {
 }
 
 handles! {
-    /// A set of queue pairs to one peer, with its credit.
-    ConnectionId,
     /// A context's queue of completions.
     ContextId,
     SendId,
@@ -47,23 +45,39 @@ handles! {
     FutureId,
 }
 
-/// A peer, from first contact until a failure or a close. No later association has an equal handle.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub(crate) struct AssociationId {
-    index: u32,
-    generation: u32,
-}
+/// A peer, from first contact until a failure, a disconnect or a close. It has one connection at
+/// most, so this names that too.
+///
+/// Its index is used again only when no record names it, and then with another generation.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub(crate) struct AssociationId(u32);
 
 impl AssociationId {
-    pub(crate) fn new(index: u32, generation: u32) -> Self {
-        Self { index, generation }
+    pub(crate) const MAX_INDEXES: usize = 1 << 24;
+
+    pub(crate) fn in_generation(self, generation: u8) -> Self {
+        Self(u32::from(generation) << 24 | self.index() as u32)
     }
 }
 
 impl Handle for AssociationId {
     #[inline]
     fn index(self) -> usize {
-        self.index as usize
+        self.0 as usize % Self::MAX_INDEXES
+    }
+}
+
+impl From<u32> for AssociationId {
+    #[inline]
+    fn from(bits: u32) -> Self {
+        Self(bits)
+    }
+}
+
+impl From<AssociationId> for u32 {
+    #[inline]
+    fn from(handle: AssociationId) -> Self {
+        handle.0
     }
 }
 
@@ -103,7 +117,8 @@ pub(crate) enum WrContext {
     Transfer(u32),
     /// The notice that follows this write.
     WriteNotify(TransferId),
-    Disconnect,
+    /// A step of taking the connection down.
+    Drain,
 }
 
 impl WrContext {

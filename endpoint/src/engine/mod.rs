@@ -7,6 +7,8 @@
 mod completions;
 mod credit;
 mod handles;
+mod index;
+mod list;
 mod lower;
 mod memory;
 mod options;
@@ -16,34 +18,34 @@ mod receive;
 mod rma;
 mod send;
 mod table;
-mod tokens;
 mod transport;
 
 use std::sync::Arc;
 use std::time::Duration;
 
 use tagwire_hal::{Device, Idle};
-use tagwire_matching::OutOfStep;
+use tagwire_matching::{OutOfStep, Pattern};
 use tagwire_ring::cqe::{Cqe, Outcome, Payload, RawCqe, Route};
 use zerocopy::IntoBytes;
 
 use self::completions::Place;
 pub(crate) use self::completions::{Callback, Completions, Ticket, Turn};
-use self::handles::{ConnectionId, WrContext};
+use self::credit::Grant;
+use self::handles::{AssociationId, WrContext};
 pub(crate) use self::handles::{ContextId, FutureId, WeakContext};
+use self::index::Key as By;
 use self::lower::Lower;
 use self::memory::Memory;
-pub(crate) use self::options::Options;
+pub(crate) use self::options::{DEFAULT_SEND_LIMIT, Options};
 pub(crate) use self::peers::AddressTable;
-use self::peers::{Action, PeerRef, Peers};
+use self::peers::{Action, Aftermath, PeerRef, Peers, Readiness, Unfinished};
 pub(crate) use self::protocol::EAGER_MAX;
-use self::protocol::{Control, Eager, Message, Terms, Violation};
+use self::protocol::{Control, Eager, Message, Terms, Violation, require};
 pub(crate) use self::receive::Claimed;
 use self::receive::{Incoming, Receiver};
 pub(crate) use self::rma::Access;
 use self::rma::Rma;
 use self::send::Sender;
-use self::table::SideTable;
 use self::transport::{BOUNCE_LEN, JobDone, RemoteEnd, Transport};
 use crate::backend::Nic;
 use crate::deferred::Deferred;
@@ -59,6 +61,8 @@ const BATCH: usize = 64;
 const POLLS_PER_PROGRESS: u64 = 16;
 const POLLS_PER_CLOCK: u64 = 256;
 const TICK: Duration = Duration::from_millis(25);
+/// How often it looks for what can be freed.
+const SWEEP_INTERVAL: Duration = Duration::from_secs(1);
 
 /// The NIC reported something impossible, or has failed.
 struct Fault(String);
@@ -100,6 +104,7 @@ pub(crate) struct Engine {
     options: Options,
 
     next_tick: Duration,
+    next_sweep: Duration,
     has_failed: bool,
     helper_awaits_interrupt: bool,
     /// Whether the last poll that looked was a probe, or found completions of the NIC.
@@ -128,8 +133,13 @@ impl Engine {
             let own = || {
                 Arc::new(AddressTable::new(Address::new(options.path.port().address, qpn, nonce)))
             };
-            let peers =
-                Peers::new(options.for_peers(context), Arc::clone(shared.get_or_insert_with(own)));
+            let seed = crate::address::new_nonce()?
+                .into_iter()
+                .fold(0, |all, it| all << 8 | u64::from(it));
+            let peers = Peers::new(
+                options.for_peers(context, seed),
+                Arc::clone(shared.get_or_insert_with(own)),
+            );
             engines.iter_mut().take(1).for_each(|first| first.lower.peers.add_sibling(qpn));
             let (memory, completions) =
                 (Memory::new(&host.nic), Completions::new(options.limits()));
@@ -141,6 +151,7 @@ impl Engine {
                 nic: Arc::clone(&host.nic),
                 options,
                 next_tick: Duration::ZERO,
+                next_sweep: Duration::ZERO,
                 has_failed: false,
                 helper_awaits_interrupt: false,
                 device_had_turn: false,
@@ -151,17 +162,16 @@ impl Engine {
 
     pub(crate) fn stats(&self) -> Stats {
         let Lower { transport, memory, peers, completions } = &self.lower;
-        let (nic_completions, connections) = (transport.completions_read(), peers.len() as u64);
+        let nic_completions = transport.completions_read();
         let parts = [
             self.sender.stats(),
             self.receiver.stats(),
             self.rma.stats(),
+            peers.stats(),
             memory.stats(),
             completions.stats(),
         ];
-        parts
-            .into_iter()
-            .fold(Stats { nic_completions, connections, ..Stats::default() }, Stats::plus)
+        parts.into_iter().fold(Stats { nic_completions, ..Stats::default() }, Stats::plus)
     }
 
     /// For the calls that concern no other part: contexts, wakers, futures and the turns of tasks.
@@ -192,6 +202,12 @@ impl Engine {
         self.refusal().map_or(Ok(()), |error| Err(copy(error)))
     }
 
+    /// `peers`, for an event that may set a deadline.
+    fn peers_now(&mut self) -> &mut Peers {
+        self.lower.peers.set_time(self.nic.device().now());
+        &mut self.lower.peers
+    }
+
     /// The association with `peer`, which is begun if there is none.
     #[inline]
     fn contact(&mut self, peer: Peer) -> Answer<PeerRef> {
@@ -206,24 +222,9 @@ impl Engine {
     #[cold]
     #[inline(never)]
     fn connect(&mut self, peer: Peer) -> Answer<()> {
-        self.open_association(peer)?;
+        self.peers_now().contact(peer)?;
         self.flush();
         Ok(())
-    }
-
-    fn open_association(&mut self, peer: Peer) -> Result<PeerRef, Error> {
-        let Lower { transport, peers, completions, .. } = &mut self.lower;
-        let (address, connection) = (peers.admit(peer)?, transport.open().map_err(Error::device)?);
-        let (mtu, log_reads_served) =
-            (self.options.path.port().mtu, self.nic.capabilities().log_reads_served);
-        let terms =
-            Terms { mtu, log_reads_served, psn: transport.first_psn().into(), ..Terms::default() };
-        let opened = peers.open((peer, address), connection, terms);
-        completions.add_association(opened.association);
-        self.sender.add_association(opened.association);
-        self.receiver.add_association(opened.association);
-        self.rma.add_association(opened.association);
-        Ok(opened)
     }
 
     #[inline(always)]
@@ -232,8 +233,12 @@ impl Engine {
             return Err(Error::TagTooWide(tag).boxed());
         }
         self.check()?;
-        let to = self.contact(peer)?;
-        self.lower.peers.check_sendable(to).map(|()| to)
+        loop {
+            match self.lower.peers.find_sendable(peer) {
+                Some(known) => return Ok(known),
+                None => self.connect(peer)?,
+            }
+        }
     }
 
     #[inline(always)]
@@ -319,15 +324,33 @@ impl Engine {
         self.check()?;
         let pattern = selector.pattern(self.options.max_tag)?;
         self.lower.completions.admit(ticket.context(), Place::Receive)?;
-        // Naming a source connects to it, so that its silence or death ends the receive. That may
-        // let messages in, so it comes first. What a failed peer has sent can still be received.
-        let source = selector.source.map(|peer| self.contact(peer)).transpose();
+        // Naming a source contacts it, so that its silence or death ends the receive. That may
+        // let messages in, so it comes first.
+        let source = match selector.source.map(|peer| self.contact(peer)).transpose() {
+            Ok(source) => source,
+            Err(error) => return self.receive_from_failed(pattern, error, buffer, ticket),
+        };
         if let Some(claimed) = self.receiver.claim(&pattern) {
             return Ok(self.receive_claimed(claimed, buffer, ticket));
         }
-        let source = source
-            .inspect_err(|_| self.lower.completions.release(ticket.context(), Place::Receive))?;
         Ok(self.receiver.post(&mut self.lower, (pattern, selector.tagged), source, buffer, ticket))
+    }
+
+    /// What a failed peer has sent can still be received. A stale one's index may be another's.
+    #[cold]
+    fn receive_from_failed(
+        &mut self,
+        pattern: Pattern,
+        error: Box<Error>,
+        buffer: &mut Buffer,
+        ticket: Ticket,
+    ) -> Answer<Request> {
+        let is_known = !matches!(*error, Error::UnknownPeer);
+        let Some(claimed) = is_known.then(|| self.receiver.claim(&pattern)).flatten() else {
+            self.lower.completions.release(ticket.context(), Place::Receive);
+            return Err(error);
+        };
+        Ok(self.receive_claimed(claimed, buffer, ticket))
     }
 
     /// The claim has its place under the limit already.
@@ -364,7 +387,9 @@ impl Engine {
 
     #[inline]
     pub(crate) fn probe(&mut self, selector: Selector) -> Answer<Option<Envelope>> {
-        match self.receiver.peek(&selector.pattern(self.options.max_tag)?) {
+        let found = self.receiver.peek(&self.lower.peers, &selector.pattern(self.options.max_tag)?);
+        // A stale peer's index may be another's.
+        match found.filter(|found| selector.source.is_none_or(|peer| peer.means(found.peer))) {
             None => self.check_source(selector).map(|()| None),
             found => Ok(found),
         }
@@ -374,16 +399,16 @@ impl Engine {
         &mut self,
         selector: Selector,
         context: ContextId,
-    ) -> Answer<Option<Claimed>> {
+    ) -> Answer<Option<(Envelope, Claimed)>> {
         self.check()?;
         let pattern = selector.pattern(self.options.max_tag)?;
         self.lower.completions.admit(context, Place::Receive)?;
-        let claimed = self.receiver.claim(&pattern);
-        if claimed.is_none() {
+        let found =
+            self.probe(selector).map(|found| Some((found?, self.receiver.claim(&pattern)?)));
+        if !matches!(found, Ok(Some(_))) {
             self.lower.completions.release(context, Place::Receive);
-            self.check_source(selector)?;
         }
-        Ok(claimed)
+        found
     }
 
     /// Fails if no message for `selector` can come any more, so that a loop of probes ends.
@@ -393,7 +418,7 @@ impl Engine {
         self.lower.completions.note_miss();
         let Some(peer) = selector.source else { return Ok(()) };
         if selector.passive && self.lower.peers.find(peer).is_none() {
-            return self.lower.peers.failure_of(peer).map_or(Ok(()), |it| Err(it.boxed()));
+            return self.lower.peers.check(peer).map(|_| ()).map_err(Error::boxed);
         }
         self.contact(peer).map(|source| self.lower.peers.note_probe(source.association))
     }
@@ -415,18 +440,23 @@ impl Engine {
     }
 
     pub(crate) fn cancel_receive(&mut self, context: ContextId, token: u64) -> bool {
-        (self.receiver.cancel_token(&mut self.lower, (context, token)), self.settle()).0
+        (self.receiver.cancel_token(&mut self.lower, context, token), self.settle()).0
     }
 
     pub(crate) fn cancel_send(&mut self, context: ContextId, token: u64) -> bool {
-        (self.sender.cancel_token(&mut self.lower, (context, token)), self.flush()).0
+        (self.sender.cancel_token(&mut self.lower, context, token), self.flush()).0
     }
 
     /// Withdraws a context's receives, and throws its completions away from now on.
     pub(crate) fn drop_context(&mut self, context: ContextId) {
         if self.lower.completions.has_receives(context) {
-            let is_own = |ticket: Ticket| ticket.context() == context && !ticket.is_future();
-            self.receiver.withdraw_all(&mut self.lower, is_own, &Error::Cancelled);
+            let own = Some(By::Context(context));
+            self.receiver.withdraw_all(
+                &mut self.lower,
+                own,
+                |it| !it.is_future(),
+                &Error::Cancelled,
+            );
             self.settle();
         }
         self.lower.completions.retire_context(context);
@@ -436,11 +466,8 @@ impl Engine {
 
     pub(crate) fn withdraw_receives_of(&mut self, context: ContextId) {
         self.lower.completions.give_up_notices(context);
-        self.receiver.withdraw_all(
-            &mut self.lower,
-            |it| it.context() == context,
-            &Error::Cancelled,
-        );
+        let own = Some(By::Context(context));
+        self.receiver.withdraw_all(&mut self.lower, own, |_| true, &Error::Cancelled);
         self.settle();
     }
 
@@ -450,13 +477,7 @@ impl Engine {
     }
 
     pub(crate) fn end_connections_of(&mut self, context: ContextId) {
-        let filling = self.receiver.connections_of(&self.lower, context);
-        for id in self
-            .sender
-            .connections_of(context)
-            .chain(self.rma.connections_of(context))
-            .chain(filling)
-        {
+        for id in self.associations_of(context) {
             self.lower.peers.fail(id, PeerFailure::Lost);
         }
         self.flush();
@@ -467,15 +488,71 @@ impl Engine {
         self.flush();
     }
 
-    /// Whether any of a context's buffers is on its way over a connection.
-    pub(crate) fn has_traffic_of(&self, context: ContextId) -> bool {
-        let mut outgoing =
-            self.sender.connections_of(context).chain(self.rma.connections_of(context));
-        outgoing.next().is_some() || !self.receiver.connections_of(&self.lower, context).is_empty()
+    fn associations_of(&mut self, context: ContextId) -> Vec<AssociationId> {
+        let Self { sender, receiver, rma, .. } = self;
+        [
+            sender.associations_of(context),
+            rma.associations_of(context),
+            receiver.associations_of(context),
+        ]
+        .concat()
     }
 
-    pub(crate) fn has_buffers_of(&self, context: ContextId) -> bool {
-        self.has_traffic_of(context) || self.receiver.has_any_of(context)
+    /// Whether any of a context's buffers is on its way to or from a peer.
+    pub(crate) fn has_traffic_of(&mut self, context: ContextId) -> bool {
+        !self.associations_of(context).is_empty()
+    }
+
+    pub(crate) fn has_buffers_of(&mut self, context: ContextId) -> bool {
+        let Self { sender, receiver, rma, .. } = self;
+        sender.has_any_of(context) || rma.has_any_of(context) || receiver.has_any_of(context)
+    }
+
+    // Peers that come and go.
+
+    pub(crate) fn watch_peers(&mut self, ticket: Ticket) {
+        self.lower.completions.watch_peers(ticket, self.lower.peers.present());
+    }
+
+    pub(crate) fn disconnect(&mut self, peer: Peer, timeout: Duration) -> Answer<()> {
+        self.check()?;
+        let deadline = self.nic.device().now().saturating_add(timeout);
+        if let Some(PeerRef { peer, association }) = self.peers_now().disconnect(peer, deadline)? {
+            self.part_from(association, &Error::Peer { peer, cause: PeerFailure::Disconnected });
+        }
+        self.settle();
+        Ok(())
+    }
+
+    pub(crate) fn reconnect(&mut self, peer: Peer) -> Answer<()> {
+        self.check()?;
+        let contact = self.peers_now().reconnect(peer);
+        self.flush();
+        Ok(contact?)
+    }
+
+    /// The endpoint that was `removed` goes by `successor` for as long as anything is left of it.
+    pub(crate) fn remove(&mut self, removed: Peer, successor: Peer) {
+        for PeerRef { peer, association } in self.peers_now().on_removed(successor) {
+            let (peer, cause) = (removed.at(peer.context()), PeerFailure::Removed);
+            self.report_departure(association, peer, &Error::Peer { peer, cause });
+            self.part_from(association, &Error::Peer { peer, cause });
+        }
+        self.settle();
+    }
+
+    fn report_departure(&mut self, id: AssociationId, peer: Peer, why: &Error) {
+        if self.lower.peers.take_arrival(id) {
+            tagwire_hal::debug!("{why}");
+            self.lower.completions.report_peer(peer, Some(why));
+        }
+    }
+
+    fn part_from(&mut self, id: AssociationId, error: &Error) {
+        if self.lower.peers.is_live(id) && self.lower.peers.is_awaited(id) {
+            self.receiver.withdraw_all(&mut self.lower, Some(By::Association(id)), |_| true, error);
+        }
+        self.lower.peers.advance_parting(id);
     }
 
     // Closing.
@@ -485,18 +562,24 @@ impl Engine {
             self.lower.peers.refuse_all(Error::Closed);
         }
         self.lower.completions.schedule_all_tasks();
-        self.receiver.withdraw_all(&mut self.lower, |_| true, &Error::Closed);
+        self.receiver.withdraw_all(&mut self.lower, None, |_| true, &Error::Closed);
+        self.lower.peers.part_from_all();
         self.settle();
     }
 
-    /// Disconnects from each peer that has all our messages, and says whether all have gone.
+    /// Parts from each peer that has all our messages, and says whether all have gone.
     pub(crate) fn advance_close(&mut self) -> bool {
-        // A receive that the NIC still has may yet match, and need its sender.
-        if !self.is_withdrawing() {
-            self.lower.peers.close_idle();
-        }
+        self.advance_partings();
         self.settle();
-        self.lower.peers.len() == 0 && !self.is_withdrawing()
+        let is_speaking = self.lower.transport.has_datagrams() && !self.has_failed;
+        !(self.lower.peers.has_associations() || self.is_withdrawing() || is_speaking)
+    }
+
+    fn advance_partings(&mut self) {
+        // A receive that the NIC still has may yet match, and need its sender.
+        if !(self.refusal().is_some() && self.is_withdrawing()) {
+            self.lower.peers.advance_partings(self.lower.transport.datagram_room());
+        }
     }
 
     fn is_withdrawing(&self) -> bool {
@@ -586,11 +669,9 @@ impl Engine {
     /// Ends a call that has read notices, or has left tasks or user's code to be run.
     pub(crate) fn take_deferred(&mut self) -> Deferred {
         for writer in self.lower.completions.take_writers() {
-            if let Some(from) = self.lower.peers.find(writer) {
-                self.rma.on_notice_read(&mut self.lower, from);
-                self.flush();
-            }
+            self.rma.on_notice_read(&mut self.lower, writer);
         }
+        self.flush();
         if self.lower.completions.tasks_due() > 0 {
             self.wake_helper();
         }
@@ -612,15 +693,38 @@ impl Engine {
         }
         self.next_tick = now + TICK;
         // With a helper to serve it, named contexts need not meet at the firmware's lock.
-        match if self.options.helped { self.nic.check() } else { self.nic.serve() } {
-            Ok(()) => self.lower.peers.on_timer(now, self.lower.transport.datagram_room()),
+        let (health, room) = (
+            if self.options.helped { self.nic.check() } else { self.nic.serve() },
+            self.lower.transport.datagram_room(),
+        );
+        match health {
+            Ok(()) => self.peers_now().on_timer(room),
             Err(error) => self.stop_device(error.to_string()),
         }
+        self.advance_partings();
         self.lower.completions.schedule_all_tasks();
         if !self.receiver.is_withdrawing() {
             self.lower.peers.reuse_numbers();
         }
         self.settle();
+        if now >= self.next_sweep {
+            self.next_sweep = now + SWEEP_INTERVAL;
+            self.sweep();
+        }
+    }
+
+    /// Frees what peers that have left, and floods that have passed, no longer need.
+    fn sweep(&mut self) {
+        self.lower.peers.take_lingering().into_iter().for_each(|id| self.retire(id));
+        let Lower { peers, completions, .. } = &mut self.lower;
+        if peers.has_departed() {
+            let named = completions.named_peers();
+            peers.forget_departed(|peer| named.contains(&peer.index()));
+        }
+        let surplus = (self.sender.take_surplus(), self.receiver.take_surplus());
+        if surplus.0.is_some() || surplus.1.is_some() {
+            completions.defer().free_later(surplus);
+        }
     }
 
     #[inline(never)]
@@ -650,29 +754,49 @@ impl Engine {
     #[inline(never)]
     fn flush_all(&mut self) {
         loop {
-            while let Some(action) = self.lower.peers.poll_action() {
-                self.perform(action);
-            }
+            self.perform_all();
             while let Some(id) = self.lower.transport.next_scheduled() {
                 self.pump(id);
             }
-            if !(self.awaits_firmware() && self.advance_jobs()) {
+            self.lower.peers.balance();
+            if !(self.lower.peers.has_actions() || (self.awaits_firmware() && self.advance_jobs()))
+            {
                 return;
             }
         }
     }
 
+    fn perform_all(&mut self) {
+        while let Some(action) = self.lower.peers.poll_action() {
+            self.perform(action);
+        }
+    }
+
     fn perform(&mut self, action: Action) {
-        let transport = &mut self.lower.transport;
+        let Lower { transport, peers, completions, .. } = &mut self.lower;
         match action {
+            Action::Begin(id) => {
+                transport.add_association(id);
+                completions.add_association(id);
+                self.sender.add_association(id);
+                self.receiver.add_association(id);
+                self.rma.add_association(id);
+            }
             Action::SendHello { to, hello } => {
                 transport.send_datagram(to.port(), to.qpn(), hello.as_bytes())
             }
-            Action::Connect { connection, address, remote, psn } => {
+            Action::Create(id) => {
+                transport.open(id).unwrap_or_else(|error| self.on_unconnectable(id, &error));
+            }
+            Action::Connect { id, address, remote, psn } => {
                 let Terms { mtu, log_reads_served, sending_qpn, receiving_qpn, .. } = remote;
                 let (port, qpns) = (address.port(), [sending_qpn.get(), receiving_qpn.get()]);
                 let end = RemoteEnd { port, qpns, mtu, log_reads_served, psn: remote.psn.get() };
-                transport.connect(connection, &end, psn);
+                transport.connect(id, &end, psn);
+            }
+            Action::Announce(peer) => {
+                tagwire_hal::debug!("peer {} has arrived", peer.index());
+                completions.report_peer(peer, None);
             }
             Action::Resume(id) => transport.schedule(id),
             Action::Send(id, control, context) => {
@@ -680,94 +804,144 @@ impl Engine {
             }
             Action::Keepalive(id) => transport.keep_alive(id),
             Action::TearDown(id) => transport.destroy(id),
+            Action::DropOffers(id) => self.receiver.drop_offers(peers, id),
         }
     }
 
-    /// Posts what waits for a connection, with one doorbell.
-    fn pump(&mut self, id: ConnectionId) {
-        if self.lower.peers.is_up(id) {
-            let to = self.lower.peers.of_connection(id);
-            self.lower.transport.post_pending(id);
-            self.rma.pump(&mut self.lower, to);
-            self.sender.pump(&mut self.lower, to);
-            self.lower.transport.ring(id);
+    /// Posts what waits for a peer, with one doorbell, or asks for a connection to post it on.
+    fn pump(&mut self, id: AssociationId) {
+        let Self { sender, rma, lower, .. } = self;
+        match lower.peers.readiness(id) {
+            Readiness::Ready => {
+                lower.peers.note_use(id);
+                lower.peers.top_up(id);
+                lower.transport.empty_outbox(id);
+                lower.transport.post_pending(id);
+                rma.pump(lower, lower.peers.peer_of(id));
+                sender.pump(lower, id);
+            }
+            Readiness::Draining => {
+                lower.transport.post_pending(id);
+                rma.pump(lower, lower.peers.peer_of(id));
+                let business = lower.transport.has_outbox(id) || rma.has_notices(id);
+                lower.peers.advance_drain(id, Unfinished { transfers: rma.has_work(id), business });
+            }
+            Readiness::Unconnected => {
+                if sender.has_work(id) || rma.has_work(id) || lower.transport.has_outbox(id) {
+                    self.peers_now().want_connection(id);
+                }
+                return;
+            }
+            Readiness::Unusable => return,
         }
+        lower.transport.ring(id);
     }
 
     /// Picks up what firmware has finished, and says whether there was anything.
     #[cold]
     fn advance_jobs(&mut self) -> bool {
-        let (mut destroyed, mut any) = (Vec::new(), false);
-        while let Some((id, done)) = self.lower.transport.advance_jobs() {
-            any = true;
-            // What the NIC accepted is still delivered, and what it finished still succeeds.
-            if matches!(done, JobDone::Destroyed) {
-                self.drain(self.lower.transport.capacity());
+        let Some((id, done)) = self.lower.transport.advance_jobs() else {
+            if self.awaits_firmware() {
+                self.wake_helper();
             }
-            // A command may just have stopped the NIC, and then no peer is to blame.
-            if let (false, Err(error)) = (self.has_failed, self.nic.check()) {
-                self.stop_device(error.to_string());
-            }
-            let (peer, lower) = (self.lower.peers.of_connection(id), &mut self.lower);
-            match done {
-                JobDone::Created(Ok(qpns)) => {
-                    lower.peers.on_created(id, qpns, self.nic.device().now())
-                }
-                JobDone::Connected(Ok(())) => lower.peers.on_connected(id, self.nic.device().now()),
-                JobDone::Created(Err(error)) | JobDone::Connected(Err(error)) => {
-                    tagwire_hal::warn!("could not connect to peer {}: {error}", peer.peer.index());
-                    lower.peers.on_unconnectable(id);
-                }
-                JobDone::RequesterCreated(qpn) => {
-                    self.rma.on_requester_created(lower, peer, qpn.map_err(Error::device))
-                }
-                JobDone::RequesterConnected(outcome) => {
-                    self.rma.on_requester_connected(lower, peer, outcome.map_err(Error::device))
-                }
-                JobDone::ResponderCreated(qpn) => {
-                    self.rma.on_responder_created(lower, peer, qpn.map_err(Error::device))
-                }
-                JobDone::Destroyed => {
-                    destroyed.push(peer);
-                    continue;
-                }
-            }
-            // Its answer goes out before the next job's commands.
-            break;
+            return false;
+        };
+        // What the NIC accepted is still delivered, and what it finished still succeeds.
+        if matches!(done, JobDone::Destroyed) {
+            self.drain(self.lower.transport.capacity());
         }
-        self.end_associations(&destroyed);
-        if self.awaits_firmware() {
-            self.wake_helper();
+        // A command may just have stopped the NIC, and then no peer is to blame.
+        if let (false, Err(error)) = (self.has_failed, self.nic.check()) {
+            self.stop_device(error.to_string());
         }
-        any
+        let (peer, lower) = (self.peers_now().peer_of(id), &mut self.lower);
+        match done {
+            JobDone::Created(Ok(qpns)) => {
+                let [sending_qpn, receiving_qpn] = qpns.map(Into::into);
+                let terms = Terms {
+                    mtu: self.options.path.port().mtu,
+                    log_reads_served: self.nic.capabilities().log_reads_served,
+                    psn: lower.transport.first_psn().into(),
+                    sending_qpn,
+                    receiving_qpn,
+                    ..Terms::default()
+                };
+                lower.peers.on_created(id, terms);
+            }
+            JobDone::Connected(Ok(())) => lower.peers.on_connected(id),
+            JobDone::Created(Err(error)) | JobDone::Connected(Err(error)) => {
+                self.on_unconnectable(id, &error);
+            }
+            JobDone::RequesterCreated(qpn) => {
+                self.rma.on_requester_created(lower, peer, qpn.map_err(Error::device))
+            }
+            JobDone::RequesterConnected(outcome) => {
+                self.rma.on_requester_connected(lower, peer, outcome.map_err(Error::device))
+            }
+            JobDone::ResponderCreated(qpn) => {
+                self.rma.on_responder_created(lower, peer, qpn.map_err(Error::device))
+            }
+            JobDone::Destroyed => self.on_destroyed(peer),
+        }
+        true
     }
 
-    /// Fails all that depends on these peers, whose queue pairs are gone.
-    fn end_associations(&mut self, peers: &[PeerRef]) {
+    fn on_unconnectable(&mut self, id: AssociationId, error: &tagwire_driver::Error) {
+        let peer = self.lower.peers.peer_of(id).peer.index();
+        tagwire_hal::warn!("could not connect to peer {peer}: {error}");
+        self.lower.peers.on_unconnectable(id);
+    }
+
+    /// A connection's queue pairs are gone, or an association that had none has failed.
+    fn on_destroyed(&mut self, PeerRef { peer, association: id }: PeerRef) {
         // No action may outlast the connection that it names.
-        while let Some(action) = self.lower.peers.poll_action() {
-            self.perform(action);
+        self.perform_all();
+        let lower = &mut self.lower;
+        let unfinished = lower.transport.release(id);
+        let Aftermath { is_drained, is_released, failure } = lower.peers.on_destroyed(id);
+        self.rma.on_disconnected(id, is_released);
+        if is_drained {
+            self.sender.on_drained(lower, id);
         }
-        let (lower, mut ended, mut is_awaited) = (&mut self.lower, SideTable::default(), false);
-        for peer in peers {
-            let error = lower.peers.error_of(peer.connection);
-            for unfinished in lower.transport.release(peer.connection) {
-                if let WrContext::Inject(context) = unfinished {
-                    lower.completions.fail_inject(context, error.clone());
-                }
+        if is_released {
+            self.report_departure(id, peer, &Error::Peer { peer, cause: PeerFailure::Removed });
+        }
+        if let Some(cause) = failure {
+            self.end_association(id, cause, &unfinished);
+        }
+        if !self.has_failed {
+            self.receiver.settle(&mut self.lower);
+        }
+    }
+
+    /// Fails all that depends on an association, and the work requests that it left `unfinished`.
+    fn end_association(&mut self, id: AssociationId, cause: PeerFailure, unfinished: &[WrContext]) {
+        let (error, lower) = (self.lower.peers.error(id, cause), &mut self.lower);
+        for &request in unfinished {
+            if let WrContext::Inject(context) = request {
+                lower.peers.note_loss(id);
+                lower.completions.fail_inject(context, error.clone());
             }
-            ended.insert(peer.association, error);
-            is_awaited |= lower.peers.is_awaited(peer.association);
         }
-        if is_awaited {
-            self.receiver.fail_all(lower, &ended);
-            self.sender.fail_all(lower, &ended);
-            self.rma.fail_all(lower, &ended);
+        if lower.peers.is_awaited(id) {
+            lower.peers.note_loss(id);
+            self.receiver.fail_all(lower, id, &error);
+            self.sender.fail_all(lower, id, &error);
+            self.rma.fail_all(lower, id, &error);
         }
-        peers.iter().for_each(|peer| lower.peers.remove(peer.connection));
-        if is_awaited && !self.has_failed {
-            self.receiver.settle(lower);
+        lower.peers.end(id, cause);
+        self.report_departure(id, self.lower.peers.peer_of(id).peer, &error);
+        self.retire(id);
+    }
+
+    /// Frees an association that has ended, unless something still names it. Its offers are lost,
+    /// but stay as failures while a whole message could otherwise be received in their place.
+    fn retire(&mut self, id: AssociationId) {
+        let Lower { peers, completions, .. } = &mut self.lower;
+        if !peers.has_whole_messages(id) {
+            self.receiver.drop_offers(peers, id);
         }
+        peers.retire(id, completions.has_unread_of(id));
     }
 
     // The NIC's completions.
@@ -785,7 +959,7 @@ impl Engine {
     #[inline(always)]
     fn dispatch(&mut self, cqe: &RawCqe) -> Result<(), Fault> {
         let qpn = cqe.origin.qpn();
-        if let Some(id) = self.lower.transport.connection_of(qpn) {
+        if let Some(id) = self.lower.transport.association_of(qpn) {
             if let Some((buffer, payload, route)) = cqe.as_received() {
                 self.lower.transport.check_buffer(buffer, payload.len)?;
                 let counted = route == Route::Unexpected;
@@ -810,21 +984,31 @@ impl Engine {
     #[inline(always)]
     fn on_received(
         &mut self,
-        id: ConnectionId,
+        id: AssociationId,
         buffer: u16,
         payload: Payload,
         counted: bool,
     ) -> Result<(), Violation> {
-        let incoming = Incoming { from: self.lower.peers.on_message(id)?, buffer, counted };
+        if !self.lower.peers.is_ready(id) {
+            self.on_early_message(id)?;
+        }
+        let incoming = Incoming { from: id, buffer, counted };
         match Eager::parse(self.lower.transport.buffer(buffer).load(0), payload) {
             Some(eager) => self.receiver.on_eager(&mut self.lower, incoming, eager),
             None => self.on_message(incoming, payload),
         }
     }
 
+    /// A message may show that the peer is ready. The application hears of its arrival first.
+    #[cold]
+    #[inline(never)]
+    fn on_early_message(&mut self, id: AssociationId) -> Result<(), Violation> {
+        (self.lower.peers.on_early_message(id), self.perform_all()).0
+    }
+
     #[inline(never)]
     fn on_message(&mut self, incoming: Incoming, payload: Payload) -> Result<(), Violation> {
-        let (Self { sender, receiver, rma, lower, .. }, from) = (self, incoming.from);
+        let (Self { sender, receiver, rma, lower, .. }, from) = (&mut *self, incoming.from);
         let control =
             match Message::parse(&lower.transport.buffer(incoming.buffer).load(0), payload)? {
                 Message::Offer { tag, offer } => {
@@ -833,6 +1017,10 @@ impl Engine {
                 Message::Fin(offer) => return sender.on_fin(lower, from, offer),
                 Message::Control(control) => control,
             };
+        let (peer, is_question) = (lower.peers.peer_of(from), control.is_question());
+        let is_early = is_question && lower.transport.has_too_many_replies(from);
+        require(!is_early, "it asks again before it has been answered")?;
+        lower.peers.note_use(from);
         match control {
             Control::Pull { offer, receive, capacity } => {
                 sender.on_pull(lower, from, offer, receive, capacity)?
@@ -846,18 +1034,26 @@ impl Engine {
             Control::RemoteData { offer, data } => {
                 receiver.on_remote_data(lower, from, offer, data)?
             }
-            Control::Retract { offer, tag } => receiver.on_retract(lower, from, offer, tag),
-            Control::AckRequest => receiver.on_ack_request(lower, from)?,
-            Control::RmaRequest { qpn, psn } => rma.on_request(lower, from, qpn, psn)?,
-            Control::RmaReply { qpn } => rma.on_reply(lower, from, qpn)?,
-            Control::WriteNotify { data, len } => rma.on_write_notify(lower, from, data, len)?,
-            Control::NotifyAck => rma.on_notify_ack(lower, from)?,
-            Control::Credit { amount, exhausted } => {
-                lower.peers.on_credit(from.connection, amount, exhausted)
+            Control::Retract { offer } => receiver.on_retract(lower, from, offer),
+            // Messages are dealt with in order, so all that came before the question have been.
+            Control::AckRequest => {
+                lower.transport.send_control(from, &Control::Ack.encode(), WrContext::Reply)
             }
-            Control::Disconnect { fins } => {
-                lower.peers.on_disconnect(from.connection, fins);
-                sender.confirm(lower, from, 0);
+            Control::RmaRequest { qpn, psn } => rma.on_request(lower, peer, qpn, psn)?,
+            Control::RmaReply { qpn } => rma.on_reply(lower, peer, qpn)?,
+            Control::WriteNotify { data, len } => rma.on_write_notify(lower, peer, data, len)?,
+            Control::NotifyAck => rma.on_notify_ack(lower, peer)?,
+            Control::Credit { amount, answer } => {
+                lower.peers.on_credit(from, Grant { amount, answer })
+            }
+            Control::CreditRequest { len } => lower.peers.on_credit_request(from, len),
+            Control::CreditRecall { share } => lower.peers.on_credit_recall(from, share),
+            Control::CreditReturn { amount } => lower.peers.on_credit_return(from, amount)?,
+            Control::Drain { why, step, count } => {
+                // A connection that is evicted as soon as it is made still carries something.
+                self.pump(from);
+                self.lower.peers.on_drain(from, (why, step, count))?;
+                self.sender.confirm(&mut self.lower, from, 0);
             }
         }
         Ok(())
@@ -865,14 +1061,14 @@ impl Engine {
 
     /// A connection's oldest `count` work requests have succeeded.
     #[inline(never)]
-    fn on_sent(&mut self, id: ConnectionId, mut count: usize) {
+    fn on_sent(&mut self, id: AssociationId, mut count: usize) {
         let lower = &mut self.lower;
         while let Some(context) = lower.transport.retire(id, &mut count) {
             match context {
                 WrContext::Send(send) => self.sender.on_sent(lower, send),
                 WrContext::Read(receive) => self.receiver.on_read(lower, receive, id),
                 WrContext::WriteNotify(write) => self.rma.finish(lower, write, None),
-                WrContext::Disconnect => lower.peers.on_disconnect_acknowledged(id),
+                WrContext::Drain => lower.peers.on_drain_acknowledged(id),
                 WrContext::None
                 | WrContext::Reply
                 | WrContext::Inject(_)
@@ -886,16 +1082,18 @@ impl Engine {
     fn dispatch_other(&mut self, raw: &RawCqe) -> Result<(), Fault> {
         let cqe = Cqe::parse(raw).map_err(tagwire_driver::Error::from)?;
         let lower = &mut self.lower;
-        let peer = lower.transport.connection_of(cqe.qpn).map(|id| lower.peers.of_connection(id));
+        let peer = lower.transport.association_of(cqe.qpn).map(|id| lower.peers.peer_of(id));
         match (peer, cqe.outcome) {
             (Some(from), Outcome::Matched { slot, stage }) => {
                 // A peer that has broken the protocol is still heard out, to free the slot.
-                _ = lower.peers.on_message(from.connection);
+                if !lower.peers.is_ready(from.association) {
+                    _ = self.on_early_message(from.association);
+                }
                 self.on_error(from, raw);
-                self.receiver.on_match(&mut self.lower, from, slot, stage)?;
+                self.receiver.on_match(&mut self.lower, from.association, slot, stage)?;
             }
             (Some(to), Outcome::Sent { counter, .. } | Outcome::SendFailed { counter, .. })
-                if lower.transport.is_requester(to.connection, cqe.qpn) =>
+                if lower.transport.is_requester(to.association, cqe.qpn) =>
             {
                 if self.rma.on_completion(lower, to, counter, raw.error().map(|(why, _)| why))? {
                     self.on_error(to, raw);
@@ -904,9 +1102,9 @@ impl Engine {
             (Some(to), Outcome::SendFailed { counter, .. }) => {
                 self.on_error(to, raw);
                 // The NIC's own requests, for rendezvous, are in no ring of ours.
-                if let Some(count) = self.lower.transport.ended_by(to.connection, cqe.qpn, counter)
+                if let Some(count) = self.lower.transport.ended_by(to.association, cqe.qpn, counter)
                 {
-                    self.on_send_failed(to.connection, count?);
+                    self.on_send_failed(to.association, count?);
                 }
             }
             (Some(from), Outcome::ReceiveFailed { counter, .. }) => {
@@ -918,11 +1116,10 @@ impl Engine {
                 self.receiver.on_list_done(lower, op, success)??
             }
             (None, outcome) if cqe.qpn == lower.transport.datagram_qpn() => {
-                lower
-                    .transport
-                    .complete_datagram(outcome)?
-                    .into_iter()
-                    .for_each(|it| self.on_datagram(&it));
+                if let Some(datagram) = lower.transport.complete_datagram(outcome)? {
+                    self.peers_now().on_datagram(&datagram);
+                    self.perform_all();
+                }
             }
             _ => {
                 return Err(Fault(format!("it wrote a completion that nothing explains: {cqe:?}")));
@@ -933,25 +1130,17 @@ impl Engine {
 
     fn on_error(&mut self, to: PeerRef, cqe: &RawCqe) {
         if let Some(cause) = transport::failure_in(cqe, to.peer) {
-            self.lower.peers.fail(to.connection, cause);
+            self.lower.peers.on_error(to.association, cause);
         }
     }
 
     /// Every failed request gets a completion, so those before it that got none have succeeded.
     /// The operation that it was for fails with the connection.
-    fn on_send_failed(&mut self, id: ConnectionId, count: usize) {
+    fn on_send_failed(&mut self, id: AssociationId, count: usize) {
         self.on_sent(id, count - 1);
         if let Some(WrContext::Inject(context)) = self.lower.transport.retire_failed(id) {
+            self.lower.peers.note_loss(id);
             self.lower.completions.fail_inject(context, self.lower.peers.error_of(id));
         }
-    }
-
-    fn on_datagram(&mut self, datagram: &[u8]) {
-        let Some(request) = self.lower.peers.on_datagram(datagram) else { return };
-        let opened =
-            self.lower.peers.requester(&request).and_then(|peer| self.open_association(peer));
-        let opened =
-            opened.inspect_err(|error| tagwire_hal::warn!("refusing a connection: {error}"));
-        self.lower.peers.accept(&request, opened.ok());
     }
 }

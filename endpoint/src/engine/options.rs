@@ -9,6 +9,8 @@ use crate::engine::send::MAX_KEPT_INJECTS;
 use crate::engine::{peers, transport};
 use crate::{Limits, Offload, Rights};
 
+pub(crate) const DEFAULT_SEND_LIMIT: usize = 1 << 20;
+
 /// The settings of an endpoint, checked and with their defaults filled in.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Options {
@@ -37,9 +39,9 @@ impl Options {
         }
     }
 
-    /// Connections that are being torn down do not count against the limit, but need room too.
-    fn connections_held(&self) -> usize {
-        self.connections + self.connections.min(1024)
+    /// Connections that are being made or taken down do not count against the limit, but need room.
+    fn hard_cap(&self) -> usize {
+        self.connections + self.connections.clamp(32, 1024)
     }
 
     /// For a NIC whose list may have `tags` entries.
@@ -47,21 +49,24 @@ impl Options {
         transport::Config {
             path: self.path,
             tags: if self.offload == Offload::Off { 0 } else { tags },
-            max_connections: self.connections_held(),
+            max_connections: self.hard_cap(),
             datagram_qkey: Hello::QKEY,
             remote_rights: self.remote_rights.map(Rights::for_driver),
         }
     }
 
     /// For the named context with this number.
-    pub(super) fn for_peers(&self, context: usize) -> peers::Config {
+    pub(super) fn for_peers(&self, context: usize, seed: u64) -> peers::Config {
         peers::Config {
             context: context as u8,
             max_connections: self.connections,
-            max_connections_held: self.connections_held(),
+            hard_cap: self.hard_cap(),
             connect_timeout: self.connect_timeout,
             max_tag: self.max_tag,
             unexpected_budget: self.unexpected_budget / self.named_contexts,
+            // No sender with our limit, or the default one, can have more than this unfinished.
+            max_offers: (self.send_limit.max(DEFAULT_SEND_LIMIT) + MAX_KEPT_INJECTS) as u32,
+            seed,
         }
     }
 }

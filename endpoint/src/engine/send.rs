@@ -3,28 +3,27 @@
 //! Messages to one peer start in order. One that cannot start yet, for want of a connection, of
 //! credit or of room in the send queue, waits in that peer's backlog with all that follow it.
 
-use std::collections::VecDeque;
-
 use tagwire_ring::wqe::Operation;
 use zerocopy::IntoBytes;
 
 use crate::buffer::{Body, Loan, Purpose};
 use crate::engine::completions::{Ending, Place, Ticket};
-use crate::engine::handles::{
-    AssociationId, ConnectionId, ContextId, ReceiveId, SendId, WeakContext, WrContext,
-};
+use crate::engine::handles::{AssociationId, ContextId, ReceiveId, SendId, WeakContext, WrContext};
+use crate::engine::index::{Key, KeyIndex, Keyed};
+use crate::engine::list::{Links, List};
 use crate::engine::lower::Lower;
-use crate::engine::peers::{PeerRef, Peers};
+use crate::engine::peers::{Counted, PeerRef, Peers};
 use crate::engine::protocol::{
-    Control, EAGER_MAX, Eager, HEADER, Offer, OfferId, Violation, require,
+    Control, EAGER_MAX, Eager, HEADER, Offer, OfferId, Terms, Violation, require,
 };
 use crate::engine::table::{SideTable, Table};
-use crate::engine::tokens::{Token, TokenIndex};
 use crate::engine::transport::{Slot, Transport};
 use crate::{Buffer, Error, Header, Kind, Limit, MAX_INJECT, Stats};
 
 /// Injects that may wait at the sender for one peer.
 pub(crate) const MAX_KEPT_INJECTS: usize = 65_536;
+/// Room for this many sends is kept when there are none.
+const KEPT_ROOM: usize = 16_384;
 const SEND: Operation = Operation::Send(None);
 const NO_BODY: Body<'_> = Body::Inline(&[]);
 
@@ -75,21 +74,27 @@ impl Send {
     fn ticket(&self) -> Option<Ticket> {
         if let Origin::Send(ticket) = self.origin { Some(ticket) } else { None }
     }
+}
 
-    fn is_of(&self, context: ContextId) -> bool {
-        self.ticket().is_some_and(|ticket| ticket.context() == context)
+impl Keyed for Send {
+    fn keys(&self) -> [Option<Key>; 3] {
+        let token = self.ticket().filter(|_| !self.is_cancelled).and_then(Ticket::token);
+        let context = self.ticket().map(|ticket| Key::Context(ticket.context()));
+        [token, context, Some(Key::Association(self.to.association))]
     }
 }
 
 /// The sends to one association that wait for something, each in order.
 #[derive(Default)]
 struct Queues {
-    backlog: VecDeque<SendId>,
-    kept_injects: usize,
+    backlog: List,
+    kept_injects: u32,
+    /// Offers that the peer has not answered.
+    offered: u32,
     /// Those whose payload the peer has asked for.
-    pushes: VecDeque<SendId>,
+    pushes: List,
     /// Those that the peer's NIC has and the peer is to confirm, and how many it has been asked for.
-    unconfirmed: VecDeque<SendId>,
+    unconfirmed: List,
     confirming: usize,
 }
 
@@ -97,7 +102,8 @@ struct Queues {
 pub(crate) struct Sender {
     sends: Table<SendId, Send>,
     queues: SideTable<AssociationId, Queues>,
-    tokens: TokenIndex<SendId>,
+    links: Links<SendId>,
+    index: KeyIndex,
     /// Whether the log has said that too many injects wait.
     has_warned: bool,
     stats: Stats,
@@ -107,13 +113,13 @@ pub(crate) struct Sender {
 #[inline(always)]
 fn post_eager<'a>(
     (peers, transport): (&mut Peers, &'a mut Transport),
-    connection: ConnectionId,
+    to: AssociationId,
     header: Header,
     (body, len): (Body<'_>, usize),
     context: WrContext,
 ) -> Option<Slot<'a>> {
-    let mut slot = transport.reserve(connection, body)?;
-    let (immediate, head) = Eager::encode(header, peers.spend_credit(connection, len)?);
+    let mut slot = transport.reserve(to, body)?;
+    let (immediate, head) = Eager::encode(header, peers.spend_credit(to, len)?);
     slot.post(Operation::Send(immediate), head.as_bytes(), body, context);
     Some(slot)
 }
@@ -124,7 +130,7 @@ impl Sender {
     }
 
     pub(crate) fn add_association(&mut self, id: AssociationId) {
-        self.queues.insert(id, Queues::default());
+        self.queues.reset(id);
     }
 
     #[inline]
@@ -156,7 +162,7 @@ impl Sender {
         }
         let (below, body) =
             ((&mut lower.peers, &mut lower.transport), (Body::Inline(bytes), bytes.len()));
-        let posted = post_eager(below, to.connection, header, body, WrContext::Inject(context));
+        let posted = post_eager(below, to.association, header, body, WrContext::Inject(context));
         posted.inspect(|_| self.stats.sent_eager += 1).map(Slot::ring).is_some()
     }
 
@@ -170,7 +176,7 @@ impl Sender {
         context: WeakContext,
     ) -> Result<(), Box<Error>> {
         let kept = &mut self.queues[to.association].kept_injects;
-        if *kept == MAX_KEPT_INJECTS {
+        if *kept as usize == MAX_KEPT_INJECTS {
             if !std::mem::replace(&mut self.has_warned, true) {
                 tagwire_hal::warn!("peer {}: {}", to.peer.index(), Limit::Injects);
             }
@@ -178,8 +184,7 @@ impl Sender {
         }
         *kept += 1;
         let id = self.add(lower, to, header, &mut bytes.to_vec().into(), Origin::Inject(context));
-        self.queues[to.association].backlog.push_back(id);
-        lower.transport.schedule(to.connection);
+        self.defer(lower, to.association, id);
         Ok(())
     }
 
@@ -195,16 +200,20 @@ impl Sender {
     ) -> Result<(), Box<Error>> {
         lower.completions.admit(ticket.context(), Place::Send(to.association))?;
         let id = self.add(lower, to, header, buffer, Origin::Send(ticket));
-        ticket.token().into_iter().for_each(|token| self.tokens.note(&self.sends, token, id));
         if self.queues[to.association].backlog.is_empty()
             && let Some(slot) = self.start_eager(lower, id)
         {
             slot.ring();
         } else {
-            self.queues[to.association].backlog.push_back(id);
-            lower.transport.schedule(to.connection);
+            self.defer(lower, to.association, id);
         }
         Ok(())
+    }
+
+    #[inline(never)]
+    fn defer(&mut self, lower: &mut Lower, to: AssociationId, id: SendId) {
+        self.links.push(&mut self.queues[to].backlog, id);
+        lower.transport.schedule(to);
     }
 
     #[inline]
@@ -222,6 +231,7 @@ impl Sender {
         send.loan.begin(buffer);
         (send.origin, send.to, send.header) = (origin, to, header);
         (send.state, send.is_cancelled) = (State::Waiting, false);
+        self.index.note(&self.sends, id);
         id
     }
 
@@ -235,57 +245,62 @@ impl Sender {
         }
         let body = (lower.memory.gather(&send.loan, 0..len, HEADER), len);
         let below = (&mut lower.peers, &mut lower.transport);
-        let slot = post_eager(below, send.to.connection, send.header, body, WrContext::Send(id))?;
+        let slot = post_eager(below, send.to.association, send.header, body, WrContext::Send(id))?;
         send.state = State::Posted;
         self.stats.sent_eager += 1;
         Some(slot)
     }
 
+    /// Whether anything waits for a connection.
+    pub(crate) fn has_work(&self, id: AssociationId) -> bool {
+        !(self.queues[id].backlog.is_empty() && self.queues[id].pushes.is_empty())
+    }
+
     /// Posts what waits for a peer, as far as there is credit and room. The caller rings.
-    pub(crate) fn pump(&mut self, lower: &mut Lower, to: PeerRef) {
-        while let Some(&id) = self.queues[to.association].backlog.front()
+    pub(crate) fn pump(&mut self, lower: &mut Lower, to: AssociationId) {
+        while let Some(id) = self.queues[to].backlog.first()
             && (self.start_eager(lower, id).is_some() || self.start_offer(lower, id).is_some())
         {
-            self.queues[to.association].backlog.pop_front();
+            self.links.remove(&mut self.queues[to].backlog, id);
             if self.sends[id].is_cancelled {
                 self.cancel(lower, id);
             }
         }
-        while let Some(&id) = self.queues[to.association].pushes.front()
+        if self.queues[to].backlog.is_empty() {
+            lower.peers.on_backlog_empty(to);
+        }
+        while let Some(id) = self.queues[to].pushes.first()
             && self.push_piece(lower, id).is_some()
         {
-            self.queues[to.association]
-                .pushes
-                .pop_front_if(|_| self.sends[id].state == State::Posted);
+            if self.sends[id].state == State::Posted {
+                self.links.remove(&mut self.queues[to].pushes, id);
+            }
         }
     }
 
     /// Tells the peer of a message whose payload stays here until it is matched, unless it can
     /// still go eagerly.
     fn start_offer(&mut self, lower: &mut Lower, id: SendId) -> Option<()> {
-        let Send { loan, header, state, to: PeerRef { connection, .. }, .. } = &mut self.sends[id];
-        let (connection, len, offer_id) =
-            (*connection, loan.buffer.size(), OfferId::new(id, header.has_data));
+        let Send { loan, header, state, to, .. } = &mut self.sends[id];
+        let (to, len, offer_id) =
+            (to.association, loan.buffer.size(), OfferId::new(id, header.has_data));
         let must_offer = len > EAGER_MAX || header.synchronous || *state == State::RemoteDataSent;
-        let number = lower.peers.number_if_ready(connection)?;
-        if !(must_offer || lower.peers.is_denied_credit(connection, len)) {
+        let Terms { number, max_offers, .. } = lower.peers.terms_if_ready(to)?;
+        if !(must_offer || lower.peers.is_denied_credit(to, len))
+            || self.queues[to].offered >= max_offers.get()
+        {
             return None;
         }
         // A match in the NIC shows the host only the tag header, which has no room for both.
         if header.has_data && *state == State::Waiting {
             let data = Control::RemoteData { offer: offer_id, data: header.data }.encode();
-            lower.transport.reserve(connection, NO_BODY)?.post(
-                SEND,
-                &data,
-                NO_BODY,
-                WrContext::None,
-            );
+            lower.transport.reserve(to, NO_BODY)?.post(SEND, &data, NO_BODY, WrContext::None);
             *state = State::RemoteDataSent;
         }
-        let mut slot = lower.transport.reserve(connection, NO_BODY)?;
+        let mut slot = lower.transport.reserve(to, NO_BODY)?;
         let place = match (EAGER_MAX + 1..=lower.memory.max_message()).contains(&len) {
             // A peer that is far behind may leave the pages pinned for long.
-            true if lower.peers.is_far_behind(connection) => lower.memory.registration(loan),
+            true if lower.peers.is_far_behind(to) => lower.memory.registration(loan),
             true => lower.memory.reach_if_it_pays(loan, Purpose::Offer, len),
             false => None,
         };
@@ -308,6 +323,8 @@ impl Sender {
         let (immediate, head, rest) = offer.encode(*header, number, room);
         slot.post(Operation::Send(immediate), head.as_bytes(), Body::Inline(rest), WrContext::None);
         *state = State::Offered { readable: place.is_some() };
+        self.queues[to].offered += 1;
+        lower.peers.count(to, Counted::OfferSent);
         Some(())
     }
 
@@ -322,7 +339,7 @@ impl Sender {
             false => (WrContext::None, State::Pushing { receive, sent: end, wanted }),
         };
         let header = Control::Data { receive, offset: sent as u64, total }.encode();
-        lower.transport.reserve(send.to.connection, body)?.post(SEND, &header, body, context);
+        lower.transport.reserve(send.to.association, body)?.post(SEND, &header, body, context);
         send.state = state;
         Some(())
     }
@@ -367,50 +384,66 @@ impl Sender {
 
     // The peer's answers to offers.
 
-    /// The send that a peer names, if it is one that was offered to that peer.
-    fn offered(&mut self, from: PeerRef, offer: OfferId) -> Result<&mut Send, Violation> {
-        let send = self.sends.get_mut(offer.send());
-        send.filter(|send| send.to == from && matches!(send.state, State::Offered { .. }))
-            .ok_or(Violation("it names a message that it was not offered"))
+    /// The send that a peer's answer names, if it was offered to that peer and the answer `fits`.
+    fn answered(
+        &mut self,
+        lower: &mut Lower,
+        from: AssociationId,
+        offer: OfferId,
+        fits: impl FnOnce(&Send) -> Result<(), Violation>,
+    ) -> Result<&mut Send, Violation> {
+        let is_offered =
+            |it: &&mut Send| it.to.association == from && matches!(it.state, State::Offered { .. });
+        let send = self.sends.get_mut(offer.send()).filter(is_offered);
+        let send = send.ok_or(Violation("it names a message that it was not offered"))?;
+        fits(send)?;
+        self.queues[from].offered -= 1;
+        if !self.queues[from].backlog.is_empty() {
+            lower.transport.schedule(from);
+        }
+        Ok(send)
     }
 
     pub(crate) fn on_pull(
         &mut self,
         lower: &mut Lower,
-        from: PeerRef,
+        from: AssociationId,
         offer: OfferId,
         receive: ReceiveId,
         capacity: u64,
     ) -> Result<(), Violation> {
-        let send = self.offered(from, offer)?;
+        let send = self.answered(lower, from, offer, |_| Ok(()))?;
         let wanted = send.loan.buffer.size().min(capacity as usize);
         send.state = State::Pushing { receive, sent: 0, wanted };
-        self.queues[from.association].pushes.push_back(offer.send());
-        lower.transport.schedule(from.connection);
+        self.links.push(&mut self.queues[from].pushes, offer.send());
+        lower.transport.schedule(from);
         Ok(())
     }
 
     pub(crate) fn on_fin(
         &mut self,
         lower: &mut Lower,
-        from: PeerRef,
+        from: AssociationId,
         offer: OfferId,
     ) -> Result<(), Violation> {
-        let was_readable = self.offered(from, offer)?.state == State::Offered { readable: true };
-        require(was_readable, "it claims to have read a message that it could not")?;
+        self.answered(lower, from, offer, |send| {
+            let was_readable = send.state == State::Offered { readable: true };
+            require(was_readable, "it claims to have read a message that it could not")
+        })?;
         self.end(lower, offer.send(), None);
-        lower.peers.on_fin_received(from.connection);
+        lower.peers.count(from, Counted::FinReceived);
         Ok(())
     }
 
     pub(crate) fn on_retracted(
         &mut self,
         lower: &mut Lower,
-        from: PeerRef,
+        from: AssociationId,
         offer: OfferId,
     ) -> Result<(), Violation> {
-        let was_asked = self.offered(from, offer)?.is_cancelled;
-        require(was_asked, "it gives back a message that was not asked for")?;
+        self.answered(lower, from, offer, |send| {
+            require(send.is_cancelled, "it gives back a message that was not asked for")
+        })?;
         self.end(lower, offer.send(), Some(Error::Cancelled));
         Ok(())
     }
@@ -419,86 +452,99 @@ impl Sender {
 
     #[cold]
     fn await_confirmation(&mut self, lower: &mut Lower, id: SendId) {
-        let to = self.sends[id].to;
-        self.queues[to.association].unconfirmed.push_back(id);
+        let to = self.sends[id].to.association;
+        self.links.push(&mut self.queues[to].unconfirmed, id);
         self.confirm(lower, to, 0);
     }
 
     /// The peer has dealt with the sends that it was last asked about.
-    pub(crate) fn on_ack(&mut self, lower: &mut Lower, from: PeerRef) {
-        let count = std::mem::take(&mut self.queues[from.association].confirming);
+    pub(crate) fn on_ack(&mut self, lower: &mut Lower, from: AssociationId) {
+        let count = std::mem::take(&mut self.queues[from].confirming);
         self.confirm(lower, from, count);
+    }
+
+    /// The peer has dealt with all that went over a connection, which is gone.
+    pub(crate) fn on_drained(&mut self, lower: &mut Lower, to: AssociationId) {
+        self.queues[to].confirming = 0;
+        self.confirm(lower, to, usize::MAX);
     }
 
     /// Completes the oldest `count` that wait, and asks about the rest, one question at a time.
     /// A peer that is closing has no receive left that a message could be on its way to.
-    pub(crate) fn confirm(&mut self, lower: &mut Lower, to: PeerRef, count: usize) {
-        let count = if lower.peers.is_closing(to.connection) { usize::MAX } else { count };
-        for _ in 0..count {
-            let Some(id) = self.queues[to.association].unconfirmed.pop_front() else { return };
+    pub(crate) fn confirm(&mut self, lower: &mut Lower, to: AssociationId, count: usize) {
+        for _ in 0..if lower.peers.is_closing(to) { usize::MAX } else { count } {
+            let Some(id) = self.links.pop(&mut self.queues[to].unconfirmed) else { return };
             self.end(lower, id, None);
         }
-        let queues = &mut self.queues[to.association];
+        let queues = &mut self.queues[to];
         if queues.confirming == 0 && !queues.unconfirmed.is_empty() {
             queues.confirming = queues.unconfirmed.len();
-            lower.transport.send_control(
-                to.connection,
-                &Control::AckRequest.encode(),
-                WrContext::None,
-            );
+            lower.transport.send_control(to, &Control::AckRequest.encode(), WrContext::None);
         }
     }
 
     // Ending sends early.
 
     /// Says whether there was such a send.
-    pub(crate) fn cancel_token(&mut self, lower: &mut Lower, token: Token) -> bool {
-        let token_of = |send: &Send| send.ticket().filter(|_| !send.is_cancelled)?.token();
-        self.tokens.find(&self.sends, token, token_of).map(|id| self.cancel(lower, id)).is_some()
+    pub(crate) fn cancel_token(
+        &mut self,
+        lower: &mut Lower,
+        context: ContextId,
+        token: u64,
+    ) -> bool {
+        let found = self.index.find(&self.sends, Key::Token(context, token));
+        found.map(|id| self.cancel(lower, id)).is_some()
     }
 
     pub(crate) fn cancel_all_of(&mut self, lower: &mut Lower, context: ContextId) {
-        for id in self.sends.select(|send| send.is_of(context) && !send.is_cancelled) {
-            self.cancel(lower, id);
+        for id in self.index.select(&self.sends, Key::Context(context)) {
+            if !self.sends[id].is_cancelled {
+                self.cancel(lower, id);
+            }
         }
     }
 
     /// Ends a send that has not started, or asks its peer to give an offer back.
     fn cancel(&mut self, lower: &mut Lower, id: SendId) {
         let send = &mut self.sends[id];
-        let (to, header) = (send.to, send.header);
+        let to = send.to.association;
         send.is_cancelled = true;
         match send.state {
             State::Waiting => {
-                let backlog = &mut self.queues[to.association].backlog;
-                backlog.iter().position(|&other| other == id).map(|at| backlog.remove(at));
+                self.links.remove(&mut self.queues[to].backlog, id);
                 self.end(lower, id, Some(Error::Cancelled));
-                lower.transport.schedule(to.connection);
+                lower.transport.schedule(to);
             }
             State::Offered { .. } => {
-                let (offer, tag) =
-                    (OfferId::new(id, header.has_data), header.tagged.then_some(header.tag));
-                let retract = Control::Retract { offer, tag }.encode();
-                lower.transport.send_control(to.connection, &retract, WrContext::None);
+                let retract = Control::Retract { offer: OfferId::new(id, send.header.has_data) };
+                lower.transport.send_when_ready(to, &retract.encode(), WrContext::None);
             }
             // The first is retracted once it has been offered, and the others are about to end.
             State::RemoteDataSent | State::Pushing { .. } | State::Posted => {}
         }
     }
 
-    /// The connections over which a context's buffers are being sent.
-    pub(crate) fn connections_of(&self, context: ContextId) -> impl Iterator<Item = ConnectionId> {
-        self.sends
-            .iter()
-            .filter(move |(_, send)| send.is_of(context))
-            .map(|(_, send)| send.to.connection)
+    /// The associations over which a context's buffers are being sent.
+    pub(crate) fn associations_of(&mut self, context: ContextId) -> Vec<AssociationId> {
+        let own = self.index.select(&self.sends, Key::Context(context));
+        own.into_iter().map(|id| self.sends[id].to.association).collect()
     }
 
-    /// Fails the sends to associations that have `ended`, whose queue pairs are gone.
-    pub(crate) fn fail_all(&mut self, lower: &mut Lower, ended: &SideTable<AssociationId, Error>) {
-        for id in self.sends.select(|send| ended.get(send.to.association).is_some()) {
-            let error = ended[self.sends[id].to.association].clone();
-            self.end(lower, id, Some(error));
+    pub(crate) fn has_any_of(&mut self, context: ContextId) -> bool {
+        self.index.find(&self.sends, Key::Context(context)).is_some()
+    }
+
+    /// Fails the sends of an association that has ended, whose queue pairs are gone.
+    pub(crate) fn fail_all(&mut self, lower: &mut Lower, ended: AssociationId, error: &Error) {
+        for id in self.index.select(&self.sends, Key::Association(ended)) {
+            self.end(lower, id, Some(error.clone()));
         }
+    }
+
+    /// Gives up the room that a flood of sends took, if none is left.
+    pub(crate) fn take_surplus(&mut self) -> Option<impl std::marker::Send + use<>> {
+        let is_surplus = self.stats.unfinished_sends == 0 && self.sends.capacity() > KEPT_ROOM;
+        let Self { sends, links, index, .. } = self;
+        is_surplus.then(|| (std::mem::take(sends), std::mem::take(links), std::mem::take(index)))
     }
 }

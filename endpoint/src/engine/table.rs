@@ -56,6 +56,7 @@ impl<H: Handle + From<u32>, T: Default> Table<H, T> {
         &mut entry.record
     }
 
+    #[inline]
     pub(crate) fn get(&self, id: H) -> Option<&T> {
         self.entries.get(id.index()).filter(|it| it.next == OCCUPIED).map(|it| &it.record)
     }
@@ -99,7 +100,7 @@ impl<H: Handle, T> IndexMut<H> for Table<H, T> {
 }
 
 /// One part's own state for each of the handles that another part gives out.
-pub(crate) struct SideTable<H, T>(Vec<Option<T>>, PhantomData<H>);
+pub(crate) struct SideTable<H, T>(Vec<T>, PhantomData<H>);
 
 impl<H, T> Default for SideTable<H, T> {
     fn default() -> Self {
@@ -107,36 +108,14 @@ impl<H, T> Default for SideTable<H, T> {
     }
 }
 
-impl<H: Handle, T> SideTable<H, T> {
-    pub(crate) fn insert(&mut self, id: H, value: T) {
+impl<H: Handle, T: Default> SideTable<H, T> {
+    /// Gives a new handle its state. That comes before any other use of it.
+    #[inline]
+    pub(crate) fn reset(&mut self, id: H) -> &mut T {
         if self.0.len() <= id.index() {
-            self.0.resize_with(id.index() + 1, || None);
+            self.0.resize_with(id.index() + 1, T::default);
         }
-        self.0[id.index()] = Some(value);
-    }
-
-    pub(crate) fn remove(&mut self, id: H) -> Option<T> {
-        self.0.get_mut(id.index())?.take()
-    }
-
-    #[inline]
-    pub(crate) fn get(&self, id: H) -> Option<&T> {
-        self.0.get(id.index())?.as_ref()
-    }
-
-    #[inline]
-    pub(crate) fn get_mut(&mut self, id: H) -> Option<&mut T> {
-        self.0.get_mut(id.index())?.as_mut()
-    }
-
-    /// The state for `id`, which is made on first use.
-    pub(crate) fn entry(&mut self, id: H) -> &mut T
-    where
-        T: Default,
-    {
-        if self.get(id).is_none() {
-            self.insert(id, T::default());
-        }
+        self[id] = T::default();
         &mut self[id]
     }
 }
@@ -146,13 +125,13 @@ impl<H: Handle, T> Index<H> for SideTable<H, T> {
 
     #[inline]
     fn index(&self, id: H) -> &T {
-        self.get(id).expect("the handle is in use")
+        &self.0[id.index()]
     }
 }
 
 impl<H: Handle, T> IndexMut<H> for SideTable<H, T> {
     #[inline]
     fn index_mut(&mut self, id: H) -> &mut T {
-        self.get_mut(id).expect("the handle is in use")
+        &mut self.0[id.index()]
     }
 }

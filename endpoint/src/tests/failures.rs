@@ -174,20 +174,6 @@ fn calls_to_many_silent_peers_do_not_starve_one_to_a_healthy_peer() {
 }
 
 #[test]
-fn a_peer_with_no_room_refuses_the_connection() {
-    let mut world = World::pair_of(&Config::default(), &Endpoint::builder().connections(1));
-    world.endpoints[0].inject(world.peer(0, 0), 0, &[]).unwrap();
-    assert_says(
-        &world.endpoints[0].inject(world.peer(0, 1), 0, &[]).unwrap_err(),
-        "limit of 1",
-        "Builder::connections",
-    );
-    world.endpoints[1].send(world.peer(1, 0), 0, vec![], 0).unwrap();
-    assert_eq!(cause(&world.next(1)), Some(PeerFailure::Refused));
-    world.finish("no room");
-}
-
-#[test]
 fn what_waits_for_a_peer_that_closes_fails_and_what_it_sent_is_kept() {
     let mut world = World::with_work_for_endpoint_0();
     world.endpoints[0].domain().with(crate::engine::Engine::begin_close);

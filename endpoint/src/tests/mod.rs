@@ -1,8 +1,10 @@
 //! Endpoints on stepped NICs, where one thread and one seed decide everything.
 
+mod comings_and_goings;
 mod contexts;
 mod endings;
 mod ethernet;
+mod eviction;
 mod failures;
 mod flow;
 mod futures;
@@ -14,10 +16,13 @@ mod slow_firmware;
 mod tasks;
 mod transfers;
 
+use std::time::Duration;
+
 use tagwire_emulator::{Audit, Config, Inspector, Simulation};
+use tagwire_hal::Device;
 
 use crate::engine::Engine;
-use crate::{Buffer, Builder, Completion, Endpoint, Error, Offload, Peer, stepped};
+use crate::{Buffer, Builder, Completion, Endpoint, Error, Offload, Peer, Selector, stepped};
 
 /// Turns after which something that has not happened never will.
 const PATIENCE: usize = 200_000;
@@ -143,12 +148,54 @@ impl World {
         self.run_until(|_| (turns += 1, turns == 2000).1);
     }
 
+    /// `count` endpoints, each on a NIC of its own.
+    fn of(seed: u64, count: usize, builder: &Builder) -> Self {
+        let mut world = Self::new(seed);
+        (0..count).for_each(|_| world.add(Config::default(), builder.clone()).unwrap());
+        world
+    }
+
+    /// Lets `time` pass quickly, with the endpoints in `who` attended as by their helpers.
+    fn pass(&mut self, who: &[usize], time: Duration) {
+        let device = std::sync::Arc::clone(self.endpoints[who[0]].host().nic.device());
+        let end = device.now() + time;
+        while device.now() < end {
+            who.iter().for_each(|&who| stepped::attend(&self.endpoints[who]));
+            if (0..16).take_while(|_| self.simulation.step()).count() == 0 {
+                self.simulation.pass(Duration::from_millis(10));
+            }
+        }
+        for &who in who {
+            self.endpoints[who].poll_each(|it| (self.completions[who].push(it), true).1);
+        }
+    }
+
+    /// One message, with only its two ends polling. Gives its sender, as the receiver knows it.
+    fn deliver(&mut self, (from, peer): (usize, Peer), to: usize, len: usize) -> Peer {
+        self.endpoints[to].receive(Selector::tag(77), vec![0; len], 77).unwrap();
+        self.endpoints[from].send(peer, 77, bytes(77, len), 77).unwrap();
+        let is_it = |it: &Completion| it.token == 77;
+        let has_ended =
+            |world: &Self| [from, to].iter().all(|&who| world.completions[who].iter().any(is_it));
+        assert!(self.run(&[from, to], PATIENCE, has_ended), "{from} did not reach {to}");
+        let [sent, received] = [from, to]
+            .map(|who| self.completions[who].extract_if(.., |it| is_it(it)).next().unwrap());
+        assert!(sent.result.is_ok() && received.bytes().unwrap() == bytes(77, len), "{sent:?}");
+        received.result.unwrap().peer
+    }
+
+    /// Ends an endpoint as the death of its process would, without a word.
+    fn kill(&self, who: usize) {
+        self.endpoints[who].host().nic.device().reset().unwrap();
+    }
+
     /// Closes all endpoints together, and checks that the drivers left nothing and broke no rule.
     fn finish(mut self, context: &str) {
         self.completions.clear();
         let domains = || self.endpoints.iter().flat_map(Endpoint::domains);
         domains().for_each(|domain| domain.with(Engine::begin_close));
-        let all_closed = |_| domains().filter(|domain| !domain.advance_close()).count() == 0;
+        let mut open = Vec::from_iter(domains());
+        let all_closed = |_| (open.retain(|domain| !domain.advance_close()), open.is_empty()).1;
         assert!((0..PATIENCE).any(all_closed), "{context}: closing never ended");
         for endpoint in self.endpoints {
             endpoint.close().unwrap_or_else(|error| panic!("{context}: {error}"));

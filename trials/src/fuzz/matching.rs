@@ -81,7 +81,7 @@ impl Contest {
         } else {
             match self.matcher.arrive(label, self.next, true, |id| id, &mut self.list) {
                 Arrival::Matched(receive, _) => Some(receive),
-                Arrival::Queued => None,
+                Arrival::Queued(_) => None,
             }
         };
         assert_eq!(taken, self.model.arrive(self.next, label), "a message took the wrong receive");

@@ -86,6 +86,9 @@ pub(crate) fn any_setup(rng: &mut Rng) -> (Config, Builder) {
 
 impl Traffic {
     pub(crate) fn new(world: World, rng: Rng) -> Self {
+        // A peer that was never inserted is forgotten when it leaves, and the checks come later.
+        let count = world.endpoints.len();
+        (0..count * count).for_each(|pair| _ = world.peer(pair / count, pair % count));
         let regions = world.endpoints.iter().map(|_| None).collect();
         let (messages, receives, transfers, refusals) = Default::default();
         Self { regions, world, rng, messages, receives, transfers, refusals }

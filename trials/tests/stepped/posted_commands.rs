@@ -5,8 +5,8 @@ use std::task::Poll;
 use std::time::Duration;
 
 use tagwire_driver::{
-    CompletionQueue, Data, DatagramQueue, Error, Nic, ProtectionDomain, QueuePair, Remote, Rights,
-    SharedQueue, SharedQueueShape,
+    CompletionQueue, Data, Error, Nic, ProtectionDomain, QueuePair, Remote, Rights, SharedQueue,
+    SharedQueueShape,
 };
 use tagwire_emulator::{Audit, EmulatedDevice, Fault, Inspector, Simulation};
 use tagwire_hal::Device;
@@ -299,21 +299,6 @@ fn a_command_is_not_blamed_for_the_time_that_nobody_served_its_pages() {
         pairs.push(pair);
     }
     drop(pairs);
-    rig.close();
-}
-
-#[test]
-fn a_datagram_queue_has_the_room_that_it_promises() {
-    let rig = Rig::new("");
-    let mut queue = DatagramQueue::new(&rig.cq, 1).unwrap();
-    assert!(queue.room() >= 16);
-    for left in (0..queue.room()).rev() {
-        assert!(queue.has_room());
-        queue.send(rig.nic.port().address, queue.qpn(), &[0; Data::MAX_INLINE]);
-        assert_eq!(queue.room(), left);
-    }
-    assert!(!queue.has_room());
-    drop(queue);
     rig.close();
 }
 

@@ -7,9 +7,11 @@
 mod queue;
 mod tasks;
 
+use std::collections::VecDeque;
 use std::sync::Arc;
 use std::task::Waker;
 
+use hashbrown::{HashMap, HashSet};
 use slab::Slab;
 use tagwire_hal::Signal;
 
@@ -18,8 +20,8 @@ pub(crate) use self::tasks::{Callback, Turn};
 use self::tasks::{Outcome, Tasks};
 use crate::deferred::Deferred;
 use crate::engine::handles::{AssociationId, ContextId, FutureId, Handle, TaskId, WeakContext};
+use crate::engine::index::Key;
 use crate::engine::table::SideTable;
-use crate::engine::tokens::Token;
 use crate::{Buffer, Completion, Envelope, Error, Kind, Limit, Limits, Peer, Stats};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -60,9 +62,8 @@ impl Ticket {
     }
 
     /// What the caller can cancel it by, if it has a token of the caller's.
-    #[inline]
-    pub(crate) fn token(self) -> Option<Token> {
-        (self.reader == Reader::Queue).then_some((self.context, self.token))
+    pub(crate) fn token(self) -> Option<Key> {
+        (self.reader == Reader::Queue).then_some(Key::Token(self.context, self.token))
     }
 }
 
@@ -74,6 +75,8 @@ pub(crate) enum Place {
     Unlimited,
     Receive,
     Send(AssociationId),
+    /// The window of the peer that wrote it.
+    Notice(AssociationId),
 }
 
 /// How an operation has ended.
@@ -142,17 +145,14 @@ struct Held {
 
 impl Held {
     #[inline]
-    fn release(&mut self, place: Place, sends: &mut SideTable<AssociationId, UnreadSends>) {
+    fn release(&mut self, place: Place, unread: &mut SideTable<AssociationId, Unread>) {
         match place {
-            Place::Receive => self.receives -= 1,
-            Place::Unlimited => self.others -= 1,
-            Place::Send(association) => {
-                self.others -= 1;
-                // Its association may have ended, and another have taken that one's entry.
-                let UnreadSends(present, unread) = &mut sends[association];
-                *unread -= usize::from(*present == association);
-            }
+            Place::Receive => return self.receives -= 1,
+            Place::Unlimited => {}
+            Place::Send(association) => unread[association].sends -= 1,
+            Place::Notice(association) => unread[association].notices -= 1,
         }
+        self.others -= 1;
     }
 }
 
@@ -170,6 +170,8 @@ struct ContextState {
     wakers: Vec<Waker>,
     signal: Option<Arc<Signal>>,
     is_raised: bool,
+    /// Whether it is in line for notices.
+    takes_notices: bool,
 }
 
 impl ContextState {
@@ -192,22 +194,28 @@ enum FutureSlot {
     Dropped,
 }
 
-/// The operations to one association whose completions have not been read.
-struct UnreadSends(AssociationId, usize);
+/// An association's completions that have not been read, or that are yet to come.
+#[derive(Default)]
+struct Unread {
+    sends: usize,
+    notices: usize,
+}
 
 pub(crate) struct Completions {
     limits: Limits,
     contexts: Slab<ContextState>,
     generation: u32,
-    unread_sends: SideTable<AssociationId, UnreadSends>,
+    unread: SideTable<AssociationId, Unread>,
     futures: Slab<FutureSlot>,
     tasks: Tasks,
     /// Who takes peers' notices of writes. The first does, and the others stand in line.
-    notice_readers: Vec<Ticket>,
+    notice_readers: VecDeque<(WeakContext, u64)>,
     /// Those that came while there was none.
-    early_notices: Vec<Envelope>,
+    early_notices: Vec<(AssociationId, Envelope)>,
     /// The writers of those that this call has handed out.
-    writers: Vec<Peer>,
+    writers: Vec<AssociationId>,
+    /// The contexts that hear of peers that come and go, with their tokens.
+    peer_watchers: HashMap<ContextId, u64>,
     deferred: Deferred,
     /// Whether there is user's code to run, a task has fallen due, or a notice has been read.
     needs_follow_up: bool,
@@ -222,12 +230,13 @@ impl Completions {
             limits,
             contexts: Slab::new(),
             generation: 0,
-            unread_sends: SideTable::default(),
+            unread: SideTable::default(),
             futures: Slab::new(),
             tasks: Tasks::default(),
-            notice_readers: Vec::new(),
+            notice_readers: VecDeque::new(),
             early_notices: Vec::new(),
             writers: Vec::new(),
+            peer_watchers: HashMap::new(),
             deferred: Deferred::default(),
             needs_follow_up: false,
             undelivered: 0,
@@ -240,15 +249,23 @@ impl Completions {
         Stats { unread_completions: unread.sum(), ..self.stats }
     }
 
-    /// Messages that may not have arrived, and of which no completion that was read has said so.
-    pub(crate) fn undelivered(&self) -> u64 {
+    fn all_unread(&self) -> impl Iterator<Item = &Finished> {
         let queued = self.contexts.iter().flat_map(|(_, context)| context.queue.iter());
-        let ready = self.futures.iter().filter_map(|(_, slot)| match slot {
+        queued.chain(self.futures.iter().filter_map(|(_, slot)| match slot {
             FutureSlot::Ready(finished, _) => Some(finished),
             _ => None,
-        });
-        let messages = queued.chain(ready).filter(|finished| finished.kind != Kind::Task);
+        }))
+    }
+
+    /// Messages that may not have arrived, and of which no completion that was read has said so.
+    pub(crate) fn undelivered(&self) -> u64 {
+        let messages = self.all_unread().filter(|finished| finished.kind != Kind::Task);
         self.undelivered + messages.filter_map(Finished::loss).count() as u64
+    }
+
+    /// The indexes of the peers that unread completions name.
+    pub(crate) fn named_peers(&self) -> HashSet<usize> {
+        self.all_unread().map(|finished| finished.message.peer.index()).collect()
     }
 
     #[inline]
@@ -262,7 +279,7 @@ impl Completions {
         std::mem::take(&mut self.deferred)
     }
 
-    fn defer(&mut self) -> &mut Deferred {
+    pub(crate) fn defer(&mut self) -> &mut Deferred {
         self.needs_follow_up = true;
         &mut self.deferred
     }
@@ -270,11 +287,20 @@ impl Completions {
     // Limits.
 
     pub(crate) fn add_association(&mut self, id: AssociationId) {
-        self.unread_sends.insert(id, UnreadSends(id, 0));
+        self.unread.reset(id);
+    }
+
+    /// Whether any completion still counts under this association.
+    pub(crate) fn has_unread_of(&self, id: AssociationId) -> bool {
+        self.unread[id].sends > 0 || self.has_notices_of(id)
+    }
+
+    pub(crate) fn has_notices_of(&self, id: AssociationId) -> bool {
+        self.unread[id].notices > 0
     }
 
     pub(crate) fn send_room(&self, id: Option<AssociationId>) -> usize {
-        self.limits.sends - id.map_or(0, |id| self.unread_sends[id].1)
+        self.limits.sends - id.map_or(0, |id| self.unread[id].sends)
     }
 
     pub(crate) fn receive_room(&self, context: ContextId) -> usize {
@@ -291,14 +317,14 @@ impl Completions {
             }
             Place::Receive => state.held.receives += 1,
             Place::Send(association) => {
-                let unread = &mut self.unread_sends[association].1;
+                let unread = &mut self.unread[association].sends;
                 if *unread == self.limits.sends {
                     return Err(self.try_again(Limit::Sends));
                 }
                 *unread += 1;
                 state.held.others += 1;
             }
-            Place::Unlimited => state.held.others += 1,
+            Place::Unlimited | Place::Notice(_) => state.held.others += 1,
         }
         Ok(())
     }
@@ -306,7 +332,7 @@ impl Completions {
     /// Gives a place back.
     #[inline]
     pub(crate) fn release(&mut self, context: ContextId, place: Place) {
-        self.contexts[context.index()].held.release(place, &mut self.unread_sends);
+        self.contexts[context.index()].held.release(place, &mut self.unread);
     }
 
     #[cold]
@@ -379,58 +405,93 @@ impl Completions {
     }
 
     /// Adds a completion that no operation has held a place for.
-    fn report(&mut self, ticket: Ticket, kind: Kind, message: Envelope, error: Option<Error>) {
-        self.contexts[ticket.context.index()].held.others += 1;
-        let (token, error) = (ticket.token, error.map(Box::new));
-        self.announce(
-            ticket.context,
-            Finished { token, kind, message, error, ..Finished::default() },
-        );
+    fn report(&mut self, context: ContextId, finished: Finished) {
+        self.contexts[context.index()].held.others += 1;
+        self.announce(context, finished);
+    }
+
+    fn state_of(&self, context: WeakContext) -> Option<&ContextState> {
+        let state = self.contexts.get(context.id().index());
+        state.filter(|state| WeakContext::new(context.id(), state.generation) == context)
     }
 
     /// Gives an inject the completion that it has only if it fails.
     #[cold]
     pub(crate) fn fail_inject(&mut self, context: WeakContext, error: Error) {
-        let (id, state) = (context.id(), self.contexts.get(context.id().index()));
-        match state.filter(|state| WeakContext::new(id, state.generation) == context) {
-            Some(_) => self.report(
-                Ticket::new(id, Completion::INJECTED),
-                Kind::Inject,
-                Envelope::BLANK,
-                Some(error),
-            ),
-            None => self.undelivered += 1,
+        if self.state_of(context).is_none() {
+            return self.undelivered += 1;
         }
+        let (token, error) = (Completion::INJECTED, Some(Box::new(error)));
+        self.report(
+            context.id(),
+            Finished { token, kind: Kind::Inject, error, ..Finished::default() },
+        );
     }
 
     /// A peer has written to our memory.
-    pub(crate) fn add_notice(&mut self, notice: Envelope) {
-        match self.notice_readers.first() {
-            Some(&reader) => self.report(reader, Kind::Notice, notice, None),
-            None => self.early_notices.push(notice),
-        }
+    pub(crate) fn add_notice(&mut self, from: AssociationId, message: Envelope) {
+        self.unread[from].notices += 1;
+        let Some(&(reader, token)) = self.notice_readers.front() else {
+            return self.early_notices.push((from, message));
+        };
+        let (kind, place) = (Kind::Notice, Place::Notice(from));
+        self.report(reader.id(), Finished { token, kind, place, message, ..Finished::default() });
     }
 
-    pub(crate) fn take_notices(&mut self, ticket: Ticket) {
-        if self.notice_readers.iter().all(|reader| reader.context != ticket.context) {
-            self.notice_readers.push(ticket);
+    pub(crate) fn take_notices(&mut self, context: WeakContext, token: u64) {
+        if !std::mem::replace(&mut self.contexts[context.id().index()].takes_notices, true) {
+            self.notice_readers.push_back((context, token));
         }
-        std::mem::take(&mut self.early_notices).into_iter().for_each(|it| self.add_notice(it));
+        for (from, notice) in std::mem::take(&mut self.early_notices) {
+            self.unread[from].notices -= 1;
+            self.add_notice(from, notice);
+        }
     }
 
     /// Passes a context's notices, the unread ones too, to the next in line.
     pub(crate) fn give_up_notices(&mut self, context: ContextId) {
-        self.notice_readers.retain(|reader| reader.context != context);
+        if !std::mem::take(&mut self.contexts[context.index()].takes_notices) {
+            return;
+        }
+        // Those that have left the line are taken out when they reach its front, or fill it.
+        let mut line = std::mem::take(&mut self.notice_readers);
+        let stands = |&(reader, _): &_| self.state_of(reader).is_some_and(|it| it.takes_notices);
+        while line.pop_front_if(|reader| !stands(reader)).is_some() {}
+        if line.len() > 2 * self.contexts.len() {
+            line.retain(stands);
+        }
+        self.notice_readers = line;
         for _ in 0..self.contexts[context.index()].queue.len() {
             let queue = &mut self.contexts[context.index()].queue;
             let finished = queue.pop().map(std::mem::take).unwrap_or_default();
-            if finished.kind == Kind::Notice {
+            if let Place::Notice(from) = finished.place {
                 self.release(context, finished.place);
-                self.add_notice(finished.message);
+                self.add_notice(from, finished.message);
             } else {
                 *queue.push() = finished;
             }
         }
+    }
+
+    /// Has a context hear of arrivals and departures. A new one first hears who is `present`.
+    pub(crate) fn watch_peers(&mut self, ticket: Ticket, present: impl Iterator<Item = Peer>) {
+        if self.peer_watchers.insert(ticket.context, ticket.token).is_none() {
+            present
+                .for_each(|peer| self.report_peer_to((ticket.context, ticket.token), peer, None));
+        }
+    }
+
+    /// A peer has arrived, or has left with a `departure`.
+    pub(crate) fn report_peer(&mut self, peer: Peer, departure: Option<&Error>) {
+        for watcher in Vec::from_iter(self.peer_watchers.iter().map(|(&id, &token)| (id, token))) {
+            self.report_peer_to(watcher, peer, departure);
+        }
+    }
+
+    fn report_peer_to(&mut self, (id, token): (ContextId, u64), peer: Peer, why: Option<&Error>) {
+        let kind = if why.is_some() { Kind::Departure } else { Kind::Arrival };
+        let (message, error) = (Envelope { peer, ..Envelope::BLANK }, why.cloned().map(Box::new));
+        self.report(id, Finished { token, kind, message, error, ..Finished::default() });
     }
 
     // Contexts.
@@ -444,6 +505,7 @@ impl Completions {
     /// Throws a context's completions away from now on.
     pub(crate) fn retire_context(&mut self, context: ContextId) {
         self.give_up_notices(context);
+        self.peer_watchers.remove(&context);
         let state = &mut self.contexts[context.index()];
         let (mut queue, wakers) =
             (std::mem::take(&mut state.queue), std::mem::take(&mut state.wakers));
@@ -500,17 +562,17 @@ impl Completions {
             }
             return None;
         };
-        if finished.kind == Kind::Notice {
+        if let Place::Notice(writer) = finished.place {
             std::hint::cold_path();
-            self.writers.push(finished.message.peer);
+            self.writers.push(writer);
             self.needs_follow_up = true;
         }
-        state.held.release(finished.place, &mut self.unread_sends);
+        state.held.release(finished.place, &mut self.unread);
         Some(reader(finished.take()))
     }
 
     /// The writer of each notice that has been read since the last call.
-    pub(crate) fn take_writers(&mut self) -> Vec<Peer> {
+    pub(crate) fn take_writers(&mut self) -> Vec<AssociationId> {
         std::mem::take(&mut self.writers)
     }
 

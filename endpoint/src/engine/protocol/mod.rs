@@ -22,8 +22,8 @@ use tagwire_ring::tag_header::{Headers, RendezvousHeader, TagHeader};
 use zerocopy::big_endian::U64;
 use zerocopy::{FromBytes, transmute};
 
-pub(crate) use self::control::Control;
-pub(crate) use self::hello::{Hello, Stage, Terms};
+pub(crate) use self::control::{Control, Parting, Step};
+pub(crate) use self::hello::{Epochs, Hello, Stage, Terms};
 use crate::engine::handles::SendId;
 use crate::{Header, MAX_TAG};
 
@@ -48,7 +48,7 @@ pub(crate) fn require(holds: bool, otherwise: &'static str) -> Result<(), Violat
 }
 
 /// The sender's number for an offer, and in the top bit whether remote data goes with it.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct OfferId(u32);
 
 impl OfferId {
@@ -262,16 +262,20 @@ mod tests {
         for control in [
             Control::Pull { offer: id, receive, capacity: 1 << 40 },
             Control::Data { receive, offset: 1, total: 2 },
-            Control::Credit { amount: 1, exhausted: true },
-            Control::Disconnect { fins: 2 },
+            Control::Credit { amount: 1, answer: None },
+            Control::Credit { amount: 1, answer: Some(false) },
+            Control::Credit { amount: 1, answer: Some(true) },
+            Control::CreditRequest { len: 1 },
+            Control::CreditRecall { share: 2 },
+            Control::CreditReturn { amount: 3 },
+            Control::Drain { why: Parting::Close, step: Step::Drained, count: 2 },
             Control::RemoteData { offer: id, data: u32::MAX },
             Control::RmaRequest { qpn: 1, psn: 2 },
             Control::RmaReply { qpn: Some(0) },
             Control::RmaReply { qpn: None },
             Control::WriteNotify { data: 1, len: 2 },
             Control::NotifyAck,
-            Control::Retract { offer: id, tag: Some(0) },
-            Control::Retract { offer: id, tag: None },
+            Control::Retract { offer: id },
             Control::Retracted { offer: id },
             Control::AckRequest,
             Control::Ack,

@@ -29,14 +29,16 @@ use self::unexpected::{Storage, Unexpected};
 use crate::backend::{Backend, Nic};
 use crate::buffer::{Cutter, Loan, Purpose};
 use crate::engine::completions::{Ending, Place, Ticket};
-use crate::engine::credit::cost;
-use crate::engine::handles::{AssociationId, ConnectionId, ContextId, ReceiveId, WrContext};
+use crate::engine::handles::{AssociationId, ContextId, ReceiveId, WrContext};
+use crate::engine::index::{Key, KeyIndex, Keyed};
 use crate::engine::lower::Lower;
-use crate::engine::peers::PeerRef;
+use crate::engine::peers::{Counted, PeerRef, Peers};
 use crate::engine::protocol::{Control, Eager, HEADER, Offer, OfferId, Violation, require};
 use crate::engine::table::{SideTable, Table};
-use crate::engine::tokens::{Token, TokenIndex};
 use crate::{Buffer, Envelope, Error, Kind, Offload, Peer, Request, Stats};
+
+/// Room for this many waiting offers of one peer is kept.
+const KEPT_OFFERS: usize = 1024;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 enum State {
@@ -78,8 +80,8 @@ struct Receive {
     serial: u64,
     state: State,
     role: Role,
-    /// The source that it names, or [`Peer::NOBODY`].
-    source: Peer,
+    /// The source that it names, as the matcher knows it.
+    source: Option<u32>,
     /// That source while it lasts, and once it waits for a payload, the sender.
     waits_for: Option<AssociationId>,
     /// As much as is known of its message.
@@ -89,10 +91,39 @@ struct Receive {
 
 impl Default for Receive {
     fn default() -> Self {
-        let (loan, ticket, serial, state, role, waits_for, error) = Default::default();
-        let (source, message) = (Peer::NOBODY, Envelope::BLANK);
-        Self { loan, ticket, serial, state, role, source, waits_for, message, error }
+        let (loan, ticket, serial, state, role, source, waits_for, error) = Default::default();
+        Self {
+            loan,
+            ticket,
+            serial,
+            state,
+            role,
+            source,
+            waits_for,
+            message: Envelope::BLANK,
+            error,
+        }
     }
+}
+
+impl Keyed for Receive {
+    fn keys(&self) -> [Option<Key>; 3] {
+        let can_cancel = self.state == State::Posted && self.error.is_none();
+        let context = Key::Context(self.ticket.context());
+        [
+            self.ticket.token().filter(|_| can_cancel),
+            Some(context),
+            self.waits_for.map(Key::Association),
+        ]
+    }
+}
+
+/// One peer's offers. It is made on first use.
+#[derive(Default)]
+struct Offers {
+    remote_data: RemoteData,
+    /// The numbers that the matcher has given to those that wait.
+    waiting: HashMap<OfferId, u32>,
 }
 
 /// The rest of a receive with [`Role::Multi`].
@@ -107,15 +138,15 @@ struct MultiReceive {
 pub(crate) struct Claimed(Label, Unexpected);
 
 impl Claimed {
-    pub(crate) fn envelope(&self) -> Envelope {
-        self.1.envelope(self.0)
+    pub(crate) fn envelope(&self, peers: &Peers) -> Envelope {
+        self.1.envelope(peers.peer_of(self.1.sender()).peer, self.0)
     }
 }
 
 /// A message in one of the shared receive buffers.
 #[derive(Clone, Copy)]
 pub(crate) struct Incoming {
-    pub(crate) from: PeerRef,
+    pub(crate) from: AssociationId,
     pub(crate) buffer: u16,
     /// Whether the NIC counted it as unexpected.
     pub(crate) counted: bool,
@@ -128,12 +159,13 @@ pub(crate) struct Receiver {
     matcher: Matcher<Unexpected>,
     storage: Storage,
     multi: HashMap<ReceiveId, MultiReceive>,
-    /// Each is made on first use.
-    remote_data: SideTable<AssociationId, RemoteData>,
-    tokens: TokenIndex<ReceiveId>,
+    offers: SideTable<AssociationId, Option<Box<Offers>>>,
+    index: KeyIndex,
     max_tag: u64,
     /// The serial number of the newest receive.
     serial: u64,
+    /// The most messages that have waited at once since the last look for a surplus.
+    recent_peak: usize,
     stats: Stats,
 }
 
@@ -157,11 +189,12 @@ impl Receiver {
             matcher: Matcher::new(tags).counting_from(nic.device().counter_origin() as u16),
             storage: Storage::new(),
             multi: HashMap::new(),
-            remote_data: SideTable::default(),
-            tokens: TokenIndex::default(),
+            offers: SideTable::default(),
+            index: KeyIndex::default(),
             max_tag,
             // A request of another domain is then not taken for one of ours.
             serial: fastrand::u64(..1 << 62),
+            recent_peak: 0,
             stats: Stats::default(),
         })
     }
@@ -173,6 +206,7 @@ impl Receiver {
             declined_order: declines.order,
             posted_receives: self.matcher.posted() as u64,
             waiting_messages: self.matcher.waiting() as u64,
+            waiting_messages_peak: self.stats.waiting_messages_peak.max(self.recent_peak as u64),
             ..self.stats
         };
         own.plus(self.list.stats())
@@ -184,15 +218,20 @@ impl Receiver {
     }
 
     pub(crate) fn add_association(&mut self, id: AssociationId) {
-        self.remote_data.remove(id);
+        self.offers.reset(id);
+    }
+
+    fn offers(&mut self, from: AssociationId) -> &mut Offers {
+        self.offers[from].get_or_insert_default()
     }
 
     // The application's calls. Each receive has been admitted, and `buffer` is left empty.
 
     /// The oldest waiting message that fits.
     #[inline]
-    pub(crate) fn peek(&mut self, pattern: &Pattern) -> Option<Envelope> {
-        self.matcher.peek(pattern).map(|(label, message)| message.envelope(label))
+    pub(crate) fn peek(&mut self, peers: &Peers, pattern: &Pattern) -> Option<Envelope> {
+        let (label, message) = self.matcher.peek(pattern)?;
+        Some(message.envelope(peers.peer_of(message.sender()).peer, label))
     }
 
     /// Takes that message, for [`Receiver::receive_claimed`].
@@ -200,7 +239,21 @@ impl Receiver {
     pub(crate) fn claim(&mut self, pattern: &Pattern) -> Option<Claimed> {
         let (label, message) = self.matcher.take(pattern)?;
         self.stats.matched_software += 1;
+        if let Err(offer) = message.payload() {
+            self.forget_offer(message.sender(), offer.id());
+        }
         Some(Claimed(label, message))
+    }
+
+    /// Gives the matcher's number for it, if it was waiting.
+    #[inline(never)]
+    fn forget_offer(&mut self, from: AssociationId, offer: OfferId) -> Option<u32> {
+        let waiting = &mut self.offers[from].as_mut()?.waiting;
+        let number = waiting.remove(&offer);
+        if waiting.capacity() > KEPT_OFFERS.max(8 * waiting.len()) {
+            waiting.shrink_to_fit();
+        }
+        number
     }
 
     #[inline]
@@ -228,14 +281,14 @@ impl Receiver {
     ) -> Request {
         source.into_iter().for_each(|source| lower.peers.begin_waiting(source.association));
         let id = self.add(buffer, ticket, Role::Single, source);
-        let knows_source = || source.is_none_or(|it| lower.peers.number_given(it.connection) != 0);
+        let knows_source = || source.is_none_or(|it| lower.peers.give_number(it.association));
         let offload =
             tagged && self.list.wants(&self.receives[id].loan, &mut lower.memory, knows_source);
         self.matcher.post(id.into(), pattern, offload, list!(self, lower));
         if offload {
             self.list.ring();
         }
-        self.note_posted(id, ticket)
+        self.note_posted(id)
     }
 
     #[inline]
@@ -251,14 +304,14 @@ impl Receiver {
         receive.loan.begin(buffer);
         (receive.ticket, receive.serial, receive.state, receive.role) =
             (ticket, self.serial, State::Posted, role);
-        receive.source = source.map_or(Peer::NOBODY, |source| source.peer);
+        receive.source = source.map(|source| source.peer.source());
         receive.waits_for = source.map(|source| source.association);
+        self.index.note(&self.receives, id);
         id
     }
 
     #[inline]
-    fn note_posted(&mut self, id: ReceiveId, ticket: Ticket) -> Request {
-        ticket.token().into_iter().for_each(|token| self.tokens.note(&self.receives, token, id));
+    fn note_posted(&mut self, id: ReceiveId) -> Request {
         let peak = &mut self.stats.posted_receives_peak;
         *peak = (self.matcher.posted() as u64).max(*peak);
         Request { index: id.into(), serial: self.serial }
@@ -269,27 +322,29 @@ impl Receiver {
     /// Gives a message that has waited to its receive.
     #[inline]
     fn give(&mut self, lower: &mut Lower, id: ReceiveId, Claimed(label, message): Claimed) {
-        let envelope = message.envelope(label);
+        let from = message.sender();
         match message.payload() {
             Ok(payload) => {
                 self.receives[id].loan.buffer.fill_from(payload);
-                self.stats.held_bytes -= cost(payload.len()) as u64;
-                lower.peers.on_released(envelope.peer, payload.len());
+                let envelope =
+                    message.envelope(lower.peers.on_released(from, payload.len()), label);
                 self.storage.recycle(message);
                 self.finish(lower, id, envelope);
             }
-            Err(offer) => self.fetch(lower, id, envelope, offer),
+            Err(offer) => self.fetch(lower, id, Claimed(label, message), offer),
         }
     }
 
     /// Starts to get a payload that its sender still holds.
     #[inline(never)]
-    fn fetch(&mut self, lower: &mut Lower, id: ReceiveId, message: Envelope, offer: Offer) {
+    fn fetch(&mut self, lower: &mut Lower, id: ReceiveId, claimed: Claimed, offer: Offer) {
+        let (from, message) = (claimed.1.sender(), claimed.envelope(&lower.peers));
         self.receives[id].message = message;
-        let Some(from) = lower.peers.find(message.peer) else {
-            let error = lower.peers.failure_of(message.peer).unwrap_or(Error::UnknownPeer);
+        lower.peers.on_offer_taken(from);
+        if lower.peers.has_ended(from) {
+            let error = lower.peers.error_of(from);
             return self.fail(lower, id, error);
-        };
+        }
         self.wait_for(lower, id, from);
         let receive = &mut self.receives[id];
         let wanted = message.len.min(receive.loan.buffer.size());
@@ -301,25 +356,26 @@ impl Receiver {
             receive.state = State::Reading(offer.id());
             let (source, into) =
                 (RemoteSegment::new(address, key), lower.memory.segment(place, 0, wanted));
-            lower.transport.read(from.connection, source, into, WrContext::Read(id));
+            lower.transport.read(from, source, into, WrContext::Read(id));
         } else {
             self.pull(lower, id, from, offer.id());
         }
     }
 
     /// Records that only `sender` can finish a receive now.
-    fn wait_for(&mut self, lower: &mut Lower, id: ReceiveId, sender: PeerRef) {
-        lower.peers.begin_waiting(sender.association);
-        let earlier = self.receives[id].waits_for.replace(sender.association);
+    fn wait_for(&mut self, lower: &mut Lower, id: ReceiveId, sender: AssociationId) {
+        lower.peers.begin_waiting(sender);
+        let earlier = self.receives[id].waits_for.replace(sender);
+        self.index.note(&self.receives, id);
         earlier.into_iter().for_each(|earlier| lower.peers.end_waiting(earlier));
     }
 
-    fn pull(&mut self, lower: &mut Lower, id: ReceiveId, from: PeerRef, offer: OfferId) {
+    fn pull(&mut self, lower: &mut Lower, id: ReceiveId, from: AssociationId, offer: OfferId) {
         let receive = &mut self.receives[id];
         receive.state = State::Pulling { received: 0 };
         let pull =
             Control::Pull { offer, receive: id, capacity: receive.loan.buffer.size() as u64 };
-        lower.transport.send_control(from.connection, &pull.encode(), WrContext::None);
+        lower.transport.send_when_ready(from, &pull.encode(), WrContext::None);
     }
 
     /// A piece of `len` bytes has come, of a payload that was pulled.
@@ -331,8 +387,7 @@ impl Receiver {
         (offset, len, total): (u64, usize, u64),
     ) -> Result<(), Violation> {
         let is_next = |receive: &&mut Receive| {
-            receive.waits_for == Some(from.association)
-                && receive.state == State::Pulling { received: offset }
+            receive.waits_for == Some(from) && receive.state == State::Pulling { received: offset }
         };
         let receive = self.receives.get_mut(id).filter(is_next);
         let receive = receive.ok_or(Violation("data comes that was not asked for"))?;
@@ -351,10 +406,10 @@ impl Receiver {
     }
 
     /// Our READ of a payload is done.
-    pub(crate) fn on_read(&mut self, lower: &mut Lower, id: ReceiveId, connection: ConnectionId) {
+    pub(crate) fn on_read(&mut self, lower: &mut Lower, id: ReceiveId, from: AssociationId) {
         if let State::Reading(offer) = self.receives[id].state {
-            lower.peers.on_fin_sent(connection);
-            lower.transport.send_control(connection, offer.fin().as_bytes(), WrContext::None);
+            lower.peers.count(from, Counted::FinSent);
+            lower.transport.send_control(from, offer.fin().as_bytes(), WrContext::None);
             self.end(lower, id);
         }
     }
@@ -371,10 +426,10 @@ impl Receiver {
         len: usize,
     ) -> (Label, Option<ReceiveId>) {
         let Some(tag) = tag else {
-            let label = Label { tag: 0, source: from.0 | Label::UNTAGGED };
+            let label = Label { tag: 0, source: from.source() | Label::UNTAGGED };
             return (label, self.piece_for(lower, label, len));
         };
-        (Label { tag: tag & self.max_tag, source: from.0 }, None)
+        (Label { tag: tag & self.max_tag, source: from.source() }, None)
     }
 
     #[inline(always)]
@@ -385,10 +440,10 @@ impl Receiver {
         eager: Eager,
     ) -> Result<(), Violation> {
         let (Incoming { from, buffer, counted }, Eager { tag, data, len }) = (incoming, eager);
-        lower.peers.charge(from.connection, len)?;
-        let (label, piece) = self.identify(lower, from.peer, tag, len);
+        let peer = lower.peers.charge(from, len)?;
+        let (label, piece) = self.identify(lower, peer, tag, len);
         let payload = lower.transport.buffer(buffer).part(HEADER, len);
-        let keep = |payload: Span<'_>| self.storage.keep(payload, data);
+        let keep = |payload: Span<'_>| self.storage.keep(from, payload, data);
         let arrival = match piece {
             Some(id) => Arrival::Matched(id.into(), payload),
             None => self.matcher.arrive(label, payload, counted, keep, list!(self, lower)),
@@ -396,15 +451,15 @@ impl Receiver {
         if let Arrival::Matched(id, payload) = arrival {
             self.receives[id.into()].loan.buffer.fill(0, payload);
             self.stats.matched_software += 1;
-            lower.peers.on_delivered(from.connection, len);
+            lower.peers.on_delivered(len);
             self.finish(
                 lower,
                 id.into(),
-                Envelope { peer: from.peer, tag: label.tag, len, data, tagged: tag.is_some() },
+                Envelope { peer, tag: label.tag, len, data, tagged: tag.is_some() },
             );
         } else {
-            self.note_unexpected(cost(len));
-            lower.peers.on_stored(from.connection, len);
+            self.note_unexpected();
+            lower.peers.on_stored(from, len);
         }
         Ok(())
     }
@@ -417,22 +472,30 @@ impl Receiver {
         offer: Offer,
     ) -> Result<(), Violation> {
         let Incoming { from, counted, .. } = incoming;
-        let data = self.remote_data.get_mut(from.association).and_then(|it| it.take(offer.id()));
+        let (peer, offers) = (lower.peers.peer_of(from).peer, self.offers(from));
+        let data = offers.remote_data.take(offer.id());
         require(data.is_some() == offer.id().has_data(), "an offer lacks its remote data")?;
-        let (message, (label, piece)) =
-            (Unexpected::offered(offer, data), self.identify(lower, from.peer, tag, offer.len()));
+        require(!offers.waiting.contains_key(&offer.id()), "it makes an offer twice")?;
+        lower.peers.admit_offer(from)?;
+        lower.peers.count(from, Counted::OfferSettled);
+        let message = Unexpected::offered(from, offer, data);
+        let (label, piece) = self.identify(lower, peer, tag, offer.len());
         let arrival = match piece {
             Some(id) => Arrival::Matched(id.into(), message),
             None => self.matcher.arrive(label, message, counted, identity, list!(self, lower)),
         };
-        if let Arrival::Matched(id, message) = arrival {
-            self.stats.matched_software += 1;
-            self.fetch(lower, id.into(), message.envelope(label), offer);
-        } else {
-            self.note_unexpected(0);
+        match arrival {
+            Arrival::Matched(id, message) => {
+                self.stats.matched_software += 1;
+                self.fetch(lower, id.into(), Claimed(label, message), offer);
+            }
+            Arrival::Queued(number) => {
+                self.offers(from).waiting.insert(offer.id(), number);
+                self.note_unexpected();
+            }
         }
         // A sender that had no credit may have announced this, and there may be some by now.
-        lower.peers.top_up(from.connection);
+        lower.peers.top_up(from);
         Ok(())
     }
 
@@ -442,37 +505,42 @@ impl Receiver {
     }
 
     #[inline]
-    fn note_unexpected(&mut self, cost: usize) {
-        let stats = &mut self.stats;
-        stats.unexpected += 1;
-        stats.held_bytes += cost as u64;
-        stats.held_bytes_peak = stats.held_bytes_peak.max(stats.held_bytes);
-        stats.waiting_messages_peak =
-            stats.waiting_messages_peak.max(self.matcher.waiting() as u64);
+    fn note_unexpected(&mut self) {
+        self.stats.unexpected += 1;
+        self.recent_peak = self.recent_peak.max(self.matcher.waiting());
     }
 
     /// The sender wants an offer back.
-    pub(crate) fn on_retract(
-        &mut self,
-        lower: &mut Lower,
-        from: PeerRef,
-        offer: OfferId,
-        tag: Option<u64>,
-    ) {
-        let source = from.peer.0 | if tag.is_some() { 0 } else { Label::UNTAGGED };
-        let is_it = |message: &Unexpected| message.payload().is_err_and(|its| its.id() == offer);
-        if self.matcher.retract(Label { tag: tag.unwrap_or(0), source }, is_it).is_some() {
+    pub(crate) fn on_retract(&mut self, lower: &mut Lower, from: AssociationId, offer: OfferId) {
+        if let Some(number) = self.forget_offer(from, offer) {
+            self.matcher.retract(number);
+            lower.peers.on_offer_taken(from);
             let answer = Control::Retracted { offer }.encode();
-            lower.transport.send_control(from.connection, &answer, WrContext::None);
+            lower.transport.send_when_ready(from, &answer, WrContext::None);
         }
     }
 
-    /// Messages are dealt with in order, so all that came before the question have been.
-    pub(crate) fn on_ack_request(&self, lower: &mut Lower, from: PeerRef) -> Result<(), Violation> {
-        let is_early = lower.transport.has_too_many_replies(from.connection);
-        require(!is_early, "it asks for two acknowledgements at once")?;
-        lower.transport.send_control(from.connection, &Control::Ack.encode(), WrContext::Reply);
-        Ok(())
+    /// Throws away the waiting offers of an association that has ended.
+    pub(crate) fn drop_offers(&mut self, peers: &mut Peers, from: AssociationId) {
+        for number in self.offers[from].take().into_iter().flat_map(|it| it.waiting.into_values()) {
+            self.matcher.retract(number);
+            peers.on_offer_taken(from);
+        }
+    }
+
+    /// Frees the queue that a flood of messages took, and gives up its storage, if there has been
+    /// little use for them since the last call.
+    pub(crate) fn take_surplus(&mut self) -> Option<impl Send + use<>> {
+        let peak = std::mem::replace(&mut self.recent_peak, self.matcher.waiting());
+        self.stats.waiting_messages_peak = self.stats.waiting_messages_peak.max(peak as u64);
+        let has_shrunk = self.matcher.compact(peak, |message, number| {
+            if let (Err(offer), Some(offers)) =
+                (message.payload(), &mut self.offers[message.sender()])
+            {
+                offers.waiting.insert(offer.id(), number);
+            }
+        });
+        Some(self.storage.take_surplus()).filter(|storage| has_shrunk || storage.is_some())
     }
 
     // Messages that the NIC has matched.
@@ -482,7 +550,7 @@ impl Receiver {
     pub(crate) fn on_match(
         &mut self,
         lower: &mut Lower,
-        from: PeerRef,
+        from: AssociationId,
         slot: u16,
         stage: Stage,
     ) -> Result<(), OutOfStep> {
@@ -501,7 +569,7 @@ impl Receiver {
         else {
             return Err(OutOfStep);
         };
-        if *waits_for != Some(from.association) {
+        if *waits_for != Some(from) {
             return Err(OutOfStep);
         }
         if matches!(stage, Stage::LeftToHost { .. }) {
@@ -518,7 +586,7 @@ impl Receiver {
         match payload {
             Some(payload) => self.end_match(lower, (id, from), (slot, header, how), payload)?,
             None => {
-                let error = lower.peers.error_of(from.connection);
+                let error = lower.peers.error_of(from);
                 self.fail(lower, id, error);
             }
         }
@@ -528,7 +596,7 @@ impl Receiver {
     fn begin_match(
         &mut self,
         lower: &mut Lower,
-        from: PeerRef,
+        from: AssociationId,
         slot: u16,
         header: TagHeader,
     ) -> Result<(), OutOfStep> {
@@ -543,10 +611,10 @@ impl Receiver {
         };
         // The message has come before the NIC could give the receive up.
         (receive.state, receive.error) = (State::Matched { slot, header, how }, None);
-        let tag = header.tag.get() & self.max_tag;
-        receive.message = Envelope { peer: from.peer, tag, tagged: true, ..Envelope::BLANK };
-        if ![Peer::NOBODY, from.peer].contains(&receive.source) {
-            lower.peers.blame(from.connection, Violation("a message bears another peer's number"));
+        let (peer, tag) = (lower.peers.peer_of(from).peer, header.tag.get() & self.max_tag);
+        receive.message = Envelope { peer, tag, tagged: true, ..Envelope::BLANK };
+        if receive.source.is_some_and(|source| source != peer.source()) {
+            lower.peers.blame(from, Violation("a message bears another peer's number"));
         }
         Ok(())
     }
@@ -554,7 +622,7 @@ impl Receiver {
     fn end_match(
         &mut self,
         lower: &mut Lower,
-        (id, from): (ReceiveId, PeerRef),
+        (id, from): (ReceiveId, AssociationId),
         (slot, header, how): (u16, TagHeader, HardwareMatch),
         payload: Payload,
     ) -> Result<(), OutOfStep> {
@@ -569,20 +637,21 @@ impl Receiver {
         receive.message.len = len;
         if let Some(data) = eager {
             receive.message.data = data;
-            match lower.peers.charge(from.connection, len) {
-                Ok(()) => lower.peers.on_delivered(from.connection, len),
-                Err(violation) => lower.peers.blame(from.connection, violation),
+            match lower.peers.charge(from, len) {
+                Ok(_) => lower.peers.on_delivered(len),
+                Err(violation) => lower.peers.blame(from, violation),
             }
         } else {
             if offer.has_data() {
-                receive.message.data =
-                    self.remote_data.entry(from.association).take_or_await(offer, id);
+                let offers = self.offers[from].get_or_insert_default();
+                receive.message.data = offers.remote_data.take_or_await(offer, id);
             }
-            is_whole.then(|| lower.peers.on_fin_sent(from.connection));
-            lower.peers.top_up(from.connection);
+            is_whole.then(|| lower.peers.count(from, Counted::FinSent));
+            lower.peers.count(from, Counted::OfferSettled);
+            lower.peers.top_up(from);
         }
-        if lower.peers.has_broken_protocol(from.connection) {
-            let error = lower.peers.error_of(from.connection);
+        if lower.peers.has_broken_protocol(from) {
+            let error = lower.peers.error_of(from);
             self.fail(lower, id, error);
         } else if is_whole {
             self.finish_with_data(lower, id, from);
@@ -593,8 +662,8 @@ impl Receiver {
     }
 
     /// Completes a receive that has its payload, unless its remote data is yet to come.
-    fn finish_with_data(&mut self, lower: &mut Lower, id: ReceiveId, from: PeerRef) {
-        match self.remote_data.get(from.association).is_some_and(|it| it.is_awaited_by(id)) {
+    fn finish_with_data(&mut self, lower: &mut Lower, id: ReceiveId, from: AssociationId) {
+        match self.offers[from].as_ref().is_some_and(|it| it.remote_data.is_awaited_by(id)) {
             true => self.receives[id].state = State::Finishing,
             false => self.end(lower, id),
         }
@@ -603,13 +672,11 @@ impl Receiver {
     pub(crate) fn on_remote_data(
         &mut self,
         lower: &mut Lower,
-        from: PeerRef,
+        from: AssociationId,
         offer: OfferId,
         data: u32,
     ) -> Result<(), Violation> {
-        if let Some(id) =
-            self.remote_data.entry(from.association).add(offer, data, lower.transport.tags())?
-        {
+        if let Some(id) = self.offers(from).remote_data.add(offer, data, lower.transport.tags())? {
             self.receives[id].message.data = Some(data);
             if self.receives[id].state == State::Finishing {
                 self.end(lower, id);
@@ -708,7 +775,7 @@ impl Receiver {
         let id = self.add(&mut cutter.stub(), ticket, Role::Multi, None);
         self.multi.insert(id, MultiReceive { cutter, least: least.max(1), unfinished: 0 });
         self.matcher.post(id.into(), pattern, false, list!(self, lower));
-        let request = self.note_posted(id, ticket);
+        let request = self.note_posted(id);
         // A message that is waiting fits no older receive, so `piece_for` finds this one or none.
         while let Some((label, len)) =
             self.matcher.peek(&pattern).map(|(label, it)| (label, it.len()))
@@ -762,25 +829,33 @@ impl Receiver {
     }
 
     /// Says whether there was such a receive with no message yet.
-    pub(crate) fn cancel_token(&mut self, lower: &mut Lower, token: Token) -> bool {
-        let token_of = |it: &Receive| {
-            it.ticket.token().filter(|_| it.state == State::Posted && it.error.is_none())
-        };
-        let found = self.tokens.find(&self.receives, token, token_of);
+    pub(crate) fn cancel_token(
+        &mut self,
+        lower: &mut Lower,
+        context: ContextId,
+        token: u64,
+    ) -> bool {
+        let found = self.index.find(&self.receives, Key::Token(context, token));
         found.map(|id| self.withdraw(lower, id, Error::Cancelled)).is_some()
     }
 
-    /// Withdraws the receives whose tickets are `wanted`.
+    /// Withdraws the receives that have `key`, if any is given, and whose tickets are `wanted`.
     pub(crate) fn withdraw_all(
         &mut self,
         lower: &mut Lower,
-        wanted: impl Fn(Ticket) -> bool,
+        key: Option<Key>,
+        wanted: fn(Ticket) -> bool,
         error: &Error,
     ) {
-        for id in
-            self.receives.select(|receive| receive.state == State::Posted && wanted(receive.ticket))
-        {
-            self.withdraw(lower, id, error.clone());
+        let found = key.map(|key| self.index.select(&self.receives, key));
+        for id in found.unwrap_or_else(|| self.receives.select(|_| true)) {
+            if self
+                .receives
+                .get(id)
+                .is_some_and(|it| it.state == State::Posted && wanted(it.ticket))
+            {
+                self.withdraw(lower, id, error.clone());
+            }
         }
     }
 
@@ -796,25 +871,21 @@ impl Receiver {
     }
 
     /// Whether any receive has a buffer of this context's.
-    pub(crate) fn has_any_of(&self, context: ContextId) -> bool {
-        self.receives.iter().any(|(_, receive)| receive.ticket.context() == context)
+    pub(crate) fn has_any_of(&mut self, context: ContextId) -> bool {
+        self.index.find(&self.receives, Key::Context(context)).is_some()
     }
 
-    /// The connections over which a context's buffers are being filled.
-    pub(crate) fn connections_of(&self, lower: &Lower, context: ContextId) -> Vec<ConnectionId> {
-        let own = self
-            .receives
-            .iter()
-            .filter(|(_, it)| it.ticket.context() == context && it.state != State::Posted);
-        own.filter_map(|(_, it)| Some(lower.peers.of_association(it.waits_for?).connection))
-            .collect()
+    /// The associations over which a context's buffers are being filled.
+    pub(crate) fn associations_of(&mut self, context: ContextId) -> Vec<AssociationId> {
+        let own = self.index.select(&self.receives, Key::Context(context)).into_iter();
+        let filling = own.map(|id| &self.receives[id]).filter(|it| it.state != State::Posted);
+        filling.filter_map(|receive| receive.waits_for).collect()
     }
 
-    /// Fails the receives that wait for associations that have `ended`, whose queue pairs are gone.
-    pub(crate) fn fail_all(&mut self, lower: &mut Lower, ended: &SideTable<AssociationId, Error>) {
-        let error_of = |receive: &Receive| ended.get(receive.waits_for?);
-        for id in self.receives.select(|receive| error_of(receive).is_some()) {
-            let Some(error) = error_of(&self.receives[id]).cloned() else { continue };
+    /// Fails the receives that wait for an association that has ended, whose queue pairs are gone.
+    pub(crate) fn fail_all(&mut self, lower: &mut Lower, ended: AssociationId, error: &Error) {
+        for id in self.index.select(&self.receives, Key::Association(ended)) {
+            let error = error.clone();
             match self.receives[id].state {
                 State::Posted => {
                     // While the NIC gives it up, it outlasts the association.

@@ -143,8 +143,7 @@ impl Offloader for ListWriter<'_> {
             list.stats.declined_mapping += u64::from(place.is_none());
             memory.segment(place?, 0, len.min(memory.max_message()))
         };
-        let number =
-            waits_for.map(|source| peers.number_given(peers.of_association(source).connection));
+        let number = waits_for.map(|source| peers.number_given(source));
         let source_mask = if pattern.source().is_some() { u8::MAX } else { 0 };
         let tag = wire_tag(pattern.tag(), number.unwrap_or(0));
         Some(Entry { tag, mask: wire_tag(pattern.mask(), source_mask), buffer })

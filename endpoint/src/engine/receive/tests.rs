@@ -6,13 +6,13 @@ use crate::{Completion, Selector};
 
 /// Posts a receive in the NIC's first slot, and runs `test` with the peer that it names.
 fn with_a_listed_receive(
-    test: impl FnOnce(&mut Receiver, &mut Lower, PeerRef),
+    test: impl FnOnce(&mut Receiver, &mut Lower, AssociationId),
 ) -> Option<Completion> {
     let world = World::pair(Offload::Always);
     let (endpoint, peer) = (&world.endpoints[0], world.peer(0, 1));
     endpoint.receive(Selector::tag(1).from(peer), vec![0; 64], 0).unwrap();
     endpoint.domain().with(|engine| {
-        let from = engine.lower.peers.find(peer).unwrap();
+        let from = engine.lower.peers.find(peer).unwrap().association;
         test(&mut engine.receiver, &mut engine.lower, from);
         engine.lower.completions.pop(0.into(), |it| it)
     })

@@ -3,16 +3,18 @@
 use tagwire_hal::Span;
 use tagwire_matching::Label;
 
-use crate::Envelope;
 use crate::engine::credit::{GRAIN, IN_RECORD, stored_len};
+use crate::engine::handles::AssociationId;
 use crate::engine::protocol::{EAGER_MAX, Offer, OfferId};
+use crate::{Envelope, Peer};
 
-/// Freed storage is kept, and so stays within the budget: an allocator would not give one thread
+/// Freed storage is kept for a while, and so stays within the budget: an allocator would not give one thread
 /// what it got back for another. Past this much, new storage takes the place of other sizes.
 const SPARE_BYTES: usize = 1 << 20;
 
 #[derive(Debug)]
 pub(super) struct Unexpected {
+    from: AssociationId,
     data: Option<u32>,
     content: Content,
 }
@@ -27,14 +29,19 @@ enum Content {
 }
 
 impl Unexpected {
-    pub(super) fn offered(offer: Offer, data: Option<u32>) -> Self {
+    pub(super) fn offered(from: AssociationId, offer: Offer, data: Option<u32>) -> Self {
         let content = match offer {
             Offer::Announced { id, len } => Content::Announced { id, len },
             Offer::Rendezvous { id, len, key, address } => {
                 Content::Rendezvous { id, len, key, address }
             }
         };
-        Self { data, content }
+        Self { from, data, content }
+    }
+
+    #[inline]
+    pub(super) fn sender(&self) -> AssociationId {
+        self.from
     }
 
     #[inline]
@@ -43,8 +50,8 @@ impl Unexpected {
     }
 
     #[inline]
-    pub(super) fn envelope(&self, label: Label) -> Envelope {
-        Envelope::new(label, self.len(), self.data)
+    pub(super) fn envelope(&self, peer: Peer, label: Label) -> Envelope {
+        Envelope::new(peer, label, self.len(), self.data)
     }
 
     /// The payload if it came with the message, and otherwise the way to it.
@@ -66,25 +73,33 @@ pub(super) struct Storage {
     /// By size, in grains.
     spare: Vec<Vec<Box<[u8]>>>,
     spare_bytes: usize,
+    /// The least that `spare_bytes` has been since the last look for a surplus.
+    unused_bytes: usize,
 }
 
 impl Storage {
     pub(super) fn new() -> Self {
-        Self { spare: vec![Vec::new(); EAGER_MAX / GRAIN + 1], spare_bytes: 0 }
+        Self { spare: vec![Vec::new(); EAGER_MAX / GRAIN + 1], spare_bytes: 0, unused_bytes: 0 }
     }
 
     /// Copies a payload of at most [`EAGER_MAX`] bytes.
-    pub(super) fn keep(&mut self, payload: Span<'_>, data: Option<u32>) -> Unexpected {
+    pub(super) fn keep(
+        &mut self,
+        from: AssociationId,
+        payload: Span<'_>,
+        data: Option<u32>,
+    ) -> Unexpected {
         let (len, stored) = (payload.size(), stored_len(payload.size()));
         if stored == 0 {
             let mut bytes = [0; IN_RECORD];
             payload.read(0, &mut bytes[..len]);
-            return Unexpected { data, content: Content::Tiny { len: len as u8, bytes } };
+            return Unexpected { from, data, content: Content::Tiny { len: len as u8, bytes } };
         }
         let reused = self.spare[stored / GRAIN].pop().inspect(|_| self.spare_bytes -= stored);
         let mut bytes = reused.unwrap_or_else(|| self.allocate(stored));
+        self.unused_bytes = self.unused_bytes.min(self.spare_bytes);
         payload.read(0, &mut bytes[..len]);
-        Unexpected { data, content: Content::Stored { len: len as u16, bytes } }
+        Unexpected { from, data, content: Content::Stored { len: len as u16, bytes } }
     }
 
     /// New storage, in place of any surplus of other sizes.
@@ -100,6 +115,13 @@ impl Storage {
         vec![0; len].into()
     }
 
+    /// Gives up what a flood has left, if much of it has gone unused since the last call.
+    pub(super) fn take_surplus(&mut self) -> Option<Self> {
+        let is_surplus = std::mem::replace(&mut self.unused_bytes, self.spare_bytes) > SPARE_BYTES;
+        is_surplus.then(|| std::mem::replace(self, Self::new()))
+    }
+
+    #[inline]
     pub(super) fn recycle(&mut self, message: Unexpected) {
         if let Content::Stored { bytes, .. } = message.content {
             self.spare_bytes += bytes.len();
@@ -108,7 +130,7 @@ impl Storage {
     }
 }
 
-const _: () = assert!(size_of::<Unexpected>() <= 32);
+const _: () = assert!(size_of::<Unexpected>() <= 40);
 
 #[cfg(test)]
 mod tests {
@@ -118,7 +140,7 @@ mod tests {
     fn the_storage_of_one_flood_serves_the_next() {
         let (pages, mut storage) = (tagwire_hal::Pages::zeroed(EAGER_MAX).unwrap(), Storage::new());
         let keep = |storage: &mut Storage, count, len| -> Vec<_> {
-            (0..count).map(|_| storage.keep(pages.span().part(0, len), None)).collect()
+            (0..count).map(|_| storage.keep(0.into(), pages.span().part(0, len), None)).collect()
         };
         keep(&mut storage, 2048, 4096).into_iter().for_each(|it| storage.recycle(it));
         assert_eq!(storage.spare_bytes, 8 << 20);

@@ -14,7 +14,8 @@ use tagwire_ring::wqe::Operation;
 use self::notify::NotifyWindow;
 use crate::buffer::{Body, Loan, Purpose};
 use crate::engine::completions::{Ending, Place, Ticket};
-use crate::engine::handles::{AssociationId, ConnectionId, ContextId, TransferId, WrContext};
+use crate::engine::handles::{AssociationId, ContextId, TransferId, WrContext};
+use crate::engine::index::{self, KeyIndex, Keyed};
 use crate::engine::lower::Lower;
 use crate::engine::peers::PeerRef;
 use crate::engine::protocol::{Control, Violation, require};
@@ -50,6 +51,13 @@ impl Default for Transfer {
     }
 }
 
+impl Keyed for Transfer {
+    fn keys(&self) -> [Option<index::Key>; 3] {
+        let (context, to) = (self.ticket.context(), self.to.association);
+        [Some(index::Key::Context(context)), Some(index::Key::Association(to)), None]
+    }
+}
+
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 enum Requester {
     #[default]
@@ -75,19 +83,47 @@ struct Channel {
     /// A NIC may report a refusal on an earlier request than the one refused.
     /// So this many are tried again one at a time, to find the right one.
     suspects: usize,
+    /// While the connection is draining, how many of them are still to end on it. To make a
+    /// requester takes long, so without that a busy pool might never let one through.
+    quota: Option<usize>,
     notices: NotifyWindow,
+}
+
+impl Channel {
+    fn is_due(&self, position: usize) -> bool {
+        position < self.quota.unwrap_or(self.transfers.len())
+    }
+
+    fn pop(&mut self) -> Option<TransferId> {
+        self.quota = self.quota.map(|quota| quota.saturating_sub(1));
+        self.transfers.pop_front()
+    }
+}
+
+/// Each is made on first use.
+#[derive(Default)]
+struct Channels(SideTable<AssociationId, Option<Box<Channel>>>);
+
+impl Channels {
+    fn of(&mut self, peer: PeerRef) -> &mut Channel {
+        self.0[peer.association].get_or_insert_default()
+    }
+
+    fn get(&mut self, id: AssociationId) -> Option<&mut Channel> {
+        self.0[id].as_deref_mut()
+    }
 }
 
 #[derive(Default)]
 pub(crate) struct Rma {
     transfers: Table<TransferId, Transfer>,
-    /// Each is made on first use.
-    channels: SideTable<AssociationId, Box<Channel>>,
+    index: KeyIndex,
+    channels: Channels,
     stats: Stats,
 }
 
 fn send_control(lower: &mut Lower, to: PeerRef, control: Control, context: WrContext) {
-    lower.transport.send_control(to.connection, &control.encode(), context);
+    lower.transport.send_control(to.association, &control.encode(), context);
 }
 
 impl Rma {
@@ -96,7 +132,7 @@ impl Rma {
     }
 
     pub(crate) fn add_association(&mut self, id: AssociationId) {
-        self.channels.remove(id);
+        self.channels.0.reset(id);
     }
 
     /// If it succeeds, it leaves `buffer` empty.
@@ -120,23 +156,37 @@ impl Rma {
         *transfer = Transfer { ticket, to, access, ..Transfer::default() };
         transfer.loan.begin(buffer);
         lower.memory.reach_if_it_pays(&mut transfer.loan, purpose, len);
-        self.channels.entry(to.association).transfers.push_back(id);
-        lower.transport.schedule(to.connection);
+        self.index.note(&self.transfers, id);
+        self.channels.of(to).transfers.push_back(id);
+        lower.transport.schedule(to.association);
         Ok(())
+    }
+
+    /// Whether any transfer has yet to end, on this connection if it is draining.
+    pub(crate) fn has_work(&mut self, id: AssociationId) -> bool {
+        self.channels.get(id).is_some_and(|channel| channel.is_due(0))
+    }
+
+    /// Whether any of the peer's notices has yet to be read.
+    pub(crate) fn has_notices(&mut self, id: AssociationId) -> bool {
+        self.channels.get(id).is_some_and(|channel| !channel.notices.is_read())
     }
 
     /// Posts what waits for a peer whose connection is up. The caller rings.
     pub(crate) fn pump(&mut self, lower: &mut Lower, to: PeerRef) {
         let Some(channel) = self.channels.get(to.association) else { return };
-        let is_flushed = lower.transport.transfers_outstanding(to.connection) == 0;
+        if !lower.peers.is_ready(to.association) {
+            channel.quota.get_or_insert(channel.transfers.len());
+        }
+        let is_flushed = lower.transport.transfers_outstanding(to.association) == 0;
         if channel.requester == Requester::Broken && is_flushed {
             self.close_requester(lower, to);
         }
-        let channel = &mut self.channels[to.association];
+        let channel = self.channels.of(to);
         match channel.requester {
-            Requester::Down if !channel.transfers.is_empty() => {
+            Requester::Down if channel.is_due(0) => {
                 channel.requester = Requester::InFirmware;
-                if let Err(error) = lower.transport.open_requester(to.connection) {
+                if let Err(error) = lower.transport.open_requester(to.association) {
                     self.fail_waiting(lower, to, &Error::device(error));
                 }
             }
@@ -147,10 +197,10 @@ impl Rma {
 
     /// Posts the next stretch of the oldest transfer that has one, if there is room.
     fn post_next(&mut self, lower: &mut Lower, to: PeerRef) -> Option<()> {
-        let channel = &mut self.channels[to.association];
-        let Transfer { loan, access, posted, .. } =
-            &mut self.transfers[*channel.transfers.get(channel.posted)?];
-        if channel.suspects > 0 && lower.transport.transfers_outstanding(to.connection) > 0 {
+        let channel = self.channels.of(to);
+        let Transfer { loan, access, posted, .. } = &mut self.transfers
+            [channel.is_due(channel.posted).then(|| channel.transfers[channel.posted])?];
+        if channel.suspects > 0 && lower.transport.transfers_outstanding(to.association) > 0 {
             return None;
         }
         let (place, size) = (lower.memory.registration(loan), loan.buffer.size());
@@ -165,7 +215,7 @@ impl Rma {
             ),
             _ => (Operation::Write(remote), lower.memory.gather(loan, *posted..*posted + len, 0)),
         };
-        let mut slot = lower.transport.reserve_transfer(to.connection, body)?;
+        let mut slot = lower.transport.reserve_transfer(to.association, body)?;
         slot.post(operation, &[], body, WrContext::Transfer(len as u32));
         *posted += len;
         channel.posted += usize::from(*posted == size);
@@ -181,10 +231,10 @@ impl Rma {
         counter: u16,
         error: Option<u8>,
     ) -> Result<bool, tagwire_driver::Error> {
-        let (channel, mut is_in_place) = (&mut self.channels[to.association], false);
-        let outstanding = lower.transport.transfers_outstanding(to.connection);
+        let (channel, mut is_in_place) = (self.channels.of(to), false);
+        let outstanding = lower.transport.transfers_outstanding(to.association);
         let is_up = channel.requester == Requester::Up;
-        lower.transport.retire_transfer(to.connection, counter, |context, bounce| {
+        lower.transport.retire_transfer(to.association, counter, |context, bounce| {
             if let (true, None, WrContext::Transfer(len), Some(&id)) =
                 (is_up, error, context, channel.transfers.front())
             {
@@ -197,7 +247,7 @@ impl Rma {
                 channel.suspects = channel.suspects.saturating_sub(1);
             }
         })?;
-        if let Some(id) = channel.transfers.pop_front_if(|_| is_in_place) {
+        if is_in_place && let Some(id) = channel.pop() {
             channel.posted -= 1;
             self.finish_or_notify(lower, id);
         }
@@ -207,13 +257,13 @@ impl Rma {
     /// Says whether a new requester can go on where the one with `outstanding` requests has failed.
     #[cold]
     fn recover(&mut self, lower: &mut Lower, to: PeerRef, why: u8, outstanding: usize) -> bool {
-        let channel = &mut self.channels[to.association];
+        let channel = self.channels.of(to);
         channel.requester = Requester::Broken;
         let is_refusal =
             matches!(why, syndrome::REMOTE_ACCESS_ERR | syndrome::REMOTE_INVAL_REQ_ERR);
         if is_refusal && outstanding == 1 {
             channel.suspects = 0;
-            if let Some(id) = channel.transfers.pop_front() {
+            if let Some(id) = channel.pop() {
                 self.finish(lower, id, Some(Error::AccessDenied(to.peer)));
             }
             return true;
@@ -225,8 +275,8 @@ impl Rma {
 
     /// What was not done will be posted again.
     fn close_requester(&mut self, lower: &mut Lower, to: PeerRef) {
-        lower.transport.close_requester(to.connection);
-        let channel = &mut self.channels[to.association];
+        lower.transport.close_requester(to.association);
+        let channel = self.channels.of(to);
         for &id in channel.transfers.iter().take(channel.posted + 1) {
             self.transfers[id].posted = self.transfers[id].done;
         }
@@ -235,9 +285,10 @@ impl Rma {
 
     fn fail_waiting(&mut self, lower: &mut Lower, to: PeerRef, error: &Error) {
         self.close_requester(lower, to);
-        while let Some(id) = self.channels[to.association].transfers.pop_front() {
+        while let Some(id) = self.channels.of(to).pop() {
             self.finish(lower, id, Some(error.clone()));
         }
+        lower.transport.schedule(to.association);
     }
 
     /// The last step of a transfer is done, or has failed.
@@ -265,7 +316,7 @@ impl Rma {
         match qpn {
             Ok(qpn) => {
                 let psn = lower.transport.first_psn();
-                self.channels[to.association].requester = Requester::Calling(psn);
+                self.channels.of(to).requester = Requester::Calling(psn);
                 send_control(lower, to, Control::RmaRequest { qpn, psn }, WrContext::None);
             }
             Err(error) => self.fail_waiting(lower, to, &error),
@@ -279,14 +330,12 @@ impl Rma {
         qpn: u32,
         psn: u32,
     ) -> Result<(), Violation> {
-        if !lower.peers.is_up(from.connection) {
+        if !lower.peers.is_up(from.association) {
             return Ok(());
         }
-        let is_making = &mut self.channels.entry(from.association).is_making_responder;
-        let is_early = std::mem::replace(is_making, true)
-            || lower.transport.has_too_many_replies(from.connection);
-        require(!is_early, "it asks for two responders at once")?;
-        if let Err(error) = lower.transport.open_responder(from.connection, qpn, psn) {
+        let is_making = &mut self.channels.of(from).is_making_responder;
+        require(!std::mem::replace(is_making, true), "it asks for two responders at once")?;
+        if let Err(error) = lower.transport.open_responder(from.association, qpn, psn) {
             self.on_responder_created(lower, from, Err(Error::device(error)));
         }
         Ok(())
@@ -298,7 +347,7 @@ impl Rma {
         to: PeerRef,
         qpn: Result<u32, Error>,
     ) {
-        self.channels[to.association].is_making_responder = false;
+        self.channels.of(to).is_making_responder = false;
         let qpn =
             qpn.inspect_err(|error| tagwire_hal::warn!("refusing one-sided access: {error}")).ok();
         send_control(lower, to, Control::RmaReply { qpn }, WrContext::Reply);
@@ -310,14 +359,14 @@ impl Rma {
         from: PeerRef,
         qpn: Option<u32>,
     ) -> Result<(), Violation> {
-        let requester = &mut self.channels.entry(from.association).requester;
+        let requester = &mut self.channels.of(from).requester;
         let Requester::Calling(psn) = *requester else {
             return Err(Violation("it offers a responder that was not asked for"));
         };
         *requester = Requester::InFirmware;
         match qpn {
-            _ if !lower.peers.is_up(from.connection) => {}
-            Some(qpn) => lower.transport.connect_requester(from.connection, qpn, psn),
+            _ if !lower.peers.is_up(from.association) => {}
+            Some(qpn) => lower.transport.connect_requester(from.association, qpn, psn),
             None => self.fail_waiting(
                 lower,
                 from,
@@ -334,10 +383,10 @@ impl Rma {
         outcome: Result<(), Error>,
     ) {
         match outcome {
-            Ok(()) => self.channels[to.association].requester = Requester::Up,
+            Ok(()) => self.channels.of(to).requester = Requester::Up,
             Err(error) => self.fail_waiting(lower, to, &error),
         }
-        lower.transport.schedule(to.connection);
+        lower.transport.schedule(to.association);
     }
 
     // Notices.
@@ -348,15 +397,16 @@ impl Rma {
         if access.notice.is_none() {
             return self.finish(lower, id, None);
         }
-        self.channels[to.association].notices.push(id);
+        self.channels.of(to).notices.push(id);
         self.send_notices(lower, to);
     }
 
     fn send_notices(&mut self, lower: &mut Lower, to: PeerRef) {
-        while let Some(id) = self.channels[to.association].notices.pop() {
+        while let Some(id) = self.channels.of(to).notices.pop() {
             let Transfer { loan, access, .. } = &self.transfers[id];
             let (data, len) = (access.notice.unwrap_or(0), loan.buffer.size() as u64);
-            send_control(lower, to, Control::WriteNotify { data, len }, WrContext::WriteNotify(id));
+            let notice = Control::WriteNotify { data, len }.encode();
+            lower.transport.send_when_ready(to.association, &notice, WrContext::WriteNotify(id));
         }
     }
 
@@ -365,11 +415,7 @@ impl Rma {
         lower: &mut Lower,
         from: PeerRef,
     ) -> Result<(), Violation> {
-        self.channels
-            .entry(from.association)
-            .notices
-            .on_ack()
-            .map(|()| self.send_notices(lower, from))
+        self.channels.of(from).notices.on_ack().map(|()| self.send_notices(lower, from))
     }
 
     pub(crate) fn on_write_notify(
@@ -379,32 +425,49 @@ impl Rma {
         data: u32,
         len: u64,
     ) -> Result<(), Violation> {
-        self.channels.entry(from.association).notices.on_received()?;
+        self.channels.of(from).notices.on_received()?;
         let (peer, len, data) = (from.peer, len as usize, Some(data));
-        lower.completions.add_notice(Envelope { peer, len, data, ..Envelope::BLANK });
+        lower
+            .completions
+            .add_notice(from.association, Envelope { peer, len, data, ..Envelope::BLANK });
         Ok(())
     }
 
-    /// The application has read one of a peer's notices.
-    pub(crate) fn on_notice_read(&mut self, lower: &mut Lower, from: PeerRef) {
-        if self.channels[from.association].notices.on_read() {
-            send_control(lower, from, Control::NotifyAck, WrContext::None);
+    /// The application has read one of a peer's notices. Their association may have gone since.
+    pub(crate) fn on_notice_read(&mut self, lower: &mut Lower, from: AssociationId) {
+        if lower.peers.is_live(from)
+            && self.channels.get(from).is_some_and(|channel| channel.notices.on_read())
+        {
+            lower.transport.send_when_ready(from, &Control::NotifyAck.encode(), WrContext::None);
+        }
+    }
+
+    /// The requester and the responder have gone with their connection. If the association
+    /// `is_released`, so have the counts of notices.
+    pub(crate) fn on_disconnected(&mut self, id: AssociationId, is_released: bool) {
+        if let Some(channel) = self.channels.get(id) {
+            let Channel { transfers, notices, .. } = std::mem::take(channel);
+            channel.transfers = transfers;
+            channel.notices = if is_released { NotifyWindow::default() } else { notices };
         }
     }
 
     // Ending transfers early.
 
-    /// The connections over which a context's buffers are being read or written.
-    pub(crate) fn connections_of(&self, context: ContextId) -> impl Iterator<Item = ConnectionId> {
-        let own = self.transfers.iter().filter(move |(_, it)| it.ticket.context() == context);
-        own.map(|(_, transfer)| transfer.to.connection)
+    /// The associations over which a context's buffers are being read or written.
+    pub(crate) fn associations_of(&mut self, context: ContextId) -> Vec<AssociationId> {
+        let own = self.index.select(&self.transfers, index::Key::Context(context));
+        own.into_iter().map(|id| self.transfers[id].to.association).collect()
     }
 
-    /// Fails the transfers to associations that have `ended`, whose queue pairs are gone.
-    pub(crate) fn fail_all(&mut self, lower: &mut Lower, ended: &SideTable<AssociationId, Error>) {
-        for id in self.transfers.select(|transfer| ended.get(transfer.to.association).is_some()) {
-            let error = ended[self.transfers[id].to.association].clone();
-            self.finish(lower, id, Some(error));
+    pub(crate) fn has_any_of(&mut self, context: ContextId) -> bool {
+        self.index.find(&self.transfers, index::Key::Context(context)).is_some()
+    }
+
+    /// Fails the transfers of an association that has ended, whose queue pairs are gone.
+    pub(crate) fn fail_all(&mut self, lower: &mut Lower, ended: AssociationId, error: &Error) {
+        for id in self.index.select(&self.transfers, index::Key::Association(ended)) {
+            self.finish(lower, id, Some(error.clone()));
         }
     }
 }

@@ -44,6 +44,11 @@ impl NotifyWindow {
         Ok(())
     }
 
+    /// Whether all of the peer's have been read.
+    pub(super) fn is_read(&self) -> bool {
+        self.read == self.received
+    }
+
     /// Says whether an acknowledgement is due.
     pub(super) fn on_read(&mut self) -> bool {
         self.read += 1;

@@ -1,35 +1,39 @@
-//! The connection that each queue pair belongs to.
+//! The association that each queue pair belongs to.
 
-use crate::engine::handles::ConnectionId;
+use crate::engine::handles::AssociationId;
 
 const PAGE: usize = 1 << 10;
-const NONE: u16 = u16::MAX;
 
-/// Firmware gives out numbers close together, so few pages exist.
+struct Page {
+    owners: [Option<AssociationId>; PAGE],
+    len: usize,
+}
+
+/// Firmware gives out numbers close together, so few pages exist at a time.
 #[derive(Default)]
-pub(super) struct QpDirectory(Vec<Option<Box<[u16; PAGE]>>>);
+pub(super) struct QpDirectory(Vec<Option<Box<Page>>>);
 
 impl QpDirectory {
     #[inline]
-    pub(super) fn get(&self, qpn: u32) -> Option<ConnectionId> {
-        let found = self.0.get(qpn as usize / PAGE)?.as_ref()?[qpn as usize % PAGE];
-        (found != NONE).then(|| u32::from(found).into())
+    pub(super) fn get(&self, qpn: u32) -> Option<AssociationId> {
+        self.0.get(qpn as usize / PAGE)?.as_ref()?.owners[qpn as usize % PAGE]
     }
 
-    pub(super) fn insert(&mut self, qpn: u32, id: ConnectionId) {
-        *self.entry(qpn) = u32::from(id) as u16;
+    pub(super) fn insert(&mut self, qpn: u32, id: AssociationId) {
+        let at = qpn as usize / PAGE;
+        self.0.resize_with(self.0.len().max(at + 1), || None);
+        let page = self.0[at].get_or_insert_with(|| Box::new(Page { owners: [None; _], len: 0 }));
+        page.len += usize::from(page.owners[qpn as usize % PAGE].replace(id).is_none());
     }
 
     /// Firmware may have given the number to a newer connection, which then keeps it.
-    pub(super) fn remove(&mut self, qpn: u32, id: ConnectionId) {
+    pub(super) fn remove(&mut self, qpn: u32, id: AssociationId) {
         if self.get(qpn) == Some(id) {
-            *self.entry(qpn) = NONE;
+            self.0[qpn as usize / PAGE].take_if(|page| {
+                page.owners[qpn as usize % PAGE] = None;
+                page.len -= 1;
+                page.len == 0
+            });
         }
-    }
-
-    fn entry(&mut self, qpn: u32) -> &mut u16 {
-        let page = qpn as usize / PAGE;
-        self.0.resize_with(self.0.len().max(page + 1), || None);
-        &mut self.0[page].get_or_insert_with(|| Box::new([NONE; PAGE]))[qpn as usize % PAGE]
     }
 }

@@ -4,6 +4,7 @@
 //! Firmware takes milliseconds for each command, so nothing here waits for it. Making, connecting
 //! and destroying queue pairs are *jobs*, which [`Transport::advance_jobs`] reports on.
 
+mod datagrams;
 mod directory;
 mod send_queue;
 
@@ -11,7 +12,6 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 use std::task::{Poll, ready};
 
-use slab::Slab;
 use tagwire_driver::{
     CompletionQueue, DatagramQueue, Destination, Error, Path, Remote, Rights, SharedQueue,
     SharedQueueShape, TagList,
@@ -22,11 +22,13 @@ use tagwire_ring::counter::Psn;
 use tagwire_ring::cqe::{Cqe, Outcome, RawCqe};
 use tagwire_ring::wqe::{DataSegment, Operation, RemoteSegment};
 
+use self::datagrams::Datagrams;
 use self::directory::QpDirectory;
 use self::send_queue::{Pools, RESERVED_SLOTS, SEND_BLOCKS, SHARED_SLOTS, SendQueue, Wr};
 use crate::backend::{Backend, Nic};
 use crate::buffer::Body;
-use crate::engine::handles::{ConnectionId, Handle, WrContext};
+use crate::engine::handles::{AssociationId, WrContext};
+use crate::engine::table::SideTable;
 use crate::{Peer, PeerFailure, ProtectionDomain};
 
 /// The most that a bounce buffer holds.
@@ -60,13 +62,22 @@ enum PendingControl {
     Nop,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-enum State {
-    /// A job is making them.
-    CreatingSpare,
-    Spare,
-    InUse,
-    Destroying,
+impl PendingControl {
+    /// A SEND of at most 24 bytes.
+    fn send(message: &[u8], context: WrContext) -> Self {
+        let mut bytes = [0; _];
+        bytes[..message.len()].copy_from_slice(message);
+        Self::Send { bytes, len: message.len() as u8, context }
+    }
+}
+
+/// What is kept for an association, whether it has a connection or not.
+#[derive(Default)]
+struct Outlet {
+    pairs: Option<Box<QueuePairs>>,
+    /// What is to go on the next connection that is ready, which is mostly this one.
+    outbox: VecDeque<PendingControl>,
+    is_scheduled: bool,
 }
 
 /// One connection's queue pairs.
@@ -81,11 +92,11 @@ struct QueuePairs {
     responder: Option<Box<QueuePair>>,
     /// The way to the peer, once it has answered.
     route: Option<Remote>,
-    state: State,
+    /// How many jobs name them.
+    jobs: usize,
     pending: VecDeque<PendingControl>,
     /// Whether something has found no room in `sending`.
     is_blocked: bool,
-    is_scheduled: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -99,7 +110,9 @@ enum Goal {
 }
 
 enum Job {
-    Connection(ConnectionId, Goal),
+    Connection(AssociationId, Goal),
+    /// Making queue pairs to be kept ready.
+    Spare(Box<QueuePairs>),
     /// Destroying a queue pair that nobody waits for.
     Discard(Box<QueuePair>),
 }
@@ -162,8 +175,9 @@ pub(crate) struct Config {
 pub(crate) struct Transport {
     // Fields drop in order: queue pairs go before the buffers and queues that they use.
     jobs: VecDeque<Job>,
-    connections: Slab<QueuePairs>,
-    datagrams: DatagramQueue<Backend>,
+    outlets: SideTable<AssociationId, Outlet>,
+    spares: Vec<Box<QueuePairs>>,
+    datagrams: Datagrams,
     shared: SharedQueue<Backend, BUFFER_LEN>,
     cq: CompletionQueue<Backend>,
     pools: Pools,
@@ -172,10 +186,11 @@ pub(crate) struct Transport {
 
     remote_rights: Option<Rights>,
     directory: QpDirectory,
-    spares: VecDeque<ConnectionId>,
+    /// Those that are ready, and those that a job is making.
+    spares_begun: usize,
     port_changes: u64,
     /// Connections that may have something to post.
-    scheduled: Vec<ConnectionId>,
+    scheduled: Vec<AssociationId>,
     completions_read: u64,
 }
 
@@ -205,10 +220,11 @@ impl Transport {
             }
             other => other?,
         };
-        let (pools, datagrams) = (Pools::new(nic)?, DatagramQueue::new(&cq, config.datagram_qkey)?);
+        let (pools, datagrams) = (Pools::new(nic)?, Datagrams::new(&cq, config.datagram_qkey)?);
         let mut transport = Self {
             jobs: VecDeque::new(),
-            connections: Slab::new(),
+            outlets: SideTable::default(),
+            spares: Vec::new(),
             datagrams,
             shared,
             cq,
@@ -217,7 +233,7 @@ impl Transport {
             protection: protection.clone(),
             remote_rights: config.remote_rights,
             directory: QpDirectory::default(),
-            spares: VecDeque::new(),
+            spares_begun: 0,
             port_changes: nic.port_changes(),
             scheduled: Vec::new(),
             completions_read: 0,
@@ -243,23 +259,46 @@ impl Transport {
         Psn::new(psn).get()
     }
 
-    // Jobs.
-
-    /// Gives a new connection its queue pairs. [`JobDone::Created`] follows.
-    pub(crate) fn open(&mut self) -> Result<ConnectionId, Error> {
-        // A spare has the index that its partition had in the port's table when it was made.
-        if std::mem::replace(&mut self.port_changes, self.nic.port_changes()) != self.port_changes {
-            std::mem::take(&mut self.spares).into_iter().for_each(|id| self.discard_spare(id));
-        }
-        let id = self.spares.pop_front().map_or_else(|| self.create(), Ok)?;
-        let state = std::mem::replace(&mut self.connections[id.index()].state, State::InUse);
-        if state == State::Spare {
-            self.jobs.push_back(Job::Connection(id, Goal::Create));
-        }
-        Ok(id)
+    pub(crate) fn add_association(&mut self, id: AssociationId) {
+        self.outlets.reset(id);
     }
 
-    fn create(&mut self) -> Result<ConnectionId, Error> {
+    /// For a call that needs the connection to exist.
+    #[inline]
+    fn pairs(&mut self, id: AssociationId) -> &mut QueuePairs {
+        self.outlets[id].pairs.as_mut().expect("it has a connection")
+    }
+
+    // Jobs.
+
+    fn add_job(&mut self, id: AssociationId, goal: Goal) {
+        self.pairs(id).jobs += 1;
+        self.jobs.push_back(Job::Connection(id, goal));
+    }
+
+    /// Gives an association queue pairs. [`JobDone::Created`] follows.
+    pub(crate) fn open(&mut self, id: AssociationId) -> Result<(), Error> {
+        // A spare has the index that its partition had in the port's table when it was made.
+        if std::mem::replace(&mut self.port_changes, self.nic.port_changes()) != self.port_changes {
+            while let Some(stale) = self.take_spare() {
+                self.discard_spare(*stale);
+            }
+        }
+        self.outlets[id].pairs = Some(self.take_spare().map_or_else(|| self.create(), Ok)?);
+        self.add_job(id, Goal::Create);
+        Ok(())
+    }
+
+    /// One that is ready, or else one that has been begun.
+    fn take_spare(&mut self) -> Option<Box<QueuePairs>> {
+        self.spares_begun = self.spares_begun.checked_sub(1)?;
+        self.spares.pop().or_else(|| {
+            let at = self.jobs.iter().position(|job| matches!(job, Job::Spare(_)))?;
+            if let Job::Spare(pairs) = self.jobs.remove(at)? { Some(pairs) } else { None }
+        })
+    }
+
+    fn create(&mut self) -> Result<Box<QueuePairs>, Error> {
         let begin = |blocks| QueuePair::begin_reliable(&self.cq, &self.shared, blocks);
         let sending = SendQueue::new(&self.nic, || begin(SEND_BLOCKS))?;
         let receiving = match begin(0) {
@@ -269,78 +308,69 @@ impl Transport {
                 return Err(error);
             }
         };
+        let (requester, responder, route, jobs, pending, is_blocked) = Default::default();
         let pairs = QueuePairs {
             sending,
             receiving,
-            requester: None,
-            responder: None,
-            route: None,
-            state: State::CreatingSpare,
-            pending: VecDeque::new(),
-            is_blocked: false,
-            is_scheduled: false,
+            requester,
+            responder,
+            route,
+            jobs,
+            pending,
+            is_blocked,
         };
-        let id = (self.connections.insert(pairs) as u32).into();
-        self.jobs.push_back(Job::Connection(id, Goal::Create));
-        Ok(id)
+        Ok(Box::new(pairs))
     }
 
     /// If memory is short, the connection that needs it will be the one to say so.
     fn add_spares(&mut self) {
-        while self.spares.len() < SPARES
-            && let Ok(id) = self.create()
+        while self.spares_begun < SPARES
+            && let Ok(pairs) = self.create()
         {
-            self.spares.push_back(id);
+            self.spares_begun += 1;
+            self.jobs.push_back(Job::Spare(pairs));
         }
     }
 
-    fn discard_spare(&mut self, id: ConnectionId) {
-        self.forget_jobs(id);
-        let QueuePairs { sending, receiving, .. } = self.connections.remove(id.index());
+    fn discard_spare(&mut self, QueuePairs { sending, receiving, .. }: QueuePairs) {
         [sending.into_pair(), receiving].into_iter().for_each(|pair| self.discard(pair));
     }
 
-    fn forget_jobs(&mut self, id: ConnectionId) {
-        self.jobs.retain(|job| !matches!(job, Job::Connection(other, _) if *other == id));
-    }
-
     /// [`JobDone::Connected`] follows.
-    pub(crate) fn connect(&mut self, id: ConnectionId, end: &RemoteEnd, our_psn: u32) {
+    pub(crate) fn connect(&mut self, id: AssociationId, end: &RemoteEnd, our_psn: u32) {
         let RemoteEnd { port: address, qpns: [sending, receiving], mtu, log_reads_served, .. } =
             *end;
         let (its_psn, our_psn) = (Psn::new(end.psn), Psn::new(our_psn));
         let route = Remote { address, qpn: receiving, mtu, log_reads_served, its_psn, our_psn };
-        let pairs = &mut self.connections[id.index()];
+        let pairs = self.pairs(id);
         pairs.route = Some(route);
-        if pairs.state == State::InUse {
-            pairs.sending.pair_mut().begin_connect(&route);
-            pairs.receiving.begin_connect(&Remote { qpn: sending, ..route });
-            self.jobs.push_back(Job::Connection(id, Goal::Connect));
-            // Only now, so that this connection does not wait behind them.
-            self.add_spares();
-        }
+        pairs.sending.pair_mut().begin_connect(&route);
+        pairs.receiving.begin_connect(&Remote { qpn: sending, ..route });
+        self.add_job(id, Goal::Connect);
+        // Only now, so that this connection does not wait behind them.
+        self.add_spares();
     }
 
-    fn route_to(&self, id: ConnectionId, qpn: u32, psn: u32) -> Remote {
-        let route = self.connections[id.index()].route.expect("the connection is up");
+    fn route_to(&mut self, id: AssociationId, qpn: u32, psn: u32) -> Remote {
+        let route = self.pairs(id).route.expect("the connection is up");
         Remote { qpn, its_psn: Psn::new(psn), our_psn: Psn::new(psn), ..route }
     }
 
     /// [`JobDone::RequesterCreated`] follows. This and the next two need the connection to be up.
-    pub(crate) fn open_requester(&mut self, id: ConnectionId) -> Result<(), Error> {
+    pub(crate) fn open_requester(&mut self, id: AssociationId) -> Result<(), Error> {
         let queue =
             SendQueue::new(&self.nic, || QueuePair::begin_requester(&self.cq, SEND_BLOCKS))?;
-        self.connections[id.index()].requester = Some(Box::new(queue));
-        self.jobs.push_back(Job::Connection(id, Goal::CreateRequester));
+        self.pairs(id).requester = Some(Box::new(queue));
+        self.add_job(id, Goal::CreateRequester);
         Ok(())
     }
 
     /// [`JobDone::RequesterConnected`] follows.
-    pub(crate) fn connect_requester(&mut self, id: ConnectionId, qpn: u32, psn: u32) {
+    pub(crate) fn connect_requester(&mut self, id: AssociationId, qpn: u32, psn: u32) {
         let remote = self.route_to(id, qpn, psn);
-        if let Some(requester) = &mut self.connections[id.index()].requester {
+        if let Some(requester) = &mut self.pairs(id).requester {
             requester.pair_mut().begin_connect(&remote);
-            self.jobs.push_back(Job::Connection(id, Goal::ConnectRequester));
+            self.add_job(id, Goal::ConnectRequester);
         }
     }
 
@@ -348,24 +378,24 @@ impl Transport {
     /// [`JobDone::ResponderCreated`] follows.
     pub(crate) fn open_responder(
         &mut self,
-        id: ConnectionId,
+        id: AssociationId,
         qpn: u32,
         psn: u32,
     ) -> Result<(), Error> {
-        if let Some(earlier) = self.connections[id.index()].responder.take() {
+        if let Some(earlier) = self.pairs(id).responder.take() {
             self.discard(*earlier);
         }
         let mut pair =
             QueuePair::begin_responder(&self.cq, self.protection.pd(), self.remote_rights)?;
         pair.begin_connect(&self.route_to(id, qpn, psn));
-        self.connections[id.index()].responder = Some(Box::new(pair));
-        self.jobs.push_back(Job::Connection(id, Goal::CreateResponder));
+        self.pairs(id).responder = Some(Box::new(pair));
+        self.add_job(id, Goal::CreateResponder);
         Ok(())
     }
 
     /// It must have no request outstanding, and no job.
-    pub(crate) fn close_requester(&mut self, id: ConnectionId) {
-        if let Some(requester) = self.connections[id.index()].requester.take() {
+    pub(crate) fn close_requester(&mut self, id: AssociationId) {
+        if let Some(requester) = self.pairs(id).requester.take() {
             self.directory.remove(requester.pair().number(), id);
             self.discard(requester.into_pair());
         }
@@ -376,12 +406,14 @@ impl Transport {
         self.jobs.push_back(Job::Discard(Box::new(pair)));
     }
 
-    /// [`JobDone::Destroyed`] follows, and no other job of this connection is reported any more.
-    pub(crate) fn destroy(&mut self, id: ConnectionId) {
-        let pairs = &mut self.connections[id.index()];
-        pairs.state = State::Destroying;
-        pairs.all().for_each(QueuePair::begin_destroy);
-        self.forget_jobs(id);
+    /// [`JobDone::Destroyed`] follows, even if there is no connection, and no other job of it does.
+    pub(crate) fn destroy(&mut self, id: AssociationId) {
+        if let Some(pairs) = &mut self.outlets[id].pairs {
+            pairs.all().for_each(QueuePair::begin_destroy);
+            if std::mem::replace(&mut pairs.jobs, 1) > 0 {
+                self.jobs.retain(|job| !matches!(job, Job::Connection(other, _) if *other == id));
+            }
+        }
         // Its operations fail only once it is gone, so it goes ahead of all but its like.
         let behind =
             self.jobs.partition_point(|job| matches!(job, Job::Connection(_, Goal::Destroy)));
@@ -389,9 +421,9 @@ impl Transport {
     }
 
     /// Frees a connection that has been destroyed, and says what its unfinished requests were for.
-    pub(crate) fn release(&mut self, id: ConnectionId) -> Vec<WrContext> {
-        let mut pairs = self.connections.remove(id.index());
-        self.scheduled.retain(|&other| other != id);
+    pub(crate) fn release(&mut self, id: AssociationId) -> Vec<WrContext> {
+        self.outlets[id].outbox.shrink_to_fit();
+        let Some(mut pairs) = self.outlets[id].pairs.take() else { return Vec::new() };
         pairs.all().for_each(|pair| self.directory.remove(pair.number(), id));
         let mut unfinished = Vec::new();
         for queue in std::iter::once(&mut pairs.sending).chain(pairs.requester.as_deref_mut()) {
@@ -403,7 +435,7 @@ impl Transport {
     /// Destroys every connection's queue pairs, and waits for that, so that no peer reaches memory.
     pub(crate) fn shut_down(&mut self) {
         self.jobs.clear();
-        self.connections.clear();
+        (self.outlets, self.spares) = Default::default();
     }
 
     #[inline]
@@ -413,16 +445,23 @@ impl Transport {
 
     /// Takes firmware's answers and posts further commands, until a job ends or would have to wait.
     /// Firmware runs one command at a time, so only the oldest job is looked at.
-    pub(crate) fn advance_jobs(&mut self) -> Option<(ConnectionId, JobDone)> {
+    pub(crate) fn advance_jobs(&mut self) -> Option<(AssociationId, JobDone)> {
         loop {
             let (id, goal) = match self.jobs.front_mut()? {
                 &mut Job::Connection(id, goal) => (id, goal),
+                Job::Spare(pairs) => {
+                    let Poll::Ready(outcome) = pairs.advance(Goal::Create) else { return None };
+                    self.finish_spare(outcome);
+                    continue;
+                }
                 Job::Discard(pair) => {
                     pair.advance().is_ready().then(|| self.jobs.pop_front())?;
                     continue;
                 }
             };
-            let Poll::Ready(outcome) = self.connections[id.index()].advance(goal) else {
+            let pairs = self.outlets[id].pairs.as_mut();
+            let Poll::Ready(outcome) = pairs.map_or(Poll::Ready(Ok(())), |it| it.advance(goal))
+            else {
                 return None;
             };
             self.jobs.pop_front();
@@ -432,25 +471,29 @@ impl Transport {
         }
     }
 
+    fn finish_spare(&mut self, outcome: Result<(), Error>) {
+        let Some(Job::Spare(pairs)) = self.jobs.pop_front() else { return };
+        match outcome {
+            Ok(()) => self.spares.push(pairs),
+            Err(error) => {
+                tagwire_hal::debug!("could not keep queue pairs ready: {error}");
+                self.spares_begun -= 1;
+                self.discard_spare(*pairs);
+            }
+        }
+    }
+
     fn finish_job(
         &mut self,
-        id: ConnectionId,
+        id: AssociationId,
         goal: Goal,
         outcome: Result<(), Error>,
     ) -> Option<JobDone> {
-        let pairs = &mut self.connections[id.index()];
+        let Some(pairs) = &mut self.outlets[id].pairs else { return Some(JobDone::Destroyed) };
+        pairs.jobs -= 1;
         let mut listed =
             |pair: &QueuePair| (self.directory.insert(pair.number(), id), pair.number()).1;
         Some(match goal {
-            Goal::Create if pairs.state == State::CreatingSpare => {
-                pairs.state = State::Spare;
-                if let Err(error) = outcome {
-                    tagwire_hal::debug!("could not keep queue pairs ready: {error}");
-                    self.spares.retain(|&other| other != id);
-                    self.discard_spare(id);
-                }
-                return None;
-            }
             Goal::Create => JobDone::Created(
                 outcome.map(|()| [pairs.sending.pair(), &pairs.receiving].map(listed)),
             ),
@@ -472,8 +515,8 @@ impl Transport {
 
     /// Room for a message with `body`, if there is any. If not, the connection will be scheduled.
     #[inline(always)]
-    pub(crate) fn reserve(&mut self, id: ConnectionId, body: Body<'_>) -> Option<Slot<'_>> {
-        let pairs = &mut self.connections[id.index()];
+    pub(crate) fn reserve(&mut self, id: AssociationId, body: Body<'_>) -> Option<Slot<'_>> {
+        let pairs = self.outlets[id].pairs.as_mut()?;
         if !(pairs.pending.is_empty() && pairs.sending.has_room(&self.pools, body)) {
             std::hint::cold_path();
             pairs.is_blocked = true;
@@ -491,61 +534,84 @@ impl Transport {
     /// Like [`Transport::reserve`], for a one-sided transfer.
     pub(crate) fn reserve_transfer(
         &mut self,
-        id: ConnectionId,
+        id: AssociationId,
         body: Body<'_>,
     ) -> Option<Slot<'_>> {
-        let requester = self.connections[id.index()].requester.as_deref_mut()?;
+        let requester = self.outlets[id].pairs.as_mut()?.requester.as_deref_mut()?;
         requester.has_room(&self.pools, body).then_some(Slot(requester, &mut self.pools))
     }
 
     /// Starts all that has been posted on a connection.
-    pub(crate) fn ring(&mut self, id: ConnectionId) {
-        let pairs = &mut self.connections[id.index()];
+    pub(crate) fn ring(&mut self, id: AssociationId) {
+        let pairs = self.pairs(id);
         pairs.requester.iter_mut().for_each(|requester| requester.pair_mut().ring());
         pairs.sending.pair_mut().ring();
     }
 
     /// Queues a SEND of at most 24 bytes, which goes ahead of any message that has not started.
-    pub(crate) fn send_control(&mut self, id: ConnectionId, message: &[u8], context: WrContext) {
-        let mut bytes = [0; _];
-        bytes[..message.len()].copy_from_slice(message);
-        self.queue(id, PendingControl::Send { bytes, len: message.len() as u8, context });
+    /// It is about this connection, and ends with it.
+    pub(crate) fn send_control(&mut self, id: AssociationId, message: &[u8], context: WrContext) {
+        self.queue(id, PendingControl::send(message, context));
+    }
+
+    /// The same for one that is about the association. It waits for a connection that is ready.
+    pub(crate) fn send_when_ready(
+        &mut self,
+        id: AssociationId,
+        message: &[u8],
+        context: WrContext,
+    ) {
+        self.outlets[id].outbox.push_back(PendingControl::send(message, context));
+        self.schedule(id);
     }
 
     /// The same for a READ.
     pub(crate) fn read(
         &mut self,
-        id: ConnectionId,
+        id: AssociationId,
         from: RemoteSegment,
         into: DataSegment,
         context: WrContext,
     ) {
-        self.queue(id, PendingControl::Read { from, into, context });
+        self.outlets[id].outbox.push_back(PendingControl::Read { from, into, context });
+        self.schedule(id);
+    }
+
+    /// Whether anything waits for a connection that is ready.
+    pub(crate) fn has_outbox(&self, id: AssociationId) -> bool {
+        !self.outlets[id].outbox.is_empty()
+    }
+
+    /// Queues that for this connection.
+    pub(crate) fn empty_outbox(&mut self, id: AssociationId) {
+        if let Outlet { pairs: Some(pairs), outbox, .. } = &mut self.outlets[id] {
+            pairs.pending.append(outbox);
+        }
     }
 
     /// Makes sure that a completion in error comes if the peer has died.
-    pub(crate) fn keep_alive(&mut self, id: ConnectionId) {
-        if !self.connections[id.index()].sending.expects_completion() {
+    pub(crate) fn keep_alive(&mut self, id: AssociationId) {
+        if !self.pairs(id).sending.expects_completion() {
             self.queue(id, PendingControl::Keepalive);
         }
     }
 
-    /// Whether a peer asks for more before it has been answered. There are two kinds of question.
-    pub(crate) fn has_too_many_replies(&self, id: ConnectionId) -> bool {
+    /// Whether a peer asks for more before it has been answered. There are four kinds of question.
+    pub(crate) fn has_too_many_replies(&mut self, id: AssociationId) -> bool {
         let is_reply = |control: &&PendingControl| {
             matches!(control, PendingControl::Send { context: WrContext::Reply, .. })
         };
-        self.connections[id.index()].pending.iter().filter(is_reply).count() >= 2
+        self.pairs(id).pending.iter().filter(is_reply).count() >= 4
     }
 
-    fn queue(&mut self, id: ConnectionId, control: PendingControl) {
-        self.connections[id.index()].pending.push_back(control);
+    fn queue(&mut self, id: AssociationId, control: PendingControl) {
+        self.outlets[id].pairs.iter_mut().for_each(|pairs| pairs.pending.push_back(control));
         self.schedule(id);
     }
 
     /// Posts what has been queued, as far as there is room.
-    pub(crate) fn post_pending(&mut self, id: ConnectionId) {
-        let (pairs, pools) = (&mut self.connections[id.index()], &mut self.pools);
+    pub(crate) fn post_pending(&mut self, id: AssociationId) {
+        let (Some(pairs), pools) = (&mut self.outlets[id].pairs, &mut self.pools) else { return };
         while pairs.sending.has_room(pools, NO_BODY)
             && let Some(mut control) = pairs.pending.pop_front()
         {
@@ -573,8 +639,8 @@ impl Transport {
     }
 
     /// Has a connection served before the call ends, so that a batch shares one doorbell.
-    pub(crate) fn schedule(&mut self, id: ConnectionId) {
-        if !std::mem::replace(&mut self.connections[id.index()].is_scheduled, true) {
+    pub(crate) fn schedule(&mut self, id: AssociationId) {
+        if !std::mem::replace(&mut self.outlets[id].is_scheduled, true) {
             self.scheduled.push(id);
         }
     }
@@ -584,8 +650,8 @@ impl Transport {
         !self.scheduled.is_empty()
     }
 
-    pub(crate) fn next_scheduled(&mut self) -> Option<ConnectionId> {
-        self.scheduled.pop().inspect(|id| self.connections[id.index()].is_scheduled = false)
+    pub(crate) fn next_scheduled(&mut self) -> Option<AssociationId> {
+        self.scheduled.pop().inspect(|&id| self.outlets[id].is_scheduled = false)
     }
 
     // Completions.
@@ -611,7 +677,7 @@ impl Transport {
     }
 
     #[inline]
-    pub(crate) fn connection_of(&self, qpn: u32) -> Option<ConnectionId> {
+    pub(crate) fn association_of(&self, qpn: u32) -> Option<AssociationId> {
         self.directory.get(qpn)
     }
 
@@ -635,19 +701,19 @@ impl Transport {
     #[inline]
     pub(crate) fn ended_by(
         &self,
-        id: ConnectionId,
+        id: AssociationId,
         qpn: u32,
         counter: u16,
     ) -> Option<Result<usize, Error>> {
-        let pair = self.connections[id.index()].sending.pair();
+        let pair = self.outlets[id].pairs.as_ref()?.sending.pair();
         (pair.number() == qpn).then(|| pair.ended_by(counter))
     }
 
     /// Retires the sending queue pair's oldest requests, `count` in all, and stops after each that
     /// is awaited. In the end it schedules the connection, if something waits for that room.
     #[inline]
-    pub(crate) fn retire(&mut self, id: ConnectionId, count: &mut usize) -> Option<WrContext> {
-        let pairs = &mut self.connections[id.index()];
+    pub(crate) fn retire(&mut self, id: AssociationId, count: &mut usize) -> Option<WrContext> {
+        let pairs = self.outlets[id].pairs.as_mut()?;
         while *count > 0 {
             *count -= 1;
             if let Some(context) =
@@ -663,8 +729,8 @@ impl Transport {
     }
 
     #[inline(never)]
-    fn use_freed_room(&mut self, id: ConnectionId) {
-        let QueuePairs { sending, pending, is_blocked, .. } = &mut self.connections[id.index()];
+    fn use_freed_room(&mut self, id: AssociationId) {
+        let QueuePairs { sending, pending, is_blocked, .. } = self.pairs(id);
         *is_blocked = false;
         // The burst of sends has ended, so no later request will ask for their completion.
         if sending.has_unsignalled_send() && !sending.expects_completion() {
@@ -674,28 +740,33 @@ impl Transport {
     }
 
     /// Retires the sending queue pair's oldest request, which has failed.
-    pub(crate) fn retire_failed(&mut self, id: ConnectionId) -> Option<WrContext> {
-        self.connections[id.index()].sending.retire(&mut self.pools)
+    pub(crate) fn retire_failed(&mut self, id: AssociationId) -> Option<WrContext> {
+        self.outlets[id].pairs.as_mut()?.sending.retire(&mut self.pools)
+    }
+
+    fn requester(&self, id: AssociationId) -> Option<&QueuePair> {
+        Some(self.outlets[id].pairs.as_ref()?.requester.as_ref()?.pair())
     }
 
     /// Whether `qpn` is the connection's requester.
-    pub(crate) fn is_requester(&self, id: ConnectionId, qpn: u32) -> bool {
-        self.connections[id.index()].requester.as_ref().is_some_and(|it| it.pair().number() == qpn)
+    pub(crate) fn is_requester(&self, id: AssociationId, qpn: u32) -> bool {
+        self.requester(id).is_some_and(|requester| requester.number() == qpn)
     }
 
-    pub(crate) fn transfers_outstanding(&self, id: ConnectionId) -> usize {
-        self.connections[id.index()].requester.as_ref().map_or(0, |it| it.pair().outstanding())
+    pub(crate) fn transfers_outstanding(&self, id: AssociationId) -> usize {
+        self.requester(id).map_or(0, QueuePair::outstanding)
     }
 
     /// Retires the requester's oldest request, each of which has a completion. `inspect` sees what
     /// it was for, and its bounce buffer.
     pub(crate) fn retire_transfer(
         &mut self,
-        id: ConnectionId,
+        id: AssociationId,
         counter: u16,
         inspect: impl FnOnce(WrContext, Option<Span<'_>>),
     ) -> Result<(), Error> {
-        let Some(requester) = &mut self.connections[id.index()].requester else { return Ok(()) };
+        let requester = self.outlets[id].pairs.as_mut().and_then(|it| it.requester.as_mut());
+        let Some(requester) = requester else { return Ok(()) };
         if requester.pair().ended_by(counter)? != 1 {
             return Err(self.nic.stop("it left out the completion of a one-sided transfer".into()));
         }
@@ -717,7 +788,10 @@ impl Transport {
         self.datagrams.room()
     }
 
-    /// It is lost if there is no room.
+    pub(crate) fn has_datagrams(&self) -> bool {
+        !self.datagrams.is_idle()
+    }
+
     pub(crate) fn send_datagram(&mut self, to: Destination, qpn: u32, bytes: &[u8]) {
         self.datagrams.send(to, qpn, bytes);
     }

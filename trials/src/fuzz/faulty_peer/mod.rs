@@ -34,9 +34,14 @@ const FIRST_PACKET: usize = 4096;
 
 // Where a Hello has its parts.
 const HELLO_STAGE: usize = 41;
-const HELLO_NUMBER: usize = 42;
-const HELLO_WORDS: usize = 45;
-const HELLO_LEN: usize = 61;
+const HELLO_EPOCHS: usize = 42;
+const HELLO_NUMBER: usize = 74;
+const HELLO_WORDS: usize = 77;
+const HELLO_LEN: usize = 97;
+/// The stage that lets the victim send, and the last of the stages that have queue pairs.
+const COMMITTED: u8 = 2;
+const READY: u8 = 3;
+const STAGES: usize = 16;
 
 struct Impostor {
     sending: QueuePair<EmulatedDevice, ()>,
@@ -51,6 +56,8 @@ struct Impostor {
     victim: [u8; Address::LEN],
     /// What the victim calls it, once that has answered.
     number: Option<u8>,
+    /// The victim's epochs, from its last Hello.
+    epochs: [u8; 16],
     /// What the victim has sent that asks for an answer.
     told: Vec<Told>,
     /// Messages that the victim's NIC has taken.
@@ -72,6 +79,7 @@ impl Impostor {
             key: RemoteKey::new(&nic, memory.iova(), 32 << 10, Rights::Read)?,
             victim: world.endpoints[VICTIM].address().to_bytes(),
             number: None,
+            epochs: [0; 16],
             told: Vec::new(),
             heard: 0,
             shared,
@@ -97,20 +105,26 @@ impl Impostor {
     }
 
     fn say_hello(&mut self, script: &mut Script<'_>) {
-        let (stage, nonce) =
-            (script.pick(&[1, 1, 1, 0, 2, 3, 4, 5, 6, 7]), script.number() as u8 / 6);
-        let words =
-            [self.sending.number(), self.receiving.number(), 0, script.pick(&[1 << 20, 300, 0])];
+        let (stage, nonce) = (script.below(2 * STAGES), script.number() as u8 / 6);
+        let usual = if self.number.is_some() { COMMITTED } else { 0 };
+        let stage = stage.checked_sub(STAGES).map_or(usual, |any| any as u8);
+        // Mostly it keeps to one association and one connection.
+        let epochs: [u64; 2] = script.pick(&[[1, 1], [1, 1], [1, 1], [1, 2], [2, 2], [0, 0]]);
+        let (credit, max_offers) = script.pick(&[(1 << 20, 1000), (300, 1000), (0, 1), (0, 0)]);
+        let words = [self.sending.number(), self.receiving.number(), 0, credit, max_offers];
         let mut hello = [
             &self.address(nonce)[..],
             &self.victim[6..12],
-            &[0, 0, 56, stage, 1, 5, 4],
+            &[0, 0, 56, stage],
+            epochs.map(u64::to_be_bytes).as_flattened(),
+            &script.pick(&[self.epochs, self.epochs, self.epochs, [0; 16]]),
+            &[1, 5, 4],
             words.map(u32::to_be_bytes).as_flattened(),
         ]
         .concat();
         script.damage(&mut hello[Address::LEN..]);
         script.damage(&mut hello);
-        hello.resize(script.pick(&[HELLO_LEN, HELLO_LEN, HELLO_LEN, 0, 60, 200]), 0);
+        hello.resize(script.pick(&[HELLO_LEN, HELLO_LEN, HELLO_LEN, 0, HELLO_LEN - 1, 200]), 0);
         let qpn = u32::from_be_bytes([0, self.victim[1], self.victim[2], self.victim[3]]);
         self.datagrams.send(self.victims_port(), qpn, &hello);
     }
@@ -123,6 +137,7 @@ impl Impostor {
         self.sending.connect(&remote(word(1))).expect("a sound NIC connects");
         self.receiving.connect(&remote(word(0))).expect("a sound NIC connects");
         self.number = Some(hello[HELLO_NUMBER]);
+        self.say_hello(&mut Script(&[]));
     }
 
     fn listen(&mut self) {
@@ -131,10 +146,9 @@ impl Impostor {
             match outcome {
                 _ if qpn == self.datagrams.qpn() => {
                     let hello = self.datagrams.complete(outcome).expect("a sound NIC");
-                    if let Some(hello) =
-                        hello.filter(|hello| self.number.is_none() && hello[HELLO_STAGE] < 3)
-                    {
-                        self.connect(&hello);
+                    if let Some(hello) = hello.filter(|hello| hello[HELLO_STAGE] <= READY) {
+                        self.epochs.copy_from_slice(&hello[HELLO_EPOCHS..][..16]);
+                        self.number.is_none().then(|| self.connect(&hello));
                     }
                 }
                 Outcome::Received { counter, .. } | Outcome::ReceiveFailed { counter, .. } => {
@@ -200,8 +214,8 @@ impl Impostor {
 
 /// The victim makes some call that concerns the impostor. Any may be refused.
 fn call(
-    world: &mut World,
     peer: Peer,
+    world: &mut World,
     requests: &mut Vec<Request>,
     script: &mut Script<'_>,
 ) -> Option<()> {
@@ -217,14 +231,21 @@ fn call(
     let mut post = |start: &mut dyn FnMut(&Endpoint, _, _) -> _| {
         world.post(VICTIM, contents, registered, start).ok()
     };
-    match script.below(8) {
-        0..=2 => requests.push(world.receive(VICTIM, selector, len, registered).ok()?.1),
-        3 | 4 => post(&mut |victim, buffer, token| victim.send(peer, header, buffer, token))?.1,
-        5 => {
+    match script.below(32) {
+        31 => world.endpoints[VICTIM].disconnect(peer).ok()?,
+        30 => world.endpoints[VICTIM].reconnect(peer).ok()?,
+        29 => world.endpoints[VICTIM].remove(peer).ok()?,
+        call if call % 8 <= 2 => {
+            requests.push(world.receive(VICTIM, selector, len, registered).ok()?.1)
+        }
+        call if call % 8 <= 4 => {
+            post(&mut |victim, buffer, token| victim.send(peer, header, buffer, token))?.1
+        }
+        call if call % 8 == 5 => {
             post(&mut |victim, buffer, token| victim.read(peer, Key::from(tag), 0, buffer, token))?
                 .1
         }
-        6 => world.endpoints[VICTIM].cancel(requests.pop()?),
+        call if call % 8 == 6 => world.endpoints[VICTIM].cancel(requests.pop()?),
         _ => drop(world.endpoints[VICTIM].claim(selector)),
     }
     Some(())
@@ -253,12 +274,14 @@ pub fn faulty_peer(input: &[u8]) -> usize {
     let seed = script.byte().into();
     let (mut rng, mut world) = (Rng::with_seed(seed), World::new(seed));
     let (config, builder) = any_setup(&mut rng);
-    let builder = builder.connect_timeout(Duration::from_secs(2));
+    // With one connection, the impostor and the honest peer evict each other.
+    let connections = if seed % 8 == 7 { 1 } else { 8 };
+    let builder = builder.connect_timeout(Duration::from_secs(2)).connections(connections);
     world.add(config, builder).map_err(|(error, _)| error).expect("a sound NIC opens");
     world.endpoints[VICTIM].probe(Selector::any().from(world.peer(VICTIM, VICTIM))).unwrap();
     let mut impostor = Impostor::new(&world).expect("a sound NIC opens");
     let address = Address::from_bytes(&impostor.address(0)).expect("the layout of an address");
-    let peer = world.endpoints[VICTIM].insert(&address).expect("one subnet");
+    let peer = |world: &World| world.endpoints[VICTIM].insert(&address).expect("one subnet");
     let settle = |world: &mut World, impostor: &mut Impostor| {
         (0..8).take_while(|_| (world.turn(), impostor.listen()).0).for_each(drop);
     };
@@ -276,7 +299,7 @@ pub fn faulty_peer(input: &[u8]) -> usize {
         let action = script.byte();
         match action % 16 {
             0..=6 => impostor.say(&mut script),
-            7..=10 => drop(call(&mut world, peer, &mut requests, &mut script)),
+            7..=10 => _ = call(peer(&world), &mut world, &mut requests, &mut script),
             11 => impostor.say_hello(&mut script),
             12 => world.simulation.pass(Duration::from_millis(script.pick(&[0, 300, 1100]))),
             13 => impostor.scribble(&mut world, &mut script),

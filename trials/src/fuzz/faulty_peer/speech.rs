@@ -10,18 +10,21 @@ use crate::fuzz::script::Script;
 /// The immediates that mean "the length follows" and "with remote data".
 const LONG_LENGTH: u32 = u32::MAX;
 const WITH_DATA: u32 = u32::MAX - 1;
-const REMARKED: u32 = 1 << 31;
+const HAS_DATA: u32 = 1 << 31;
 const UNTAGGED: u8 = 0x80;
 
 // The kinds of control message.
 const PULL: u8 = 1;
 const DATA: u8 = 2;
 const CREDIT: u8 = 3;
-const BYE: u8 = 4;
-const REMARK: u8 = 5;
-const CHANNEL: u8 = 6;
-const GATE: u8 = 7;
-const KINDS: usize = 14;
+const DRAIN: u8 = 4;
+const REMOTE_DATA: u8 = 5;
+const RMA_REQUEST: u8 = 6;
+const RMA_REPLY: u8 = 7;
+const CREDIT_REQUEST: u8 = 14;
+const CREDIT_RECALL: u8 = 15;
+const CREDIT_RETURN: u8 = 16;
+const KINDS: usize = 17;
 
 pub(super) struct Speech {
     pub(super) head: Vec<u8>,
@@ -32,10 +35,18 @@ pub(super) struct Speech {
 
 /// Something that the victim has said, and that asks for an answer.
 pub(super) enum Told {
-    Offer { send: u32 },
-    Pull { receive: u32, capacity: u64 },
-    Channel,
-    Bye,
+    Offer {
+        send: u32,
+    },
+    Pull {
+        receive: u32,
+        capacity: u64,
+    },
+    RmaRequest,
+    CreditRequest,
+    CreditRecall,
+    /// With its reason and its step.
+    Drain(u32),
 }
 
 impl Told {
@@ -50,8 +61,10 @@ impl Told {
             (header_op::NO_TAG, PULL, _) => {
                 Some(Self::Pull { receive: first as u32, capacity: second })
             }
-            (header_op::NO_TAG, CHANNEL, _) => Some(Self::Channel),
-            (header_op::NO_TAG, BYE, _) => Some(Self::Bye),
+            (header_op::NO_TAG, RMA_REQUEST, _) => Some(Self::RmaRequest),
+            (header_op::NO_TAG, DRAIN, _) => Some(Self::Drain(start as u32)),
+            (header_op::NO_TAG, CREDIT_REQUEST, _) => Some(Self::CreditRequest),
+            (header_op::NO_TAG, CREDIT_RECALL, _) => Some(Self::CreditRecall),
             _ => None,
         }
     }
@@ -67,7 +80,7 @@ fn control(kind: u8, small: u32, first: u64, second: u64) -> Speech {
 }
 
 pub(super) fn any_control(script: &mut Script<'_>) -> Speech {
-    let small = script.number() as u32 | script.pick(&[0, REMARKED]);
+    let small = script.number() as u32 | script.pick(&[0, HAS_DATA]);
     control(script.below(KINDS) as u8, small, script.number(), script.number())
 }
 
@@ -83,15 +96,19 @@ pub(super) fn answer(told: &Told, script: &mut Script<'_>) -> Speech {
             let len = size.min(capacity).saturating_sub(offset).min(8192) as usize;
             Speech { len, ..control(DATA, receive, offset, size) }
         }
-        Told::Channel => control(GATE, 0x100 + script.number() as u32 % 8, script.flag().into(), 0),
-        Told::Bye => control(BYE, 0, script.number(), 0),
+        Told::RmaRequest => {
+            control(RMA_REPLY, 0x100 + script.number() as u32 % 8, script.flag().into(), 0)
+        }
+        Told::CreditRequest => control(CREDIT, size as u32, 1, script.flag().into()),
+        Told::CreditRecall => control(CREDIT_RETURN, size as u32, 0, 0),
+        Told::Drain(same) => control(DRAIN, same, script.pick(&[0, 0, 1, u64::MAX]), 0),
     }
 }
 
 /// Something that a peer may say unasked. `number` is what the victim calls it.
 pub(super) fn message(number: u8, source: RendezvousHeader, script: &mut Script<'_>) -> Speech {
     let (kind, manner) = (script.below(8), script.below(16));
-    let send = (script.number() as u32 % 2) | if manner == 15 { REMARKED } else { 0 };
+    let send = (script.number() as u32 % 2) | if manner == 15 { HAS_DATA } else { 0 };
     let tag =
         u64::from(if manner == 14 { script.byte() % 3 } else { number }) << 56 | script.number();
     let header = |opcode| match manner {
@@ -113,7 +130,12 @@ pub(super) fn message(number: u8, source: RendezvousHeader, script: &mut Script<
             ..plain(&[eager.as_bytes(), &script.number().to_be_bytes()])
         },
         5 | 6 => plain(&[header(header_op::RNDV).as_bytes(), source.as_bytes()]),
-        _ if script.flag() => control(REMARK, send | REMARKED, 1, 0),
-        _ => control(CREDIT, len, script.flag().into(), 0),
+        _ => match script.below(8) {
+            0..=2 => control(REMOTE_DATA, send | HAS_DATA, 1, 0),
+            3 | 4 => control(CREDIT, len, script.flag().into(), script.flag().into()),
+            5 => control(CREDIT_REQUEST, len, 0, 0),
+            6 => control(CREDIT_RECALL, len, 0, 0),
+            _ => control(DRAIN, (script.below(4) as u32) << 8, script.number() % 2, 0),
+        },
     }
 }

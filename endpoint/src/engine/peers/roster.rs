@@ -1,0 +1,195 @@
+//! Each peer's associations, and the failure that ended its last one.
+
+use std::ops::{Index, IndexMut};
+use std::sync::Arc;
+
+use hashbrown::HashMap;
+use slab::Slab;
+
+use super::addresses::AddressTable;
+use super::association::Association;
+use super::local::PeerRef;
+use crate::engine::handles::{AssociationId, Handle};
+use crate::{Address, Error, Peer, PeerFailure};
+
+/// Ends a chain of entries.
+const NONE: u32 = u32::MAX;
+
+struct Entry {
+    /// The peer by which the application's calls find it, or [`Peer::NOBODY`] if it is hidden.
+    key: Peer,
+    /// An older association with the same endpoint, or one with another of its named contexts.
+    next: u32,
+    association: Association,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Failure {
+    pub(super) cause: PeerFailure,
+    /// Whether only our own application can lift it. If nothing of ours failed with it, the
+    /// peer's can too, by connecting again.
+    pub(super) is_ours: bool,
+}
+
+pub(super) struct Roster {
+    addresses: Arc<AddressTable>,
+    /// By [`Peer::index`], the newest of its entries.
+    newest: Vec<u32>,
+    entries: Slab<Entry>,
+    generation: u8,
+    /// By [`Peer::source`]. One that is for an earlier occupant of the index counts for nothing.
+    failures: HashMap<u32, (Peer, Failure)>,
+    /// Peers that stay pinned after an association has gone, and whether the last look found no
+    /// completion that names them.
+    departed: Vec<(Peer, bool)>,
+}
+
+impl Roster {
+    pub(super) fn new(addresses: Arc<AddressTable>) -> Self {
+        let (newest, entries, generation, failures, departed) = Default::default();
+        Self { addresses, newest, entries, generation, failures, departed }
+    }
+
+    pub(super) fn addresses(&self) -> &AddressTable {
+        &self.addresses
+    }
+
+    /// The association that the application's calls for `peer` go to.
+    #[inline]
+    pub(super) fn find(&self, peer: Peer) -> Option<&Association> {
+        let mut at = *self.newest.get(peer.index())?;
+        loop {
+            let entry = self.entries.get(at as usize)?;
+            if peer.means(entry.key) {
+                return Some(&entry.association);
+            }
+            std::hint::cold_path();
+            at = entry.next;
+        }
+    }
+
+    /// Unless it has gone.
+    pub(super) fn get(&self, id: AssociationId) -> Option<&Association> {
+        let association = self.entries.get(id.index()).map(|entry| &entry.association);
+        association.filter(|it| it.peer().association == id)
+    }
+
+    pub(super) fn all(&self) -> impl Iterator<Item = &Association> {
+        self.entries.iter().map(|(_, entry)| &entry.association)
+    }
+
+    /// All associations with the endpoint of `peer`, newest first.
+    pub(super) fn of_endpoint(&self, peer: Peer) -> impl Iterator<Item = &Association> {
+        let entry = |at: u32| self.entries.get(at as usize);
+        let newest = self.newest.get(peer.index()).copied().and_then(entry);
+        std::iter::successors(newest, move |it| entry(it.next)).map(|it| &it.association)
+    }
+
+    /// The association with `peer` that has not ended, hidden or not.
+    pub(super) fn current(&self, peer: Peer) -> Option<&Association> {
+        let newest = self.of_endpoint(peer).find(|it| it.peer().peer.source() == peer.source());
+        newest.filter(|it| !it.has_ended())
+    }
+
+    /// Adds a hidden association with a named `context` of the endpoint at `address`.
+    pub(super) fn add(
+        &mut self,
+        (address, context): (&Address, usize),
+        new: impl FnOnce(PeerRef) -> Association,
+    ) -> Result<AssociationId, Error> {
+        let at = self.entries.vacant_key();
+        if at == AssociationId::MAX_INDEXES {
+            return Err(Error::TooManyPeers);
+        }
+        let peer = self.addresses.pin(address)?.at(context);
+        if self.newest.len() <= peer.index() {
+            self.newest.resize(peer.index() + 1, NONE);
+        }
+        self.generation = self.generation.wrapping_add(1);
+        let id = AssociationId::from(at as u32).in_generation(self.generation);
+        let next = std::mem::replace(&mut self.newest[peer.index()], at as u32);
+        let association = new(PeerRef { peer, association: id });
+        self.entries.insert(Entry { key: Peer::NOBODY, next, association });
+        Ok(id)
+    }
+
+    pub(super) fn show(&mut self, id: AssociationId) {
+        let entry = &mut self.entries[id.index()];
+        entry.key = entry.association.peer().peer;
+    }
+
+    /// Says whether it was shown.
+    pub(super) fn hide(&mut self, id: AssociationId) -> bool {
+        std::mem::replace(&mut self.entries[id.index()].key, Peer::NOBODY) != Peer::NOBODY
+    }
+
+    /// Has all associations with an endpoint go by `peer`, as their earlier one is stale.
+    pub(super) fn rename(&mut self, peer: Peer) {
+        let mut at = self.newest.get(peer.index()).copied().unwrap_or(NONE);
+        while let Some(entry) = self.entries.get_mut(at as usize) {
+            let renamed = peer.at(entry.association.peer().peer.context());
+            entry.association.rename(renamed);
+            entry.key = if entry.key == Peer::NOBODY { entry.key } else { renamed };
+            at = entry.next;
+        }
+    }
+
+    /// Nothing may name the association any more.
+    pub(super) fn remove(&mut self, id: AssociationId) {
+        let Entry { next, association, .. } = self.entries.remove(id.index());
+        let peer = association.peer().peer;
+        let mut link = &mut self.newest[peer.index()];
+        while *link as usize != id.index() {
+            let at = *link as usize;
+            link = &mut self.entries[at].next;
+        }
+        *link = next;
+        self.departed.push((peer, false));
+    }
+
+    pub(super) fn has_departed(&self) -> bool {
+        !self.departed.is_empty()
+    }
+
+    /// Unpins the peers for which this look, like the last, finds that no completion `is_unread`.
+    /// So whoever reads a last message has time to ask for its sender's address.
+    pub(super) fn forget_departed(&mut self, is_unread: impl Fn(Peer) -> bool) {
+        self.departed.retain_mut(|(peer, was_read)| {
+            let is_read = !is_unread(*peer);
+            let is_forgotten = std::mem::replace(was_read, is_read) && is_read;
+            is_forgotten.then(|| self.addresses.unpin(*peer)).is_none()
+        });
+    }
+
+    // Failures. These take a peer as the address table gives it.
+
+    pub(super) fn failure(&self, peer: Peer) -> Option<Failure> {
+        let (failed, failure) = self.failures.get(&peer.source())?;
+        peer.means(*failed).then_some(*failure)
+    }
+
+    pub(super) fn set_failure(&mut self, peer: Peer, failure: Option<Failure>) {
+        match failure {
+            Some(failure) => self.failures.insert(peer.source(), (peer, failure)),
+            None => self.failures.remove(&peer.source()),
+        };
+    }
+}
+
+impl Index<AssociationId> for Roster {
+    type Output = Association;
+
+    #[inline]
+    fn index(&self, id: AssociationId) -> &Association {
+        debug_assert!(self.get(id).is_some(), "the association has gone");
+        &self.entries[id.index()].association
+    }
+}
+
+impl IndexMut<AssociationId> for Roster {
+    #[inline]
+    fn index_mut(&mut self, id: AssociationId) -> &mut Association {
+        debug_assert!(self.get(id).is_some(), "the association has gone");
+        &mut self.entries[id.index()].association
+    }
+}

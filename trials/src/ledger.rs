@@ -2,7 +2,9 @@
 
 #![allow(unsafe_code)]
 
-use tagwire::{Buffer, Completion, Endpoint, Envelope, Error, Rejected};
+use std::collections::HashSet;
+
+use tagwire::{Buffer, Completion, Endpoint, Envelope, Error, Kind, Peer, Rejected};
 
 const GUARD: usize = 32;
 const GUARD_BYTE: u8 = 0xa5;
@@ -35,6 +37,8 @@ pub(crate) struct Ledger {
     pub(crate) history: Vec<u64>,
     /// Whose injects have failed, and why.
     pub(crate) failed_injects: Vec<(usize, Error)>,
+    /// Who has heard of which peer's arrival, and not of its departure.
+    present: HashSet<(usize, Peer)>,
 }
 
 impl Ledger {
@@ -66,7 +70,23 @@ impl Ledger {
     }
 
     pub(crate) fn settle(&mut self, owner: usize, completion: Completion) {
-        let Completion { token, result, mut buffer, .. } = completion;
+        let Completion { kind, token, result, mut buffer, .. } = completion;
+        match (kind, &result) {
+            (Kind::Arrival, &Ok(Envelope { peer, .. })) => {
+                return assert!(
+                    self.present.insert((owner, peer)),
+                    "{peer:?} came twice to {owner}"
+                );
+            }
+            (Kind::Departure, &Err(Error::Peer { peer, .. })) => {
+                return assert!(
+                    self.present.remove(&(owner, peer)),
+                    "{peer:?} left {owner} unseen"
+                );
+            }
+            (Kind::Departure, _) => return,
+            _ => {}
+        }
         if token == Completion::INJECTED {
             let error = result.expect_err("an inject has a completion only if it fails");
             return self.failed_injects.push((owner, error));

@@ -22,6 +22,12 @@ pub struct Tally {
     pub failures: u64,
     /// Runs in which no fault may have been noticed, and none was.
     pub invisible: u64,
+    /// Connections that were taken down to make room.
+    pub evictions: u64,
+    /// Calls that disconnected, reconnected or removed a peer.
+    pub partings: u64,
+    /// Endpoints that were killed, and replaced by new ones.
+    pub restarts: u64,
     /// Differs if the completions, their order or their results do.
     pub digest: u32,
 }
@@ -33,6 +39,9 @@ impl Tally {
         self.operations += other.operations;
         self.failures += other.failures;
         self.invisible += other.invisible;
+        self.evictions += other.evictions;
+        self.partings += other.partings;
+        self.restarts += other.restarts;
         self.digest ^= other.digest;
     }
 
@@ -121,7 +130,18 @@ pub fn run(seed: u64, mut tell: impl FnMut(&str)) -> Tally {
         traffic.world.begin_close(quitter, rng.usize(..200));
     }
     let quitters: Vec<_> = (0..count).filter(|&who| traffic.world.is_closing(who)).collect();
+    if rng.u8(..8) == 0 {
+        let killed = rng.usize(..count.min(4));
+        tell(&format!("endpoint {killed} is killed, and starts again as endpoint {count}"));
+        traffic.world.nics[killed].strike(Fault::Vanish);
+        let (config, builder) = any_setup(&mut rng);
+        traffic.world.add(config, builder).map_err(|(error, _)| error).expect("a sound NIC opens");
+        traffic.welcome();
+        tally.restarts += 1;
+    }
     traffic.interleave(rng.usize(50..200));
+    tally.evictions = traffic.world.endpoints.iter().map(|it| it.stats().evictions).sum();
+    tally.partings = traffic.partings() as u64;
 
     let dead = |world: &World, who: usize| has_had(&world.nics[who], &DEADLY);
     let upset = |world: &World, who: usize| {
@@ -154,6 +174,6 @@ pub fn run(seed: u64, mut tell: impl FnMut(&str)) -> Tally {
             Err(tagwire::Error::Peer { .. } | tagwire::Error::Device(_))
         ));
     }
-    let invisible = (0..count).all(|who| !harmed(world, who)).into();
+    let invisible = (tally.failures == 0 && (0..count).all(|who| !harmed(world, who))).into();
     Tally { operations: traffic.operations() as u64, invisible, digest: digest.finalize(), ..tally }
 }

@@ -1,9 +1,13 @@
 //! Endpoints on stepped NICs, with a ledger of their operations.
 
+use std::cell::RefCell;
+use std::collections::BTreeMap;
 use std::sync::LazyLock;
 use std::time::Duration;
 
-use tagwire::{Buffer, Builder, Endpoint, Error, Peer, Rejected, Request, Selector, stepped};
+use tagwire::{
+    Buffer, Builder, Endpoint, Envelope, Error, Peer, Rejected, Request, Selector, stepped,
+};
 use tagwire_emulator::{Config, Inspector, Simulation};
 
 use crate::ledger::{Ledger, Record};
@@ -34,6 +38,8 @@ pub struct World {
     /// How long, on the virtual clock, something is waited for after the last completion.
     pub patience: Duration,
     closing: Vec<Closing>,
+    /// The endpoint that each one has meant by a peer, which it may have forgotten since.
+    names: RefCell<BTreeMap<(usize, Peer), usize>>,
     pub(crate) ledger: Ledger,
 }
 
@@ -42,9 +48,9 @@ impl World {
     pub fn new(seed: u64) -> Self {
         // Endpoints draw their sequence numbers from this thread's generator.
         fastrand::seed(seed);
-        let (endpoints, nics, closing, ledger) = Default::default();
+        let (endpoints, nics, closing, names, ledger) = Default::default();
         let (simulation, patience) = (Simulation::new(seed), Duration::from_secs(400));
-        Self { simulation, endpoints, nics, patience, closing, ledger }
+        Self { simulation, endpoints, nics, patience, closing, names, ledger }
     }
 
     /// The first `len` bytes of message number `id`, of up to 512 KiB. Messages differ all along.
@@ -81,7 +87,25 @@ impl World {
 
     /// What endpoint `of` calls endpoint `other`.
     pub fn peer(&self, of: usize, other: usize) -> Peer {
-        self.endpoints[of].insert(&self.endpoints[other].address()).expect("one subnet")
+        let peer = self.endpoints[of].insert(&self.endpoints[other].address()).expect("one subnet");
+        self.note_name(of, peer);
+        peer
+    }
+
+    /// Checks that a peer never comes to mean another endpoint.
+    fn note_name(&self, of: usize, peer: Peer) {
+        let Ok(address) = self.endpoints[of].address_of(peer) else { return };
+        let Some(other) = self.endpoints.iter().position(|it| it.address() == address) else {
+            return;
+        };
+        let earlier = self.names.borrow_mut().insert((of, peer), other);
+        assert!(earlier.is_none_or(|earlier| earlier == other), "{peer:?} of {of} has changed");
+    }
+
+    /// The endpoint that `of` meant by `peer`.
+    pub(crate) fn who_is(&self, of: usize, peer: Peer) -> usize {
+        let found = self.names.borrow().get(&(of, peer)).copied();
+        found.unwrap_or_else(|| panic!("{of} names {peer:?}, which is nobody"))
     }
 
     /// Has `start` begin an operation of `who`, with a guarded copy of `contents` and a new token.
@@ -136,7 +160,16 @@ impl World {
 
     /// Polls one endpoint once, and says whether that gave a completion.
     pub fn poll(&mut self, who: usize) -> bool {
-        self.endpoints[who].poll().map(|completion| self.ledger.settle(who, completion)).is_some()
+        let Some(completion) = self.endpoints[who].poll() else { return false };
+        if let Ok(Envelope { peer, .. })
+        | Err(
+            Error::Truncated { message: Envelope { peer, .. }, .. } | Error::Peer { peer, .. },
+        ) = completion.result
+        {
+            self.note_name(who, peer);
+        }
+        self.ledger.settle(who, completion);
+        true
     }
 
     /// Lets the NICs and then all hosts work a little. Says whether the NICs had anything to do.

@@ -1,19 +1,21 @@
 //! Seeded schedules of posts, sends, cancels, claims, polls and NIC steps,
-//! whose pairing must be the linear model's.
+//! whose pairing must be the linear model's. Meanwhile connections are evicted, and senders are
+//! removed, reconnected and restarted.
 //!
 //! `tests/mutants.sh` shows that this fails when either rule of offload is broken.
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 use std::time::Duration;
 
 use fastrand::Rng;
-use tagwire_emulator::Race;
+use tagwire_emulator::{Config, Race};
 use tagwire_matching::model::Linear;
 use tagwire_matching::{Label, Pattern};
 
 use super::{PATIENCE, World, buffer, bytes, config, contents, vectored};
 use crate::{
-    Completion, Endpoint, Error, Header, Kind, MAX_INJECT, Offload, Request, Selector, Stats,
+    Builder, Completion, Endpoint, Error, Header, Kind, MAX_INJECT, Offload, Peer, PeerFailure,
+    Request, Selector, Stats, stepped,
 };
 
 const RECEIVER: usize = 0;
@@ -40,6 +42,13 @@ struct Schedule {
     receives: Vec<Pattern>,
     requests: Vec<Request>,
     sends: usize,
+    /// Those that have not closed.
+    senders: Vec<usize>,
+    setup: (Config, Builder),
+    /// Whether a receive may fail because its source has left.
+    has_parted: bool,
+    /// What the receiver has called each sender.
+    names: BTreeMap<Peer, usize>,
     /// Whether most messages and receives are short and fit each other.
     brief: bool,
 }
@@ -50,6 +59,10 @@ impl Schedule {
         let config = config(|config| {
             config.tags = [0, 1, 4, 127][seed as usize % 4];
             config.race = [Race::ParkNewEntries, Race::SuspendWholeList][seed as usize / 4 % 2];
+            // Hellos that are lost or late are repeated.
+            if rng.u8(..16) == 0 {
+                config.faults = format!("seed={seed},loss=3%,delay=5%/80ms").parse().unwrap();
+            }
         });
         let brief = rng.u8(..8) == 0;
         let budget = if brief { 64 << 20 } else { [0, 40_000, 1 << 20, 1 << 20][rng.usize(..4)] };
@@ -57,7 +70,8 @@ impl Schedule {
         let builder = Endpoint::builder()
             .offload(if brief || rng.bool() { Offload::Auto } else { Offload::Always })
             .unexpected_budget(budget)
-            .connections(2);
+            .peer_timeout(Duration::from_millis(8))
+            .connections(rng.usize(1..=2));
         for _ in 0..rng.usize(2..=3) {
             world.add(config.clone(), builder.clone()).unwrap();
         }
@@ -65,6 +79,10 @@ impl Schedule {
             seed,
             brief,
             rng,
+            senders: (1..world.endpoints.len()).collect(),
+            setup: (config, builder),
+            has_parted: false,
+            names: BTreeMap::new(),
             world,
             messages: Vec::new(),
             receives: Vec::new(),
@@ -79,7 +97,54 @@ impl Schedule {
     }
 
     fn sender(&mut self) -> usize {
-        self.rng.usize(1..self.world.endpoints.len())
+        self.senders[self.rng.usize(..self.senders.len())]
+    }
+
+    fn name(&mut self, sender: usize) -> Peer {
+        let peer = self.world.peer(RECEIVER, sender);
+        assert_eq!(*self.names.entry(peer).or_insert(sender), sender, "seed {}", self.seed);
+        peer
+    }
+
+    /// Either end removes the other, and inserts it again. That loses no message.
+    fn remove(&mut self) {
+        let sender = self.sender();
+        if self.rng.bool() {
+            let peer = self.name(sender);
+            self.world.endpoints[RECEIVER].remove(peer).unwrap();
+            self.name(sender);
+            self.has_parted = true;
+        } else {
+            self.world.endpoints[sender].remove(self.world.peer(sender, RECEIVER)).unwrap();
+        }
+    }
+
+    /// A sender that waits for nothing disconnects and reconnects, or closes and starts again.
+    fn restart(&mut self) {
+        let (sender, closes) = (self.sender(), self.rng.bool());
+        let (peers, world) =
+            ([self.name(sender), self.world.peer(sender, RECEIVER)], &mut self.world);
+        if world.endpoints[sender].stats().unfinished_sends > 0 {
+            return;
+        }
+        self.has_parted = true;
+        match closes {
+            true => stepped::begin_close(&world.endpoints[sender]),
+            false => world.endpoints[sender].disconnect(peers[1]).unwrap(),
+        }
+        world.run_until(|world| world.endpoints[sender].stats().associations == 0);
+        if closes {
+            self.senders.retain(|&other| other != sender);
+            self.senders.push(world.endpoints.len());
+            world.add(self.setup.0.clone(), self.setup.1.clone()).unwrap();
+            self.name(self.world.endpoints.len() - 1);
+        } else {
+            // The receiver may not have heard, so it ends its side too.
+            world.endpoints[RECEIVER].disconnect(peers[0]).unwrap();
+            world.run(&[RECEIVER], 200, |_| false);
+            world.endpoints[RECEIVER].reconnect(peers[0]).unwrap();
+            world.endpoints[sender].reconnect(peers[1]).unwrap();
+        }
     }
 
     fn selector(&mut self) -> (Selector, Pattern) {
@@ -87,8 +152,7 @@ impl Schedule {
         let ignore = u64::MAX << MATCHED_BITS | [0, 0, 0, 1, 2, 3][self.choose(6, 5)];
         let source = (self.choose(2, 0) == 1).then_some(sender);
         let selector = Selector::tag(tag).ignore(ignore);
-        let selector =
-            source.map_or(selector, |sender| selector.from(self.world.peer(RECEIVER, sender)));
+        let selector = source.map_or(selector, |sender| selector.from(self.name(sender)));
         (selector, Pattern::new(tag, ignore, source.map(|sender| sender as u32)))
     }
 
@@ -180,6 +244,8 @@ impl Schedule {
         for (action, most) in actions {
             deck.extend(std::iter::repeat_n(action, self.rng.usize(1..=most)));
         }
+        let seldom: [Action; _] = [Self::remove, Self::restart];
+        deck.extend(seldom.into_iter().filter(|_| self.rng.u8(..8) == 0));
         while self.messages.len() < if self.brief { 96 } else { 24 } {
             deck[self.rng.usize(..deck.len())](self);
             if self.brief && self.rng.u8(..8) == 0 {
@@ -198,7 +264,7 @@ impl Schedule {
         let all_arrived = |world: &World| {
             let received = world.completions[RECEIVER]
                 .iter()
-                .filter(|it| !matches!(it.result, Err(Error::Cancelled)));
+                .filter(|it| !matches!(it.result, Err(Error::Cancelled | Error::Peer { .. })));
             received.count() == messages
                 && world.completions[1..].iter().map(Vec::len).sum::<usize>() == sends
         };
@@ -216,6 +282,10 @@ impl Schedule {
     fn identify(&self, completion: &Completion) -> Option<u32> {
         let envelope = match completion.result {
             Err(Error::Cancelled) => return None,
+            Err(Error::Peer {
+                cause: PeerFailure::Removed | PeerFailure::Disconnected | PeerFailure::Closed,
+                ..
+            }) if self.has_parted => return None,
             Ok(envelope) | Err(Error::Truncated { message: envelope, .. }) => envelope,
             Err(ref error) => panic!("seed {}: {error}", self.seed),
         };
@@ -223,8 +293,8 @@ impl Schedule {
         let Message { sender, tag, len, data } = self.messages[id as usize];
         let (mut expected, received) = (bytes(id, len), contents(&completion.buffer));
         expected.resize(received.len(), 0);
-        let intact = (envelope.peer, envelope.tag, envelope.len, envelope.data)
-            == (self.world.peer(RECEIVER, sender), tag, len, data)
+        let intact = (self.names[&envelope.peer], envelope.tag, envelope.len, envelope.data)
+            == (sender, tag, len, data)
             && completion.result.is_ok() == (len <= expected.len())
             && received == expected;
         assert!(intact, "seed {}: message {id} is damaged", self.seed);
@@ -273,6 +343,7 @@ impl Schedule {
     /// Gives the receiver's counters.
     fn run(seed: u64) -> Stats {
         let mut schedule = Self::new(seed);
+        schedule.senders.clone().into_iter().for_each(|sender| _ = schedule.name(sender));
         // Most start connected, or the handshake would take up the whole schedule.
         if schedule.rng.u8(..8) > 0 {
             for sender in 1..schedule.world.endpoints.len() {
@@ -297,7 +368,7 @@ impl Schedule {
 
 fn run_all(seeds: std::ops::Range<u64>) {
     // By list size and race, as `Schedule::new` reads them from the seed.
-    let mut totals = [[0; 3]; 8];
+    let mut totals = [[0; 4]; 8];
     for seed in seeds {
         let stats = std::panic::catch_unwind(|| Schedule::run(seed))
             .unwrap_or_else(|_| panic!("seed {seed} failed"));
@@ -306,12 +377,15 @@ fn run_all(seeds: std::ops::Range<u64>) {
             total[0] + stats.matched_hardware,
             total[1] + stats.unexpected,
             total[2] + stats.declined_order,
+            total[3] + stats.evictions,
         ];
     }
-    for (kind, [hardware, unexpected, blocked]) in totals.into_iter().enumerate() {
+    for (kind, [hardware, unexpected, blocked, evictions]) in totals.into_iter().enumerate() {
         let has_list = kind % 4 != 0;
         assert!(
-            unexpected > 0 && (hardware > 0) == has_list && (blocked > 0) == has_list,
+            unexpected.min(evictions) > 0
+                && (hardware > 0) == has_list
+                && (blocked > 0) == has_list,
             "kind {kind}: {totals:?}"
         );
     }

@@ -61,7 +61,10 @@ fn main() -> ExitCode {
         ("runs", runs),
         ("  with no error", total.invisible),
         ("operations", total.operations),
-        ("  failed by faults", total.failures),
+        ("  failed", total.failures),
+        ("evictions", total.evictions),
+        ("partings", total.partings),
+        ("restarts", total.restarts),
         ("breaches", breaches.len() as u64),
     ] {
         println!("{name:<18}{count:>10}");

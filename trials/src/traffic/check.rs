@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use tagwire::{Envelope, Error, Peer};
+use tagwire::{Envelope, Error, PeerFailure};
 
 use super::{CLASS_BITS, Message, Receive, SLOT, Traffic, Transfer, Wish};
 use crate::World;
@@ -37,13 +37,12 @@ fn deliveries<'a>(receives: &'a [Receive], world: &World) -> HashMap<usize, &'a 
     found
 }
 
-/// A message that has to arrive, and has not: its receiver is unharmed, and
-/// either its sender is too, or was told that the message had gone.
+/// A message that has to arrive, and has not: its receiver is unharmed, and either nothing has
+/// happened to its sender or between the two, or the sender was told that the message had gone.
 fn missing(
-    messages: &[Message],
-    receives: &[Receive],
+    (messages, receives): (&[Message], &[Receive]),
     world: &World,
-    harmed: Harm<'_>,
+    (harmed, is_cut): (Harm<'_>, &[bool]),
 ) -> Option<usize> {
     let delivered = deliveries(receives, world);
     messages.iter().enumerate().position(|(id, message)| {
@@ -51,7 +50,7 @@ fn missing(
         let succeeded = record.is_some_and(|record| record.result.is_ok());
         !delivered.contains_key(&id)
             && !harmed(world, message.to)
-            && (succeeded || !harmed(world, message.from))
+            && (succeeded || !(harmed(world, message.from) || is_cut[id]))
     })
 }
 
@@ -60,7 +59,9 @@ impl Traffic {
     pub(crate) fn conclude(&mut self, harmed: Harm<'_>, dead: Harm<'_>) {
         self.take_the_rest();
         assert!(self.finish_sending(), "a send or a transfer hangs");
-        let missing = |world: &World| missing(&self.messages, &self.receives, world, harmed);
+        let is_cut = Vec::from_iter(self.messages.iter().map(|it| self.is_cut(it.from, it.to)));
+        let missing =
+            |world: &World| missing((&self.messages, &self.receives), world, (harmed, &is_cut));
         self.world.run_until(|world| missing(world).is_none());
         assert_eq!(missing(&self.world), None, "this message is stranded");
         let none_waits_for_the_dead = |world: &World| {
@@ -83,23 +84,25 @@ impl Traffic {
             self.check_excuse(*who, *other, error, harmed);
         }
         self.check_failed_injects(harmed);
+        self.check_for_gaps(harmed);
         let (count, results) = (self.world.endpoints.len(), self.world.close());
-        let any_harm = (0..count).any(|who| harmed(&self.world, who));
+        let any_harm =
+            !self.disconnected.is_empty() || (0..count).any(|who| harmed(&self.world, who));
         assert!(any_harm || results.iter().all(Result::is_ok), "closing gave {results:?}");
     }
 
-    fn who_is(&self, of: usize, peer: Peer) -> usize {
-        let found = (0..self.world.endpoints.len()).find(|&who| self.world.peer(of, who) == peer);
-        found.unwrap_or_else(|| panic!("{of} names {peer:?}, which is nobody"))
-    }
-
-    /// An error needs harm to the endpoint itself, or to the one peer that it concerns.
+    /// An error needs harm to the endpoint itself or to the one peer that it concerns, or a call
+    /// that has parted the two.
     fn check_excuse(&self, who: usize, other: Option<usize>, error: &Error, harmed: Harm<'_>) {
         let excused = match *error {
-            Error::Peer { peer, .. } => {
-                let named = self.who_is(who, peer);
+            Error::Peer { peer, cause, .. } => {
+                let named = self.world.who_is(who, peer);
+                let is_harm = harmed(&self.world, who) || harmed(&self.world, named);
                 other.is_none_or(|other| other == named)
-                    && (harmed(&self.world, who) || harmed(&self.world, named))
+                    && match cause {
+                        PeerFailure::Removed => self.removed.contains(&(who, named)),
+                        _ => is_harm || self.is_cut(who, named),
+                    }
             }
             Error::Device(_) | Error::Closed => harmed(&self.world, who),
             _ => false,
@@ -137,9 +140,10 @@ impl Traffic {
             let Some(receive) = delivered.get(&id) else { continue };
             let record = world.record(receive.token).expect("it was delivered");
             let (got, len) = (envelope(&record.result), message.len.min(record.bytes.len()));
-            let wanted =
-                (world.peer(message.to, message.from), message.tag, message.len, message.data);
-            let intact = got.map(|got| (got.peer, got.tag, got.len, got.data)) == Some(wanted)
+            let wanted = (message.from, message.tag, message.len, message.data);
+            let intact = got
+                .map(|got| (world.who_is(message.to, got.peer), got.tag, got.len, got.data))
+                == Some(wanted)
                 && record.result.is_ok() == (len == message.len)
                 && record.bytes[..len] == *World::contents(id as u64, len);
             assert!(intact, "message {id} is damaged: {got:?}");
@@ -150,6 +154,26 @@ impl Traffic {
                 let overtaken =
                     delivered.get(&earlier).is_some_and(|its| its.token > receive.token);
                 assert!(!(rival && overtaken), "message {id} overtook message {earlier}");
+            }
+        }
+    }
+
+    /// Nothing is delivered behind a lost message, unless its sender has asked in between. An offer
+    /// that is lost stays as a failed receive, so this is for messages that surely were none.
+    fn check_for_gaps(&self, harmed: Harm<'_>) {
+        let delivered = deliveries(&self.receives, &self.world);
+        let mut lost = HashMap::new();
+        for (id, message) in self.messages.iter().enumerate() {
+            let (stream, sender) =
+                ((message.from, message.to, message.era), &self.world.endpoints[message.from]);
+            // Only the largest of the budgets can hold this much, and denies nobody below half.
+            let held = self.world.endpoints[message.to].stats().held_bytes_peak;
+            let had_credit =
+                || sender.stats().sent_announced == 0 || (60_001..500_000).contains(&held);
+            if delivered.contains_key(&id) {
+                assert_eq!(lost.get(&stream), None, "message {id} came behind a lost one");
+            } else if message.is_short && !harmed(&self.world, message.to) && had_credit() {
+                lost.insert(stream, id);
             }
         }
     }

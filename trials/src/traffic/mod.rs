@@ -2,6 +2,7 @@
 
 mod check;
 
+use std::collections::{HashMap, HashSet};
 use std::time::Duration;
 
 use fastrand::Rng;
@@ -30,6 +31,10 @@ struct Message {
     data: Option<u32>,
     /// An inject has none.
     token: Option<u64>,
+    /// Whether it goes eagerly, if there is credit.
+    is_short: bool,
+    /// How often its sender had lifted any failure of its receiver by then.
+    era: usize,
 }
 
 #[derive(Clone, Copy)]
@@ -67,6 +72,11 @@ pub(crate) struct Traffic {
     transfers: Vec<Transfer>,
     /// Calls that were not accepted: who made each, whom it concerned, and why.
     refusals: Vec<(usize, Option<usize>, Error)>,
+    /// How often the first of each pair has reconnected or removed the second.
+    eras: HashMap<(usize, usize), usize>,
+    /// Pairs of which the first has disconnected, or has removed, the second.
+    disconnected: HashSet<(usize, usize)>,
+    removed: HashSet<(usize, usize)>,
 }
 
 /// A NIC and an endpoint of any make, whose counters start just below their wraps.
@@ -80,18 +90,44 @@ pub(crate) fn any_setup(rng: &mut Rng) -> (Config, Builder) {
         .unexpected_budget([0, 60_000, 1 << 20, 1 << 20][rng.usize(..4)])
         // A command that hangs stops every host for a minute, as they share a thread.
         .connect_timeout(Duration::from_secs(150))
-        .connections(8);
+        .connections([1, 2, 3, 8][rng.usize(..4)]);
     (config, builder)
 }
 
 impl Traffic {
     pub(crate) fn new(world: World, rng: Rng) -> Self {
-        // A peer that was never inserted is forgotten when it leaves, and the checks come later.
-        let count = world.endpoints.len();
-        (0..count * count).for_each(|pair| _ = world.peer(pair / count, pair % count));
+        world.endpoints.iter().for_each(|endpoint| endpoint.watch_peers(0));
         let regions = world.endpoints.iter().map(|_| None).collect();
-        let (messages, receives, transfers, refusals) = Default::default();
-        Self { regions, world, rng, messages, receives, transfers, refusals }
+        let (messages, receives, transfers, refusals, eras, disconnected, removed) =
+            Default::default();
+        Self {
+            regions,
+            world,
+            rng,
+            messages,
+            receives,
+            transfers,
+            refusals,
+            eras,
+            disconnected,
+            removed,
+        }
+    }
+
+    /// Takes in the endpoints that the world has gained.
+    pub(crate) fn welcome(&mut self) {
+        self.world.endpoints[self.regions.len()..].iter().for_each(|new| new.watch_peers(0));
+        self.regions.resize_with(self.world.endpoints.len(), || None);
+    }
+
+    /// How often peers have been disconnected, and reconnected or removed.
+    pub(crate) fn partings(&self) -> usize {
+        self.disconnected.len() + self.eras.values().sum::<usize>()
+    }
+
+    /// Whether either has disconnected the other.
+    fn is_cut(&self, one: usize, other: usize) -> bool {
+        [(one, other), (other, one)].iter().any(|pair| self.disconnected.contains(pair))
     }
 
     pub(crate) fn operations(&self) -> usize {
@@ -125,16 +161,20 @@ impl Traffic {
             (id << CLASS_BITS | self.rng.u64(..3), self.rng.bool().then_some(!id as u32));
         let header = data.map_or(Header::tag(tag), |data| Header::tag(tag).data(data));
         let (peer, contents) = (self.world.peer(from, to), World::contents(id, len));
-        let call = if len <= MAX_INJECT && self.rng.bool() {
+        let is_synchronous = self.rng.u8(..8) == 0;
+        let call = if len <= MAX_INJECT && !is_synchronous && self.rng.bool() {
             self.world.endpoints[from].inject(peer, header, contents).map(|()| None)
         } else {
-            let header = if self.rng.u8(..8) == 0 { header.synchronous() } else { header };
+            let header = if is_synchronous { header.synchronous() } else { header };
+            let header = if self.rng.u8(..8) == 0 { header.confirmed() } else { header };
             let send =
                 |endpoint: &Endpoint, buffer, token| endpoint.send(peer, header, buffer, token);
             self.world.post(from, contents, self.rng.bool(), send).map(|(token, ())| Some(token))
         };
         let token = self.accepted(from, Some(to), call)?;
-        self.messages.push(Message { from, to, tag, len, data, token });
+        let (is_short, era) =
+            (len <= 8192 && !is_synchronous, *self.eras.entry((from, to)).or_default());
+        self.messages.push(Message { from, to, tag, len, data, token, is_short, era });
         Some(())
     }
 
@@ -219,6 +259,31 @@ impl Traffic {
         Some(())
     }
 
+    /// One endpoint removes or reconnects another, or if it `may_cut` disconnects it.
+    fn part(&mut self, may_cut: bool) -> Option<()> {
+        let pair @ (who, other) = (self.anyone(), self.anyone());
+        let (endpoint, peer) = (&self.world.endpoints[who], self.world.peer(who, other));
+        let call = match self.rng.u8(..4) {
+            0 if may_cut => {
+                let call = (self.disconnected.insert(pair), endpoint.disconnect(peer)).1;
+                return self.accepted(who, Some(other), call);
+            }
+            0 | 1 => (self.removed.insert(pair), endpoint.remove(peer)).1,
+            _ => endpoint.reconnect(peer),
+        };
+        *self.eras.entry(pair).or_default() += 1;
+        self.accepted(who, Some(other), call)
+    }
+
+    /// Time enough for peers to be forgotten, and for handshakes to be repeated.
+    fn doze(&mut self) -> Option<()> {
+        for _ in 0..self.rng.u8(..8) {
+            self.world.simulation.pass(Duration::from_millis(600));
+            self.world.turn();
+        }
+        Some(())
+    }
+
     fn poll(&mut self) -> Option<()> {
         let who = self.anyone();
         self.world.poll(who).then_some(())
@@ -246,6 +311,8 @@ impl Traffic {
         for (action, most) in actions {
             deck.extend(std::iter::repeat_n(action, self.rng.usize(most.div_ceil(4)..=most)));
         }
+        let seldom: [Action; _] = [|this| this.part(false), |this| this.part(true), Self::doze];
+        deck.extend(seldom.into_iter().filter(|_| self.rng.bool()));
         for _ in 0..calls {
             deck[self.rng.usize(..deck.len())](self);
         }

@@ -15,7 +15,8 @@ fn soak(seed: u64) -> Tally {
 fn under_any_plan_every_operation_completes_exactly_once() {
     let mut total = Tally::default();
     (0..300).for_each(|seed| total.add(&soak(seed)));
-    assert!(total.failures > 0 && total.invisible > 0, "{total:?}");
+    let Tally { failures, invisible, evictions, partings, restarts, .. } = total;
+    assert!(![failures, invisible, evictions, partings, restarts].contains(&0), "{total:?}");
     for (fault, count) in Fault::ALL.iter().zip(total.injected) {
         assert!(count > 0, "no run had a {fault}");
     }

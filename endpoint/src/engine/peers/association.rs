@@ -357,7 +357,7 @@ impl Association {
             self.say_hello(local);
             return false;
         }
-        self.on_heard(local);
+        // A question does not show that the peer hears us, so it puts off no deadline.
         if hello.stage == Stage::Probe {
             return false;
         }

@@ -15,7 +15,7 @@ PREFIX ?= /usr/local
 # Given a program and its Debian packages, installs them if it is missing.
 need = command -v $(1) || { apt-get update && apt-get install -y $(2); }
 
-.PHONY: run test fuzz soak lint bench guest-test release install mpi-test mpi-test-wide
+.PHONY: run test fuzz soak lint bench guest-test guest-test-roce release install mpi-test mpi-test-wide
 
 # Two processes exchange tagged messages. ARGS passes flags on.
 run:
@@ -76,6 +76,10 @@ bench:
 # Needs Debian on x86-64, and root the first time, to build the guest. SUITES picks some.
 guest-test: release $(RELEASE)/mpi_checks
 	tests/guest/run.sh $(RELEASE)/tagwire $(SUITES)
+
+# Linux's drivers on Ethernet ports, which takes minutes.
+guest-test-roce: release
+	tests/guest/run.sh $(RELEASE)/tagwire roce-linux roce-commands
 
 $(RELEASE)/mpi_checks: tests/mpi/mpi_checks.c
 	$(call need,mpicc,$(OPEN_MPI))

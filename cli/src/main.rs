@@ -53,7 +53,7 @@ enum Command {
     /// Show a NIC's firmware, port and limits, and whether it matches tags
     Info(card::Choice),
     /// Check traffic in loopback, then observe how the NIC's tag list behaves
-    Selftest(card::Choice),
+    Selftest(Box<card::selftest::Arguments>),
 }
 
 fn main() -> ExitCode {
@@ -73,7 +73,7 @@ fn main() -> ExitCode {
         Command::Unbind(arguments) => card::binding::unbind(&arguments),
         Command::Doctor(arguments) => card::doctor::run(&arguments, json),
         Command::Info(choice) => card::info::run(&choice, json),
-        Command::Selftest(choice) => card::selftest::run(&choice, json),
+        Command::Selftest(arguments) => card::selftest::run(&arguments, json),
     });
     outcome.unwrap_or_else(|error| Report::fatal(&error)).print(json)
 }

@@ -42,6 +42,18 @@ fn selftest_skips_only_what_the_list_is_too_short_for() {
 }
 
 #[test]
+fn selftest_passes_on_ethernet_alone_and_between_two_ports() {
+    for (arguments, way) in [("", "to itself"), ("--peer-device emu:link=eth", "to the other port")]
+    {
+        let (succeeded, result) = tagwire("emu:link=ethernet", &format!("selftest {arguments}"));
+        assert!(succeeded && result["link_type"] == "Ethernet", "{result}");
+        let checks = result["checks"].as_array().unwrap().iter();
+        let observed = checks.map(|check| check["observed"].as_str().unwrap());
+        assert_eq!(observed.filter(|text| text.contains(way)).count(), 4, "{result}");
+    }
+}
+
+#[test]
 fn list_succeeds_with_or_without_a_card() {
     let (succeeded, result) = tagwire("emu", "list");
     assert!(succeeded && result["functions"].is_array(), "{result}");
@@ -60,6 +72,8 @@ fn bad_input_names_the_cause_and_the_remedy() {
         ("bind --dry-run", ["required", "<ADDR>"]),
         ("bind --dry-run ffff:ff:1f.7 --user no:body", ["no such user", "login name"]),
         ("bind --dry-run ffff:ff:1f.7 --user 4294967295", ["no such user", "user ID"]),
+        ("selftest emu --peer-device emu", ["only for Ethernet", "leave it out"]),
+        ("selftest emu --peer-device ffff:ff:1f.7", ["--peer-device", "an emulator for one"]),
         ("info", ["TAGWIRE_DEVICE", "emu:tags=N"]),
     ] {
         let (succeeded, result) = tagwire("nonsense", arguments);

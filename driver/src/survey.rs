@@ -8,6 +8,7 @@ use tagwire_ring::codes::caps;
 use tagwire_ring::ifc::initial_seg;
 
 use crate::Error;
+use crate::capabilities::is_ethernet;
 use crate::firmware::Hca;
 
 /// A function's firmware version and general capabilities.
@@ -28,6 +29,11 @@ impl Survey {
             [initial_seg::FW_REV_MAJOR, initial_seg::FW_REV_MINOR, initial_seg::FW_REV_SUBMINOR]
                 .map(|field| field.get32(words.as_flattened()));
         Ok(Self { firmware, capabilities })
+    }
+
+    /// Whether its port is Ethernet.
+    pub fn is_ethernet(&self) -> bool {
+        is_ethernet(&self.capabilities)
     }
 
     /// A field of [`tagwire_ring::ifc::cmd_hca_cap`], as firmware gave it.

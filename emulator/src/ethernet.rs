@@ -137,6 +137,16 @@ fn checksum(header: &[u8]) -> u16 {
 mod tests {
     use super::*;
 
+    /// The checksum was worked out by scapy.
+    #[test]
+    fn an_ipv4_header_fills_the_second_half_and_has_its_checksum() {
+        let (source, destination) = ([192, 168, 0, 1].into(), [192, 168, 0, 199].into());
+        let header = IpHeader { source, destination, traffic_class: 0, hop_limit: 64, len: 87 };
+        let bytes = header.encode().unwrap();
+        assert_eq!(bytes[20..32], [0x45, 0, 0, 0x73, 0, 0, 0x40, 0, 64, 17, 0xb8, 0x61]);
+        assert_eq!(IpHeader::destination_in(bytes), destination);
+    }
+
     #[test]
     fn only_a_nic_of_the_same_host_is_local() {
         let interface = |udp_port, host: u8, lid| {

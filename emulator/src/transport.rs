@@ -140,7 +140,7 @@ impl Transport {
     ) {
         let (qpn, common) = (heading.qpn(), &mut self.common);
         let Some(qp) = self.qps.get_mut(qpn).filter(|qp| qp.context().uar == uar) else {
-            return refuse_doorbell(host, uar, qpn);
+            return host.discard_frames(uar, heading);
         };
         if let Some(tx) = qp.link().and_then(|link| links.tx(link)) {
             tx.prefetch();
@@ -278,9 +278,4 @@ impl Transport {
         let timed = senders.map(|qp| qp.attributes).filter(|it| it.log_ack_timeout > 0);
         timed.map(|it| it.ack_timeout() * (u32::from(it.retries) + 1)).min()
     }
-}
-
-#[cold]
-fn refuse_doorbell(host: &mut Host, uar: u32, qpn: u32) {
-    host.breach(format_args!("UAR {uar} has no queue pair {qpn:#x}"));
 }

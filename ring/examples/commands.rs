@@ -21,7 +21,9 @@ type Record = BTreeMap<String, BTreeMap<String, BTreeSet<String>>>;
 fn main() -> Result<(), Box<dyn Error>> {
     let files: Vec<_> = std::env::args().skip(1).map(read_to_string).collect::<Result<_, _>>()?;
     let [header, stock, ours] = &files[..] else { return Err("it takes three files".into()) };
-    let (stock, ours) = (record(header, stock)?, record(header, ours)?);
+    let sent: BTreeSet<_> = commands(ours).map(|(name, _)| name).collect();
+    let stock = record(header, commands(stock).filter(|(name, _)| sent.contains(name)))?;
+    let ours = record(header, commands(ours))?;
     for (kind, ours) in &ours {
         let Some(stock) = stock.get(kind) else {
             println!("ours {kind} all");
@@ -43,10 +45,17 @@ fn main() -> Result<(), Box<dyn Error>> {
     Ok(())
 }
 
-fn record(header: &str, log: &str) -> Result<Record, Box<dyn Error>> {
+/// The name of each command in a log, and its bytes in hexadecimal.
+fn commands(log: &str) -> impl Iterator<Item = (&str, &str)> {
+    log.lines().filter_map(|line| line.strip_prefix("tagwire: command ")?.split_once(' '))
+}
+
+fn record<'a>(
+    header: &str,
+    commands: impl Iterator<Item = (&'a str, &'a str)>,
+) -> Result<Record, Box<dyn Error>> {
     let (mut record, mut layouts) = (Record::new(), BTreeMap::new());
-    let commands = log.lines().filter_map(|line| line.strip_prefix("tagwire: command "));
-    for (name, bytes) in commands.filter_map(|line| line.split_once(' ')) {
+    for (name, bytes) in commands {
         let bytes = hex::decode(bytes)?;
         let fields = layouts.entry(name).or_insert_with(|| {
             let layout = match name.strip_prefix('2').and_then(|rest| rest.strip_suffix("_QP")) {

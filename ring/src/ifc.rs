@@ -78,6 +78,7 @@ layouts! {
     pmtu_reg[16] { LOCAL_PORT 0x8/8, MAX_MTU 0x20/16, ADMIN_MTU 0x40/16, OPER_MTU 0x60/16 }
     ptys_reg[64] {
         LOCAL_PORT 0x8/8, PROTO_MASK 0x1d/3, IB_LINK_WIDTH_OPER 0x140/16, IB_PROTO_OPER 0x150/16,
+        ETH_PROTO_CAPABILITY 0x60/32, ETH_PROTO_OPER 0x120/32,
     }
     pvlc_reg[16] { LOCAL_PORT 0x8/8, VL_HW_CAP 0x3c/4, VL_OPERATIONAL 0x7c/4 }
     default_timeout[4] { TO_MULTIPLIER 0x0/3, TO_VALUE 0xc/20 }
@@ -103,12 +104,23 @@ layouts! {
         RNDV_OFFLOAD_RC 0x5f1/1, LOG_TAG_MATCHING_LIST_SZ 0x5f3/5, LOG_MAX_XRQ 0x5fb/5,
         SW_OWNER_ID 0x61e/1, EVENT_CAP 0x90/1, ROCE 0x21d/1, ROCE_RW_SUPPORTED 0x3a1/1,
         ESWITCH_MANAGER 0x1a7/1, LOG_MAX_L2_TABLE 0x483/5, NUM_VHCA_PORTS 0x610/8,
+        NIC_FLOW_TABLE 0x1a6/1, ETH_NET_OFFLOADS 0x21c/1, LOG_MAX_RQT_SIZE 0x393/5,
+        LOG_MAX_CURRENT_MC_LIST 0x3f3/5, LOG_MAX_CURRENT_UC_LIST 0x3fb/5,
     }
     device_event_cap[64] { USER_AFFILIATED_EVENTS 0x0/256, USER_UNAFFILIATED_EVENTS 0x100/256 }
     roce_cap[256] {
         SW_R_ROCE_SRC_UDP_PORT 0x4/1, QP_TS_FORMAT 0x1e/2, L3_TYPE 0x8c/4, ROCE_VERSION 0x98/8,
         R_ROCE_MAX_SRC_UDP_PORT 0xc0/16, R_ROCE_MIN_SRC_UDP_PORT 0xd0/16,
         ROCE_ADDRESS_TABLE_SIZE 0xf0/16,
+    }
+    per_protocol_networking_offload_caps[256] {
+        CSUM_CAP 0x0/1, VLAN_CAP 0x1/1, SELF_LB_EN_MODIFIABLE 0x8/1, MAX_LSO_CAP 0xb/5,
+        RSS_IND_TBL_CAP 0x14/4,
+    }
+    flow_table_nic_cap[4096] { FLOW_TABLE_PROPERTIES_NIC_RECEIVE 0x200/512 }
+    flow_table_prop_layout[64] {
+        FT_SUPPORT 0x0/1, FLOW_MODIFY_EN 0x3/1, MODIFY_ROOT 0x4/1, IDENTIFIED_MISS_TABLE_MODE 0x5/1,
+        FLOW_TABLE_MODIFY 0x6/1, LOG_MAX_FT_SIZE 0x22/6, MAX_FT_LEVEL 0x38/8,
     }
     atomic_caps[256] {
         ATOMIC_REQ_8B_ENDIANNESS_MODE 0x40/2, SUPPORTED_ATOMIC_REQ_8B_ENDIANNESS_MODE_1 0x46/1,
@@ -232,10 +244,19 @@ layouts! {
     destroy_qp_in[16] { QPN 0x48/24 }
     wq[192] {
         WQ_TYPE 0x0/4, WQ_SIGNATURE 0x4/1, PAGE_OFFSET 0x2b/5, LWM 0x30/16, PD 0x48/24,
-        DBR_ADDR 0x80/64, LOG_WQ_STRIDE 0x10c/4, LOG_WQ_PG_SZ 0x113/5, LOG_WQ_SZ 0x11b/5,
+        UAR_PAGE 0x68/24, DBR_ADDR 0x80/64,
+        LOG_WQ_STRIDE 0x10c/4, LOG_WQ_PG_SZ 0x113/5, LOG_WQ_SZ 0x11b/5,
         DBR_UMEM_VALID 0x120/1, WQ_UMEM_VALID 0x121/1, DBR_UMEM_ID 0x140/32, WQ_UMEM_ID 0x160/32,
         WQ_UMEM_OFFSET 0x180/64, PAS 0x600/0,
     }
+    sqc[240] { CQN 0x48/24, WQ 0x180/1536 }
+    create_sq_in[272] { CTX 0x100/1920 }
+    create_sq_out[16] { SQN 0x48/24 }
+    destroy_sq_in[16] { SQN 0x48/24 }
+    query_q_counter_in[32] { COUNTER_SET_ID 0xf8/8 }
+    dealloc_q_counter_in[16] { COUNTER_SET_ID 0x58/8 }
+    destroy_flow_table_in[64] { TABLE_ID 0xa8/24 }
+    destroy_flow_group_in[64] { GROUP_ID 0xc0/32 }
     rmpc[240] { STATE 0x8/4, BASIC_CYCLIC_RCV_WQE 0x20/1, WQ 0x180/1536 }
     create_rmp_in[272] { CTX 0x100/1920 }
     create_rmp_out[16] { RMPN 0x48/24 }
@@ -271,6 +292,15 @@ layouts! {
     query_xrc_srq_in[16] { XRC_SRQN 0x48/24 }
     query_xrc_srq_out[272] { XRC_SRQ_CONTEXT_ENTRY 0x80/512 }
     destroy_xrc_srq_in[16] { XRC_SRQN 0x48/24 }
+}
+
+/// Groups of capabilities that Linux numbers only by their place in a list, so that only its
+/// Ethernet driver's start checks them.
+pub mod unnumbered {
+    /// For [`super::per_protocol_networking_offload_caps`].
+    pub const ETHERNET_OFFLOADS: u16 = 1;
+    /// For [`super::flow_table_nic_cap`].
+    pub const FLOW_TABLE: u16 = 7;
 }
 
 /// Fields that place a ring in a registered region. Linux leaves them reserved,

@@ -72,6 +72,43 @@ serve_and_call() { # PORT SERVER... -- CLIENT...
     wait $process && return $status
 }
 
+# For Linux's drivers on both NICs.
+has_verbs_devices() { verbs_device "$first" && verbs_device "$second"; }
+probe() { load_mlx5 && has_verbs_devices; }
+unbind_both() { unbind "$first" && unbind "$second" && ! has_verbs_devices; }
+probe_again() { bind_to mlx5_core "$first" "$second" && has_verbs_devices; }
+describe() { ibv_devinfo -v -d "$(verbs_device "$first")" | tr -s '\t\n ' ' '; }
+failed_commands() { dmesg | grep -E 'mlx5.*(cmd_out_err|timeout|leak)' || echo none; }
+
+between_nics() { # PROGRAM ARGUMENT...
+    serve_and_call 18515 "$@" -d "$(verbs_device "$first")" -- "$@" -d "$(verbs_device "$second")" 127.0.0.1
+}
+
+# The data check reports a bad page, but does not change the exit status.
+ping_pong() { # PROGRAM ARGUMENT...
+    local output
+    output=$(between_nics "$@" --iters 200 --chk 2>&1) || { echo "$output" && return 1; }
+    ! grep 'invalid data' <<<"$output" && echo "$output"
+}
+
+# Prints the sizes that the client has a result for.
+all_sizes() { # PROGRAM ARGUMENT...
+    local output
+    output=$(between_nics "$@" --all --iters 8 --CPU-freq 2>&1) || { echo "$output" && return 1; }
+    awk '$2 == 8 { print $1 }' <<<"$output" | sort -nu | xargs
+}
+export sizes
+sizes="^$(for shift in $(seq 23); do echo $((1 << shift)); done | xargs)\$"
+
+interface_of() { ls "/sys/bus/pci/devices/$1/net"; }
+mac_of() { cat "/sys/bus/pci/devices/$1"/net/*/address; }
+is_active() { grep -q ACTIVE "/sys/bus/pci/devices/$1"/infiniband/*/ports/1/state; }
+
+# The index of the first GID of an Ethernet function that matches PATTERN.
+gid_index() { # FUNCTION PATTERN
+    grep -l -- "$2" "/sys/bus/pci/devices/$1"/infiniband/*/ports/1/gids/* | sed 's|.*/||' | sort -n | grep -m1 .
+}
+
 # Runs rdma-core's tests. The last line counts skips too: `Ran 4 tests OK` if there was none.
 rdma_core_tests() { # ARGUMENT...
     local output status

@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # Usage: run.sh TAGWIRE [SUITE...]
 #
-# Runs the named suites, or all but survey, against that tagwire program. Each
+# Runs the named suites, or all but survey and roce-*, against that tagwire program. Each
 # gets two fresh emulated NICs and a fresh QEMU guest. docs/testing.md says how to add one.
 set -euo pipefail
 
@@ -112,7 +112,7 @@ run_suite() {
 
 suites=("${@:2}")
 [ ${#suites[@]} != 0 ] ||
-    mapfile -t suites < <(basename -a "$here"/suites/*.sh | cut -d. -f1 | sort -u | grep -vx survey)
+    mapfile -t suites < <(basename -a "$here"/suites/*.sh | cut -d. -f1 | sort -u | grep -vx -e survey -e 'roce-.*')
 for suite in "${suites[@]}"; do
     if [ ! -f "$here/suites/$suite.sh" ] && [ ! -f "$here/suites/$suite.host.sh" ]; then
         echo "there is no suite '$suite': see $here/suites" >&2

@@ -5,7 +5,7 @@ use std::net::Ipv6Addr;
 use anyhow::Result;
 use tagwire_driver::{Error, Nic, Port, Survey};
 use tagwire_hal::{Device, Sysfs, Vfio};
-use tagwire_ring::codes::{port_state, port_type};
+use tagwire_ring::codes::port_state;
 use tagwire_ring::ifc::cmd_hca_cap as cap;
 
 use super::{Choice, Target, open_emulator, spinner};
@@ -33,11 +33,10 @@ pub(super) fn identify(device: &tagwire::Device, target: &Target) -> Result<Repo
 /// Adds what any function tells, even one that the driver cannot use.
 pub(super) fn add_survey(report: Report, survey: &Survey) -> Report {
     let [major, minor, subminor] = survey.firmware;
-    let infiniband = survey.capability(cap::PORT_TYPE) == u32::from(port_type::IB);
     report.row("firmware", "firmware", format!("{major}.{minor}.{subminor:04}")).row(
         "link_type",
         "link type",
-        if infiniband { "InfiniBand" } else { "Ethernet" },
+        if survey.is_ethernet() { "Ethernet" } else { "InfiniBand" },
     )
 }
 

@@ -34,6 +34,16 @@ enum Target {
     Emulator(Box<Config>),
 }
 
+impl Target {
+    /// It fails for `auto`.
+    fn of(device: &Device) -> Result<Self> {
+        Ok(match tagwire::plumbing::emulator_config(device) {
+            Some(config) => Self::Emulator(Box::new(config)),
+            None => Self::Card(parse_address(&device.to_string()).map_err(anyhow::Error::msg)?),
+        })
+    }
+}
+
 impl Choice {
     /// The device, which is never `auto`, and the way to open it below the library.
     fn resolve(&self) -> Result<(Device, Target)> {
@@ -46,11 +56,7 @@ impl Choice {
         if device == Device::auto() {
             device = automatic()?;
         }
-        let target = match tagwire::plumbing::emulator_config(&device) {
-            Some(config) => Target::Emulator(Box::new(config)),
-            None => Target::Card(parse_address(&device.to_string()).map_err(anyhow::Error::msg)?),
-        };
-        Ok((device, target))
+        Target::of(&device).map(|target| (device, target))
     }
 }
 

@@ -4,6 +4,7 @@ use std::fs;
 use std::os::unix::fs::symlink;
 
 use indicatif::ProgressBar;
+use tagwire_driver::Nic;
 use tagwire_emulator::{Config, EmulatedDevice, Ethernet, Race, Simulation};
 use tagwire_hal::{Error, Sysfs};
 
@@ -206,4 +207,23 @@ fn selftest_fails_on_a_nic_that_advertises_a_list_and_refuses_it() {
     assert!(observed(&checks, "rendezvous").contains("refused CREATE_XRQ"), "{checks:#?}");
     let report = selftest::add_checks(Report::default(), &checks);
     assert!(report.failure().unwrap().starts_with("rendezvous, stale_append, "));
+}
+
+#[test]
+fn selftest_tells_whether_two_ethernet_ports_reach_each_other() {
+    let between = |change: fn(&mut Config)| {
+        let (simulation, mut config) = (Simulation::new(1), Config::default());
+        ethernet(&mut config);
+        let own = Nic::open(simulation.add_nic(config.clone()).unwrap()).unwrap();
+        change(&mut config);
+        selftest::roce::checks([&own, &Nic::open(simulation.add_nic(config).unwrap()).unwrap()])
+    };
+    let verdicts = |checks: &[Check]| checks.iter().map(|it| it.verdict).collect::<Vec<_>>();
+    let (passed, failed, noted) = (Verdict::Passed, Verdict::Failed, Verdict::Noted);
+    let checks = between(|nic| ethernet(nic).max_mtu = 3000);
+    assert_eq!(verdicts(&checks), [passed, passed, noted, noted], "{checks:#?}");
+    assert!(observed(&checks, "roce_jumbo").ends_with("other port, path MTU 2048"));
+    let checks = between(|nic| nic.faults = "loss=100%".parse().unwrap());
+    assert_eq!(verdicts(&checks), [failed, failed, noted, noted], "{checks:#?}");
+    assert!(checks.iter().all(|check| check.observed.starts_with("no datagram")), "{checks:#?}");
 }

@@ -74,20 +74,21 @@ impl Vport {
         Ok((route, Port { address: address.into(), mtu, ..port }))
     }
 
-    /// Other functions share the physical port, so its MTU is never lowered.
+    /// Other functions share the physical port, so its MTU is never lowered. The port may have
+    /// no link yet, so what counts is the MTU that is set, not the one in use.
     fn raise_mtu(&mut self, firmware: &Firmware<impl Device>, wanted: u16) -> Result<(), Error> {
         if wanted <= self.mtu {
             return Ok(());
         }
         let read = |field| firmware.execute(port::query_mtu()).map(|reply| mtu_in(&reply, field));
-        if read(pmtu_reg::OPER_MTU)? < wanted {
+        if read(pmtu_reg::ADMIN_MTU)? < wanted {
             let mut mtus = [0; pmtu_reg::BYTES];
             pmtu_reg::LOCAL_PORT.set(&mut mtus, NUMBER);
             let most = read(pmtu_reg::MAX_MTU)?;
             pmtu_reg::ADMIN_MTU.set(&mut mtus, wanted.min(most) + FRAME_OVERHEAD);
             firmware.execute_if_allowed(Command::register(register::PMTU, true, &mtus))?;
         }
-        let granted = read(pmtu_reg::OPER_MTU)?.min(wanted);
+        let granted = read(pmtu_reg::ADMIN_MTU)?.min(wanted);
         if granted < wanted {
             tagwire_hal::warn!(
                 "the port allows an MTU of {granted}, not {wanted}; for a virtual function, \

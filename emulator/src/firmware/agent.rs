@@ -10,11 +10,14 @@ use super::reply::{Reply, at_least, nested, not_emulated, parameter};
 use crate::hardware::Hardware;
 
 pub(super) fn query_agent(admin: &PortAdmin, hardware: &Hardware, input: &[u8]) -> Reply {
-    require_infiniband(hardware)?;
     at_least(input, mad_ifc_in::BYTES)?;
     parameter(mad_ifc_in::PORT.get(input) == PORT, "there is only port 1")?;
     let request = mad_ifc_in::MAD.of(input);
     let (kind, attribute) = (mad::KIND.get32(request), mad::ATTRIBUTE.get(request));
+    // Linux asks an Ethernet port about its counters too.
+    if kind != mad::PERFORMANCE_GET {
+        require_infiniband(hardware)?;
+    }
     let [state, lid, prefix, guid] = admin.facts(hardware);
     let mut fields = match (kind, attribute as u16) {
         (mad::GET, mad::NODE_INFO) => vec![(mad::PORT_GUID, guid)],

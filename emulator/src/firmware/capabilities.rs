@@ -7,10 +7,11 @@ use tagwire_ring::codes::{
 use tagwire_ring::ethernet::FIRST_SOURCE_PORT;
 use tagwire_ring::ifc::{
     atomic_caps, cmd_hca_cap as cap, device_event_cap, query_adapter_out,
-    query_adapter_param_block as adapter, query_hca_cap_out, roce_cap, set_hca_cap_in,
+    query_adapter_param_block as adapter, query_hca_cap_out, roce_cap, set_hca_cap_in, unnumbered,
 };
 use tagwire_ring::{Field, PAGE_SHIFT};
 
+use super::netdev;
 use super::reply::{
     Reply, at_least, clear, done, emulated, modifier, nested, not_emulated, parameter, require,
 };
@@ -160,14 +161,16 @@ impl Capabilities {
             (cap::LOG_MAX_RA_REQ_QP, LOG_MAX_READS),
             (cap::LOG_MAX_RA_RES_QP, LOG_MAX_READS),
             (cap::LOG_MAX_MSG, LOG_MAX_MESSAGE),
-            (cap::MAX_WQE_SZ_SQ, 1008),
+            // A request's size field can say 1008. Linux's Ethernet driver insists on a card's figure.
+            (cap::MAX_WQE_SZ_SQ, if is_ethernet { 1024 } else { 1008 }),
             (cap::MAX_WQE_SZ_RQ, MAX_RECEIVE_STRIDE),
             (cap::TAG_MATCHING, matches_tags),
             (cap::RNDV_OFFLOAD_RC, matches_tags),
             (cap::LOG_TAG_MATCHING_LIST_SZ, config.log_list_slots()),
             (cap::LOG_MAX_XRQ, matches_tags * LOG_MAX_OBJECTS),
         ];
-        fields.map(|(field, value)| (field, value.into())).to_vec()
+        let for_netdev = netdev::GENERAL.into_iter().filter(|_| is_ethernet);
+        fields.into_iter().chain(for_netdev).map(|(field, value)| (field, value.into())).collect()
     }
 
     pub(super) fn query(self, config: &Config, input: &[u8]) -> Reply {
@@ -176,6 +179,8 @@ impl Capabilities {
             caps::GENERAL_DEVICE => asked.general(config),
             caps::ATOMIC => ATOMIC.to_vec(),
             caps::ROCE if asked.offers_roce(config) => asked.roce(),
+            unnumbered::ETHERNET_OFFLOADS if config.ethernet.is_some() => netdev::OFFLOADS.to_vec(),
+            unnumbered::FLOW_TABLE if config.ethernet.is_some() => netdev::flow_tables(),
             fixed_caps::DEV_EVENT if config.lists_events => event_capabilities(),
             // UCX and rdma-core's tests ask for any group, and read zeros as a lack of it.
             _ => Vec::new(),

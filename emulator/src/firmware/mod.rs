@@ -6,6 +6,7 @@ mod command_queue;
 mod completion_queues;
 mod handles;
 mod keys;
+mod netdev;
 mod pages;
 mod paths;
 mod placement;
@@ -26,6 +27,7 @@ use tagwire_ring::ifc::{cmd_queue_entry, nop_in, query_issi_out, set_issi_in};
 use self::capabilities::Capabilities;
 use self::command_queue::{Command, CommandQueue};
 use self::handles::Handles;
+use self::netdev::Netdev;
 use self::pages::Pages;
 use self::placement::Umems;
 use self::port::PortAdmin;
@@ -65,6 +67,7 @@ pub(crate) struct Firmware {
     port: PortAdmin,
     pages: Pages,
     handles: Handles,
+    netdev: Netdev,
     umems: Umems,
 }
 
@@ -91,6 +94,8 @@ impl Firmware {
         pages::objects_in_pages(host, transport)
             + host.eqs().len()
             + self.handles.len()
+            + self.netdev.len()
+            + host.vport().frame_queues.len()
             + self.umems.len()
     }
 
@@ -209,7 +214,7 @@ impl Firmware {
             Handler::Firmware(_, run) => run(self, hardware, input),
             Handler::Object(run) => {
                 let Hardware { config, host, transport, port } = hardware;
-                let Self { handles, umems, pages, capabilities, .. } = self;
+                let Self { handles, netdev, umems, pages, capabilities, .. } = self;
                 let log_max_qps = capabilities.log_max_qps();
                 run(
                     &mut Resources {
@@ -218,6 +223,7 @@ impl Firmware {
                         transport,
                         port,
                         handles,
+                        netdev,
                         umems,
                         pages,
                         log_max_qps,
@@ -320,6 +326,7 @@ impl Firmware {
             | opcode::RTS2RTS_QP => Object(transitions::advance_qp),
             any_state_to::ERR_QP => Object(transitions::fail_qp),
             any_state_to::RST_QP => Object(transitions::reset_qp),
+            _ if netdev::handles(code) => Object(netdev::execute),
             _ => return None,
         })
     }
@@ -384,8 +391,8 @@ impl Firmware {
         hardware.transport.clear();
         hardware.host.reset();
         self.port.stop();
-        (self.handles, self.umems, self.stage) =
-            (Handles::default(), Umems::default(), Stage::Enabled);
+        (self.handles, self.netdev, self.umems) = Default::default();
+        self.stage = Stage::Enabled;
         done()
     }
 }

@@ -29,6 +29,8 @@ const SHORTEST_REGISTER: usize = 16;
 /// The codes for four lanes of EDR, and for one virtual lane.
 const WIDTH: u64 = 1 << 2;
 const SPEED: u64 = 1 << 5;
+/// The bit for 100 Gb/s over four copper lanes.
+const ETHERNET_SPEED: u64 = 1 << 20;
 const LANES: u64 = 1;
 const DESCRIPTION: &[u8] = b"tagwire emulated ConnectX-5";
 /// The smallest table that the capabilities can describe. It has one entry in use.
@@ -115,6 +117,15 @@ impl PortAdmin {
             register::PMTU => {
                 let mtus = [pmtu_reg::MAX_MTU, pmtu_reg::ADMIN_MTU, pmtu_reg::OPER_MTU];
                 (pmtu_reg::BYTES, fixed(pmtu_reg::LOCAL_PORT, &mtus.map(|field| (field, MTU)))?)
+            }
+            register::PTYS if hardware.config.ethernet.is_some() => {
+                let speeds = [ptys_reg::ETH_PROTO_CAPABILITY, ptys_reg::ETH_PROTO_OPER];
+                let link = speeds.map(|field| (field, ETHERNET_SPEED));
+                (ptys_reg::BYTES, fixed(ptys_reg::LOCAL_PORT, &link)?)
+            }
+            // Linux's Ethernet driver reads the port's counters, which stay at zero.
+            register::PPCNT if hardware.config.ethernet.is_some() => {
+                (SHORTEST_REGISTER, Vec::new())
             }
             register::PTYS => {
                 let link =
@@ -219,8 +230,11 @@ pub(super) fn query_gid(hardware: &Hardware, input: &[u8]) -> Reply {
     Ok(bytes)
 }
 
+/// Linux asks an Ethernet port too.
 pub(super) fn query_partition(hardware: &Hardware, input: &[u8]) -> Reply {
-    require_virtual_ports(hardware)?;
+    if hardware.config.ethernet.is_none() {
+        require_virtual_ports(hardware)?;
+    }
     let indexes = match query_hca_vport_pkey_in::PKEY_INDEX.get(input) as u16 {
         Pkey::WHOLE_TABLE => 0..Pkey::TABLE_SIZE,
         index => usize::from(index)..usize::from(index) + 1,

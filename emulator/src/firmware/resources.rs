@@ -3,6 +3,7 @@
 use tagwire_ring::Field;
 
 use super::handles::Handles;
+use super::netdev::Netdev;
 use super::pages::{self, Pages};
 use super::placement::Umems;
 use super::reply::{Failure, Reply, done, known};
@@ -18,6 +19,7 @@ pub(super) struct Resources<'a> {
     pub(super) transport: &'a mut Transport,
     pub(super) port: &'a mut Port,
     pub(super) handles: &'a mut Handles,
+    pub(super) netdev: &'a mut Netdev,
     pub(super) umems: &'a mut Umems,
     pub(super) pages: &'a mut Pages,
     pub(super) log_max_qps: u32,

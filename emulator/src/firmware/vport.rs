@@ -23,7 +23,7 @@ use crate::link::Links;
 /// The shortest frame that IPv4 allows.
 const MIN_MTU: u16 = 68 + FRAME_OVERHEAD;
 
-fn ethernet_port(config: &Config) -> Result<Ethernet, Failure> {
+pub(super) fn ethernet_port(config: &Config) -> Result<Ethernet, Failure> {
     config.ethernet.ok_or(Failure::Wrong(status::BAD_OP_ERR, "the port is InfiniBand"))
 }
 

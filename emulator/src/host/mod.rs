@@ -6,13 +6,14 @@ mod vport;
 use std::fmt;
 
 use tagwire_ring::codes::cq_error;
-use tagwire_ring::cqe::RawCqe;
+use tagwire_ring::cqe::{Cqe, Outcome, RawCqe};
 use tagwire_ring::eqe::Event;
 use tagwire_ring::registers::{CqDoorbell, EqDoorbell};
+use tagwire_ring::wqe::Heading;
 
 use self::queues::CqError;
 pub(crate) use self::queues::{Cq, EntryRing, Eq, LOG_ENTRY};
-pub(crate) use self::vport::{Gid, ROCE_GIDS, Vport};
+pub(crate) use self::vport::{FrameQueue, Gid, LOG_MAX_FRAME_QUEUES, ROCE_GIDS, Vport};
 use crate::table::Table;
 use crate::translation::{Iommu, Translation};
 
@@ -75,6 +76,20 @@ impl Host {
 
     pub(crate) fn vport_mut(&mut self) -> &mut Vport {
         &mut self.vport
+    }
+
+    /// Takes a send doorbell that is for no queue pair. If it is for a queue of plain Ethernet
+    /// frames, one completion says that all of them have gone, and none does.
+    #[cold]
+    pub(crate) fn discard_frames(&mut self, uar: u32, last: Heading) {
+        let qpn = last.qpn();
+        match self.vport.frame_queues.get(qpn).filter(|queue| queue.uar == uar) {
+            Some(queue) => {
+                let outcome = Outcome::Sent { counter: last.counter(), opcode: last.opcode() };
+                self.complete(queue.cqn, Cqe { qpn, outcome }.encode());
+            }
+            None => self.breach(format_args!("UAR {uar} has no queue pair {qpn:#x}")),
+        }
     }
 
     /// Writes a completion, and raises the event that its queue is armed for.

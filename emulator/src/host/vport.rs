@@ -5,9 +5,20 @@ use std::net::IpAddr;
 use tagwire_ring::ethernet::{FRAME_OVERHEAD, STANDARD_MTU, path_mtu};
 
 use crate::ethernet::Interface;
+use crate::table::Table;
 
 /// Entries in the GID table.
 pub(crate) const ROCE_GIDS: usize = 32;
+
+/// With so few, their numbers stay below those of queue pairs, whose doorbells they share.
+pub(crate) const LOG_MAX_FRAME_QUEUES: u32 = 7;
+
+/// A send queue for plain Ethernet frames.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct FrameQueue {
+    pub(crate) uar: u32,
+    pub(crate) cqn: u32,
+}
 
 /// An entry of the GID table, which gives frames their source.
 #[derive(Clone, Copy, Debug)]
@@ -28,12 +39,13 @@ pub(crate) struct Vport {
     /// Whether the card's own switch has yet to be told of the function's MAC.
     pub(crate) is_unlisted: bool,
     pub(crate) gids: Box<[Option<Gid>; ROCE_GIDS]>,
+    pub(crate) frame_queues: Table<FrameQueue, 2>,
 }
 
 impl Default for Vport {
     fn default() -> Self {
-        let (mtu, gids) = (STANDARD_MTU + FRAME_OVERHEAD, Box::default());
-        Self { has_roce: false, port_mtu: mtu, mtu, is_unlisted: false, gids }
+        let (mtu, (gids, frame_queues)) = (STANDARD_MTU + FRAME_OVERHEAD, Default::default());
+        Self { has_roce: false, port_mtu: mtu, mtu, is_unlisted: false, gids, frame_queues }
     }
 }
 

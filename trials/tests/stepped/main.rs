@@ -1,5 +1,6 @@
 //! Faults and failures on stepped NICs, where every run is the same.
 
+mod ethernet;
 mod field_failures;
 mod firmware;
 mod isolation;

@@ -3,12 +3,13 @@
 mod experiments;
 mod regions;
 mod rig;
+pub(super) mod roce;
 mod traffic;
 
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::Result;
+use anyhow::{Result, bail, ensure};
 use indicatif::ProgressBar;
 use serde::Serialize;
 use serde_json::json;
@@ -59,14 +60,31 @@ impl Check {
     }
 }
 
-pub fn run(choice: &Choice, json: bool) -> Result<Report> {
-    let (device, target) = choice.resolve()?;
+#[derive(clap::Args)]
+pub struct Arguments {
+    #[command(flatten)]
+    choice: Choice,
+    /// A second Ethernet port of this host, so that the roce_ checks cross the network
+    #[arg(long, value_name = "D")]
+    peer_device: Option<tagwire::Device>,
+}
+
+pub fn run(arguments: &Arguments, json: bool) -> Result<Report> {
+    let (device, target) = arguments.choice.resolve()?;
+    let peer = arguments.peer_device.as_ref().map(Target::of).transpose()?;
     let report = info::identify(&device, &target)?
         .row("version", "tagwire", env!("CARGO_PKG_VERSION"))
         .row("kernel", "kernel", kernel());
-    match target {
-        Target::Card(address) => test(report, &device, || Vfio::open(address), json),
-        Target::Emulator(config) => test(report, &device, || open_emulator(&config), json),
+    match (target, peer) {
+        (Target::Card(own), None) => test(report, &device, (own, None), |it| Vfio::open(*it), json),
+        (Target::Card(own), Some(Target::Card(peer))) if own != peer => {
+            test(report, &device, (own, Some(peer)), |it| Vfio::open(*it), json)
+        }
+        (Target::Emulator(own), None) => test(report, &device, (*own, None), open_emulator, json),
+        (Target::Emulator(own), Some(Target::Emulator(peer))) => {
+            test(report, &device, (*own, Some(*peer)), open_emulator, json)
+        }
+        _ => bail!("--peer-device must be another function for a card, and an emulator for one"),
     }
 }
 
@@ -75,14 +93,21 @@ fn kernel() -> String {
     format!("{} {}", release.trim(), std::env::consts::ARCH)
 }
 
-fn test<D: Device>(
+fn test<D: Device, T>(
     report: Report,
     device: &tagwire::Device,
-    open: impl Fn() -> Result<D, tagwire_hal::Error>,
+    (own, peer): (T, Option<T>),
+    open_any: impl Fn(&T) -> Result<D, tagwire_hal::Error>,
     json: bool,
 ) -> Result<Report> {
+    let open = || open_any(&own);
     let progress = spinner(json).with_message("waiting for the port");
     let survey = Survey::take(open()?)?;
+    let is_ethernet = survey.is_ethernet();
+    ensure!(
+        is_ethernet || peer.is_none(),
+        "--peer-device is only for Ethernet ports; leave it out"
+    );
     let mut checks = vec![capability_bits(&survey)];
     let finished = observe(&mut checks, open, &progress, || {
         let traffic = [("traffic_software", Offload::Off), ("traffic_offloaded", Offload::Always)]
@@ -92,6 +117,17 @@ fn test<D: Device>(
             });
         let regions = Check::new("read_only_regions", regions::run(device), Vec::new());
         traffic.into_iter().chain([regions]).collect()
+    });
+    let finished = finished.and_then(|()| {
+        if is_ethernet {
+            progress.set_message("roce");
+            let nic = Nic::open(open()?)?;
+            let peer = peer.map(|peer| Nic::open(open_any(&peer)?)).transpose()?;
+            let is_alike = peer.iter().all(|peer| peer.port().address.ethernet().is_some());
+            ensure!(is_alike, "the port of --peer-device is InfiniBand; choose an Ethernet one");
+            checks.extend(roce::checks([&nic, peer.as_ref().unwrap_or(&nic)]));
+        }
+        Ok(())
     });
     let report = add_checks(info::add_survey(report, &survey), &checks);
     Ok(match finished {
@@ -107,6 +143,8 @@ fn capability_bits(survey: &Survey) -> Check {
         ("log_tag_matching_list_sz", cap::LOG_TAG_MATCHING_LIST_SZ),
         ("log_max_xrq", cap::LOG_MAX_XRQ),
         ("ib_virt", cap::IB_VIRT),
+        ("roce", cap::ROCE),
+        ("eswitch_manager", cap::ESWITCH_MANAGER),
     ];
     let observed = bits.map(|(name, field)| format!("{name}={}", survey.capability(field)));
     Check::new("capabilities", Ok((Verdict::Noted, observed.join(" "))), Vec::new())

@@ -164,7 +164,7 @@ impl<M> Matcher<M> {
     }
 
     /// Takes the oldest waiting message that fits.
-    #[inline]
+    #[inline(always)]
     pub fn take(&mut self, pattern: &Pattern) -> Option<(Label, M)> {
         self.unexpected.take(pattern)
     }
@@ -246,7 +246,8 @@ impl<M> Matcher<M> {
         // Rule 2 holds because the next operation, if any, is this message's removal.
         self.pass(counted);
         let next = if self.offloads_nothing() { self.in_software.take_next(label) } else { None };
-        if let Some(receive) = next.or_else(|| self.take_receive(label, nic)) {
+        let search = || (self.posted() > 0).then(|| self.take_receive(label, nic))?;
+        if let Some(receive) = next.or_else(search) {
             return Arrival::Matched(receive, message);
         }
         Arrival::Queued(self.queue(label, message, keep))

@@ -45,14 +45,28 @@ impl<M> Unexpected<M> {
         self.order.len()
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn push(&mut self, label: Label, message: M) -> u32 {
         let id = self.messages.insert((label, message)) as u32;
         self.order.push(id);
+        if !self.indexes.is_empty() {
+            self.index(id);
+        }
+        id
+    }
+
+    #[inline(never)]
+    fn index(&mut self, id: u32) {
         for index in &mut self.indexes {
             index.buckets.push(&mut index.links, id, key_of(&self.messages, index.mask));
         }
-        id
+    }
+
+    #[inline(never)]
+    fn unindex(&mut self, id: u32) {
+        for index in &mut self.indexes {
+            index.buckets.remove(&mut index.links, id, key_of(&self.messages, index.mask));
+        }
     }
 
     /// The oldest message that fits `pattern`.
@@ -64,16 +78,16 @@ impl<M> Unexpected<M> {
     }
 
     /// Takes the oldest message that fits `pattern`.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn take(&mut self, pattern: &Pattern) -> Option<(Label, M)> {
         self.find(pattern).map(|id| self.remove(id))
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn remove(&mut self, id: u32) -> (Label, M) {
         self.order.remove(id);
-        for index in &mut self.indexes {
-            index.buckets.remove(&mut index.links, id, key_of(&self.messages, index.mask));
+        if !self.indexes.is_empty() {
+            self.unindex(id);
         }
         self.messages.remove(id as usize)
     }
@@ -93,13 +107,19 @@ impl<M> Unexpected<M> {
 
     #[inline]
     fn find(&mut self, pattern: &Pattern) -> Option<u32> {
-        if self.len() > SHORT {
-            return self.find_in_long_queue(pattern);
+        let oldest = self.order.first()?;
+        if pattern.fits(self.messages[oldest as usize].0) {
+            Some(oldest)
+        } else {
+            self.search(pattern)
         }
-        self.scan(pattern, SHORT).map(|(_, id)| id)
     }
 
-    fn find_in_long_queue(&mut self, pattern: &Pattern) -> Option<u32> {
+    #[inline(never)]
+    fn search(&mut self, pattern: &Pattern) -> Option<u32> {
+        if self.len() <= SHORT {
+            return self.scan(pattern, SHORT).map(|(_, id)| id);
+        }
         self.searches += 1;
         let known = self.indexes.iter().position(|index| index.mask == pattern.mask);
         let position = match known {

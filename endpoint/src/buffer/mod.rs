@@ -213,7 +213,7 @@ impl Buffer {
     }
 
     /// The bytes in `range`, which are gathered in `scratch` if the buffer is vectored.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn stretch<'a>(&'a self, range: Range<usize>, scratch: &'a mut Vec<u8>) -> &'a [u8] {
         match &*self.owner {
             Owner::Parts(parts) => parts.gather(range, scratch),

@@ -43,6 +43,8 @@ handles! {
     TransferId,
     TaskId,
     FutureId,
+    /// Pages for the payloads of waiting messages.
+    ChunkId,
 }
 
 /// A peer, from first contact until a failure, a disconnect or a close. It has one connection at

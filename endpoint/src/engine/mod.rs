@@ -330,10 +330,23 @@ impl Engine {
             Ok(source) => source,
             Err(error) => return self.receive_from_failed(pattern, error, buffer, ticket),
         };
-        if let Some(claimed) = self.receiver.claim(&pattern) {
-            return Ok(self.receive_claimed(claimed, buffer, ticket));
+        if self.receiver.has_waiting()
+            && let Some(request) = self.receive_waiting(pattern, buffer, ticket)
+        {
+            return Ok(request);
         }
         Ok(self.receiver.post(&mut self.lower, (pattern, selector.tagged), source, buffer, ticket))
+    }
+
+    #[inline(never)]
+    fn receive_waiting(
+        &mut self,
+        pattern: Pattern,
+        buffer: &mut Buffer,
+        ticket: Ticket,
+    ) -> Option<Request> {
+        let claimed = self.receiver.claim(&pattern)?;
+        Some(self.receive_claimed(claimed, buffer, ticket))
     }
 
     /// What a failed peer has sent can still be received. A stale one's index may be another's.
@@ -346,15 +359,14 @@ impl Engine {
         ticket: Ticket,
     ) -> Answer<Request> {
         let is_known = !matches!(*error, Error::UnknownPeer);
-        let Some(claimed) = is_known.then(|| self.receiver.claim(&pattern)).flatten() else {
+        is_known.then(|| self.receive_waiting(pattern, buffer, ticket)).flatten().ok_or_else(|| {
             self.lower.completions.release(ticket.context(), Place::Receive);
-            return Err(error);
-        };
-        Ok(self.receive_claimed(claimed, buffer, ticket))
+            error
+        })
     }
 
     /// The claim has its place under the limit already.
-    #[inline(never)]
+    #[inline(always)]
     pub(crate) fn receive_claimed(
         &mut self,
         claimed: Claimed,

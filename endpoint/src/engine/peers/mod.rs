@@ -316,7 +316,7 @@ impl Peers {
     // Credit, as a sender.
 
     /// Spends the credit for an eager message, if one may start. Gives the number for its tag.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn spend_credit(&mut self, id: AssociationId, len: usize) -> Option<u8> {
         let connection = self.ready(id)?;
         connection.tx().spend(cost(len)).then(|| connection.remote().number)

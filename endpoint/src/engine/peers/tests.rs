@@ -283,3 +283,15 @@ fn the_named_contexts_of_one_peer_come_and_go_apart_and_no_handle_returns() {
         }
     }
 }
+
+#[test]
+fn a_peer_cannot_have_more_offers_waiting_than_it_was_told() {
+    let mut net = Net::new(0, &[MAX_TAG; 2]);
+    let (id, theirs) = (net.call(0, 1), net.call(1, 0));
+    assert!(net.connects(0, 1));
+    let most = net.sides[1].terms_if_ready(theirs).unwrap().max_offers.get();
+    assert!((0..most).all(|_| net.sides[0].admit_offer(id).is_ok()));
+    assert!(net.sides[0].admit_offer(id).is_err());
+    net.sides[0].on_offer_taken(id);
+    assert!(net.sides[0].admit_offer(id).is_ok());
+}

@@ -6,6 +6,7 @@
 
 mod offload;
 mod remote_data;
+mod storage;
 #[cfg(test)]
 mod tests;
 mod unexpected;
@@ -25,7 +26,8 @@ use zerocopy::IntoBytes;
 
 use self::offload::{ListWriter, NicList};
 use self::remote_data::RemoteData;
-use self::unexpected::{Storage, Unexpected};
+use self::storage::Storage;
+use self::unexpected::Unexpected;
 use crate::backend::{Backend, Nic};
 use crate::buffer::{Cutter, Loan, Purpose};
 use crate::engine::completions::{Ending, Place, Ticket};
@@ -234,12 +236,17 @@ impl Receiver {
         Some(message.envelope(peers.peer_of(message.sender()).peer, label))
     }
 
+    #[inline]
+    pub(crate) fn has_waiting(&self) -> bool {
+        self.matcher.waiting() > 0
+    }
+
     /// Takes that message, for [`Receiver::receive_claimed`].
     #[inline(always)]
     pub(crate) fn claim(&mut self, pattern: &Pattern) -> Option<Claimed> {
         let (label, message) = self.matcher.take(pattern)?;
         self.stats.matched_software += 1;
-        if let Err(offer) = message.payload() {
+        if let Some(offer) = message.offer() {
             self.forget_offer(message.sender(), offer.id());
         }
         Some(Claimed(label, message))
@@ -256,7 +263,7 @@ impl Receiver {
         number
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn receive_claimed(
         &mut self,
         lower: &mut Lower,
@@ -320,19 +327,14 @@ impl Receiver {
     // Getting a message's payload.
 
     /// Gives a message that has waited to its receive.
-    #[inline]
+    #[inline(always)]
     fn give(&mut self, lower: &mut Lower, id: ReceiveId, Claimed(label, message): Claimed) {
-        let from = message.sender();
-        match message.payload() {
-            Ok(payload) => {
-                self.receives[id].loan.buffer.fill_from(payload);
-                let envelope =
-                    message.envelope(lower.peers.on_released(from, payload.len()), label);
-                self.storage.recycle(message);
-                self.finish(lower, id, envelope);
-            }
-            Err(offer) => self.fetch(lower, id, Claimed(label, message), offer),
+        if let Some(offer) = message.offer() {
+            return self.fetch(lower, id, Claimed(label, message), offer);
         }
+        message.unload(&mut self.storage, &mut self.receives[id].loan.buffer);
+        let peer = lower.peers.on_released(message.sender(), message.len());
+        self.finish(lower, id, message.envelope(peer, label));
     }
 
     /// Starts to get a payload that its sender still holds.
@@ -443,7 +445,7 @@ impl Receiver {
         let peer = lower.peers.charge(from, len)?;
         let (label, piece) = self.identify(lower, peer, tag, len);
         let payload = lower.transport.buffer(buffer).part(HEADER, len);
-        let keep = |payload: Span<'_>| self.storage.keep(from, payload, data);
+        let keep = |payload: Span<'_>| Unexpected::eager(from, (payload, data), &mut self.storage);
         let arrival = match piece {
             Some(id) => Arrival::Matched(id.into(), payload),
             None => self.matcher.arrive(label, payload, counted, keep, list!(self, lower)),
@@ -534,13 +536,13 @@ impl Receiver {
         let peak = std::mem::replace(&mut self.recent_peak, self.matcher.waiting());
         self.stats.waiting_messages_peak = self.stats.waiting_messages_peak.max(peak as u64);
         let has_shrunk = self.matcher.compact(peak, |message, number| {
-            if let (Err(offer), Some(offers)) =
-                (message.payload(), &mut self.offers[message.sender()])
+            if let (Some(offer), Some(offers)) =
+                (message.offer(), &mut self.offers[message.sender()])
             {
                 offers.waiting.insert(offer.id(), number);
             }
         });
-        Some(self.storage.take_surplus()).filter(|storage| has_shrunk || storage.is_some())
+        Some(self.storage.take_surplus()).filter(|chunks| has_shrunk || !chunks.is_empty())
     }
 
     // Messages that the NIC has matched.

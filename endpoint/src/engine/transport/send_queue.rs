@@ -105,7 +105,7 @@ impl SendQueue {
     }
 
     /// Whether a request with `body` can be posted. If not, a completion is on its way.
-    #[inline]
+    #[inline(always)]
     pub(super) fn has_room(&self, pools: &Pools, body: Body<'_>) -> bool {
         let has_bounce = || {
             self.own_bounce_is_free

@@ -174,10 +174,11 @@ impl Rma {
 
     /// Posts what waits for a peer whose connection is up. The caller rings.
     pub(crate) fn pump(&mut self, lower: &mut Lower, to: PeerRef) {
-        let Some(channel) = self.channels.get(to.association) else { return };
         if !lower.peers.is_ready(to.association) {
+            let channel = self.channels.of(to);
             channel.quota.get_or_insert(channel.transfers.len());
         }
+        let Some(channel) = self.channels.get(to.association) else { return };
         let is_flushed = lower.transport.transfers_outstanding(to.association) == 0;
         if channel.requester == Requester::Broken && is_flushed {
             self.close_requester(lower, to);
@@ -445,10 +446,11 @@ impl Rma {
     /// The requester and the responder have gone with their connection. If the association
     /// `is_released`, so have the counts of notices.
     pub(crate) fn on_disconnected(&mut self, id: AssociationId, is_released: bool) {
-        if let Some(channel) = self.channels.get(id) {
-            let Channel { transfers, notices, .. } = std::mem::take(channel);
-            channel.transfers = transfers;
-            channel.notices = if is_released { NotifyWindow::default() } else { notices };
+        let Some(old) = self.channels.0[id].take() else { return };
+        let notices = if is_released { NotifyWindow::default() } else { old.notices };
+        if !old.transfers.is_empty() || notices != NotifyWindow::default() {
+            let channel = Channel { transfers: old.transfers, notices, ..Channel::default() };
+            self.channels.0[id] = Some(Box::new(channel));
         }
     }
 

@@ -11,7 +11,7 @@ const WINDOW: usize = 4096;
 const BATCH: usize = WINDOW / 4;
 
 /// One association's notices, in both directions.
-#[derive(Default)]
+#[derive(Default, PartialEq, Eq)]
 pub(super) struct NotifyWindow {
     /// Ours that the peer has not said it has read.
     sent: usize,

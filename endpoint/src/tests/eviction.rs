@@ -94,18 +94,17 @@ fn listed_receives_waiting_messages_and_offers_outlast_their_connection() {
 }
 
 #[test]
-fn a_first_transfer_ends_at_whatever_moment_of_an_eviction_it_starts() {
-    for turns in 0..60 {
-        let mut world = World::of(turns as u64, 3, &Endpoint::builder().connections(1));
-        let region = world.endpoints[1].expose(bytes(1, 100), Rights::Read).unwrap();
-        world.deliver((0, world.peer(0, 1)), 1, 8);
-        world.endpoints[2].inject(world.peer(2, 0), 0, &[]).unwrap();
-        world.run_until(|world| world.endpoints[0].stats().evictions > 0);
-        world.run(&[0, 1], turns, |_| false);
-        world.endpoints[0].read(world.peer(0, 1), region.key(), 0, vec![0; 100], 0).unwrap();
-        world.run(&[0], 50, |_| false);
-        assert!(world.next(0).bytes().unwrap() == bytes(1, 100), "after {turns} turns");
-    }
+fn a_transfer_that_starts_during_an_eviction_waits_for_the_next_connection() {
+    let mut world = World::of(1, 3, &Endpoint::builder().connections(1));
+    let region = world.endpoints[1].expose(bytes(1, 100), Rights::Read).unwrap();
+    world.deliver((0, world.peer(0, 1)), 1, 8);
+    world.deliver((2, world.peer(2, 0)), 0, 8);
+    world.pass(&[0], SECOND);
+    let objects = world.inspectors[0].audit().objects;
+    world.endpoints[0].read(world.peer(0, 1), region.key(), 0, vec![0; 100], 0).unwrap();
+    world.pass(&[0], SECOND);
+    assert_eq!(world.inspectors[0].audit().objects, objects, "it has made a requester");
+    assert!(world.next(0).bytes().unwrap() == bytes(1, 100));
 }
 
 #[test]

@@ -146,7 +146,10 @@ impl Endpoint {
     pub fn remove(&self, peer: Peer) -> Result<(), Error> {
         self.host().check_process()?;
         let (removed, successor) = self.addresses.remove(peer)?;
-        let remove = |engine: &mut Engine| Ok(engine.remove(removed, successor));
+        let remove = |engine: &mut Engine| {
+            engine.remove(removed, successor);
+            Ok(())
+        };
         let outcome = self.domains().try_for_each(|domain| domain.try_with(remove));
         self.addresses.unpin(successor);
         outcome

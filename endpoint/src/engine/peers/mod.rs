@@ -549,7 +549,8 @@ impl Peers {
             self.pass_to_sibling(&hello)
         } else if hello.stage.is_answer() {
             let id = self.roster.current(peer?)?.peer().association;
-            return Some(self.tell(id, |association, local| association.on_answer(&hello, local)));
+            self.tell(id, |association, local| association.on_answer(&hello, local));
+            None
         } else if u32::from(hello.tag_bits) != self.local.config.max_tag.count_ones() {
             Some(Stage::TagWidth)
         } else {

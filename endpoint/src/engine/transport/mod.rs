@@ -176,7 +176,7 @@ pub(crate) struct Transport {
     // Fields drop in order: queue pairs go before the buffers and queues that they use.
     jobs: VecDeque<Job>,
     outlets: SideTable<AssociationId, Outlet>,
-    spares: Vec<Box<QueuePairs>>,
+    spares: VecDeque<Box<QueuePairs>>,
     datagrams: Datagrams,
     shared: SharedQueue<Backend, BUFFER_LEN>,
     cq: CompletionQueue<Backend>,
@@ -224,7 +224,7 @@ impl Transport {
         let mut transport = Self {
             jobs: VecDeque::new(),
             outlets: SideTable::default(),
-            spares: Vec::new(),
+            spares: VecDeque::new(),
             datagrams,
             shared,
             cq,
@@ -292,7 +292,7 @@ impl Transport {
     /// One that is ready, or else one that has been begun.
     fn take_spare(&mut self) -> Option<Box<QueuePairs>> {
         self.spares_begun = self.spares_begun.checked_sub(1)?;
-        self.spares.pop().or_else(|| {
+        self.spares.pop_front().or_else(|| {
             let at = self.jobs.iter().position(|job| matches!(job, Job::Spare(_)))?;
             if let Job::Spare(pairs) = self.jobs.remove(at)? { Some(pairs) } else { None }
         })
@@ -474,7 +474,7 @@ impl Transport {
     fn finish_spare(&mut self, outcome: Result<(), Error>) {
         let Some(Job::Spare(pairs)) = self.jobs.pop_front() else { return };
         match outcome {
-            Ok(()) => self.spares.push(pairs),
+            Ok(()) => self.spares.push_back(pairs),
             Err(error) => {
                 tagwire_hal::debug!("could not keep queue pairs ready: {error}");
                 self.spares_begun -= 1;

@@ -15,7 +15,7 @@ PREFIX ?= /usr/local
 # Given a program and its Debian packages, installs them if it is missing.
 need = command -v $(1) || { apt-get update && apt-get install -y $(2); }
 
-.PHONY: run test fuzz soak lint bench guest-test guest-test-roce release install mpi-test mpi-test-wide
+.PHONY: run test fuzz soak lint bench guest-test guest-test-roce release install mpi-test mpi-test-wide mpi-test-crowds
 
 # Two processes exchange tagged messages. ARGS passes flags on.
 run:
@@ -93,7 +93,12 @@ mpi-test:
 	tests/mpi/run.sh "$(TRIAL)" openmpi
 	tests/mpi/run.sh "$(TRIAL)" debian
 
-# The same on conda-forge's MPICH 5 and PyPI's Intel MPI.
+# Jobs of 90 and 128 ranks on Open MPI 5, which take minutes.
+mpi-test-crowds:
+	$(MAKE) install DESTDIR= PREFIX="$(TRIAL)"
+	tests/mpi/run.sh "$(TRIAL)" openmpi crowds
+
+# What mpi-test runs, on conda-forge's MPICH 5 and PyPI's Intel MPI.
 mpi-test-wide:
 	$(MAKE) install DESTDIR= PREFIX="$(TRIAL)"
 	tests/mpi/run.sh "$(TRIAL)" mpich

@@ -12,7 +12,7 @@ use std::collections::HashMap;
 use std::process::Command;
 use std::time::Duration;
 
-use tagwire::{Endpoint, Kind, Selector};
+use tagwire::{Endpoint, Error, Kind, Selector};
 
 /// A request is `KEY` to get, or `KEY=VALUE` to put. The answer is the value that the key had.
 const REQUEST: u64 = 1;
@@ -22,9 +22,11 @@ const PATIENCE: Duration = Duration::from_secs(60);
 
 type Result<T> = std::result::Result<T, Box<dyn std::error::Error + Send + Sync>>;
 
-/// Serves until `clients` have been answered. It inserts nobody: a request names its sender.
+/// Serves until `clients` have come and gone. A request names its sender, so it inserts nobody,
+/// and the endpoint forgets each client that has left.
 fn serve(endpoint: &Endpoint, mut clients: usize) -> Result<()> {
     let mut store = HashMap::<String, String>::new();
+    endpoint.watch_peers(0);
     endpoint.receive(Selector::tag(REQUEST), vec![0; LONGEST], 0)?;
     while clients > 0 {
         let Some(completion) = endpoint.wait(PATIENCE) else { continue };
@@ -40,6 +42,10 @@ fn serve(endpoint: &Endpoint, mut clients: usize) -> Result<()> {
                 if let Err(rejected) = endpoint.send(message.peer, ANSWER, answer, 0) {
                     eprintln!("{rejected}");
                 }
+            }
+            (Kind::Arrival, Ok(arrival)) => println!("client {} has come", arrival.peer.index()),
+            (Kind::Departure, Err(Error::Peer { peer, cause, .. })) => {
+                println!("client {} has gone: {cause:?}", peer.index());
                 clients -= 1;
             }
             (_, Err(error)) => eprintln!("{error}"),

@@ -23,7 +23,8 @@ impl Errno {
             Error::Cancelled => FI_ECANCELED,
             Error::Peer { cause, .. } => match cause {
                 PeerFailure::NoAnswer => FI_ETIMEDOUT,
-                PeerFailure::Closed => FI_ECONNRESET,
+                PeerFailure::Removed => FI_ECANCELED,
+                PeerFailure::Closed | PeerFailure::Disconnected => FI_ECONNRESET,
                 PeerFailure::Lost => FI_EHOSTUNREACH,
                 PeerFailure::Protocol => FI_ECONNABORTED,
                 _ => FI_ECONNREFUSED,
@@ -49,6 +50,23 @@ impl Errno {
     }
 }
 
+/// An error's text, with its remedy in libfabric's terms.
+pub fn explanation(error: &Error) -> String {
+    let remedy = match error {
+        Error::TooManyConnections(_) => " (FI_TAGWIRE_CONNECTIONS)",
+        Error::Peer {
+            cause:
+                PeerFailure::NoAnswer
+                | PeerFailure::Lost
+                | PeerFailure::Refused
+                | PeerFailure::Disconnected,
+            ..
+        } => " (to reconnect, fi_av_remove its address and insert it again)",
+        _ => "",
+    };
+    format!("{error}{remedy}")
+}
+
 /// A number says little, so the reason is logged.
 #[cold]
 pub fn refuse(number: c_int, reason: impl Display) -> Errno {
@@ -66,8 +84,7 @@ impl From<Error> for Errno {
     fn from(error: Error) -> Self {
         match Self::of(&error) {
             Self(FI_EAGAIN) => Self(FI_EAGAIN),
-            Self(FI_ENOSPC) => refuse(FI_ENOSPC, format_args!("{error} (FI_TAGWIRE_CONNECTIONS)")),
-            Self(number) => refuse(number, error),
+            Self(number) => refuse(number, explanation(&error)),
         }
     }
 }

@@ -88,6 +88,19 @@ impl Directory {
         self.cache.peers.set(number as usize, None);
     }
 
+    /// Has the endpoint forget `address`, which may be a peer of it without having been looked up.
+    pub fn remove(&self, address: &Address) {
+        // This fails for an address that it cannot reach, or if it has failed itself. Then there
+        // is nothing to forget.
+        _ = self.endpoint.insert(address).and_then(|peer| self.endpoint.remove(peer));
+    }
+
+    /// The address of a completion's sender. If that was removed since, its `Peer` is stale, but
+    /// the completion has kept the index for the same address.
+    fn address_of(&self, sender: Peer) -> Option<Address> {
+        self.endpoint.address_of(Peer::from_index(sender.index())?).ok()
+    }
+
     pub fn endpoint(&self) -> &Endpoint {
         &self.endpoint
     }
@@ -175,9 +188,9 @@ impl Directory {
             return Some(NOBODY);
         }
         let look_up = || {
-            let address = self.endpoint.address_of(peer).ok()?;
+            let address = self.address_of(peer)?;
             let entries = lock(&self.addresses.get()?.entries);
-            let number = entries.find(&address)? as usize;
+            let number = entries.find(&address).filter(|_| !entries.is_leaving(&address))? as usize;
             self.remember(number, &address).ok().map(|_| number)
         };
         self.cached_number(peer).or_else(look_up).map(|number| number as u64)
@@ -186,7 +199,7 @@ impl Directory {
     /// What an entry keeps of its sender until it is read, if the caller asked for `FI_SOURCE`.
     pub fn sender(&self, peer: Peer) -> Option<Box<Sender>> {
         let addresses = self.addresses.get().filter(|_| self.caps & FI_SOURCE != 0)?;
-        let (address, entries) = (self.endpoint.address_of(peer).ok()?, &addresses.entries);
+        let (address, entries) = (self.address_of(peer)?, &addresses.entries);
         Some(Box::new(Sender::new(address, Arc::clone(entries), self.caps & FI_SOURCE_ERR != 0)))
     }
 }

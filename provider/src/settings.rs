@@ -40,7 +40,7 @@ const VARIABLES: [Variable; 5] = [
     },
     Variable {
         name: "CONNECTIONS",
-        meaning: "How many peers an endpoint may be connected to at once (default: 1024)",
+        meaning: "The connections that an endpoint keeps; past that, idle ones make way (default: 1024)",
         accepts: "1 to 32768",
         apply: |builder, text| {
             Some(

@@ -163,6 +163,55 @@ static void case_alltoall(void)
         printf("alltoall ranks=%d most_mib_per_rank=%.1f\n", ranks, most / 1024.0);
 }
 
+/* A wait that leaves the cores to the ranks that have work. */
+static void rest_until(MPI_Request *request)
+{
+    for (int is_done; MPI_Test(request, &is_done, MPI_STATUS_IGNORE), !is_done;)
+        usleep(20000);
+}
+
+static void restful_barrier(void)
+{
+    MPI_Request request;
+    MPI_Ibarrier(WORLD, &request);
+    rest_until(&request);
+}
+
+/* Each rank in turn streams to rank 0. Credit that it kept afterwards would be missing for the rest. */
+static void case_idle_credit(void)
+{
+    enum { MESSAGES = 1024, LEN = 4096, GO = 0, STREAM, LAST };
+    unsigned char bytes[LEN];
+
+    for (int sender = 1; sender < ranks; sender++) {
+        if (rank == 0)
+            MPI_Send(NULL, 0, MPI_BYTE, sender, GO, WORLD);
+        if (rank == sender) {
+            MPI_Request go;
+            MPI_Irecv(NULL, 0, MPI_BYTE, 0, GO, WORLD, &go);
+            rest_until(&go);
+        }
+        for (int i = 0; i < MESSAGES && rank == sender; i++)
+            MPI_Send(fill(bytes, LEN, sender + i), LEN, MPI_BYTE, 0, STREAM, WORLD);
+        for (int i = 0; i < MESSAGES && rank == 0; i++) {
+            MPI_Recv(bytes, LEN, MPI_BYTE, sender, STREAM, WORLD, MPI_STATUS_IGNORE);
+            EXPECT(holds(bytes, LEN, sender + i));
+        }
+    }
+    restful_barrier();
+    /* An MPI may inject the first, which returns with or without credit. The second is too long for that. */
+    static const int lens[] = {8, 256};
+    for (int i = 0; i < COUNT(lens) && rank != 0; i++)
+        MPI_Send(fill(bytes, lens[i], rank), lens[i], MPI_BYTE, 0, LAST, WORLD);
+    restful_barrier();
+    for (int sender = 1; sender < ranks && rank == 0; sender++) {
+        for (int i = 0; i < COUNT(lens); i++) {
+            MPI_Recv(bytes, lens[i], MPI_BYTE, sender, LAST, WORLD, MPI_STATUS_IGNORE);
+            EXPECT(holds(bytes, lens[i], sender));
+        }
+    }
+}
+
 static void case_collectives(void)
 {
     MPI_Comm half;
@@ -348,7 +397,7 @@ static const struct {
     {"sizes", case_sizes},       {"read-only", case_read_only},     {"preposted", case_preposted},
     {"alltoall", case_alltoall}, {"collectives", case_collectives}, {"windows", case_windows},
     {"threads", case_threads},   {"datatypes", case_datatypes},     {"cancel", case_cancel},
-    {"finalize", case_finalize},
+    {"finalize", case_finalize}, {"idle-credit", case_idle_credit},
 };
 
 int main(int argc, char **argv)

@@ -1,13 +1,15 @@
 #!/usr/bin/env bash
-# Usage: run.sh PREFIX openmpi | debian | mpich | intel
+# Usage: run.sh PREFIX openmpi | debian | mpich | intel [crowds]
 #
 # Runs libfabric and MPI programs on the tagwire that is installed in PREFIX, on
 # emulated NICs. The MPI is conda-forge's Open MPI 5, Debian 12's Open MPI 4,
 # conda-forge's MPICH 5, or PyPI's Intel MPI. What it fetches is kept beside PREFIX.
+# With `crowds`, it runs only the jobs of about a hundred ranks.
 set -euo pipefail
 
 prefix=$(realpath "$1")
 flavour=$2
+scope=${3:-}
 here=$(dirname "$(realpath "$0")")
 cache=$(dirname "$prefix")
 mpi4py=4.1.2
@@ -67,7 +69,7 @@ build_programs() {
     "${cc[@]}" "$here/mpi_static.c" -lfabric -o mpi_static
 }
 
-launch() { LD_LIBRARY_PATH=${libraries:-} timeout --kill-after 10 300 "$@"; }
+launch() { LD_LIBRARY_PATH=${libraries:-} timeout --kill-after 10 "${patience:-300}" "$@"; }
 run() { launch "$prefix/bin/tagwire" run -- "$@"; }
 
 passed=0 failed=0
@@ -121,6 +123,13 @@ preposted() {
 
 # The whole queue was tagwire's, and none of it the MPI's.
 queued() { mpi_case 2 ./mpi_probe "$1" 10000 && counters "any(.$2_peak >= 10000)"; } # CASE COUNTER
+
+# No rank's small send waits for its receive, although the ranks before it have had all the credit.
+idle_credit() { FI_TAGWIRE_UNEXPECTED_MIB=$2 mpi_case "$1" ./mpi_checks idle-credit; } # RANKS BUDGET
+
+evicting() { # RANKS CONNECTIONS
+    FI_TAGWIRE_CONNECTIONS=$2 mpi_case "$1" ./mpi_checks alltoall && counters 'any(.evictions > 0)'
+}
 
 mpi4py_suite() {
     job 2 "$python" "$mpi4py_tests/main.py" -q test_p2p_buf test_p2p_buf_matched test_p2p_obj_matched &&
@@ -210,6 +219,15 @@ check_matching() {
     check "$under: 10,000 messages" queued unexpected waiting_messages
     check "$under: who matches large receives" preposted
     check "$under: all-to-all on 32 ranks" mpi_case 32 ./mpi_checks alltoall
+    [ "$TAGWIRE_OFFLOAD" != auto ] || check "$under: 24 idle ranks give credit back" idle_credit 24 1
+    check "$under: all-to-all on 8 ranks with 2 connections each" evicting 8 2
+}
+
+check_crowds() {
+    local patience=1200
+    export TAGWIRE_OFFLOAD=auto
+    check "$flavour: 90 idle ranks give credit back" idle_credit 90 64
+    check "$flavour: all-to-all on 128 ranks with 16 connections each" evicting 128 16
 }
 
 check_starting() {
@@ -244,19 +262,26 @@ check_starting() {
     esac
 }
 
+check_all() {
+    # Open MPI 4 posts no tagged receives, so offload means nothing to it.
+    if [ "$flavour" = debian ]; then policies=(auto); else policies=(off always auto); fi
+    for TAGWIRE_OFFLOAD in "${policies[@]}"; do
+        export TAGWIRE_OFFLOAD
+        under="$flavour, offload $TAGWIRE_OFFLOAD"
+        case $flavour in openmpi | debian) check_libfabric ;; esac
+        check_programs
+        [ "$flavour" = debian ] || check_matching
+    done
+    check_starting
+}
+
 install_packages
 build_programs
-
-# Open MPI 4 posts no tagged receives, so offload means nothing to it.
-if [ "$flavour" = debian ]; then policies=(auto); else policies=(off always auto); fi
-for TAGWIRE_OFFLOAD in "${policies[@]}"; do
-    export TAGWIRE_OFFLOAD
-    under="$flavour, offload $TAGWIRE_OFFLOAD"
-    case $flavour in openmpi | debian) check_libfabric ;; esac
-    check_programs
-    [ "$flavour" = debian ] || check_matching
-done
-check_starting
+case $scope in
+'') check_all ;;
+crowds) check_crowds ;;
+*) echo "there is no part called $scope; give crowds, or nothing" >&2 && exit 2 ;;
+esac
 
 echo "$passed passed, $failed failed"
 [ $failed = 0 ]

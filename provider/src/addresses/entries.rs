@@ -13,9 +13,17 @@ use tagwire::Address;
 
 use super::names::Names;
 use super::{FULL, MAX_ADDRESSES};
-use crate::boundary::{Result, refuse, require};
+use crate::boundary::{Errno, Result, refuse, require};
 use crate::directory::Directory;
 use crate::sys::*;
+
+/// What is left to do for a number that was removed.
+pub struct Removal {
+    /// The endpoint that it stood for, unless another number does too.
+    pub leaving: Option<Address>,
+    /// Dropping one may close its endpoint, so that too waits until the lock is free.
+    pub directories: Vec<Arc<Directory>>,
+}
 
 #[derive(Default)]
 pub struct Entries {
@@ -25,6 +33,9 @@ pub struct Entries {
     by_address: HashTable<u32>,
     hasher: DefaultHashBuilder,
     names: Names,
+    /// Removed addresses that the endpoints are being told of, with the lock free. A peer that
+    /// was cached for one now would be removed a moment later.
+    leaving: Vec<Address>,
     /// Those of the endpoints that are bound to it.
     directories: Vec<Weak<Directory>>,
 }
@@ -51,7 +62,11 @@ impl Entries {
             address = self.names.resolve(number as u32, timeout)?;
             self.set(number as u32, address);
         }
-        Ok(address)
+        if self.is_leaving(&address) { Err(Errno(FI_EAGAIN)) } else { Ok(address) }
+    }
+
+    pub fn is_leaving(&self, address: &Address) -> bool {
+        self.leaving.contains(address)
     }
 
     pub fn find(&self, address: &Address) -> Option<u32> {
@@ -98,9 +113,10 @@ impl Entries {
         self.by_address.insert_unique(hash(&number), number, hash);
     }
 
-    /// Gives the endpoints that are bound to it, which the caller drops once it has unlocked.
-    pub fn remove(&mut self, number: u64) -> Result<Vec<Arc<Directory>>> {
-        let hash = self.hasher.hash_one(self.get(number)?);
+    /// Frees a number. The caller then unlocks, and tells the endpoints.
+    pub fn remove(&mut self, number: u64) -> Result<Removal> {
+        let address = self.get(number)?;
+        let hash = self.hasher.hash_one(address);
         if let Ok(entry) = self.by_address.find_entry(hash, |&other| u64::from(other) == number) {
             entry.remove();
         }
@@ -108,6 +124,14 @@ impl Entries {
         self.names.remove(number as u32);
         let directories: Vec<_> = self.directories.iter().filter_map(Weak::upgrade).collect();
         directories.iter().for_each(|directory| directory.forget(number));
-        Ok(directories)
+        let leaving = Some(address).filter(|own| own.name().is_none() && self.find(own).is_none());
+        self.leaving.extend(leaving);
+        Ok(Removal { leaving, directories })
+    }
+
+    /// All endpoints have been told that `address` is leaving.
+    pub fn end_removal(&mut self, address: &Address) {
+        let at = self.leaving.iter().position(|other| other == address);
+        at.map(|at| self.leaving.swap_remove(at));
     }
 }

@@ -11,6 +11,7 @@ use std::sync::{Arc, Mutex};
 use tagwire::Address;
 
 pub use self::entries::Entries;
+use self::entries::Removal;
 pub use self::sender::Sender;
 use crate::boundary::{
     Errno, Result, array, counted, give_bytes, give_text, given, lock, refuse, require, status,
@@ -48,7 +49,11 @@ impl Addresses {
     }
 
     fn remove(&self, number: u64) -> Result {
-        let _directories = lock(&self.entries).remove(number)?;
+        let Removal { leaving, directories } = lock(&self.entries).remove(number)?;
+        if let Some(address) = leaving {
+            directories.iter().for_each(|directory| directory.remove(&address));
+            lock(&self.entries).end_removal(&address);
+        }
         Ok(())
     }
 }

@@ -71,7 +71,7 @@ pub fn peek(port: &Port, message: &fi_msg_tagged, flags: u64) -> Result {
     let entry = bare(message.context, FI_RECV | FI_TAGGED);
     side.queue().push(match found {
         // A peer that has closed has not failed. It only has no more messages.
-        Ok(None) | Err(Error::Peer { cause: PeerFailure::Closed, .. }) => {
+        Ok(None) | Err(Error::Peer { cause: PeerFailure::Closed | PeerFailure::Removed, .. }) => {
             Report { entry, sender: None, failure: Some(Failure::NoMessage) }
         }
         Ok(Some(envelope)) => found_report(side, message.context, &envelope),

@@ -6,7 +6,7 @@ use std::ptr::null_mut;
 use tagwire::{Address, Error};
 
 use crate::addresses::NOBODY;
-use crate::boundary::{Errno, give_text};
+use crate::boundary::{Errno, explanation, give_text};
 use crate::info::MAX_ERROR_TEXT;
 use crate::report::{Entry, Failure, Report};
 use crate::sys::*;
@@ -72,7 +72,7 @@ impl ErrorWriter {
                 (*place).olen = message.len - capacity;
             }
             let room = self.make_room(place, room);
-            give_text(error.to_string().as_bytes(), (*place).err_data.cast(), room)
+            give_text(explanation(error).as_bytes(), (*place).err_data.cast(), room)
         }
     }
 

@@ -65,6 +65,10 @@ impl ErrorWriter {
         room: usize,
     ) -> usize {
         let Errno(number) = Errno::of(error);
+        // An MPI turns the entry into "internal error", and drops its text.
+        if !matches!(number, FI_ECANCELED | FI_ETRUNC) {
+            log::info!("an operation failed: {}", explanation(error));
+        }
         // SAFETY: as the caller promises.
         unsafe {
             ((*place).err, (*place).prov_errno) = (number, number);

@@ -581,16 +581,16 @@ impl Engine {
 
     /// Parts from each peer that has all our messages, and says whether all have gone.
     pub(crate) fn advance_close(&mut self) -> bool {
-        self.advance_partings();
+        self.advance_partings(BATCH);
         self.settle();
         let is_speaking = self.lower.transport.has_datagrams() && !self.has_failed;
         !(self.lower.peers.has_associations() || self.is_withdrawing() || is_speaking)
     }
 
-    fn advance_partings(&mut self) {
+    fn advance_partings(&mut self, most: usize) {
         // A receive that the NIC still has may yet match, and need its sender.
         if !(self.refusal().is_some() && self.is_withdrawing()) {
-            self.lower.peers.advance_partings(self.lower.transport.datagram_room());
+            self.lower.peers.advance_partings(most.min(self.lower.transport.datagram_room()));
         }
     }
 
@@ -713,7 +713,7 @@ impl Engine {
             Ok(()) => self.peers_now().on_timer(room),
             Err(error) => self.stop_device(error.to_string()),
         }
-        self.advance_partings();
+        self.advance_partings(room);
         self.lower.completions.schedule_all_tasks();
         if !self.receiver.is_withdrawing() {
             self.lower.peers.reuse_numbers();
@@ -785,7 +785,7 @@ impl Engine {
     }
 
     fn perform(&mut self, action: Action) {
-        let Lower { transport, peers, completions, .. } = &mut self.lower;
+        let Lower { transport, completions, .. } = &mut self.lower;
         match action {
             Action::Begin(id) => {
                 transport.add_association(id);
@@ -816,7 +816,6 @@ impl Engine {
             }
             Action::Keepalive(id) => transport.keep_alive(id),
             Action::TearDown(id) => transport.destroy(id),
-            Action::DropOffers(id) => self.receiver.drop_offers(peers, id),
         }
     }
 

@@ -166,6 +166,45 @@ fn a_disconnect_gives_up_on_a_stopped_peer_and_no_old_offer_reaches_the_next_ass
 }
 
 #[test]
+fn a_reconnect_straight_after_a_disconnect_loses_nothing() {
+    for seed in 0..20 {
+        let mut world = World::of(seed, 2, &Endpoint::builder());
+        let peer = world.peer(0, 1);
+        world.deliver((0, peer), 1, 8);
+        for tag in 0..60 {
+            world.endpoints[0].inject(peer, tag, &[]).unwrap();
+            if tag % 20 == 19 {
+                world.endpoints[0].disconnect(peer).unwrap();
+                world.endpoints[0].reconnect(peer).unwrap();
+            }
+        }
+        for tag in 0..60 {
+            world.endpoints[1].receive(Selector::any(), vec![], 0).unwrap();
+            assert_eq!(world.next(1).result.unwrap().tag, tag, "seed {seed}");
+        }
+        world.finish(&format!("seed {seed}"));
+    }
+}
+
+#[test]
+fn a_peer_that_is_inserted_again_arrives_again_and_has_no_failure_from_in_between() {
+    let mut world = World::of(1, 3, &Endpoint::builder().connect_timeout(SECOND));
+    world.endpoints[0].watch_peers(EVENT);
+    let old = [1, 2].map(|other| world.peer(0, other));
+    old.iter().for_each(|&peer| world.endpoints[0].send(peer, 1, bytes(0, 50_000), 0).unwrap());
+    world.pass(&[0, 1], SECOND / 2);
+    old.iter().for_each(|&peer| world.endpoints[0].remove(peer).unwrap());
+    let new = world.peer(0, 1);
+    world.pass(&[0, 1], SECOND);
+    assert_eq!(
+        events(&mut world, 0),
+        [(old[0], None), (old[0], Some(PeerFailure::Removed)), (new, None)]
+    );
+    assert_eq!(cause(&world.completions[0].remove(0).result), Some(PeerFailure::NoAnswer));
+    world.deliver((0, world.peer(0, 2)), 2, 8);
+}
+
+#[test]
 fn a_removed_peer_gets_what_was_accepted_and_can_send_again() {
     let mut world = World::of(1, 2, &Endpoint::builder());
     (0..2).for_each(|who| world.endpoints[who].watch_peers(EVENT));
@@ -197,7 +236,10 @@ fn a_peer_that_is_removed_without_a_connection_is_let_go_too() {
         world.pass(&[0, 1, 2], SECOND);
     }
     world.endpoints[0].remove(world.peer(0, 1)).unwrap();
+    world.endpoints[0].watch_peers(EVENT);
     world.pass(&[0, 1, 2], SECOND * 3 / 2);
+    let present = world.peer(0, 2);
+    assert_eq!(events(&mut world, 0), [(present, None)]);
     assert_eq!(world.endpoints[1].stats().associations, 0);
     world.pass(&[0, 1, 2], 3 * SECOND);
     assert_eq!(holdings(&world.endpoints[0])[..2], [1, 1]);

@@ -148,6 +148,23 @@ fn stopped_peers_block_nobody_up_to_the_hard_cap_and_lose_nothing() {
 }
 
 #[test]
+fn at_the_hard_cap_the_places_that_stopped_peers_leave_go_round() {
+    const STOPPED: usize = 32;
+    let mut world = World::of(1, STOPPED + 6, &Endpoint::builder().connections(2));
+    let live = Vec::from_iter(STOPPED + 1..STOPPED + 6);
+    for client in 1..STOPPED + 3 {
+        world.deliver((client, world.peer(client, 0)), 0, 8);
+    }
+    for &other in &live {
+        world.endpoints[0].send(world.peer(0, other), 1, vec![], 0).unwrap();
+        world.endpoints[other].send(world.peer(other, 0), 1, vec![], 0).unwrap();
+    }
+    world.pass(&[&[0], &live[..]].concat(), 5 * SECOND);
+    let sent = world.completions.iter().flatten().filter(|it| it.result.is_ok());
+    assert_eq!(sent.count(), 2 * live.len());
+}
+
+#[test]
 fn with_nothing_unreceived_a_send_completes_whatever_went_before() {
     const PEERS: usize = 40;
     // Each context has 256 KiB, which is less than one full message for each peer.

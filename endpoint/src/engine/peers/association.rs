@@ -64,7 +64,11 @@ pub(super) struct Association {
     is_named: bool,
     /// Whether a probe has looked for its messages in vain since the last keepalive was due.
     is_probed: bool,
+    /// It says nothing to the peer until an older association with it has ended.
+    has_predecessor: bool,
     demand: Demand,
+    /// Whether it is to get a connection even if there is nothing to send.
+    must_connect: bool,
     withdrawals: u8,
     /// How the application wants it to end once nothing waits, and a time that goes with that.
     parting: Option<(Parting, Duration)>,
@@ -72,7 +76,12 @@ pub(super) struct Association {
 }
 
 impl Association {
-    pub(super) fn new(peer: PeerRef, address: Address, local: &mut Local) -> Self {
+    pub(super) fn new(
+        peer: PeerRef,
+        address: Address,
+        has_predecessor: bool,
+        local: &mut Local,
+    ) -> Self {
         local.actions.push_back(Action::Begin(peer.association));
         Self {
             peer,
@@ -91,7 +100,9 @@ impl Association {
             remote_epoch: 0,
             is_named: false,
             is_probed: false,
+            has_predecessor,
             demand: Demand::None,
+            must_connect: false,
             withdrawals: 0,
             parting: None,
             liveness: Liveness::default(),
@@ -160,12 +171,16 @@ impl Association {
     }
 
     pub(super) fn due(&self) -> Option<Duration> {
-        self.liveness.due().filter(|_| self.failure.is_none())
+        self.liveness.due().filter(|_| self.may_speak())
+    }
+
+    fn may_speak(&self) -> bool {
+        self.failure.is_none() && !self.has_predecessor
     }
 
     pub(super) fn standing(&self) -> Standing {
         let Some(connection) = &self.connection else {
-            let is_queued = self.demand == Demand::Queued && self.failure.is_none();
+            let is_queued = self.demand == Demand::Queued && self.may_speak();
             return if is_queued { Standing::Queued } else { Standing::Outside };
         };
         match connection.phase() {
@@ -231,11 +246,25 @@ impl Association {
         if self.connection.is_some() || self.demand != Demand::None {
             return;
         }
-        if can_call && !self.liveness.is_in_doubt() {
+        if self.has_predecessor || (can_call && !self.liveness.is_in_doubt()) {
             self.demand = Demand::Queued;
         } else {
             self.demand = Demand::Probing;
             self.say(Stage::Probe, local);
+            self.liveness.expect_answer(local.now);
+        }
+    }
+
+    /// Has it connect, so that the peer hears of it.
+    pub(super) fn introduce(&mut self, can_call: bool, local: &mut Local) {
+        if !self.is_established() {
+            self.must_connect = true;
+            self.want_connection(can_call, local);
+        }
+    }
+
+    pub(super) fn on_predecessor_ended(&mut self, local: &mut Local) {
+        if std::mem::take(&mut self.has_predecessor) {
             self.liveness.expect_answer(local.now);
         }
     }
@@ -279,17 +308,31 @@ impl Association {
             local.actions.push_back(Action::Connect { id, address: self.address, remote, psn });
         } else if phase == Phase::Ready {
             self.remote_epoch = connection.remote_epochs().association.get();
-            if !std::mem::replace(&mut self.has_arrived, true) {
-                local.actions.push_back(Action::Announce(self.peer.peer));
-            }
-            self.withdrawals = 0;
+            (self.withdrawals, self.must_connect) = (0, false);
+            self.announce(local);
             local.actions.push_back(Action::Resume(id));
         }
         true
     }
 
+    fn announce(&mut self, local: &mut Local) {
+        if self.is_established()
+            && !self.is_removed()
+            && !std::mem::replace(&mut self.has_arrived, true)
+        {
+            local.actions.push_back(Action::Announce(self.peer.peer));
+        }
+    }
+
     /// A message has come while the connection is not ready.
     pub(super) fn on_early_message(&mut self, local: &mut Local) {
+        // The peer had used it after all, so what it withdrew was an association that had failed.
+        if self
+            .connection()
+            .is_some_and(|it| it.phase() == Phase::Ending && it.drain().why().is_none())
+        {
+            self.fail(PeerFailure::Lost, local);
+        }
         self.connection().into_iter().for_each(Connection::hear_message);
         self.advance_handshake(local);
     }
@@ -513,6 +556,9 @@ impl Association {
             (self.epoch, self.remote_epoch) = (local.epochs.u64(1..), 0);
             (self.is_named, self.demand) = (false, Demand::None);
         }
+        if self.must_connect {
+            self.demand = Demand::Probing;
+        }
         match self.liveness.is_in_doubt() {
             true => self.liveness.expect_answer(local.now),
             false => self.on_heard(local),
@@ -548,19 +594,23 @@ impl Association {
     /// Has it end once nothing waits for it, and says whether that is news. A disconnect waits no
     /// longer than until `time`, and a release makes a connection for itself no sooner.
     pub(super) fn part(&mut self, how: Parting, time: Duration) -> bool {
-        self.is_named = false;
+        (self.is_named, self.must_connect) = (false, false);
         let before = self.parting;
         self.parting = before.filter(|&(earlier, _)| earlier >= how).or(Some((how, time)));
         before.is_none()
     }
 
-    /// Takes back a disconnect, and says whether the association can go on. If not, it is ended.
-    pub(super) fn resume(&mut self, local: &mut Local) -> bool {
-        if let Some(cause) = self.refusal {
-            self.leave(Stage::Disconnected, cause, local);
+    /// Whether it waits to be released.
+    pub(super) fn is_removed(&self) -> bool {
+        matches!(self.parting, Some((Parting::Release, _))) && !self.is_named
+    }
+
+    /// Takes back a disconnect unless it is too late, and says whether the association goes on.
+    pub(super) fn resume(&mut self) -> bool {
+        if self.refusal.is_none() {
+            // A release in its place does no harm, and keeps it on the list of those that part.
+            self.parting = self.parting.map(|(_, time)| (Parting::Release, time));
         }
-        // A release in its place does no harm, and keeps it on the list of those that are parting.
-        self.parting = self.parting.map(|(_, time)| (Parting::Release, time));
         self.refusal.is_none()
     }
 
@@ -578,7 +628,10 @@ impl Association {
             (Parting::Disconnect, _) if is_time => {
                 self.leave(Stage::Disconnected, PeerFailure::Disconnected, local);
             }
-            (Parting::Release, _) if self.is_named || is_inserted => self.parting = None,
+            (Parting::Release, _) if self.is_named || is_inserted => {
+                self.parting = None;
+                self.announce(local);
+            }
             _ if self.awaited > 0 => {}
             (_, Some(Phase::Ready)) => {
                 self.begin_drain(how, local);

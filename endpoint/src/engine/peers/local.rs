@@ -48,8 +48,6 @@ pub(crate) enum Action {
     Keepalive(AssociationId),
     /// Destroy any queue pairs, and then call `on_destroyed`.
     TearDown(AssociationId),
-    /// Throw away the waiting offers of an association that has ended.
-    DropOffers(AssociationId),
 }
 
 pub(crate) struct Config {

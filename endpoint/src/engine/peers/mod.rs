@@ -72,7 +72,7 @@ pub(crate) struct Peers {
     /// Those that are spare, until their entries have left the NIC's list.
     stale_numbers: Vec<u8>,
     /// Associations that the application has asked to end.
-    parting: Vec<AssociationId>,
+    parting: VecDeque<AssociationId>,
     /// Those that have ended, and that a message or a completion still names.
     lingering: Vec<AssociationId>,
     stats: Stats,
@@ -97,7 +97,7 @@ impl Peers {
             refusal: None,
             free_numbers: (1..=numbers).rev().collect(),
             stale_numbers: Vec::new(),
-            parting: Vec::new(),
+            parting: VecDeque::new(),
             lingering: Vec::new(),
             stats: Stats::default(),
         }
@@ -447,21 +447,21 @@ impl Peers {
     /// The association with `peer`, for which [`Peers::find_sendable`] has found none.
     pub(crate) fn contact(&mut self, peer: Peer) -> Result<PeerRef, Error> {
         let (peer, address) = self.check(peer)?;
-        self.roster.rename(peer);
         let id = match self.resume_association(peer) {
             Some(id) => id,
             None => self.check_room().and_then(|()| self.begin(&address, peer.context()))?,
         };
         let may_connect = self.pool.has_spare_place();
         self.tell(id, |association, local| association.name(may_connect, local));
+        self.roster.rename(id, peer);
         self.roster.show(id);
         Ok(self.peer_of(id))
     }
 
-    /// The association that the peer still knows, if it can go on.
+    /// The association that there is, if it can go on. If not, it ends unseen.
     fn resume_association(&mut self, peer: Peer) -> Option<AssociationId> {
-        let id = self.roster.current(peer)?.peer().association;
-        let goes_on = self.tell(id, Association::resume);
+        let id = self.roster.newest(peer)?;
+        let goes_on = self.roster[id].resume();
         (!goes_on).then(|| self.roster.hide(id));
         goes_on.then_some(id)
     }
@@ -478,7 +478,7 @@ impl Peers {
     }
 
     fn begin(&mut self, address: &Address, context: usize) -> Result<AssociationId, Error> {
-        let new = |peer| Association::new(peer, *address, &mut self.local);
+        let new = |peer, waits| Association::new(peer, *address, waits, &mut self.local);
         let id = self.roster.add((address, context), new)?;
         self.pool.add(id);
         self.timers.add(id);
@@ -496,9 +496,9 @@ impl Peers {
     /// after sending, so that no connection goes before it has carried anything.
     #[inline]
     pub(crate) fn balance(&mut self) {
-        while let Some(id) =
-            self.pool.victim(|id| self.roster[id].connection().is_none_or(Connection::stayed_idle))
-        {
+        while let Some(id) = self.pool.victim(self.local.now, |id| {
+            self.roster[id].connection().is_none_or(Connection::stayed_idle)
+        }) {
             self.stats.evictions += 1;
             self.tell(id, |association, local| association.begin_drain(Parting::Evict, local));
         }
@@ -548,7 +548,7 @@ impl Peers {
         } else if hello.to_context != self.local.config.context {
             self.pass_to_sibling(&hello)
         } else if hello.stage.is_answer() {
-            let id = self.roster.current(peer?)?.peer().association;
+            let id = self.roster.oldest(peer?)?;
             self.tell(id, |association, local| association.on_answer(&hello, local));
             None
         } else if u32::from(hello.tag_bits) != self.local.config.max_tag.count_ones() {
@@ -573,7 +573,10 @@ impl Peers {
 
     /// Gives the answer, unless an association gives its own.
     fn on_question(&mut self, hello: &Hello, from: &Address, peer: Option<Peer>) -> Option<Stage> {
-        let (current, named) = (peer.and_then(|peer| self.roster.current(peer)), hello.to_epochs);
+        let (current, named) = (
+            peer.and_then(|peer| self.roster.oldest(peer)).map(|id| &self.roster[id]),
+            hello.to_epochs,
+        );
         let Some(known) = current.filter(|association| association.failure().is_none()) else {
             let failure = peer.and_then(|peer| self.roster.failure(peer));
             return match () {
@@ -620,6 +623,7 @@ impl Peers {
             self.tell(id, |association, local| association.on_timer(is_contended, local));
         }
         self.recall_credit();
+        self.balance();
     }
 
     // Taking connections down.
@@ -665,8 +669,9 @@ impl Peers {
     ) -> Result<Option<PeerRef>, Error> {
         let (peer, _) = self.roster.addresses().resolve(peer)?;
         let cause = self.roster.failure(peer).map_or(PeerFailure::Disconnected, |it| it.cause);
-        self.roster.set_failure(peer, Some(Failure { cause, is_ours: true }));
-        let current = self.roster.current(peer).map(Association::peer);
+        self.roster
+            .set_failure(peer, Some(Failure { cause, is_ours: true, ends_on_insert: false }));
+        let current = self.roster.newest(peer).map(|id| self.peer_of(id));
         Ok(current.inspect(|current| {
             self.roster.hide(current.association);
             self.part(current.association, Parting::Disconnect, deadline);
@@ -678,22 +683,17 @@ impl Peers {
         let (peer, _) = self.roster.addresses().resolve(peer)?;
         self.roster.set_failure(peer, None);
         self.resume_association(peer);
-        let is_old = |it: &&Association| it.peer().peer == peer && it.has_ended();
-        let old = self.roster.of_endpoint(peer).filter(is_old);
-        self.local.actions.extend(old.map(|it| Action::DropOffers(it.peer().association)));
-        let id = self.contact(peer)?.association;
-        (!self.roster[id].is_established()).then(|| self.want_connection(id));
+        let (id, can_call) = (self.contact(peer)?.association, self.pool.can_call());
+        self.tell(id, |association, local| association.introduce(can_call, local));
         Ok(())
     }
 
     /// An endpoint has been removed from the address table, and is now `peer` there. Gives its
     /// associations, whose receives are to be withdrawn.
     pub(crate) fn on_removed(&mut self, peer: Peer) -> Vec<PeerRef> {
-        let all = Vec::from_iter(self.roster.of_endpoint(peer).map(Association::peer));
-        self.roster.rename(peer);
+        let all = self.roster.rename_all(peer);
         for &PeerRef { association: id, .. } in &all {
             match self.roster[id].refusal() {
-                _ if self.has_ended(id) => self.local.actions.push_back(Action::DropOffers(id)),
                 Some(_) => _ = self.roster.hide(id),
                 None => self.part(id, Parting::Release, self.local.now + RELEASE_DELAY),
             }
@@ -710,7 +710,7 @@ impl Peers {
 
     fn part(&mut self, id: AssociationId, how: Parting, time: Duration) {
         if self.roster[id].part(how, time) {
-            self.parting.push(id);
+            self.parting.push_back(id);
         }
     }
 
@@ -721,12 +721,12 @@ impl Peers {
         self.tell(id, |association, local| association.advance_parting(facts, local))
     }
 
-    /// The same for all of them, as far as there is `room` for datagrams.
-    pub(crate) fn advance_partings(&mut self, room: usize) {
-        let (mut parting, most) =
-            (std::mem::take(&mut self.parting), self.local.actions.len() + room);
-        parting.retain(|&id| self.local.actions.len() >= most || self.advance_parting(id));
-        self.parting = parting;
+    /// The same for the next in turn. Each may send a datagram.
+    pub(crate) fn advance_partings(&mut self, most: usize) {
+        for _ in 0..most.min(self.parting.len()) {
+            let still = self.parting.pop_front().filter(|&id| self.advance_parting(id));
+            self.parting.extend(still);
+        }
     }
 
     // Ending associations.
@@ -773,11 +773,18 @@ impl Peers {
 
     /// Ends an association whose operations have failed. [`Peers::retire`] follows.
     pub(crate) fn end(&mut self, id: AssociationId, cause: PeerFailure) {
+        let peer = self.peer_of(id).peer;
         if self.roster.hide(id) && self.roster[id].matters() {
-            let failure = Failure { cause, is_ours: self.roster[id].has_loss() };
-            self.roster.set_failure(self.peer_of(id).peer, Some(failure));
+            let (ended, is_inserted) =
+                (&self.roster[id], self.roster.addresses().is_inserted(peer));
+            let (is_ours, ends_on_insert) = (ended.has_loss(), ended.is_removed() && !is_inserted);
+            self.roster.set_failure(peer, Some(Failure { cause, is_ours, ends_on_insert }));
         }
         self.tell(id, |association, _| association.end(cause));
+        self.roster.unlink(id);
+        if let Some(next) = self.roster.oldest(peer) {
+            self.tell(next, Association::on_predecessor_ended);
+        }
         self.stats.associations -= 1;
     }
 

@@ -12,6 +12,8 @@ use crate::engine::table::SideTable;
 
 /// A caller that was turned away tries again within this time.
 const CALLER_RETURNS: Duration = Duration::from_secs(1);
+/// How often a connection is evicted for want of room under the hard cap.
+const SQUEEZE_INTERVAL: Duration = Duration::from_millis(50);
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(super) enum Standing {
@@ -35,12 +37,23 @@ pub(super) struct Pool {
     links: Links<AssociationId>,
     caller_expected_until: Duration,
     full_since: Option<Duration>,
+    next_squeeze: Duration,
 }
 
 impl Pool {
     pub(super) fn new(limit: usize, hard_cap: usize) -> Self {
-        let (standings, lists, links, caller_expected_until, full_since) = Default::default();
-        Self { limit, hard_cap, standings, lists, links, caller_expected_until, full_since }
+        let (standings, lists, links, caller_expected_until, full_since, next_squeeze) =
+            Default::default();
+        Self {
+            limit,
+            hard_cap,
+            standings,
+            lists,
+            links,
+            caller_expected_until,
+            full_since,
+            next_squeeze,
+        }
     }
 
     pub(super) fn add(&mut self, id: AssociationId) {
@@ -121,21 +134,29 @@ impl Pool {
         self.links.iter(&self.lists[Standing::InUse as usize])
     }
 
-    /// The connection to evict, if too many are in use: the next in turn that `stayed_idle` since
-    /// its last turn. Draining waits for whatever is in flight, so any choice is safe.
+    /// The connection to evict, if too many are in use or somebody waits at the hard cap: the next
+    /// in turn that `stayed_idle` since its last turn. Draining waits for whatever is in flight, so
+    /// any choice is safe.
     #[inline]
     pub(super) fn victim(
         &mut self,
+        now: Duration,
         mut stayed_idle: impl FnMut(AssociationId) -> bool,
     ) -> Option<AssociationId> {
+        if self.count(Standing::InUse) <= self.limit {
+            let is_wanted = || self.count(Standing::Queued) > 0 || now < self.caller_expected_until;
+            if !(self.full_since.is_some() && is_wanted() && now >= self.next_squeeze) {
+                return None;
+            }
+            self.next_squeeze = now + SQUEEZE_INTERVAL;
+        }
         let list = &mut self.lists[Standing::InUse as usize];
-        while list.len() > self.limit {
+        loop {
             let id = self.links.pop(list)?;
             self.links.push(list, id);
             if stayed_idle(id) {
                 return Some(id);
             }
         }
-        None
     }
 }

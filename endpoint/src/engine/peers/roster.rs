@@ -1,5 +1,6 @@
 //! Each peer's associations, and the failure that ended its last one.
 
+use std::collections::BTreeSet;
 use std::ops::{Index, IndexMut};
 use std::sync::Arc;
 
@@ -10,7 +11,7 @@ use super::addresses::AddressTable;
 use super::association::Association;
 use super::local::PeerRef;
 use crate::engine::handles::{AssociationId, Handle};
-use crate::{Address, Error, Peer, PeerFailure};
+use crate::{Address, Error, MAX_NAMED_CONTEXTS, Peer, PeerFailure};
 
 /// Ends a chain of entries.
 const NONE: u32 = u32::MAX;
@@ -18,7 +19,7 @@ const NONE: u32 = u32::MAX;
 struct Entry {
     /// The peer by which the application's calls find it, or [`Peer::NOBODY`] if it is hidden.
     key: Peer,
-    /// An older association with the same endpoint, or one with another of its named contexts.
+    /// An older association with the same peer, which has yet to end.
     next: u32,
     association: Association,
 }
@@ -29,12 +30,16 @@ pub(super) struct Failure {
     /// Whether only our own application can lift it. If nothing of ours failed with it, the
     /// peer's can too, by connecting again.
     pub(super) is_ours: bool,
+    /// Whether it came after the peer's removal, so that an insertion lifts it.
+    pub(super) ends_on_insert: bool,
 }
 
 pub(super) struct Roster {
     addresses: Arc<AddressTable>,
-    /// By [`Peer::index`], the newest of its entries.
-    newest: Vec<u32>,
+    /// By [`Peer::context`] and [`Peer::index`], the newest association that has not ended.
+    newest: [Vec<u32>; MAX_NAMED_CONTEXTS],
+    /// Those that have ended, after their peers' indexes.
+    ended: BTreeSet<(usize, AssociationId)>,
     entries: Slab<Entry>,
     generation: u8,
     /// By [`Peer::source`]. One that is for an earlier occupant of the index counts for nothing.
@@ -46,8 +51,16 @@ pub(super) struct Roster {
 
 impl Roster {
     pub(super) fn new(addresses: Arc<AddressTable>) -> Self {
-        let (newest, entries, generation, failures, departed) = Default::default();
-        Self { addresses, newest, entries, generation, failures, departed }
+        let (ended, entries, generation, failures, departed) = Default::default();
+        Self {
+            addresses,
+            newest: [const { Vec::new() }; _],
+            ended,
+            entries,
+            generation,
+            failures,
+            departed,
+        }
     }
 
     pub(super) fn addresses(&self) -> &AddressTable {
@@ -57,7 +70,7 @@ impl Roster {
     /// The association that the application's calls for `peer` go to.
     #[inline]
     pub(super) fn find(&self, peer: Peer) -> Option<&Association> {
-        let mut at = *self.newest.get(peer.index())?;
+        let mut at = *self.newest[peer.context() % MAX_NAMED_CONTEXTS].get(peer.index())?;
         loop {
             let entry = self.entries.get(at as usize)?;
             if peer.means(entry.key) {
@@ -78,37 +91,41 @@ impl Roster {
         self.entries.iter().map(|(_, entry)| &entry.association)
     }
 
-    /// All associations with the endpoint of `peer`, newest first.
-    pub(super) fn of_endpoint(&self, peer: Peer) -> impl Iterator<Item = &Association> {
+    /// The associations with `peer` that have not ended, newest first, hidden or not.
+    fn chain(&self, peer: Peer) -> impl Iterator<Item = AssociationId> {
         let entry = |at: u32| self.entries.get(at as usize);
-        let newest = self.newest.get(peer.index()).copied().and_then(entry);
-        std::iter::successors(newest, move |it| entry(it.next)).map(|it| &it.association)
+        let newest = self.newest[peer.context()].get(peer.index()).copied().and_then(entry);
+        std::iter::successors(newest, move |it| entry(it.next))
+            .map(|it| it.association.peer().association)
     }
 
-    /// The association with `peer` that has not ended, hidden or not.
-    pub(super) fn current(&self, peer: Peer) -> Option<&Association> {
-        let newest = self.of_endpoint(peer).find(|it| it.peer().peer.source() == peer.source());
-        newest.filter(|it| !it.has_ended())
+    pub(super) fn newest(&self, peer: Peer) -> Option<AssociationId> {
+        self.chain(peer).next()
     }
 
-    /// Adds a hidden association with a named `context` of the endpoint at `address`.
+    /// The one that the peer knows. Any newer one waits for it to end.
+    pub(super) fn oldest(&self, peer: Peer) -> Option<AssociationId> {
+        self.chain(peer).last()
+    }
+
+    /// Adds a hidden association with a named `context` of the endpoint at `address`. `new` is
+    /// told whether an older one has yet to end.
     pub(super) fn add(
         &mut self,
         (address, context): (&Address, usize),
-        new: impl FnOnce(PeerRef) -> Association,
+        new: impl FnOnce(PeerRef, bool) -> Association,
     ) -> Result<AssociationId, Error> {
         let at = self.entries.vacant_key();
         if at == AssociationId::MAX_INDEXES {
             return Err(Error::TooManyPeers);
         }
         let peer = self.addresses.pin(address)?.at(context);
-        if self.newest.len() <= peer.index() {
-            self.newest.resize(peer.index() + 1, NONE);
-        }
+        let newest = &mut self.newest[context];
+        newest.resize(newest.len().max(peer.index() + 1), NONE);
         self.generation = self.generation.wrapping_add(1);
         let id = AssociationId::from(at as u32).in_generation(self.generation);
-        let next = std::mem::replace(&mut self.newest[peer.index()], at as u32);
-        let association = new(PeerRef { peer, association: id });
+        let next = std::mem::replace(&mut newest[peer.index()], at as u32);
+        let association = new(PeerRef { peer, association: id }, next != NONE);
         self.entries.insert(Entry { key: Peer::NOBODY, next, association });
         Ok(id)
     }
@@ -123,27 +140,40 @@ impl Roster {
         std::mem::replace(&mut self.entries[id.index()].key, Peer::NOBODY) != Peer::NOBODY
     }
 
-    /// Has all associations with an endpoint go by `peer`, as their earlier one is stale.
-    pub(super) fn rename(&mut self, peer: Peer) {
-        let mut at = self.newest.get(peer.index()).copied().unwrap_or(NONE);
-        while let Some(entry) = self.entries.get_mut(at as usize) {
-            let renamed = peer.at(entry.association.peer().peer.context());
-            entry.association.rename(renamed);
-            entry.key = if entry.key == Peer::NOBODY { entry.key } else { renamed };
-            at = entry.next;
-        }
+    /// Has an association go by `peer`, as its earlier name may be stale.
+    pub(super) fn rename(&mut self, id: AssociationId, peer: Peer) {
+        let entry = &mut self.entries[id.index()];
+        let renamed = peer.at(entry.association.peer().peer.context());
+        entry.association.rename(renamed);
+        entry.key = if entry.key == Peer::NOBODY { entry.key } else { renamed };
     }
 
-    /// Nothing may name the association any more.
-    pub(super) fn remove(&mut self, id: AssociationId) {
-        let Entry { next, association, .. } = self.entries.remove(id.index());
-        let peer = association.peer().peer;
-        let mut link = &mut self.newest[peer.index()];
+    /// The same for all with one endpoint. Gives those that have not ended, by their earlier names.
+    pub(super) fn rename_all(&mut self, peer: Peer) -> Vec<PeerRef> {
+        let unended = (0..MAX_NAMED_CONTEXTS).flat_map(|context| self.chain(peer.at(context)));
+        let unended = Vec::from_iter(unended.map(|id| self[id].peer()));
+        let ended = self.ended.range((peer.index(), 0.into())..(peer.index() + 1, 0.into()));
+        let all = ended.map(|&(_, id)| id).chain(unended.iter().map(|it| it.association));
+        Vec::from_iter(all).into_iter().for_each(|id| self.rename(id, peer));
+        unended
+    }
+
+    /// Takes an association that has ended out of its peer's chain.
+    pub(super) fn unlink(&mut self, id: AssociationId) {
+        let (peer, next) = (self[id].peer().peer, self.entries[id.index()].next);
+        let mut link = &mut self.newest[peer.context()][peer.index()];
         while *link as usize != id.index() {
             let at = *link as usize;
             link = &mut self.entries[at].next;
         }
         *link = next;
+        self.ended.insert((peer.index(), id));
+    }
+
+    /// It has been unlinked, and nothing names it any more.
+    pub(super) fn remove(&mut self, id: AssociationId) {
+        let peer = self.entries.remove(id.index()).association.peer().peer;
+        self.ended.remove(&(peer.index(), id));
         self.departed.push((peer, false));
     }
 
@@ -165,7 +195,8 @@ impl Roster {
 
     pub(super) fn failure(&self, peer: Peer) -> Option<Failure> {
         let (failed, failure) = self.failures.get(&peer.source())?;
-        peer.means(*failed).then_some(*failure)
+        let is_lifted = || failure.ends_on_insert && self.addresses.is_inserted(peer);
+        (peer.means(*failed) && !is_lifted()).then_some(*failure)
     }
 
     pub(super) fn set_failure(&mut self, peer: Peer, failure: Option<Failure>) {

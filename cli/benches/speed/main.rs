@@ -9,6 +9,7 @@ mod engine;
 mod guarantees;
 mod mpi;
 mod patterns;
+mod peers;
 #[path = "../../tests/puppet/mod.rs"]
 mod puppet;
 mod report;
@@ -24,13 +25,14 @@ use self::report::Report;
 
 type Section = fn(&Path, &mut Report) -> Result<()>;
 
-const SECTIONS: [(&str, &str, Section); 8] = [
+const SECTIONS: [(&str, &str, Section); 9] = [
     ("cost", "Host cost, by callgrind, without the emulator", counts::host_cost),
     ("scale", "The matching engine alone", counts::scale),
     ("mpi", "Open MPI on tagwire, against the better of ob1 and UCX", timings::through_mpi),
     ("patterns", "Applications' patterns, against the better of ob1 and UCX", patterns::measure),
     ("rust", "The Rust API", timings::through_rust),
     ("guarantees", "The guarantees, in Rust", guarantees::measure),
+    ("peers", "Peers that come and go", peers::measure),
     ("mpi-guarantees", "The guarantees, through Open MPI", timings::guarantees_through_mpi),
     ("curves", "Open MPI by size and by depth", curves::measure),
 ];

@@ -13,6 +13,17 @@ pub enum Target {
     None,
 }
 
+impl Target {
+    /// Whether `value` meets it, and the words for it.
+    fn judge(self, value: f64) -> (bool, String) {
+        match self {
+            Self::AtMost(most) => (value <= most, format!("at most {most}: ")),
+            Self::AtLeast(least) => (value >= least, format!("at least {least}: ")),
+            Self::None => (true, String::new()),
+        }
+    }
+}
+
 /// The median and the quartiles.
 #[derive(Clone, Copy, Debug, Serialize)]
 pub struct Spread {
@@ -59,6 +70,8 @@ struct Figure {
     terms: Option<[Spread; 2]>,
     target: Target,
     met: bool,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    aim: Option<Target>,
 }
 
 /// One line of a plot.
@@ -97,12 +110,16 @@ impl Report {
         self.add(name, Spread::of(pairs.iter().map(|[a, b]| a / b)), Some(terms), target);
     }
 
+    /// Gives the last figure a second target, which it may miss.
+    pub fn aim(&mut self, aim: Target) {
+        let figure = self.figures.last_mut().expect("an aim follows its figure");
+        figure.aim = Some(aim);
+        let (met, bound) = aim.judge(figure.value.median);
+        println!("{:105}aim: {bound}{}", "", if met { "met" } else { "not met" });
+    }
+
     fn add(&mut self, name: &str, value: Spread, terms: Option<[Spread; 2]>, target: Target) {
-        let (met, bound) = match target {
-            Target::AtMost(most) => (value.median <= most, format!("at most {most}: ")),
-            Target::AtLeast(least) => (value.median >= least, format!("at least {least}: ")),
-            Target::None => (true, String::new()),
-        };
+        let (met, bound) = target.judge(value.median);
         let verdict = match met {
             true if bound.is_empty() => "",
             true => "met",
@@ -114,6 +131,6 @@ impl Report {
         let line = format!("  {name:62} {division:>19} {value:24} {bound}{verdict}");
         println!("{}", line.trim_end());
         let (section, name) = (self.section, name.into());
-        self.figures.push(Figure { section, name, value, terms, target, met });
+        self.figures.push(Figure { section, name, value, terms, target, met, aim: None });
     }
 }

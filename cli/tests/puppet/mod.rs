@@ -17,6 +17,7 @@ use std::time::Duration;
 use rustix::process::{Pid, Signal, WaitOptions, kill_process, waitpid};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
+use tagwire::Address;
 
 const IS_PUPPET: &str = "TAGWIRE_TEST_PUPPET";
 const PATIENCE: Duration = Duration::from_secs(240);
@@ -204,6 +205,15 @@ pub fn resident(key: &str) -> u64 {
     let status = std::fs::read_to_string("/proc/self/status").unwrap();
     let line = status.lines().find_map(|line| line.strip_prefix(key)).unwrap();
     line.trim_end_matches("kB").trim().parse::<u64>().unwrap() << 10
+}
+
+/// A valid address that nobody has: `own` with another nonce.
+pub fn stranger(own: Address, number: u32) -> Address {
+    let mut bytes = own.to_bytes();
+    bytes[6..10].iter_mut().zip((number + 1).to_le_bytes()).for_each(|(byte, flip)| *byte ^= flip);
+    let checksum = crc32fast::hash(&bytes[..28]);
+    bytes[28..].copy_from_slice(&checksum.to_be_bytes());
+    Address::from_bytes(&bytes).unwrap()
 }
 
 /// The messages of the progress guarantee, as lengths and counts.

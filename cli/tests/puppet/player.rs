@@ -11,7 +11,7 @@ use rustix::time::{ClockId, clock_gettime};
 use serde_json::{Value, json};
 use tagwire::{Address, Buffer, Completion, Context, Endpoint, Error, Kind, Peer, Selector};
 
-use super::{Batch, Order, PATIENCE, Setup, resident};
+use super::{Batch, Order, PATIENCE, Setup, resident, stranger};
 
 const DATA: u64 = 1;
 const WINDOW: usize = 256;
@@ -99,15 +99,6 @@ fn keep_to(core: usize) {
     let mut own = CpuSet::new();
     own.set(cores[core % cores.len()]);
     sched_setaffinity(None, &own).unwrap();
-}
-
-/// A valid address that nobody has: `own` with another nonce.
-fn stranger(own: Address, number: u32) -> Address {
-    let mut bytes = own.to_bytes();
-    bytes[6..10].iter_mut().zip((number + 1).to_le_bytes()).for_each(|(byte, flip)| *byte ^= flip);
-    let checksum = crc32fast::hash(&bytes[..28]);
-    bytes[28..].copy_from_slice(&checksum.to_be_bytes());
-    Address::from_bytes(&bytes).unwrap()
 }
 
 impl Player {

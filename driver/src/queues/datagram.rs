@@ -11,10 +11,13 @@ use super::{CompletionQueue, Data, QueuePair};
 use crate::path::Addressing;
 use crate::{Destination, Error};
 
-const BUFFERS: u32 = 64;
+/// Hundreds of peers may each ask something while their process has the core and ours has not.
+const BUFFERS: u32 = 512;
 const SEND_BLOCKS: u32 = 128;
 /// A longer datagram would fail the queue pair, so each buffer takes a whole MTU.
 const BUFFER_LEN: usize = 4096 + 64;
+/// But they overlap. A datagram that is longer than ours spoils only others, and any may be lost.
+const STRIDE: usize = (ROUTING_HEADER + Data::MAX_INLINE).next_multiple_of(64);
 
 /// Sends and receives datagrams of up to [`Data::MAX_INLINE`] bytes. Any may be lost.
 pub struct DatagramQueue<D: Device> {
@@ -31,10 +34,10 @@ impl<D: Device> DatagramQueue<D> {
 
     /// A queue pair that talks to others with the same `qkey`.
     pub fn new(cq: &CompletionQueue<D>, qkey: u32) -> Result<Self, Error> {
-        let buffers = DmaBuffer::new(cq.nic().device(), BUFFERS as usize * BUFFER_LEN)?;
+        let buffers = DmaBuffer::new(cq.nic().device(), BUFFERS as usize * STRIDE + BUFFER_LEN)?;
         let pair = QueuePair::datagram(cq, qkey, BUFFERS, SEND_BLOCKS)?;
         for index in 0..BUFFERS as usize {
-            let iova = buffers.iova() + (index * BUFFER_LEN) as u64;
+            let iova = buffers.iova() + (index * STRIDE) as u64;
             pair.memory()
                 .memory()
                 .span()
@@ -102,7 +105,7 @@ impl<D: Device> DatagramQueue<D> {
             return Err(Error::impossible("a datagram's length", len));
         }
         let mut bytes = vec![0; len as usize - ROUTING_HEADER];
-        self.buffers.span().read(index * BUFFER_LEN + ROUTING_HEADER, &mut bytes);
+        self.buffers.span().read(index * STRIDE + ROUTING_HEADER, &mut bytes);
         barrier::from_device();
         self.received = self.received.plus(1);
         self.post_buffers();

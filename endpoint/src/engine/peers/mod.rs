@@ -540,8 +540,9 @@ impl Peers {
     fn try_datagram(&mut self, datagram: &[u8]) -> Option<()> {
         let (hello, own) = (Hello::try_read_from_bytes(datagram).ok()?, self.local.address);
         let context = Some(hello.from_context.into()).filter(|&it| it < MAX_NAMED_CONTEXTS)?;
-        let from =
-            Address::from_bytes(&hello.from).ok().filter(|it| own.check_reach(it).is_ok())?;
+        let from = Address::from_bytes(&hello.from)
+            .ok()
+            .filter(|it| it.name().is_none() && own.check_reach(it).is_ok())?;
         let peer = self.roster.addresses().find(&from).map(|peer| peer.at(context));
         let answer = if hello.to != own.nonce() {
             Some(Stage::Stale)

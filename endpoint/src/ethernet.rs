@@ -116,7 +116,7 @@ mod tests {
         for typed in ["0c:42:a1:00:00:01", " 0C-42-A1-00-00-01", "0c42.a100.0001"] {
             assert_eq!(parse_gateway(typed), Ok(Mac([0x0c, 0x42, 0xa1, 0, 0, 1])), "{typed}");
         }
-        for typed in ["192.168.100.254", "00:00:00:00:00:00", "ff:ff:ff:ff:ff:ff", "0c:42:a1"] {
+        for typed in ["100.100.100.254", "00:00:00:00:00:00", "ff:ff:ff:ff:ff:ff", "0c:42:a1"] {
             assert!(parse_gateway(typed).unwrap_err().to_string().contains("ip neigh"), "{typed}");
         }
         assert_eq!([" 26", "0x1A"].map(|typed| DSCP.parse(typed)), [Ok(26), Ok(26)]);

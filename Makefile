@@ -6,16 +6,17 @@ BENCH_CFLAGS := -std=gnu11 -O2 -Wall -Wextra
 TRIAL := $(abspath $(RELEASE)/../mpi-test/prefix)
 OPEN_MPI_5 := $(abspath $(RELEASE)/../mpi-test/openmpi)
 WITH_OPEN_MPI_5 := -I$(OPEN_MPI_5)/include -L$(OPEN_MPI_5)/lib -Wl,-rpath,$(OPEN_MPI_5)/lib -lmpi
-SCRIPTS := .ci/run provider/*.sh tests/*.sh tests/mpi/*.sh tests/guest/*.sh tests/guest/suites/*.sh tests/guest/init
+SCRIPTS := .ci/run provider/*.sh tests/*.sh tests/mpi/*.sh tests/network/*.sh tests/guest/*.sh tests/guest/suites/*.sh tests/guest/init
 
 OPEN_MPI := openmpi-bin libopenmpi-dev
+JUDGES := iproute2 python3-scapy tshark
 
 PREFIX ?= /usr/local
 
 # Given a program and its Debian packages, installs them if it is missing.
 need = command -v $(1) || { apt-get update && apt-get install -y $(2); }
 
-.PHONY: run test fuzz soak lint bench guest-test guest-test-roce release install mpi-test mpi-test-wide mpi-test-crowds
+.PHONY: run test fuzz soak lint bench guest-test guest-test-roce release install mpi-test mpi-test-wide mpi-test-crowds mpi-test-network wire-test
 
 # Two processes exchange tagged messages. ARGS passes flags on.
 run:
@@ -103,3 +104,14 @@ mpi-test-wide:
 	$(MAKE) install DESTDIR= PREFIX="$(TRIAL)"
 	tests/mpi/run.sh "$(TRIAL)" mpich
 	tests/mpi/run.sh "$(TRIAL)" intel
+
+# Open MPI 5's programs on two network namespaces, without loss and with it. Needs root.
+mpi-test-network:
+	$(MAKE) install DESTDIR= PREFIX="$(TRIAL)"
+	tests/mpi/run.sh "$(TRIAL)" openmpi network
+
+# tshark and scapy judge the emulator's RoCEv2. Needs Debian and root, and installs them.
+wire-test:
+	dpkg --status $(JUDGES) >/dev/null 2>&1 || { apt-get update && apt-get install -y $(JUDGES); }
+	cargo build --bin tagwire --example every_opcode
+	tests/network/hosts.sh tests/network/judges.sh $(RELEASE)/../debug/tagwire $(RELEASE)/../debug/examples/every_opcode

@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use signal_hook::consts::{SIGINT, SIGTERM};
 use signal_hook::iterator::Signals;
-use tagwire_emulator::{Config, Ethernet, FaultPlan, Server};
+use tagwire_emulator::{Config, Ethernet, FaultPlan, Net, Server};
 
 use crate::report::Report;
 
@@ -20,6 +20,12 @@ pub struct Arguments {
     /// Give it an Ethernet port, which reaches this host's other emulated Ethernet ports
     #[arg(long)]
     ethernet: bool,
+    /// Put that port on a real network, by the name of an interface or an IPv4 address of this host
+    #[arg(long, value_name = "INTERFACE")]
+    net: Option<String>,
+    /// Write its packets to a pcap file
+    #[arg(long, value_name = "FILE")]
+    capture: Option<PathBuf>,
     /// What is to go wrong, such as loss=1%,link-down@2s/500ms,seed=7
     #[arg(long, value_name = "PLAN", default_value = "none")]
     faults: FaultPlan,
@@ -30,6 +36,7 @@ pub fn run(arguments: &Arguments, json: bool) -> anyhow::Result<Report> {
     let mut config = Config::default();
     (config.tags, config.faults) = (arguments.tags, arguments.faults);
     config.ethernet = arguments.ethernet.then(Ethernet::default);
+    (config.net, config.capture) = (arguments.net.as_ref().map(Net::on), arguments.capture.clone());
     let mut signals = Signals::new([SIGINT, SIGTERM])?;
     let server = Server::bind(&arguments.socket, config)?;
     let path = arguments.socket.clone();

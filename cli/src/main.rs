@@ -41,7 +41,7 @@ enum Command {
     /// Run an MPI job, or any libfabric program, on tagwire
     Run(run::Arguments),
     /// Serve one emulated NIC over vfio-user, for a virtual machine to attach
-    Emulate(emulate::Arguments),
+    Emulate(Box<emulate::Arguments>),
     /// Show this host's ConnectX functions, and whether each can be used
     List,
     /// Hand functions to vfio-pci

@@ -18,7 +18,7 @@ const LEAST_PATIENCE: Duration = Duration::from_secs(60);
 #[derive(clap::Args)]
 #[group(skip)]
 pub struct Arguments {
-    /// auto, emu, emu:tags=N, emu:faults=PLAN or a PCI address [default: TAGWIRE_DEVICE, or auto]
+    /// auto, emu, emu:tags=N, emu:net=INTERFACE, emu:faults=PLAN or a PCI address [default: TAGWIRE_DEVICE, or auto]
     #[arg(long, value_name = "D")]
     device: Option<Device>,
     /// The second process's device [default: the same emulator, or another free card]

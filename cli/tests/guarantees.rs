@@ -12,9 +12,15 @@ fn with_and_without_offload() -> [Setup; 3] {
     })
 }
 
+/// Those, and one with a network between its processes, which loses packets.
+fn on_either_link() -> impl Iterator<Item = Setup> {
+    let device = "emu:net=127.0.0.1,shm=off,faults=loss=1%".into();
+    with_and_without_offload().into_iter().chain([Setup { device, ..Setup::default() }])
+}
+
 #[test]
 fn either_side_finishes_while_the_other_sleeps_or_computes_on_its_one_core() {
-    for setup in with_and_without_offload() {
+    for setup in on_either_link() {
         for (sender_is_away, computes) in
             [(true, false), (true, true), (false, false), (false, true)]
         {
@@ -28,6 +34,7 @@ fn either_side_finishes_while_the_other_sleeps_or_computes_on_its_one_core() {
                 let matched =
                     ["matched_hardware", "matched_software"].map(|by| pair[1].counter(by));
                 assert_eq!(matched[0] + matched[1], 2 * shape.1 as u64);
+                assert_eq!(pair[1].counter("packets_udp") > 0, setup.device.contains("net="));
             }
         }
     }
@@ -48,7 +55,7 @@ fn a_flood_fills_the_budget_and_no_more_and_arrives_in_order() {
 #[test]
 fn sends_that_are_never_tested_arrive_and_a_stopped_peer_holds_up_no_other() {
     const LIMIT: usize = 3000;
-    for setup in with_and_without_offload() {
+    for setup in on_either_link() {
         let mut sender = Puppet::start(Setup { send_limit: LIMIT, ..setup.clone() });
         let mut peers = [(); 4].map(|()| Puppet::start(setup.clone()));
         peers.iter().for_each(|peer| _ = sender.meet(peer));

@@ -129,6 +129,29 @@ fn a_job_script_gets_the_settings_that_a_command_does() {
 }
 
 #[test]
+fn slurm_is_told_to_export_the_settings_unless_it_exports_all() {
+    let installed = Installed::new();
+    let list = |given| {
+        let mut command =
+            installed.run(&["--device", "emu:net=eth0", "printenv", "SLURM_EXPORT_ENV"]);
+        let output = command.env("SLURM_EXPORT_ENV", given).env("TAGWIRE_LOG", "warn").output();
+        Vec::from_iter(
+            str::from_utf8(&output.unwrap().stdout).unwrap().trim().split(',').map(String::from),
+        )
+    };
+    assert_eq!(list("ALL,A=1"), ["ALL", "A=1"]);
+    for (given, first) in [("NONE", "FI_PROVIDER"), ("A=1", "A=1")] {
+        let list = list(given);
+        let wanted = ["FI_PROVIDER_PATH", "FI_TAGWIRE_DEVICE", "OMPI_MCA_pml", "TAGWIRE_LOG"];
+        assert!(
+            list[0] == first && wanted.iter().all(|&name| list.contains(&name.into())),
+            "{list:?}"
+        );
+        assert!(!list.contains(&"PATH".into()), "{list:?}");
+    }
+}
+
+#[test]
 fn nothing_runs_without_the_provider() {
     let installed = Installed::new();
     std::fs::remove_file(installed.library()).unwrap();

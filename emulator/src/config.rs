@@ -1,6 +1,7 @@
 //! What sort of NIC to emulate.
 
 use std::net::SocketAddrV4;
+use std::path::PathBuf;
 use std::time::Duration;
 
 use tagwire_ring::Pkey;
@@ -21,8 +22,9 @@ pub enum Race {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Ethernet {
-    /// Where on a network the port is. Its MAC then carries the UDP port. Without this it reaches
-    /// the NICs of its own host that are on no network either, whatever their IP addresses.
+    /// Where [`Config::net`] has put the port, which the NIC fills in. Its MAC then carries the UDP
+    /// port. Without this it reaches the NICs of its own host that are on no network either,
+    /// whatever their IP addresses.
     pub socket: Option<SocketAddrV4>,
     /// The largest IP MTU that a driver can set. The port starts with 1500.
     pub max_mtu: u16,
@@ -43,6 +45,29 @@ impl Default for Ethernet {
     }
 }
 
+/// How a NIC joins a real network, on which it speaks RoCEv2 from a UDP socket.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Net {
+    /// The name of an interface, or an IPv4 address of this host. A simulation takes any address.
+    pub interface: String,
+    /// Whether it reaches the NICs that have its own address through shared memory.
+    pub shares_memory: bool,
+    /// How long another emulated NIC may be silent, as it is while its process is stopped.
+    pub max_silence: Duration,
+}
+
+impl Net {
+    /// The default settings on `interface`.
+    pub fn on(interface: impl Into<String>) -> Self {
+        Self {
+            interface: interface.into(),
+            shares_memory: true,
+            max_silence: Duration::from_secs(600),
+        }
+    }
+}
+
 /// The make-up of one emulated NIC. Start from the default and change fields.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
@@ -56,6 +81,10 @@ pub struct Config {
     pub refuses_lists: bool,
     /// The port, if it is Ethernet and not InfiniBand.
     pub ethernet: Option<Ethernet>,
+    /// The network that it joins. Its port is then Ethernet, with that interface's address and MTU.
+    pub net: Option<Net>,
+    /// A pcap file for its packets. `%p` in the name stands for the process's number.
+    pub capture: Option<PathBuf>,
     /// Whether a subnet manager has made the port active.
     pub managed: bool,
     /// The start of the port's P_Key table, as its subnet manager has filled it.
@@ -110,6 +139,8 @@ impl Default for Config {
             race: Race::ParkNewEntries,
             refuses_lists: false,
             ethernet: None,
+            net: None,
+            capture: None,
             managed: true,
             pkeys: vec![0xffff],
             virtual_ports: true,

@@ -5,7 +5,7 @@
 //! | Port | Bytes 0 and 1 | Bytes 2 and 3 | Bytes 4 and 5 |
 //! |---|---|---|---|
 //! | On no network | [`ISOLATED`] | Which host's subnet it is on | Its LID there |
-//! | On a network | [`NETWORKED`] | Its UDP port | The same |
+//! | On a network | [`NETWORKED`] | Its UDP port | The same, or 0 if it shares no memory |
 
 use std::net::{IpAddr, Ipv6Addr};
 
@@ -48,8 +48,14 @@ impl Interface {
         Self { mac, ip: Ipv6Addr::from(gid).to_canonical() }
     }
 
-    fn is_networked(&self) -> bool {
-        self.mac.0.starts_with(&NETWORKED)
+    /// The UDP port, if it is an emulated NIC on a network.
+    pub(crate) fn udp_port(&self) -> Option<u16> {
+        let [a, b, high, low, ..] = self.mac.0;
+        ([a, b] == NETWORKED).then_some(u16::from_be_bytes([high, low]))
+    }
+
+    fn shares_memory(&self) -> bool {
+        self.udp_port().is_some() && !self.mac.0.ends_with(&[0, 0])
     }
 }
 
@@ -68,7 +74,9 @@ impl Addresses {
         let Self { source, destination } = self;
         let is_local = match isolated_segment(source.mac) {
             Some(segment) => isolated_segment(destination.mac) == Some(segment),
-            None => destination.is_networked() && destination.ip == source.ip,
+            None => {
+                source.shares_memory() && destination.shares_memory() && destination.ip == source.ip
+            }
         };
         let [.., high, low] = destination.mac.0;
         is_local.then_some(u16::from_be_bytes([high, low]))
@@ -159,6 +167,9 @@ mod tests {
             assert_eq!(lid(interface(own, 1, 7), interface(other, 2, 0x1234)), None);
             let card = Interface { mac: Mac([0x0c, 0x42, 0xa1, 1, 2, 3]), ..interface(own, 1, 7) };
             assert_eq!(lid(interface(own, 1, 7), card), None);
+        }
+        for [own, other] in [[0, 7], [7, 0]] {
+            assert_eq!(lid(interface(Some(4791), 1, own), interface(Some(9), 1, other)), None);
         }
         assert_eq!(lid(interface(None, 1, 7), interface(Some(4791), 1, 8)), None);
         assert_eq!(lid(interface(Some(4791), 1, 7), interface(None, 1, 8)), None);

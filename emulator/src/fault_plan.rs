@@ -39,6 +39,10 @@ pub enum Fault {
     Renumber,
     /// Firmware takes its time over a command, as a card's does. Traffic goes on.
     SlowCommand,
+    /// A packet from a network arrives twice.
+    Duplicate,
+    /// A packet from a network is late, and others overtake it.
+    Reorder,
 }
 
 impl Fault {
@@ -58,6 +62,8 @@ impl Fault {
         Self::Abort,
         Self::Renumber,
         Self::SlowCommand,
+        Self::Duplicate,
+        Self::Reorder,
     ];
 
     fn name(self) -> &'static str {
@@ -76,6 +82,8 @@ impl Fault {
             Self::Abort => "abort",
             Self::Renumber => "renumber",
             Self::SlowCommand => "slow-command",
+            Self::Duplicate => "duplicate",
+            Self::Reorder => "reorder",
         }
     }
 
@@ -86,6 +94,7 @@ impl Fault {
             Self::LinkDown => Some(Duration::from_millis(100)),
             Self::Stall => Some(Duration::from_secs(10)),
             Self::SlowCommand => Some(Duration::from_millis(5)),
+            Self::Duplicate | Self::Reorder => Some(Duration::from_micros(100)),
             _ => None,
         }
     }
@@ -124,8 +133,7 @@ struct Rule {
 /// `loss=1%,delay=5%/2ms,link-down@3s/500ms,vanish@10000,seed=7`.
 ///
 /// After a [`Fault`]'s name, `=` gives its chance, and `@` the one occasion or
-/// the time at which it strikes. A delay, a link-down, a stall or a slow command may add `/`
-/// and its length.
+/// the time at which it strikes. A kind that takes time may add `/` and its length.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct FaultPlan {
     seed: u64,
@@ -163,8 +171,8 @@ impl FaultPlan {
             |fault: &&Fault| fault.name().replace('-', "") == name.replace(['-', '_'], "");
         let &fault = Fault::ALL.iter().find(is_named).ok_or(
             "the faults delay, loss, rnr, command-error, command-hang, cq-error, link-down, \
-             fatal, vanish, map-error, stall, abort, renumber and slow-command, and seed=N, \
-             with commas between them",
+             fatal, vanish, map-error, stall, abort, renumber, slow-command, duplicate and \
+             reorder, and seed=N, with commas between them",
         )?;
         let trigger = match when.split_at_checked(1) {
             None => Trigger::Chance(MILLION / 100),
@@ -176,9 +184,9 @@ impl FaultPlan {
             ),
         };
         let length = length.map(|length| {
-            fault
-                .usual_length()
-                .ok_or("a length only for delay, link-down, stall and slow-command")?;
+            fault.usual_length().ok_or(
+                "a length only for delay, link-down, stall, slow-command, duplicate and reorder",
+            )?;
             parse_time(length).ok_or("after / a time of up to a day, such as 50us, 2ms or 1.5s")
         });
         let rule = Rule { trigger, length: length.transpose()? };

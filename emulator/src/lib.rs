@@ -9,6 +9,7 @@
 //!
 //! This crate is a part of `tagwire`, which pins its exact version.
 
+mod capture;
 mod clock;
 mod config;
 mod ethernet;
@@ -27,6 +28,7 @@ mod receive_queue;
 mod registers;
 mod requester;
 mod responder;
+mod roce;
 mod scheduler;
 mod shared_memory;
 mod shared_queues;
@@ -35,11 +37,14 @@ mod table;
 mod tag_list;
 mod translation;
 mod transport;
+mod udp;
+mod way;
 
-pub use config::{Config, Ethernet, Race};
+pub use config::{Config, Ethernet, Net, Race};
 pub use ethernet::isolated_segment;
 pub use fault_plan::{Fault, FaultPlan, PlanError};
 #[doc(hidden)]
 pub use faults::Report;
 pub use front::{Audit, EmulatedDevice, Inspector, Server, ServerError, Simulation};
+pub use nic::Traffic;
 pub use port::is_emulated_subnet;

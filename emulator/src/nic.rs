@@ -10,24 +10,49 @@ use tagwire_ring::eqe::Event;
 use tagwire_ring::registers::{CqDoorbell, EqDoorbell};
 use tagwire_ring::wqe::Heading;
 
+use crate::capture::Capture;
 use crate::clock::Clock;
-use crate::config::Config;
+use crate::config::{Config, Ethernet};
 use crate::fault_plan::Fault;
-use crate::faults::{Faults, PacketFault};
+use crate::faults::{Faults, NetworkFault, PacketFault};
 use crate::firmware::Firmware;
 use crate::hardware::Hardware;
 use crate::host::Host;
-use crate::link::{LinkId, LinkRx, Links};
-use crate::port::Port;
+use crate::link::{LinkId, LinkRx, Links, Network};
+use crate::port::{LinkState, Port};
 use crate::registers::{self, BAR_LEN, Doorbell};
 use crate::subnet::Subnet;
 use crate::translation::Iommu;
 use crate::transport::{BATCH, Transport};
+use crate::udp::{Socket, UdpLink};
 
 /// Once this much has been copied out of a link, its sender is told at once, so that the two overlap.
 const PIPELINED: usize = 4096;
 /// This many small packets in a row, with no doorbell between them, are a stream.
 const STREAM: usize = 3;
+/// After this many packets from a network, their senders are answered before the next are read.
+const NETWORK_BATCH: u32 = 32;
+
+/// What a front gives a NIC that is to join a network.
+pub(crate) struct Uplink {
+    pub(crate) socket: Box<dyn Socket>,
+    /// The interface's IP MTU.
+    pub(crate) mtu: u16,
+    /// Where the numbers of queue pairs and of keys start.
+    pub(crate) secrets: [u32; 2],
+}
+
+/// How many packets a NIC has had by each kind of link.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Traffic {
+    /// Those that came through shared memory.
+    pub shared_memory: u64,
+    /// Those that came over UDP, acknowledgements among them.
+    pub udp: u64,
+    /// Those that it had to send, or to ask for, again over UDP.
+    pub retransmitted: u64,
+}
 
 /// An emulated NIC. Its fronts decide when it runs.
 pub(crate) struct Nic {
@@ -36,6 +61,11 @@ pub(crate) struct Nic {
     faults: Faults,
     /// Small packets that have come since the host last rang for a send.
     unanswered: usize,
+    /// Whether the last look at the network found nothing.
+    is_network_quiet: bool,
+    traffic: Traffic,
+    /// With the port's first LID, by which it shows packets from shared memory.
+    capture: Option<(Capture, u16)>,
 }
 
 /// One thing that a stepped NIC could do next.
@@ -43,16 +73,46 @@ pub(crate) struct Nic {
 enum Action {
     Command,
     Receive(usize),
+    ReceiveFromNetwork,
     PollAcks(LinkId),
     Send(usize),
 }
 
 impl Nic {
-    pub(crate) fn new(config: Config, subnet: Box<dyn Subnet>, clock: Clock) -> io::Result<Self> {
-        let faults = Faults::new(config.faults, clock.clone());
-        let (transport, port) = (Transport::new(clock.clone())?, Port::new(subnet, clock));
-        let hardware = Hardware { config, host: Host::default(), transport, port };
-        Ok(Self { hardware, firmware: Firmware::default(), faults, unanswered: 0 })
+    pub(crate) fn new(
+        mut config: Config,
+        (subnet, uplink): (Box<dyn Subnet>, Option<Uplink>),
+        clock: Clock,
+    ) -> io::Result<Self> {
+        let capture = config.capture.as_deref().map(Capture::open).transpose()?;
+        let (mut faults, mut host) = (Faults::new(config.faults, clock.clone()), Host::default());
+        let (mut transport, mut port) =
+            (Transport::new(clock.clone())?, Port::new(subnet, clock.clone()));
+        if capture.is_some() {
+            faults.set_active();
+        }
+        if let Some((Uplink { socket, mtu, secrets }, net)) = uplink.zip(config.net.as_ref()) {
+            let ethernet = config.ethernet.unwrap_or_default();
+            let max_mtu = ethernet.max_mtu.min(mtu);
+            config.ethernet =
+                Some(Ethernet { socket: Some(socket.address()), max_mtu, ..ethernet });
+            port.attach(UdpLink::new(socket, clock, net.max_silence, capture.clone()));
+            transport.number_qps_from(secrets[0]);
+            host.translation_mut().number_keys_from(secrets[1]);
+        }
+        Ok(Self {
+            capture: capture.map(|capture| (capture, port.lid())),
+            hardware: Hardware { config, host, transport, port },
+            firmware: Firmware::default(),
+            faults,
+            unanswered: 0,
+            is_network_quiet: true,
+            traffic: Traffic::default(),
+        })
+    }
+
+    pub(crate) fn traffic(&self) -> Traffic {
+        Traffic { retransmitted: self.hardware.transport.retransmitted(), ..self.traffic }
     }
 
     #[inline]
@@ -96,6 +156,7 @@ impl Nic {
     /// A function-level reset. The port keeps its LID and its links.
     pub(crate) fn reset(&mut self) {
         self.hardware.transport.clear();
+        self.hardware.transport.send_last_answers(&mut self.hardware.port);
         self.hardware.host.reset();
         self.firmware = Firmware::default();
         self.faults.reset(&mut self.hardware);
@@ -157,7 +218,10 @@ impl Nic {
     }
 
     fn run_command(&mut self) -> bool {
-        !self.faults.is_stalled() && self.firmware.run_command(&mut self.hardware, &mut self.faults)
+        let has_run = !self.faults.is_stalled()
+            && self.firmware.run_command(&mut self.hardware, &mut self.faults);
+        self.hardware.transport.send_last_answers(&mut self.hardware.port);
+        has_run
     }
 
     /// Runs the commands that a fault has held up for long enough.
@@ -182,6 +246,10 @@ impl Nic {
             if self.hardware.port.incoming()[link].has_packet() {
                 progress |= self.receive(link, BATCH);
             }
+        }
+        if self.hardware.port.has_network() {
+            std::hint::cold_path();
+            progress |= self.receive_from_network(NETWORK_BATCH);
         }
         progress
     }
@@ -221,10 +289,12 @@ impl Nic {
         );
         actions.extend(port.busy_links().map(Action::PollAcks));
         actions.extend(self.firmware.queue().has_commands().then_some(Action::Command));
+        actions.extend(port.has_network().then_some(Action::ReceiveFromNetwork));
         rng.shuffle(&mut actions);
         let progress = actions.into_iter().any(|action| match action {
             Action::Command => self.run_command(),
             Action::Receive(link) => self.receive(link, 1),
+            Action::ReceiveFromNetwork => self.receive_from_network(1),
             Action::PollAcks(link) => self.poll_acks(link, 1),
             Action::Send(position) => self.send_ready(position, 1),
         });
@@ -248,7 +318,15 @@ impl Nic {
             };
             let fault = match self.faults.is_active() {
                 false => None,
-                true => self.faults.of_packet((transport, host), state, &packet),
+                true => {
+                    let fault = self.faults.of_packet((transport, host), state, &packet);
+                    if let Some((capture, lid)) = &self.capture
+                        && !matches!(fault, Some(PacketFault::Hold))
+                    {
+                        capture.record_packet(*lid, &packet);
+                    }
+                    fault
+                }
             };
             let (len, status) = match fault {
                 None => (packet.payload.size(), transport.receive(host, &packet)),
@@ -267,6 +345,44 @@ impl Nic {
         }
         if taken > 0 {
             rx.flush_acks();
+            transport.check_limits(host);
+            self.traffic.shared_memory += u64::from(taken);
+        }
+        taken > 0
+    }
+
+    /// Takes about `budget` packets from the network, and says whether it took any.
+    #[inline(never)]
+    fn receive_from_network(&mut self, budget: u32) -> bool {
+        let Hardware { host, transport, port, .. } = &mut self.hardware;
+        let (state, Some(network)) = (port.state(), port.network()) else { return false };
+        // A host that has been waiting gets its message without one more system call.
+        let (budget, mut taken) = (if self.is_network_quiet { 1 } else { budget }, 0);
+        while network.has_datagram() || taken < budget && network.poll() {
+            taken += 1;
+            let is_exposed = self.faults.is_active() && network.is_fresh();
+            let Some(arrival) = network.take() else { continue };
+            let fault = if is_exposed { self.faults.of_arrival() } else { NetworkFault::default() };
+            self.traffic.udp += 1;
+            tagwire_hal::log!(
+                tagwire_hal::logging::Level::Trace,
+                "from {}: {:x?}",
+                arrival.from,
+                arrival.packet.header
+            );
+            let is_known = match state {
+                LinkState::Up => fault.is_missed || transport.receive_from_network(host, &arrival),
+                LinkState::Down => true,
+                LinkState::Severed => false,
+            };
+            if let (from, false, Some(refusal)) = (arrival.from, is_known, arrival.refusal()) {
+                network.send_answer(from, refusal);
+            }
+            fault.returns.into_iter().for_each(|due| network.repeat(due));
+        }
+        self.is_network_quiet = taken == 0;
+        if taken > 0 {
+            network.flush();
             transport.check_limits(host);
         }
         taken > 0

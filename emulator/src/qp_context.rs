@@ -10,7 +10,7 @@ use tagwire_ring::cqe::{Cqe, Outcome, RawCqe};
 use tagwire_ring::wqe::Service;
 
 use crate::host::Host;
-use crate::link::{Flags, Header, LinkId, LinkTx, Links, Opcode, Packet};
+use crate::link::{Flags, Header, LinkId, LinkTx, Links, Opcode, Packet, Station};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[repr(u8)]
@@ -64,8 +64,10 @@ pub(crate) struct QpAttributes {
     pub(crate) allows_read: bool,
     pub(crate) allows_write: bool,
     pub(crate) allows_atomic: bool,
-    /// On Ethernet, what [`Links::resolve`] gave.
+    /// On Ethernet, the one in the MAC of a peer on the same host.
     pub(crate) remote_lid: u16,
+    /// Set if the peer is reached over a network, and not by a link.
+    pub(crate) station: Option<Station>,
     pub(crate) remote_qpn: u32,
     pub(crate) mtu: usize,
     pub(crate) max_message: u64,
@@ -78,6 +80,11 @@ pub(crate) struct QpAttributes {
 }
 
 impl QpAttributes {
+    /// How many packets carry `len` bytes over a network.
+    pub(crate) fn packets_for(&self, len: u32) -> u32 {
+        len.div_ceil(self.mtu as u32).max(1)
+    }
+
     /// How long a packet goes unacknowledged before it is sent again.
     pub(crate) fn ack_timeout(&self) -> Duration {
         Duration::from_nanos(4096 << self.log_ack_timeout)
@@ -145,15 +152,10 @@ impl Path {
         self.link
     }
 
-    /// The link's sending end, unless the peer cannot be reached.
+    /// The payload of each packet of a message but the last, unless the peer cannot be reached.
     #[inline]
-    pub(crate) fn tx<'a, L: Links>(
-        &mut self,
-        qp: &QpContext,
-        links: &'a mut L,
-    ) -> Option<&'a mut L::Tx> {
-        let link = self.link.or_else(|| self.look_up(qp, links))?;
-        links.tx(link)
+    pub(crate) fn open(&mut self, qp: &QpContext, links: &mut impl Links) -> Option<u32> {
+        self.link.or_else(|| self.look_up(qp, links)).map(|_| self.max_payload)
     }
 
     #[cold]
@@ -162,12 +164,6 @@ impl Path {
         self.max_payload = links.tx(link)?.max_payload(qp.attributes.mtu) as u32;
         self.link = Some(link);
         self.link
-    }
-
-    /// The payload of each packet of a message but the last. It is known once [`Path::tx`] is.
-    #[inline]
-    pub(crate) fn max_payload(&self) -> u32 {
-        self.max_payload
     }
 
     pub(crate) fn lose_link(&mut self) {

@@ -2,6 +2,7 @@
 
 use std::collections::VecDeque;
 use std::hint::cold_path;
+use std::net::SocketAddrV4;
 use std::time::Duration;
 
 use tagwire_ring::codes::{event, syndrome, tag_op};
@@ -12,16 +13,23 @@ use tagwire_ring::ifc::qpc;
 use tagwire_ring::wqe::{ListAction, Service};
 
 use crate::host::Host;
-use crate::link::{Ack, AckStatus, Flow, Header, LinkId, Links, Packet};
+use crate::link::{
+    Ack, AckStatus, Aeth, Arrival, Flow, Header, LinkId, Links, Network, Opcode, Packet, Station,
+};
 use crate::qp_context::{Path, QpAttributes, QpContext, QpState};
-use crate::requester::{LocalOperation, Recovery, Requester, Scratch, Step, WqeError};
-use crate::responder::{Accepted, Env, Rejection, Responder};
+use crate::requester::{
+    LocalOperation, Recovery, Requester, Retransmitter, Retry, Scratch, Step, WqeError,
+};
+use crate::responder::{Accepted, Acknowledger, Env, Rejection, Responder};
 use crate::scheduler::Scheduler;
 use crate::shared_queues::SharedQueues;
 use crate::table::Parent;
+use crate::way::{NetworkWay, Way};
 
 /// No doorbell announces a failed queue pair's new receive buffers, so it looks for them this often.
 const FLUSH_EVERY: Duration = Duration::from_millis(10);
+/// A network's packets are small and leave many to a call, so a turn is worth this many more.
+const NETWORK_TURNS: u32 = 4;
 
 /// What the queue pairs of one NIC have in common, which each is handed when it acts.
 #[derive(Debug)]
@@ -32,6 +40,10 @@ pub(crate) struct Common {
     /// Packets that tell peers, by LID, of READs that will get no response. They may outlast
     /// their queue pairs.
     pub(crate) aborts: VecDeque<(u16, Header)>,
+    /// Answers for a network that no queue pair is left to send.
+    pub(crate) last_answers: Vec<(SocketAddrV4, Header)>,
+    /// How many sequence numbers have been gone back over, on a network.
+    pub(crate) retransmitted: u64,
 }
 
 impl Common {
@@ -51,6 +63,14 @@ pub(crate) enum Turn {
     Idle,
 }
 
+/// What a queue pair has while it is connected over a network.
+#[derive(Debug)]
+struct Roce {
+    peer: Station,
+    retransmitter: Retransmitter,
+    acknowledger: Acknowledger,
+}
+
 /// A queue pair of any service.
 #[derive(Debug)]
 pub(crate) struct QueuePair {
@@ -58,13 +78,21 @@ pub(crate) struct QueuePair {
     path: Path,
     requester: Requester,
     responder: Responder,
+    roce: Option<Box<Roce>>,
     /// Whether it is among the scheduler's ready ones.
     is_scheduled: bool,
 }
 
 impl QueuePair {
     pub(crate) fn new(context: QpContext, requester: Requester, responder: Responder) -> Self {
-        Self { context, path: Path::default(), requester, responder, is_scheduled: false }
+        Self {
+            context,
+            path: Path::default(),
+            requester,
+            responder,
+            roce: None,
+            is_scheduled: false,
+        }
     }
 
     #[inline]
@@ -125,6 +153,7 @@ impl QueuePair {
         attributes: QpAttributes,
         raw: Box<[u8]>,
     ) {
+        let is_starting = self.context.state != to && to != QpState::Init;
         match (self.context.state, to) {
             (_, QpState::Rtr) => {
                 self.responder.set_expected(Psn::new(qpc::NEXT_RCV_PSN.get32(&raw)))
@@ -134,6 +163,12 @@ impl QueuePair {
                 self.requester.set_epoch(common.scheduler.new_epoch());
             }
             _ => {}
+        }
+        let is_rc = self.context.service == Service::Connected;
+        if let Some(peer) = attributes.station.filter(|_| is_rc && is_starting) {
+            let acknowledger = self.roce.take().map(|it| it.acknowledger).unwrap_or_default();
+            let retransmitter = Retransmitter::new(self.requester.psn(), peer.patience);
+            self.roce = Some(Box::new(Roce { peer, retransmitter, acknowledger }));
         }
         (self.context.state, self.context.attributes, self.context.raw) = (to, attributes, raw);
         if to == QpState::Rts {
@@ -171,6 +206,10 @@ impl QueuePair {
         links: &mut impl Links,
         budget: u32,
     ) -> (bool, Turn) {
+        if self.roce.is_some() {
+            cold_path();
+            return (self.send_on_network(host, common, links, budget), Turn::Idle);
+        }
         let (mut progress, mut turn) = (false, Turn::Idle);
         for _ in 0..budget {
             turn = self.take_turn(host, common, links);
@@ -188,22 +227,65 @@ impl QueuePair {
         (progress, turn)
     }
 
+    /// Sends what the window has room for, the responses that are owed, and then any answer. Says
+    /// whether there was any.
+    #[inline(never)]
+    fn send_on_network(
+        &mut self,
+        host: &mut Host,
+        common: &mut Common,
+        links: &mut impl Links,
+        budget: u32,
+    ) -> bool {
+        let (Some(roce), Some(network)) = (&mut self.roce, links.network()) else { return false };
+        roce.retransmitter.limit(network.max_window(self.context.attributes.mtu));
+        let (budget, mut turns) = (if budget > 1 { NETWORK_TURNS * budget } else { 1 }, 0);
+        while let Some(roce) = self.roce.as_ref().filter(|_| turns < budget) {
+            let window = roce.retransmitter.window(self.requester.psn());
+            let way = &mut NetworkWay::new(links, roce.peer, window, roce.acknowledger.msn());
+            if self.take_turn(host, common, way) != Turn::Progress {
+                break;
+            }
+            if window.is_accepted {
+                self.catch_up(host, common);
+            }
+            turns += 1;
+        }
+        if turns == budget {
+            self.schedule(common);
+        }
+        let (Some(roce), Some(network)) = (&mut self.roce, links.network()) else { return false };
+        // To a requester, an answer that overtakes a response means that the response is lost.
+        let answers = roce.acknowledger.is_due() && !self.responder.remote_access().owes_response();
+        if answers
+            && let Some(header) = roce.acknowledger.take(&self.context, self.responder.expected())
+        {
+            network.send_answer(roce.peer.socket, header);
+        }
+        network.flush();
+        if self.context.state == QpState::Rts {
+            roce.retransmitter.on_sent(self.requester.psn(), || common.scheduler.now());
+        }
+        self.arm_timers(common);
+        turns > 0 || answers
+    }
+
     /// Sends one packet, or carries out one request that needs none. Requests go before responses.
     #[inline(never)]
-    fn take_turn(&mut self, host: &mut Host, common: &mut Common, links: &mut impl Links) -> Turn {
+    fn take_turn(&mut self, host: &mut Host, common: &mut Common, way: &mut impl Way) -> Turn {
         if self.context.state != QpState::Rts || !self.requester.may_send() {
-            return self.respond(host, common, links, Turn::Idle);
+            return self.respond(host, common, way, Turn::Idle);
         }
-        let (qp, way) = (&self.context, (&mut self.path, &mut *links));
-        let step = self.requester.send_next(qp, host, way, &mut common.scratch);
+        let (qp, exit) = (&self.context, (&mut self.path, &mut *way));
+        let step = self.requester.send_next(qp, host, exit, &mut common.scratch);
         if let Ok(Step::Sent) = step {
             return Turn::Progress;
         }
         cold_path();
-        match step.and_then(|step| self.finish_step(host, common, links, step)) {
+        match step.and_then(|step| self.finish_step(host, common, way, step)) {
             Ok(Turn::Progress) => Turn::Progress,
-            Ok(turn) => self.respond(host, common, links, turn),
-            Err(error) => self.give_up(host, common, links, error),
+            Ok(turn) => self.respond(host, common, way, turn),
+            Err(error) => self.give_up(host, common, way, error),
         }
     }
 
@@ -213,14 +295,14 @@ impl QueuePair {
         &mut self,
         host: &mut Host,
         common: &mut Common,
-        links: &mut impl Links,
+        way: &mut impl Way,
         otherwise: Turn,
     ) -> Turn {
         let remote_access = self.responder.remote_access();
         if !remote_access.owes_response() {
             return otherwise;
         }
-        match remote_access.respond(&self.context, host.translation(), (&mut self.path, links)) {
+        match remote_access.respond(&self.context, host.translation(), (&mut self.path, way)) {
             Ok(false) => return Turn::Blocked,
             Ok(true) => {}
             Err(rejection) => _ = self.reject(host, common, rejection),
@@ -234,7 +316,7 @@ impl QueuePair {
         &mut self,
         host: &mut Host,
         common: &mut Common,
-        links: &mut impl Links,
+        way: &mut impl Way,
         step: Step,
     ) -> Result<Turn, WqeError> {
         let (heading, mut signalled, operation) = match step {
@@ -246,7 +328,7 @@ impl QueuePair {
         match operation {
             LocalOperation::Datagram => {}
             // It completes only after the requests before it, which may be unsignalled.
-            LocalOperation::Nop => self.request_ack(links),
+            LocalOperation::Nop => self.request_ack(way),
             LocalOperation::ChangeKey(change) => {
                 host.translation_mut().change_key(change).map_err(WqeError::Invalid)?;
             }
@@ -274,8 +356,8 @@ impl QueuePair {
         Ok(Turn::Progress)
     }
 
-    fn request_ack(&self, links: &mut impl Links) {
-        self.path.link().into_iter().for_each(|link| links.request_ack(link));
+    fn request_ack(&self, way: &mut impl Way) {
+        self.path.link().into_iter().for_each(|link| way.links().request_ack(link));
     }
 
     /// The request at the head of the send queue cannot be carried out.
@@ -284,13 +366,13 @@ impl QueuePair {
         &mut self,
         host: &mut Host,
         common: &mut Common,
-        links: &mut impl Links,
+        way: &mut impl Way,
         error: WqeError,
     ) -> Turn {
         // Earlier requests complete first, and the last of them schedules this one again.
         if self.requester.has_requests_in_flight() {
-            self.request_ack(links);
-            return self.respond(host, common, links, Turn::Idle);
+            self.request_ack(way);
+            return self.respond(host, common, way, Turn::Idle);
         }
         if !matches!(error, WqeError::Unreachable) {
             host.breach(format_args!("queue pair {:#x}: {error}", self.context.number));
@@ -348,7 +430,7 @@ impl QueuePair {
         epoch: u32,
     ) -> bool {
         if epoch != self.requester.epoch() {
-            return false;
+            return self.handle_network_timeout(host, common, epoch);
         }
         if self.context.state == QpState::Error {
             self.flush_receives(host, common);
@@ -380,7 +462,19 @@ impl QueuePair {
             self.accept_response(host, common, packet);
             return AckStatus::Ack;
         }
-        match self.responder.receive(&mut common.env(&self.context, host), packet) {
+        let outcome = self.responder.receive(&mut common.env(&self.context, host), packet);
+        self.follow_request(host, common, outcome)
+    }
+
+    /// Does what the responder has left to do after a packet, and gives the peer's answer.
+    #[inline(always)]
+    fn follow_request(
+        &mut self,
+        host: &mut Host,
+        common: &mut Common,
+        outcome: Result<Accepted, Rejection>,
+    ) -> AckStatus {
+        match outcome {
             Ok(Accepted::Done) => {}
             Ok(Accepted::ResponseOwed) => self.schedule(common),
             Ok(Accepted::Rendezvous(rendezvous)) => {
@@ -390,6 +484,175 @@ impl QueuePair {
             Err(rejection) => return self.reject(host, common, rejection),
         }
         AckStatus::Ack
+    }
+
+    /// Takes a packet that a network has brought. Gives `false` if it is not the other end of the
+    /// packet's connection.
+    pub(crate) fn receive_from_network(
+        &mut self,
+        host: &mut Host,
+        common: &mut Common,
+        arrival: &Arrival<'_>,
+    ) -> bool {
+        let (qp, header) = (&self.context, &arrival.packet.header);
+        if qp.service == Service::Datagram {
+            self.receive_unless_rc(host, common, &arrival.packet);
+            return false;
+        }
+        let Some(roce) = self.roce.as_mut().filter(|it| it.peer.sends_from(arrival.from)) else {
+            return false;
+        };
+        if !qp.attributes.pkey.admits(header.pkey) {
+            return false;
+        }
+        if !header.opcode.is_request() {
+            if qp.state == QpState::Rts && header.opcode != Opcode::RoutedDatagram {
+                self.take_answer(host, common, &arrival.packet);
+            }
+            return true;
+        }
+        if qp.state == QpState::Error {
+            let has_nak = roce.acknowledger.on_late_request(header, self.responder.expected());
+            self.arm_timers(common);
+            return has_nak;
+        }
+        let env = &mut common.env(qp, host);
+        let outcome = self.responder.receive_from_network(env, &mut roce.acknowledger, arrival);
+        match (self.follow_request(host, common, outcome), &mut self.roce) {
+            (AckStatus::UnknownQp, _) => return false,
+            (AckStatus::Nak(why), Some(roce)) => roce.acknowledger.on_fatal(header.psn(), why),
+            (status @ AckStatus::RnrNak(_), Some(roce)) => {
+                roce.acknowledger.on_refused(header.psn(), status)
+            }
+            _ => {}
+        }
+        self.arm_timers(common);
+        true
+    }
+
+    /// Takes an ACK, a NAK or a response from a network. Each stands for all packets before its own.
+    fn take_answer(&mut self, host: &mut Host, common: &mut Common, packet: &Packet<'_>) {
+        let (header, psn) = (&packet.header, packet.header.psn());
+        let Some(roce) = self.roce.as_mut().filter(|it| it.retransmitter.awaits(psn)) else {
+            return;
+        };
+        let status = match header.opcode {
+            Opcode::Acknowledge => match Aeth(header.immediate).status() {
+                None => return,
+                status => status,
+            },
+            _ => None,
+        };
+        roce.retransmitter.on_accepted(psn.plus((status == Some(AckStatus::Ack)).into()));
+        if status.is_none() {
+            self.catch_up(host, common);
+            self.accept_response(host, common, packet);
+        }
+        let lacks_response = self.catch_up(host, common);
+        let (Some(roce), QpState::Rts) = (&mut self.roce, self.context.state) else { return };
+        let (retransmitter, attributes) = (&mut roce.retransmitter, &self.context.attributes);
+        let is_oldest = psn == self.requester.unacked();
+        let retry = match status {
+            Some(AckStatus::Nak(why)) if is_oldest || lacks_response => {
+                return self.fail(host, common, why);
+            }
+            _ if lacks_response && retransmitter.awaits(psn) && !is_oldest => {
+                retransmitter.on_gap(attributes, psn)
+            }
+            // It has gone back already, or the answer is about a later packet.
+            _ if !is_oldest || psn == self.requester.psn() => Retry::No,
+            Some(AckStatus::Ack | AckStatus::Dropped) => retransmitter.on_nak(attributes),
+            Some(AckStatus::RnrNak(code)) if retransmitter.on_rnr(attributes) => {
+                retransmitter.disarm();
+                let delay = self.requester.pause(code);
+                common.scheduler.set_timer(self.flow(), delay);
+                Retry::GoBack
+            }
+            Some(AckStatus::RnrNak(_)) => {
+                return self.fail(host, common, syndrome::RNR_RETRY_EXC_ERR);
+            }
+            _ => Retry::No,
+        };
+        self.retry(host, common, retry);
+    }
+
+    /// Completes what the peer is known to have taken. Says whether a missing response holds that up.
+    fn catch_up(&mut self, host: &mut Host, common: &mut Common) -> bool {
+        let (Some(roce), QpState::Rts) = (&mut self.roce, self.context.state) else { return false };
+        let retransmitter = &mut roce.retransmitter;
+        retransmitter.on_progress(self.requester.unacked(), || common.scheduler.now());
+        let lacks_response = self.requester.acknowledge_before(retransmitter.accepted());
+        retransmitter.on_progress(self.requester.unacked(), || common.scheduler.now());
+        self.retire(host, common);
+        lacks_response
+    }
+
+    fn retry(&mut self, host: &mut Host, common: &mut Common, retry: Retry) {
+        match retry {
+            Retry::No => {}
+            Retry::GiveUp => self.fail(host, common, syndrome::TRANSPORT_RETRY_EXC_ERR),
+            Retry::GoBack => {
+                tagwire_hal::debug!(
+                    "queue pair {:#x} sends again from PSN {:#x}",
+                    self.context.number,
+                    self.requester.unacked().get()
+                );
+                common.retransmitted += u64::from(self.requester.go_back(&self.context));
+                self.schedule(common);
+            }
+        }
+        self.arm_timers(common);
+    }
+
+    /// Starts the timers that a network needs, and has itself scheduled if an answer is due.
+    fn arm_timers(&mut self, common: &mut Common) {
+        let (Some(roce), qp) = (&mut self.roce, &self.context) else { return };
+        let mut start = |delay| common.scheduler.start_timer(qp.number, delay);
+        roce.acknowledger.arm(&mut start);
+        if qp.state == QpState::Rts && !self.requester.is_paused() {
+            roce.retransmitter.arm(&qp.attributes, start);
+        }
+        if roce.acknowledger.is_due() {
+            self.schedule(common);
+        }
+    }
+
+    fn handle_network_timeout(&mut self, host: &mut Host, common: &mut Common, epoch: u32) -> bool {
+        let Some(roce) = &mut self.roce else { return false };
+        roce.acknowledger.on_timer(epoch);
+        let retry = match self.context.state {
+            QpState::Rts => roce.retransmitter.on_timer(&self.context.attributes, epoch),
+            _ => Retry::No,
+        };
+        self.retry(host, common, retry);
+        retry != Retry::No || self.is_scheduled
+    }
+
+    /// Whether an answer of [`AckStatus::UnknownQp`] is about a packet that it waits for.
+    pub(crate) fn is_refused_by(&self, Arrival { from, packet, .. }: &Arrival<'_>) -> bool {
+        let is_awaited = |roce: &Roce| roce.retransmitter.awaits(packet.header.psn());
+        self.context.attributes.remote_qpn == packet.header.dest_qpn
+            && self.roce.as_ref().is_some_and(|roce| roce.peer.socket == *from && is_awaited(roce))
+    }
+
+    /// Takes an answer that [`QueuePair::is_refused_by`].
+    pub(crate) fn take_refusal(
+        &mut self,
+        host: &mut Host,
+        common: &mut Common,
+        arrival: &Arrival<'_>,
+    ) {
+        match &mut self.roce {
+            Some(roce) if !arrival.is_port_closed => roce.retransmitter.on_unknown_qp(),
+            _ => self.fail(host, common, syndrome::TRANSPORT_RETRY_EXC_ERR),
+        }
+    }
+
+    /// The port no longer reaches its network.
+    pub(crate) fn lose_network(&mut self, host: &mut Host, common: &mut Common) {
+        if self.roce.is_some() && self.requester.is_busy() {
+            self.fail(host, common, syndrome::TRANSPORT_RETRY_EXC_ERR);
+        }
     }
 
     /// What services other than RC do with a packet. Without a status, RC's rules go on.
@@ -439,6 +702,7 @@ impl QueuePair {
     fn reject(&mut self, host: &mut Host, common: &mut Common, rejection: Rejection) -> AckStatus {
         match rejection {
             Rejection::Dropped => AckStatus::Dropped,
+            Rejection::Stray => AckStatus::UnknownQp,
             Rejection::NotReady => AckStatus::RnrNak(self.context.attributes.rnr_delay),
             Rejection::Fatal { event, syndrome } => {
                 if event == event::WQ_ACCESS_ERROR {
@@ -505,12 +769,28 @@ impl QueuePair {
 
     fn abort_responses(&mut self, common: &mut Common, why: u8) {
         let header = self.responder.remote_access().abort(&self.context, why);
-        common.aborts.extend(header.map(|header| (self.context.attributes.remote_lid, header)));
+        match (header, &mut self.roce) {
+            (None, _) => {}
+            (Some(header), None) => {
+                common.aborts.push_back((self.context.attributes.remote_lid, header))
+            }
+            // The peer will ask again, and be told that there is no such queue pair.
+            (Some(_), Some(_)) if why == syndrome::TRANSPORT_RETRY_EXC_ERR => {}
+            (Some(header), Some(roce)) => {
+                roce.acknowledger.on_fatal(header.psn(), why);
+                self.schedule(common);
+            }
+        }
     }
 
     /// Goes back to the reset state. What it was doing gets no completions.
     pub(crate) fn reset(&mut self, common: &mut Common) {
         self.abort_responses(common, syndrome::TRANSPORT_RETRY_EXC_ERR);
+        // A card would have sent it by now.
+        if let Some(mut roce) = self.roce.take() {
+            let answer = roce.acknowledger.take(&self.context, self.responder.expected());
+            common.last_answers.extend(answer.map(|header| (roce.peer.socket, header)));
+        }
         self.requester.reset();
         self.requester.set_epoch(common.scheduler.new_epoch());
         self.responder.receiver().reset();

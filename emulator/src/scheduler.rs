@@ -51,6 +51,17 @@ impl Scheduler {
         self.timers.push(Reverse((self.clock.now() + delay, flow)));
     }
 
+    /// Sets a timer with an epoch of its own, and gives that.
+    pub(crate) fn start_timer(&mut self, qpn: u32, delay: Duration) -> u32 {
+        let epoch = self.new_epoch();
+        self.set_timer(Flow { qpn, epoch }, delay);
+        epoch
+    }
+
+    pub(crate) fn now(&self) -> Duration {
+        self.clock.now()
+    }
+
     #[inline]
     pub(crate) fn has_timers(&self) -> bool {
         !self.timers.is_empty()

@@ -7,43 +7,60 @@ use slab::Slab;
 /// Numbers start at `FIRST`, so that a driver's zero names nothing, and are
 /// reused at once, so that its stale ones name the wrong thing early.
 #[derive(Debug)]
-pub(crate) struct Table<T, const FIRST: u32>(Slab<T>);
+pub(crate) struct Table<T, const FIRST: u32> {
+    objects: Slab<T>,
+    first: u32,
+}
 
 impl<T, const FIRST: u32> Default for Table<T, FIRST> {
     fn default() -> Self {
-        Self(Slab::new())
+        Self { objects: Slab::new(), first: FIRST }
     }
 }
 
 impl<T, const FIRST: u32> Table<T, FIRST> {
+    /// Has an empty table's numbers start anywhere in their 24 bits, so that they cannot be guessed.
+    pub(crate) fn start_at(&mut self, random: u32) {
+        // That leaves room for more objects than firmware allows.
+        self.first = FIRST + random % (15 << 20);
+    }
+
+    pub(crate) fn clear(&mut self) {
+        self.objects = Slab::new();
+    }
+
     pub(crate) fn len(&self) -> usize {
-        self.0.len()
+        self.objects.len()
     }
 
     pub(crate) fn next_number(&self) -> u32 {
-        FIRST + self.0.vacant_key() as u32
+        self.first + self.objects.vacant_key() as u32
     }
 
     pub(crate) fn insert(&mut self, object: T) -> u32 {
-        FIRST + self.0.insert(object) as u32
+        self.first + self.objects.insert(object) as u32
     }
 
     pub(crate) fn remove(&mut self, number: u32) -> Option<T> {
-        self.0.try_remove(Self::key(number))
+        self.objects.try_remove(self.key(number))
     }
 
     #[inline]
     pub(crate) fn get(&self, number: u32) -> Option<&T> {
-        self.0.get(Self::key(number))
+        self.objects.get(self.key(number))
     }
 
     #[inline]
     pub(crate) fn get_mut(&mut self, number: u32) -> Option<&mut T> {
-        self.0.get_mut(Self::key(number))
+        self.objects.get_mut(self.key(number))
     }
 
     pub(crate) fn iter(&self) -> impl Iterator<Item = (u32, &T)> {
-        self.0.iter().map(|(key, object)| (FIRST + key as u32, object))
+        self.objects.iter().map(|(key, object)| (self.first + key as u32, object))
+    }
+
+    pub(crate) fn values_mut(&mut self) -> impl Iterator<Item = &mut T> {
+        self.objects.iter_mut().map(|(_, object)| object)
     }
 
     pub(crate) fn any(&self, test: impl Fn(&T) -> bool) -> bool {
@@ -51,8 +68,8 @@ impl<T, const FIRST: u32> Table<T, FIRST> {
     }
 
     #[inline]
-    fn key(number: u32) -> usize {
-        number.wrapping_sub(FIRST) as usize
+    fn key(&self, number: u32) -> usize {
+        number.wrapping_sub(self.first) as usize
     }
 }
 

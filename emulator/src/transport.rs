@@ -10,7 +10,9 @@ use tagwire_ring::wqe::Heading;
 
 use crate::clock::Clock;
 use crate::host::Host;
-use crate::link::{AckStatus, Ended, LinkId, LinkTx, Links, Outgoing, Packet};
+use crate::link::{
+    AckStatus, Aeth, Arrival, Ended, LinkId, LinkTx, Links, Network, Opcode, Outgoing, Packet,
+};
 use crate::qp_context::{QpAttributes, QpState};
 use crate::queue_pair::{Common, QueuePair, Turn};
 use crate::requester::Scratch;
@@ -40,6 +42,8 @@ impl Transport {
             scheduler: Scheduler::new(clock),
             scratch: Scratch::new()?,
             aborts: VecDeque::new(),
+            last_answers: Vec::new(),
+            retransmitted: 0,
         };
         Ok(Self {
             qps: Table::default(),
@@ -47,6 +51,11 @@ impl Transport {
             references: References::default(),
             common,
         })
+    }
+
+    /// See [`Table::start_at`].
+    pub(crate) fn number_qps_from(&mut self, random: u32) {
+        self.qps.start_at(random);
     }
 
     pub(crate) fn qps(&self) -> &Qps {
@@ -192,6 +201,42 @@ impl Transport {
             Some(qp) => qp.receive(host, &mut self.common, packet),
             None => AckStatus::UnknownQp,
         }
+    }
+
+    /// Takes a packet that a network has brought. Says whether a queue pair is connected to its sender.
+    pub(crate) fn receive_from_network(&mut self, host: &mut Host, arrival: &Arrival<'_>) -> bool {
+        let (header, common) = (arrival.packet.header, &mut self.common);
+        if header.opcode == Opcode::Acknowledge
+            && Aeth(header.immediate).status() == Some(AckStatus::UnknownQp)
+        {
+            let refused = self.qps.values_mut().filter(|qp| qp.is_refused_by(arrival));
+            refused.for_each(|qp| qp.take_refusal(host, common, arrival));
+            return true;
+        }
+        self.qps
+            .get_mut(header.dest_qpn)
+            .is_some_and(|qp| qp.receive_from_network(host, common, arrival))
+    }
+
+    /// Fails what was under way on a network, which the port no longer reaches.
+    pub(crate) fn lose_network(&mut self, host: &mut Host) {
+        self.qps.values_mut().for_each(|qp| qp.lose_network(host, &mut self.common));
+    }
+
+    /// Sends the answers that queue pairs still owed when they were reset or destroyed.
+    pub(crate) fn send_last_answers(&mut self, links: &mut impl Links) {
+        if let Some(network) = links.network() {
+            self.common
+                .last_answers
+                .drain(..)
+                .for_each(|(to, header)| network.send_answer(to, header));
+            network.flush();
+        }
+    }
+
+    /// How many packets have been sent or asked for again, on a network.
+    pub(crate) fn retransmitted(&self) -> u64 {
+        self.common.retransmitted
     }
 
     /// Raises the events for the shared queues that arrivals have left short of buffers.

@@ -14,6 +14,7 @@ const RULES: &[&str] = &[
     "tag_list",
     "receive_queue",
     "qp_context",
+    "way",
     "shared_queues",
     "scheduler",
     "requester",
@@ -22,7 +23,7 @@ const RULES: &[&str] = &[
     "transport",
 ];
 /// What carries packets, which must not know what they mean.
-const WIRE: &[&str] = &["shared_memory", "subnet", "port"];
+const WIRE: &[&str] = &["roce", "capture", "udp", "shared_memory", "subnet", "port"];
 const ABOVE_ALL: &[&str] = &["hardware", "faults", "firmware", "nic", "front"];
 
 fn may_use(part: &str) -> Vec<&'static str> {

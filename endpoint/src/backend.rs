@@ -15,6 +15,18 @@ pub(crate) enum Backend {
     Emulated(EmulatedDevice),
 }
 
+impl Backend {
+    /// A number that nobody on the network can guess, unless a simulation has to replay it.
+    pub(crate) fn random(&self) -> u32 {
+        let mut bytes = fastrand::u32(..).to_ne_bytes();
+        if !matches!(self, Self::Emulated(device) if device.is_stepped()) {
+            // No endpoint opens unless this call works.
+            let _ = rustix::rand::getrandom(&mut bytes, rustix::rand::GetRandomFlags::empty());
+        }
+        u32::from_ne_bytes(bytes)
+    }
+}
+
 macro_rules! forward {
     ($($name:ident($($argument:ident: $type:ty),*) $(-> $output:ty)?;)*) => {$(
         #[inline]

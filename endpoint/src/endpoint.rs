@@ -116,7 +116,7 @@ impl Endpoint {
     /// Its counters.
     pub fn stats(&self) -> Stats {
         let each = self.domains().map(|domain| domain.with(|engine| engine.stats()));
-        each.fold(Stats { peers: self.addresses.len() as u64, ..Stats::default() }, Stats::plus)
+        each.fold(Stats { peers: self.addresses.len() as u64, ..self.host().stats() }, Stats::plus)
     }
 
     /// The peer with this address, the same one each time and on every context.

@@ -212,8 +212,8 @@ pub enum AddressError {
     /// It is an emulated NIC's that ours cannot reach.
     #[error(
         "the address is that of an emulated NIC on another host, in another network namespace or \
-         of another user; emulated NICs reach only their own user's on one host, so run both \
-         sides there, or use cards"
+         of another user; to reach it, give both sides `--device emu:net=INTERFACE` or \
+         TAGWIRE_DEVICE=emu:net=INTERFACE, such as net=eth0"
     )]
     OtherEmulator,
     /// It is a card's, and this endpoint is on the emulator.

@@ -11,7 +11,7 @@ use crate::domain::Domain;
 use crate::helper::Helper;
 use crate::protection::Pd;
 use crate::settings::Choice;
-use crate::{Device, Error};
+use crate::{Device, Error, Stats};
 
 /// How long a wait polls before it begins to pause, and the longest pause.
 const SPIN: Duration = Duration::from_millis(1);
@@ -48,12 +48,12 @@ pub(crate) struct Host {
 
 impl Host {
     pub(crate) fn open(device: &Device) -> Result<Arc<Self>, Error> {
-        let candidates = match device.0 {
+        let candidates = match device.0.clone() {
             Choice::Auto => Self::candidates(),
             named => vec![named],
         };
-        let mut outcome = Self::share(candidates[0]);
-        for &next in &candidates[1..] {
+        let mut outcome = Self::share(&candidates[0]);
+        for next in &candidates[1..] {
             if let Err(tagwire_driver::Error::Host(tagwire_hal::Error::InUse { .. })) = outcome {
                 outcome = Self::share(next);
             }
@@ -74,14 +74,14 @@ impl Host {
         functions
     }
 
-    fn share(choice: Choice) -> Result<Arc<Self>, tagwire_driver::Error> {
+    fn share(choice: &Choice) -> Result<Arc<Self>, tagwire_driver::Error> {
         loop {
             let mut open = open_devices();
-            let Some(position) = open.iter().position(|(other, _)| *other == choice) else {
-                let host = Self::start(open_backend(choice)?, choice, true)?;
-                host._listing.get_or_init(|| Listing(choice));
+            let Some(position) = open.iter().position(|(other, _)| other == choice) else {
+                let host = Self::start(open_backend(choice)?, choice.clone(), true)?;
+                host._listing.get_or_init(|| Listing(choice.clone()));
                 let host = Arc::new(host);
-                open.push((choice, Arc::downgrade(&host)));
+                open.push((choice.clone(), Arc::downgrade(&host)));
                 return Ok(host);
             };
             let host = open[position].1.upgrade();
@@ -145,16 +145,32 @@ impl Host {
         true
     }
 
+    /// The counters that an emulated NIC keeps.
+    pub(crate) fn stats(&self) -> Stats {
+        let emulator = self.check_process().ok().map(|()| &**self.nic.device());
+        let Some(Backend::Emulated(device)) = emulator else { return Stats::default() };
+        let traffic = device.traffic();
+        Stats {
+            packets_shared_memory: traffic.shared_memory,
+            packets_udp: traffic.udp,
+            packets_retransmitted: traffic.retransmitted,
+            ..Stats::default()
+        }
+    }
+
     /// The entries that a tag list may have. An emulator's capability rounds its size up.
     pub(crate) fn tags(&self) -> u16 {
-        let wanted =
-            if let Choice::Emulated { tags, .. } = self.device.0 { tags } else { Config::MAX_TAGS };
+        let wanted = if let Choice::Emulated(options) = &self.device.0 {
+            options.tags
+        } else {
+            Config::MAX_TAGS
+        };
         wanted.min(self.nic.capabilities().tags)
     }
 }
 
-fn open_backend(choice: Choice) -> Result<Backend, tagwire_hal::Error> {
-    if let Choice::Pci(address) = choice {
+fn open_backend(choice: &Choice) -> Result<Backend, tagwire_hal::Error> {
+    if let Choice::Pci(address) = *choice {
         return Ok(Backend::Vfio(Box::new(Vfio::open(address)?)));
     }
     EmulatedDevice::new(choice.config().unwrap_or_default())

@@ -33,6 +33,7 @@ mod builder;
 mod context;
 mod deferred;
 mod domain;
+mod emulator_options;
 mod endpoint;
 mod engine;
 mod error;

@@ -4,11 +4,12 @@ use std::fmt;
 use std::str::FromStr;
 use std::time::Duration;
 
-use tagwire_emulator::{Config, Ethernet, FaultPlan};
+use tagwire_emulator::Config;
 use tagwire_hal::PciAddress;
 use tagwire_ring::Pkey;
 
 use crate::SettingError;
+use crate::emulator_options::EmulatorOptions;
 
 const PEER_TIMEOUTS: &str = "a number of seconds from 0.001 to 3600";
 const PKEYS: &str = "auto, or a hexadecimal P_Key such as 0x8001 whose low 15 bits are not all 0";
@@ -16,32 +17,23 @@ const PKEYS: &str = "auto, or a hexadecimal P_Key such as 0x8001 whose low 15 bi
 /// Which NIC to use.
 ///
 /// It parses from `auto`, `emu`, or a PCI address with or without its domain. The emulator
-/// takes options, as in `emu:tags=4`, `emu:link=ethernet` and
+/// takes options, as in `emu:tags=4`, `emu:link=ethernet`, `emu:net=eth0` and
 /// `emu:tags=0,faults=loss=1%,vanish@2s,seed=7`.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Device(pub(crate) Choice);
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-#[allow(clippy::large_enum_variant, reason = "a process has only a few")]
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub(crate) enum Choice {
     #[default]
     Auto,
-    Emulated {
-        tags: u16,
-        faults: FaultPlan,
-        ethernet: bool,
-    },
+    Emulated(Box<EmulatorOptions>),
     Pci(PciAddress),
 }
 
 impl Choice {
     /// The make-up of an emulated NIC.
-    pub(crate) fn config(self) -> Option<Config> {
-        let Self::Emulated { tags, faults, ethernet } = self else { return None };
-        let mut config = Config::default();
-        (config.tags, config.faults) = (tags, faults);
-        config.ethernet = ethernet.then(Ethernet::default);
-        Some(config)
+    pub(crate) fn config(&self) -> Option<Config> {
+        if let Self::Emulated(options) = self { Some(options.config()) } else { None }
     }
 }
 
@@ -58,13 +50,12 @@ impl Device {
 
     /// The emulator, with a list of 127 tags.
     pub fn emulated() -> Self {
-        let Config { tags, faults, .. } = Config::default();
-        Self(Choice::Emulated { tags, faults, ethernet: false })
+        Self(Choice::Emulated(Box::default()))
     }
 
     /// Whether this is an emulator in this process.
     pub fn is_emulated(&self) -> bool {
-        matches!(self.0, Choice::Emulated { .. })
+        matches!(self.0, Choice::Emulated(_))
     }
 }
 
@@ -73,55 +64,27 @@ impl FromStr for Device {
 
     fn from_str(text: &str) -> Result<Self, SettingError> {
         let compact: String = text.to_ascii_lowercase().split_whitespace().collect();
+        // The names of interfaces and files keep their case.
+        let options = text.split_once(':').unwrap_or_default().1;
         let device = match compact.split_once(':').unwrap_or((&compact, "")) {
             ("auto", "") => Some(Self::auto()),
-            ("emu" | "emulator", options) => parse_emulator(options)?.map(Self),
+            ("emu" | "emulator", _) => {
+                EmulatorOptions::parse(options)?.map(|it| Self(Choice::Emulated(it.into())))
+            }
             _ => PciAddress::parse(&compact).map(|address| Self(Choice::Pci(address))),
         };
-        let accepts = "auto, emu, emu:tags=N with N from 0 to 4095, emu:link=ethernet, emu:faults=PLAN, \
-             or a PCI address such as 0000:3b:00.0";
+        let accepts = "auto, emu, emu:tags=N with N from 0 to 4095, emu:link=ethernet, emu:net=INTERFACE, \
+             emu:capture=FILE, emu:faults=PLAN, or a PCI address such as 0000:3b:00.0";
         device.ok_or_else(|| SettingError::new("the device", text, accepts))
     }
 }
 
-/// A plan has commas of its own, so all after `faults=` but the other options belongs to it.
-fn parse_emulator(options: &str) -> Result<Option<Choice>, SettingError> {
-    let (sizes, rest): (Vec<_>, Vec<_>) = options
-        .split(',')
-        .filter(|option| !option.is_empty())
-        .partition(|option| option.starts_with("tags="));
-    let (links, rest): (Vec<_>, Vec<_>) =
-        rest.into_iter().partition(|option| option.starts_with("link="));
-    let ethernet = match links[..] {
-        [] | ["link=infiniband" | "link=ib"] => false,
-        ["link=ethernet" | "link=eth" | "link=roce"] => true,
-        _ => return Ok(None),
-    };
-    let tags = match sizes[..] {
-        [] => Some(Config::default().tags),
-        [size] => size["tags=".len()..].parse().ok().filter(|&tags| tags <= Config::MAX_TAGS),
-        _ => None,
-    };
-    let plan = rest.join(",");
-    let Some(plan) = plan.strip_prefix("faults=").or(rest.is_empty().then_some("")) else {
-        return Ok(None);
-    };
-    let faults = plan.parse().map_err(|error: tagwire_emulator::PlanError| {
-        let accepts = format!("in a fault plan {}", error.accepts);
-        SettingError::new("the device", &format!("emu:faults={}", error.item), &accepts)
-    })?;
-    Ok(tags.map(|tags| Choice::Emulated { tags, faults, ethernet }))
-}
-
 impl fmt::Display for Device {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self.0 {
+        match &self.0 {
             Choice::Auto => f.write_str("auto"),
-            Choice::Emulated { .. } if *self == Self::emulated() => f.write_str("emu"),
-            Choice::Emulated { tags, faults, ethernet } => {
-                write!(f, "emu:tags={tags}{}", if ethernet { ",link=ethernet" } else { "" })?;
-                if faults.is_empty() { Ok(()) } else { write!(f, ",faults={faults}") }
-            }
+            Choice::Emulated(_) if *self == Self::emulated() => f.write_str("emu"),
+            Choice::Emulated(options) => write!(f, "emu:{options}"),
             Choice::Pci(address) => address.fmt(f),
         }
     }
@@ -250,6 +213,15 @@ mod tests {
             ("emu:faults=", "emu"),
             ("emu:faults=rnr, Link=Eth", "emu:tags=127,link=ethernet,faults=rnr=1%,seed=0"),
             ("emu:link=IB", "emu"),
+            ("EMU: Net = enP1s0 , link=eth", "emu:tags=127,net=enP1s0"),
+            (
+                "emu:faults=loss,SHM=no,net=10.0.0.1,seed=1",
+                "emu:tags=127,net=10.0.0.1,shm=off,faults=loss=1%,seed=1",
+            ),
+            (
+                "emu:silence=1.5 min,net=lo,capture=/tmp/A b.pcap",
+                "emu:tags=127,net=lo,silence=90s,capture=/tmp/A b.pcap",
+            ),
             ("Auto", "auto"),
             ("3B:00.1", "0000:3b:00.1"),
         ];
@@ -264,6 +236,15 @@ mod tests {
                 message.contains(&format!("{typed:?}")) && message.contains("emu:tags=N"),
                 "{message}"
             );
+        }
+    }
+
+    #[test]
+    fn an_option_of_the_network_needs_one() {
+        for typed in ["shm=off", "silence=5", "net=lo,silence=0", "net=lo,shm=2", "net=lo,link=ib"]
+        {
+            let message = format!("emu:{typed}").parse::<Device>().unwrap_err().to_string();
+            assert!(message.contains("beside net="), "{message}");
         }
     }
 

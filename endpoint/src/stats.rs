@@ -88,4 +88,10 @@ counters! {
     connections,
     /// Connections that it has taken down to make room for others.
     evictions,
+    /// Packets that came to an emulated NIC through shared memory, for any of its endpoints.
+    packets_shared_memory,
+    /// Packets that came to it over UDP.
+    packets_udp,
+    /// Packets that it sent, or asked for, again over UDP.
+    packets_retransmitted,
 }

@@ -4,9 +4,10 @@
 
 use std::sync::Arc;
 
-use tagwire_emulator::{EmulatedDevice, FaultPlan};
+use tagwire_emulator::EmulatedDevice;
 
 use crate::backend::Backend;
+use crate::emulator_options::EmulatorOptions;
 use crate::engine::Engine;
 use crate::host::Host;
 use crate::settings::Choice;
@@ -15,7 +16,7 @@ use crate::{Builder, Endpoint, Error, ProtectionDomain};
 /// Opens an endpoint with a list of up to `tags` entries.
 pub fn open(builder: Builder, device: EmulatedDevice, tags: u16) -> Result<Endpoint, Error> {
     let ethernet = device.ethernet().is_some();
-    let choice = Choice::Emulated { tags, faults: FaultPlan::default(), ethernet };
+    let choice = Choice::Emulated(EmulatorOptions { tags, ethernet, ..Default::default() }.into());
     let host = || Host::start(Backend::Emulated(device), choice, false);
     builder.open_with(|| Ok(ProtectionDomain::default_of(Arc::new(host().map_err(Error::device)?))))
 }

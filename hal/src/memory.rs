@@ -33,6 +33,13 @@ pub struct Span<'a> {
     owner: PhantomData<&'a ()>,
 }
 
+impl<'a> From<&'a mut [u8]> for Span<'a> {
+    #[inline]
+    fn from(bytes: &'a mut [u8]) -> Self {
+        Self { len: bytes.len(), start: NonNull::from(bytes).cast(), owner: PhantomData }
+    }
+}
+
 impl<'a> Span<'a> {
     /// A window on `len` bytes at `start`.
     ///

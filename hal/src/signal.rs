@@ -28,17 +28,17 @@ impl Signal {
         let _ = rustix::io::read(&self.0, &mut [0; 8]);
     }
 
-    /// Sleeps until the flag is up, `other` is readable, or `timeout` passes,
-    /// and lowers the flag. Says whether `other` is readable.
-    pub fn wait(&self, other: Option<BorrowedFd<'_>>, timeout: Duration) -> bool {
-        let mut watched = [self.0.as_fd(), other.unwrap_or(self.0.as_fd())]
-            .map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN));
+    /// Sleeps until the flag is up, one of the `others` is readable, or `timeout` passes,
+    /// and lowers the flag. Says which of them are readable.
+    pub fn wait(&self, others: [Option<BorrowedFd<'_>>; 2], timeout: Duration) -> [bool; 2] {
+        let mut watched = [None, others[0], others[1]]
+            .map(|fd| PollFd::from_borrowed_fd(fd.unwrap_or(self.0.as_fd()), PollFlags::IN));
         // An interrupted wait is an early return, which every caller allows for.
         let _ = poll(&mut watched, Timespec::try_from(timeout).ok().as_ref());
         if !watched[0].revents().is_empty() {
             self.lower();
         }
-        other.is_some() && !watched[1].revents().is_empty()
+        [0, 1].map(|index| others[index].is_some() && !watched[1 + index].revents().is_empty())
     }
 }
 

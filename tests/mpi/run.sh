@@ -1,10 +1,11 @@
 #!/usr/bin/env bash
-# Usage: run.sh PREFIX openmpi | debian | mpich | intel [crowds]
+# Usage: run.sh PREFIX openmpi | debian | mpich | intel [crowds | network]
 #
 # Runs libfabric and MPI programs on the tagwire that is installed in PREFIX, on
 # emulated NICs. The MPI is conda-forge's Open MPI 5, Debian 12's Open MPI 4,
 # conda-forge's MPICH 5, or PyPI's Intel MPI. What it fetches is kept beside PREFIX.
 # With `crowds`, it runs only the jobs of about a hundred ranks.
+# With `network`, the MPI programs run on two network namespaces, without loss and with it.
 set -euo pipefail
 
 prefix=$(realpath "$1")
@@ -23,7 +24,7 @@ export OMPI_MCA_rmaps_base_oversubscribe=1 PRTE_MCA_rmaps_default_mapping_policy
 export OMPI_MCA_btl_tcp_if_include=lo I_MPI_HYDRA_IFACE=lo
 
 install_packages() {
-    local packages=(gcc jq libfabric-bin libfabric-dev libopenmpi-dev netpipe-openmpi openmpi-bin python3-venv)
+    local packages=(gcc iproute2 jq libfabric-bin libfabric-dev libopenmpi-dev netpipe-openmpi openmpi-bin python3-venv)
     dpkg --status "${packages[@]}" >/dev/null 2>&1 ||
         { apt-get update && apt-get -o DPkg::Lock::Timeout=600 install -y "${packages[@]}"; }
 
@@ -69,7 +70,9 @@ build_programs() {
     "${cc[@]}" "$here/mpi_static.c" -lfabric -o mpi_static
 }
 
-launch() { LD_LIBRARY_PATH=${libraries:-} timeout --kill-after 10 "${patience:-300}" "$@"; }
+# What launches a command on two hosts, while that is wanted.
+hosts=()
+launch() { LD_LIBRARY_PATH=${libraries:-} timeout --kill-after 10 "${patience:-300}" "${hosts[@]}" "$@"; }
 run() { launch "$prefix/bin/tagwire" run -- "$@"; }
 
 passed=0 failed=0
@@ -111,7 +114,17 @@ took_its_route() {
     fi
 }
 
-routed() { went_through "$1" && took_its_route && ! printed 'tagwire: warning'; }
+# Ranks use UDP between hosts and shared memory within one, and send again what a plan has lost.
+took_its_link() { # PROCESSES
+    if [ ${#hosts[@]} = 0 ]; then
+        counters 'all(.packets_udp == 0)'
+        return
+    fi
+    counters "any(.packets_udp > 0) and ($1 <= 2 or any(.packets_shared_memory > 0))" &&
+        { [[ $TAGWIRE_DEVICE != *loss* ]] || counters 'any(.packets_retransmitted > 0 or .packets_udp < 2000)'; }
+}
+
+routed() { went_through "$1" && took_its_link "$1" && took_its_route && ! printed 'tagwire: warning'; }
 job() { run "$launcher" -n "$@" && routed "$1"; }
 fi_case() { run "$@" && all_ok; }
 mpi_case() { job "$@" && all_ok; }
@@ -191,6 +204,34 @@ other_host() {
     chmod +x stand-in
     OMPI_MCA_plm_rsh_agent=$work/stand-in PRTE_MCA_plm_ssh_agent=$work/stand-in \
         mpi_case 2 --host 127.0.0.2:2 -x LD_LIBRARY_PATH ./mpi_checks sizes && printed 'stand-in ran'
+}
+
+on_two_hosts() { # OPTIONS COMMAND...
+    local hosts=("$here/../network/hosts.sh")
+    TAGWIRE_DEVICE=emu:$1 "${@:2}"
+}
+by_flag() {
+    launch env -u TAGWIRE_DEVICE "$prefix/bin/tagwire" run --device "$TAGWIRE_DEVICE" \
+        "$launcher" -n 4 ./mpi_checks sizes alltoall && routed 4 && all_ok
+}
+needs_net() { ! run "$launcher" -n 2 ./mpi_checks sizes && printed 'device emu:net=' && ! printed result=ok; }
+
+check_two_hosts() {
+    if [ "$(id -u)" != 0 ]; then
+        echo "skipped: $flavour: two hosts, which need root"
+        return
+    fi
+    check "$flavour: two hosts, with loss" on_two_hosts net=eth0,faults=loss=1% by_flag
+    check "$flavour: two hosts need net=" on_two_hosts '' needs_net
+}
+
+check_network() {
+    export TAGWIRE_OFFLOAD=auto
+    for faults in none loss=1%; do
+        under="$flavour, two hosts, faults $faults"
+        on_two_hosts "net=eth0,faults=$faults" check_programs
+        [ "$flavour" = debian ] || on_two_hosts "net=eth0,faults=$faults" check_matching
+    done
 }
 
 check_libfabric() {
@@ -278,9 +319,10 @@ check_all() {
 install_packages
 build_programs
 case $scope in
-'') check_all ;;
+'') check_all; [ "$flavour" != openmpi ] || check_two_hosts ;;
 crowds) check_crowds ;;
-*) echo "there is no part called $scope; give crowds, or nothing" >&2 && exit 2 ;;
+network) check_network ;;
+*) echo "there is no part called $scope; give crowds, network, or nothing" >&2 && exit 2 ;;
 esac
 
 echo "$passed passed, $failed failed"

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use fastrand::Rng;
-use tagwire_emulator::{Fault, Inspector};
+use tagwire_emulator::{Fault, Inspector, Net};
 
 use crate::World;
 use crate::traffic::{Traffic, any_setup};
@@ -63,6 +63,10 @@ fn mild_faults(rng: &mut Rng, with_outage: bool) -> Vec<String> {
         format!("stall@{}/{}ms", rng.u8(1..80), rng.u16(1..9000)),
         format!("slow-command={}%/{}us", rng.u8(1..=100), rng.u16(1..5000)),
     ];
+    faults.extend([
+        format!("duplicate={}%/{}us", rng.u8(1..=10), 1 << rng.u8(..14)),
+        format!("reorder={}%/{}us", rng.u8(1..=10), 1 << rng.u8(..10)),
+    ]);
     faults
         .extend(with_outage.then(|| format!("link-down@{}/{}ms", rng.u8(1..80), rng.u16(1..500))));
     faults.retain(|_| rng.bool());
@@ -101,6 +105,9 @@ pub fn run(seed: u64, mut tell: impl FnMut(&str)) -> Tally {
     let count = rng.usize(3..=8);
     let mut victims: Vec<_> = (0..rng.usize(..3)).map(|_| rng.usize(..count.min(4))).collect();
     let mut long_outages = Vec::new();
+    // On a network, endpoints with one address share memory and the others do not.
+    let hosts = (rng.u8(..3) == 0).then(|| rng.usize(2..=count));
+    let net_of = |who: usize| hosts.map(|hosts| Net::on(format!("10.0.0.{}", 1 + who % hosts)));
     while let who = world.endpoints.len()
         && who < count
     {
@@ -111,6 +118,8 @@ pub fn run(seed: u64, mut tell: impl FnMut(&str)) -> Tally {
         let faults = [mild_faults(&mut rng, !has_outage), Vec::from_iter(grave)].concat();
         let plan = format!("seed={},{}", rng.u32(..), faults.join(","));
         config.faults = plan.parse().expect("a plan");
+        config.net = net_of(who);
+        config.net.iter().for_each(|net| tell(&format!("endpoint {who} is on {}", net.interface)));
         tell(&format!("endpoint {who}: emu:tags={},faults={}", config.tags, config.faults));
         if let Err((error, nic)) = world.add(config, builder) {
             let audit = nic.audit();
@@ -134,7 +143,8 @@ pub fn run(seed: u64, mut tell: impl FnMut(&str)) -> Tally {
         let killed = rng.usize(..count.min(4));
         tell(&format!("endpoint {killed} is killed, and starts again as endpoint {count}"));
         traffic.world.nics[killed].strike(Fault::Vanish);
-        let (config, builder) = any_setup(&mut rng);
+        let (mut config, builder) = any_setup(&mut rng);
+        config.net = net_of(killed);
         traffic.world.add(config, builder).map_err(|(error, _)| error).expect("a sound NIC opens");
         traffic.welcome();
         tally.restarts += 1;

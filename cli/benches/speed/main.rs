@@ -8,6 +8,7 @@ mod curves;
 mod engine;
 mod guarantees;
 mod mpi;
+mod network;
 mod patterns;
 mod peers;
 #[path = "../../tests/puppet/mod.rs"]
@@ -25,11 +26,12 @@ use self::report::Report;
 
 type Section = fn(&Path, &mut Report) -> Result<()>;
 
-const SECTIONS: [(&str, &str, Section); 9] = [
+const SECTIONS: [(&str, &str, Section); 10] = [
     ("cost", "Host cost, by callgrind, without the emulator", counts::host_cost),
     ("scale", "The matching engine alone", counts::scale),
     ("mpi", "Open MPI on tagwire, against the better of ob1 and UCX", timings::through_mpi),
     ("patterns", "Applications' patterns, against the better of ob1 and UCX", patterns::measure),
+    ("network", "Open MPI between two hosts, against ob1 on TCP", network::measure),
     ("rust", "The Rust API", timings::through_rust),
     ("guarantees", "The guarantees, in Rust", guarantees::measure),
     ("peers", "Peers that come and go", peers::measure),

@@ -74,7 +74,7 @@ pub fn output_of(command: &mut Command) -> Result<(String, String)> {
 }
 
 /// Lines of `key=value` words.
-pub struct Output(String);
+pub struct Output(pub String);
 
 impl Output {
     pub fn words(&self, key: &str) -> impl Iterator<Item = &str> {

@@ -27,7 +27,7 @@ pub struct Arguments {
     /// Print the settings as shell commands, for a job script, and run nothing
     #[arg(long, conflicts_with = "command")]
     print_env: bool,
-    /// Each process's NIC: auto, emu, emu:tags=N, emu:faults=PLAN or a PCI address [default: TAGWIRE_DEVICE, or auto]
+    /// Each process's NIC: auto, emu, emu:tags=N, emu:net=INTERFACE, emu:faults=PLAN or a PCI address [default: TAGWIRE_DEVICE, or auto]
     #[arg(long)]
     device: Option<Device>,
     /// Which receives the NIC matches: auto, always or off [default: TAGWIRE_OFFLOAD, or auto]
@@ -44,6 +44,7 @@ pub fn run(arguments: &Arguments) -> Result<Report> {
     settings.extend(flag(arguments.device.as_ref(), ["FI_TAGWIRE_DEVICE", "TAGWIRE_DEVICE"])?);
     settings.extend(flag(arguments.offload.as_ref(), ["FI_TAGWIRE_OFFLOAD", "TAGWIRE_OFFLOAD"])?);
     settings.extend(settings::forwarding(&settings));
+    settings.extend(settings::slurm_export(&settings));
     let Some((program, rest)) = arguments.command.split_first() else { return print(&settings) };
 
     let witness = Witness::new()?;

@@ -66,10 +66,43 @@ fn open_mpi_version(program: &OsStr) -> Option<u32> {
 /// Has Open MPI 4 pass our variables on to other hosts, as its tuning files do. Its documented
 /// setting would make `mpirun -x` an error, and a user who has set that one is left to it.
 pub fn forwarding(settings: &[Setting]) -> Option<Setting> {
-    let inherited = std::env::vars_os().filter_map(|(name, _)| name.into_string().ok());
-    let names = settings.iter().map(|(name, _)| name.to_string()).chain(inherited);
-    let ours = |name: &String| ["FI_", "TAGWIRE_"].iter().any(|start| name.starts_with(start));
-    let list = Vec::from_iter(names.filter(ours).collect::<BTreeSet<_>>()).join(";");
+    // Given only its name, Open MPI 4 drops a variable whose value has an equals sign.
+    let entry = |name: String| {
+        let own = settings.iter().find(|setting| setting.0 == name).map(|it| it.1.clone());
+        match own.or_else(|| std::env::var_os(&name)).and_then(|it| it.into_string().ok()) {
+            Some(value) if value.contains('=') && !value.contains(';') => format!("{name}={value}"),
+            _ => name,
+        }
+    };
+    let list = Vec::from_iter(names(settings).filter(|name| is_ours(name)).map(entry)).join(";");
     let is_free = std::env::var_os("OMPI_MCA_mca_base_env_list").is_none();
     is_free.then(|| ("OMPI_MCA_mca_base_env_list_internal", list.into()))
+}
+
+/// Has `srun` pass `settings` and our other variables on, in a job that was told to export only some.
+pub fn slurm_export(settings: &[Setting]) -> Vec<Setting> {
+    let extend = |variable| {
+        let given = std::env::var(variable).ok()?;
+        let mut list = Vec::from_iter(given.split(',').map(String::from));
+        if list.iter().any(|name| name.eq_ignore_ascii_case("all")) {
+            return None;
+        }
+        list.retain(|name| !matches!(&*name.to_ascii_lowercase(), "" | "none" | "nil"));
+        list.extend(
+            names(settings).filter(|name| is_ours(name) || settings.iter().any(|it| it.0 == name)),
+        );
+        Some((variable, list.join(",").into()))
+    };
+    ["SLURM_EXPORT_ENV", "SRUN_EXPORT_ENV"].into_iter().filter_map(extend).collect()
+}
+
+/// The name of each variable that the command will have.
+fn names(settings: &[Setting]) -> impl Iterator<Item = String> + use<> {
+    let inherited = std::env::vars_os().filter_map(|(name, _)| name.into_string().ok());
+    BTreeSet::from_iter(settings.iter().map(|(name, _)| name.to_string()).chain(inherited))
+        .into_iter()
+}
+
+fn is_ours(name: &str) -> bool {
+    ["FI_", "TAGWIRE_"].iter().any(|start| name.starts_with(start))
 }

@@ -62,7 +62,13 @@ impl Dice {
         self.injected[fault as usize] += 1;
         let is_routine = matches!(
             fault,
-            Fault::Delay | Fault::Loss | Fault::NotReady | Fault::Abort | Fault::SlowCommand
+            Fault::Delay
+                | Fault::Loss
+                | Fault::NotReady
+                | Fault::Abort
+                | Fault::SlowCommand
+                | Fault::Duplicate
+                | Fault::Reorder
         );
         tagwire_hal::log!(if is_routine { Level::Debug } else { Level::Info }, "fault: {fault}");
     }

@@ -53,6 +53,15 @@ pub(crate) enum PacketFault {
     Answer(AckStatus),
 }
 
+/// What becomes of a packet from a network.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct NetworkFault {
+    /// Whether it is not taken now.
+    pub(crate) is_missed: bool,
+    /// When it arrives again.
+    pub(crate) returns: Option<Duration>,
+}
+
 /// The faults of one NIC.
 pub(crate) struct Faults {
     /// Whether a fault is planned or has struck. If not, the message path asks nothing else.
@@ -98,6 +107,11 @@ impl Faults {
     #[inline]
     pub(crate) fn is_active(&self) -> bool {
         self.is_active
+    }
+
+    /// Has the message path take its slow way, as it would for a fault.
+    pub(crate) fn set_active(&mut self) {
+        self.is_active = true;
     }
 
     pub(crate) fn injected(&self, fault: Fault) -> u64 {
@@ -187,12 +201,7 @@ impl Faults {
             self.late.swap_remove(position);
             return None;
         }
-        for fault in OF_THE_DEVICE {
-            if self.dice.draw(fault) {
-                self.due.push(fault);
-                self.set_alarm(Duration::ZERO);
-            }
-        }
+        self.draw_for_device();
         let attributes = transport.qps().get(header.dest_qpn).map(|qp| qp.context().attributes);
         if !self.due.is_empty() {
             self.hold(lid, Duration::from_micros(1))
@@ -206,12 +215,41 @@ impl Faults {
         {
             attributes.map(|it| PacketFault::Answer(AckStatus::RnrNak(it.rnr_delay))).or(DROP)
         } else if self.dice.draw(Fault::Delay) {
-            let longest = self.dice.length(Fault::Delay).as_nanos() as u64;
-            let delay = Duration::from_nanos(self.dice.rng().u64(..=longest));
+            let delay = self.any_length(Fault::Delay);
             self.hold(lid, delay)
         } else {
             None
         }
+    }
+
+    /// What goes wrong with a packet that a network has brought for the first time.
+    #[cold]
+    pub(crate) fn of_arrival(&mut self) -> NetworkFault {
+        self.draw_for_device();
+        if self.dice.draw(Fault::Loss) {
+            return NetworkFault { is_missed: true, returns: None };
+        }
+        let mut kinds = [Fault::Delay, Fault::Reorder, Fault::Duplicate].into_iter();
+        let Some(fault) = kinds.find(|&fault| self.dice.draw(fault)) else {
+            return NetworkFault::default();
+        };
+        let after = self.any_length(fault);
+        // The alarm wakes a sleeper for it.
+        NetworkFault { is_missed: fault != Fault::Duplicate, returns: Some(self.set_alarm(after)) }
+    }
+
+    fn draw_for_device(&mut self) {
+        for fault in OF_THE_DEVICE {
+            if self.dice.draw(fault) {
+                self.due.push(fault);
+                self.set_alarm(Duration::ZERO);
+            }
+        }
+    }
+
+    fn any_length(&mut self, fault: Fault) -> Duration {
+        let longest = self.dice.length(fault).as_nanos() as u64;
+        Duration::from_nanos(self.dice.rng().u64(..=longest))
     }
 
     fn hold(&mut self, lid: u16, time: Duration) -> Option<PacketFault> {
@@ -363,4 +401,5 @@ fn renumber(hardware: &mut Hardware) {
 fn sever(Hardware { host, transport, port, .. }: &mut Hardware) {
     port.set_state(LinkState::Severed);
     transport.follow_ended_links(host, port);
+    transport.lose_network(host);
 }

@@ -7,19 +7,22 @@ use tagwire_ring::ifc::{ads, qpc};
 use super::reply::{Failure, clear, emulated, parameter};
 use super::resources::Resources;
 use crate::ethernet::{Addresses, Interface};
-use crate::link::Links;
+use crate::link::{Links, Network, Station};
 
-/// What a path that leads to no NIC gives. Its packets are lost.
+/// The LID of a path that no link serves. Without a network, its packets are lost.
 const NOBODY: u16 = 0;
 
-/// Checks the path in `context`, and gives the number that the port knows its peer by.
-pub(super) fn follow(nic: &mut Resources<'_>, context: &[u8]) -> Result<u16, Failure> {
+/// Checks the path in `context`, and gives its peer's LID, or else its place on a network.
+pub(super) fn follow(
+    nic: &mut Resources<'_>,
+    context: &[u8],
+) -> Result<(u16, Option<Station>), Failure> {
     let path = qpc::PRIMARY_ADDRESS_PATH.of(context);
     if nic.config.ethernet.is_none() {
         parameter(ads::RLID.is_set(path), "its path has no LID")?;
         let routed = ads::GRH.is_set(path) || !nic.config.virtual_function;
         parameter(routed, "its path lacks the routing header that this port requires")?;
-        return Ok(ads::RLID.get(path) as u16);
+        return Ok((ads::RLID.get(path) as u16, None));
     }
     let vport = nic.host.vport();
     let index = ads::SRC_ADDR_INDEX.get(path) as usize;
@@ -37,5 +40,8 @@ pub(super) fn follow(nic: &mut Resources<'_>, context: &[u8]) -> Result<u16, Fai
     let source_port = ads::UDP_SPORT.get(path) as u16;
     parameter(source_port >= FIRST_SOURCE_PORT, "its path's UDP source port is too low")?;
     parameter(128 << qpc::MTU.get(context) <= vport.max_payload(), "its MTU is above the port's")?;
-    Ok(nic.port.resolve(Addresses { source: gid.interface, destination }).unwrap_or(NOBODY))
+    Ok(match (Addresses { source: gid.interface, destination }).local_lid() {
+        Some(lid) => (lid, None),
+        None => (NOBODY, nic.port.network().and_then(|network| network.station(destination))),
+    })
 }

@@ -14,6 +14,7 @@ use super::port::PORT;
 use super::queue_pairs::MISSING;
 use super::reply::{Failure, Reply, at_least, done, emulated, known, parameter, require};
 use super::resources::Resources;
+use crate::link::Station;
 use crate::qp_context::{QpAttributes, QpState};
 
 const fn path(field: Field) -> Field {
@@ -86,20 +87,17 @@ pub(super) fn advance_qp(nic: &mut Resources<'_>, input: &[u8]) -> Reply {
         copy(*field, init2rtr_qp_in::QPC.of(input), &mut context);
     }
     check(&context)?;
-    let mut remote_lid = qp.attributes.remote_lid;
+    let mut peer = (qp.attributes.remote_lid, qp.attributes.station);
     if to == QpState::Rtr {
         let mtus = code::MTU_256_BYTES..=code::MTU_4K_BYTES;
         parameter(mtus.contains(&(qpc::MTU.get(&context) as u8)), "its MTU is out of range")?;
         if matches!(qp.service, Service::Connected | Service::Extended) {
-            remote_lid = paths::follow(nic, &context)?;
+            peer = paths::follow(nic, &context)?;
         }
     }
 
     let pkey = nic.config.pkey(path(ads::PKEY_INDEX).get(&context) as usize);
-    known(
-        nic.transport.modify_qp(qpn, to, attributes(&context, pkey, remote_lid), context),
-        MISSING,
-    )?;
+    known(nic.transport.modify_qp(qpn, to, attributes(&context, pkey, peer), context), MISSING)?;
     done()
 }
 
@@ -135,7 +133,11 @@ fn check(context: &[u8]) -> Result<(), Failure> {
     parameter(qpc::LOG_SRA_MAX.get32(context) <= LOG_MAX_READS, "it would issue too many READs")
 }
 
-fn attributes(context: &[u8], pkey: Pkey, remote_lid: u16) -> QpAttributes {
+fn attributes(
+    context: &[u8],
+    pkey: Pkey,
+    (remote_lid, station): (u16, Option<Station>),
+) -> QpAttributes {
     let byte = |field: Field| field.get(context) as u8;
     QpAttributes {
         pkey,
@@ -144,6 +146,7 @@ fn attributes(context: &[u8], pkey: Pkey, remote_lid: u16) -> QpAttributes {
         allows_write: qpc::RWE.is_set(context),
         allows_atomic: qpc::RAE.is_set(context),
         remote_lid,
+        station,
         remote_qpn: qpc::REMOTE_QPN.get32(context),
         mtu: 128 << byte(qpc::MTU),
         max_message: 1 << byte(qpc::LOG_MSG_MAX),

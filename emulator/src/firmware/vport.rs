@@ -30,7 +30,8 @@ pub(super) fn ethernet_port(config: &Config) -> Result<Ethernet, Failure> {
 pub(crate) fn own_mac(Hardware { config, port, .. }: &Hardware) -> Mac {
     let ethernet = config.ethernet.filter(|ethernet| ethernet.has_mac);
     let udp_port = |ethernet: Ethernet| ethernet.socket.map(|socket| socket.port());
-    ethernet.map_or(Mac::default(), |it| ethernet::mac(udp_port(it), port.gid(), port.lid()))
+    let lid = if config.net.as_ref().is_none_or(|net| net.shares_memory) { port.lid() } else { 0 };
+    ethernet.map_or(Mac::default(), |it| ethernet::mac(udp_port(it), port.gid(), lid))
 }
 
 pub(super) fn query_state(hardware: &Hardware, is_active: bool, input: &[u8]) -> Reply {

@@ -15,7 +15,7 @@ use crate::clock::Clock;
 use crate::config::{Config, Ethernet};
 use crate::fault_plan::Fault;
 use crate::faults::Report;
-use crate::nic::Nic;
+use crate::nic::{Nic, Traffic};
 use crate::registers::BAR_LEN;
 
 /// What a 39-bit IOMMU reports, around the hole for interrupt messages.
@@ -118,6 +118,16 @@ impl EmulatedDevice {
     /// A way to look at this NIC, which keeps it on its subnet.
     pub fn inspector(&self) -> Inspector {
         Inspector(Arc::clone(&self.runner))
+    }
+
+    /// Whether a [`Simulation`] runs it.
+    pub fn is_stepped(&self) -> bool {
+        self.simulation.is_some()
+    }
+
+    /// How many packets it has had.
+    pub fn traffic(&self) -> Traffic {
+        self.runner.with(|nic| nic.traffic())
     }
 
     /// Its port, if that is Ethernet.

@@ -6,17 +6,20 @@
 
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
+use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering, fence};
 use std::time::{Duration, Instant};
 
-use tagwire_hal::{BiasedLock, Idle, Signal};
+use tagwire_hal::{BiasedLock, CloseOnFork, Idle, Signal};
+use zerocopy::IntoBytes;
 
 use super::latch::Latch;
 use crate::clock::Clock;
-use crate::config::Config;
+use crate::config::{Config, Net};
 use crate::host::VECTORS;
-use crate::nic::Nic;
+use crate::nic::{Nic, Uplink};
 use crate::subnet::SocketSubnet;
+use crate::udp::{HostInterface, KernelSocket};
 
 /// How often a waiter checks that the polling goes on.
 const TICK: Duration = Duration::from_millis(1);
@@ -32,6 +35,8 @@ const REST: Duration = Duration::from_nanos(1200);
 const PATIENT_POLLS: u32 = 2048;
 /// A yield costs as much as fifty polls.
 const POLLS_PER_YIELD: u32 = 512;
+/// A poll that asks a socket takes as long as this many others.
+const NETWORK_POLL: u32 = 16;
 /// How often a poller reads the clock, to see whether the links need tending.
 const POLLS_PER_TENDING: u64 = 256;
 /// A waiter spares a busy poller the system call that finds new links. If no waiter has looked
@@ -47,6 +52,8 @@ struct State {
     /// Whether the waiter has asked peers to wake it, and looks for nothing else.
     asleep: bool,
     empty_polls: u32,
+    /// What each adds to that count.
+    poll_cost: u32,
     resting_since: Option<Instant>,
 }
 
@@ -55,6 +62,8 @@ pub(super) struct Runner {
     signal: Signal,
     /// Readable when the subnet has an event.
     subnet: Option<OwnedFd>,
+    /// Readable when a packet has come over UDP.
+    network: Option<Arc<CloseOnFork>>,
     /// Whether the wait should end.
     interrupted: Latch,
     polls: AtomicU64,
@@ -65,6 +74,7 @@ impl Runner {
     pub(super) fn new(nic: Nic, subnet: Option<OwnedFd>) -> io::Result<Self> {
         Ok(Self {
             state: BiasedLock::new(State {
+                poll_cost: if nic.hardware().port.has_network() { NETWORK_POLL } else { 1 },
                 nic,
                 vectors: None,
                 asleep: false,
@@ -73,17 +83,20 @@ impl Runner {
             }),
             signal: Signal::new()?,
             subnet,
+            network: None,
             interrupted: Latch::default(),
             polls: AtomicU64::new(0),
             polls_seen: AtomicU64::new(0),
         })
     }
 
-    /// A NIC on this user's subnet.
+    /// A NIC on this user's subnet, and on the network that `config` names.
     pub(super) fn join(config: Config, clock: Clock) -> io::Result<Self> {
         let subnet = SocketSubnet::join()?;
         let readiness = subnet.readiness().try_clone_to_owned()?;
-        Self::new(Nic::new(config, Box::new(subnet), clock)?, Some(readiness))
+        let (uplink, network) = config.net.as_ref().map(open_uplink).transpose()?.unzip();
+        let nic = Nic::new(config, (Box::new(subnet), uplink), clock)?;
+        Ok(Self { network, ..Self::new(nic, Some(readiness))? })
     }
 
     /// Does something to the NIC, and then whatever that makes necessary.
@@ -186,9 +199,10 @@ impl Runner {
             let polls = self.polls.load(Ordering::Relaxed);
             let polled = self.polls_seen.swap(polls, Ordering::Relaxed) != polls;
             let nap = if polled { TICK } else { self.work(&mut last_work) };
-            if !nap.is_zero()
-                && self.signal.wait(self.subnet.as_ref().map(AsFd::as_fd), nap.min(left))
-            {
+            // Packets are a poller's business while there is one.
+            let network = self.network.as_ref().filter(|_| !polled).map(AsFd::as_fd);
+            let others = [self.subnet.as_ref().map(AsFd::as_fd), network];
+            if !nap.is_zero() && self.signal.wait(others, nap.min(left))[0] {
                 self.with(Nic::poll_subnet);
             }
         }
@@ -211,6 +225,18 @@ impl Runner {
     }
 }
 
+/// Opens the UDP socket, and also gives what to wait on for it.
+fn open_uplink(net: &Net) -> io::Result<(Uplink, Arc<CloseOnFork>)> {
+    let HostInterface { ip, mtu } = HostInterface::find(&net.interface)?;
+    let socket = KernelSocket::bind(ip).map_err(|error| {
+        io::Error::new(error.kind(), format!("cannot open a UDP port on {ip}: {error}"))
+    })?;
+    let mut secrets = [0; 2];
+    rustix::rand::getrandom(secrets.as_mut_bytes(), rustix::rand::GetRandomFlags::empty())?;
+    let (mtu, readiness) = (mtu.try_into().unwrap_or(u16::MAX), socket.readiness());
+    Ok((Uplink { socket: Box::new(socket), mtu, secrets }, readiness))
+}
+
 impl State {
     /// A poller's turn.
     #[inline]
@@ -225,7 +251,7 @@ impl State {
             }
             return Idle::Poll;
         }
-        self.empty_polls = self.empty_polls.wrapping_add(1);
+        self.empty_polls = self.empty_polls.wrapping_add(self.poll_cost);
         if self.empty_polls < PATIENT_POLLS || !self.empty_polls.is_multiple_of(POLLS_PER_YIELD) {
             return Idle::Poll;
         }

@@ -6,13 +6,15 @@ use std::time::Duration;
 
 use fastrand::Rng;
 use tagwire_hal::Locked;
+use tagwire_ring::ethernet::STANDARD_MTU;
 
 use super::EmulatedDevice;
 use super::runner::Runner;
 use crate::clock::Clock;
-use crate::config::Config;
-use crate::nic::Nic;
+use crate::config::{Config, Net};
+use crate::nic::{Nic, Uplink};
 use crate::subnet::{PrivateSubnet, Switch};
+use crate::udp::{SteppedNetwork, SteppedSocket};
 
 const STEP_TIME: Duration = Duration::from_micros(1);
 /// Time flies while nothing can happen, so that timeouts are cheap.
@@ -33,6 +35,7 @@ struct World {
 pub struct Simulation {
     world: Arc<Mutex<World>>,
     switch: Arc<Mutex<Switch>>,
+    network: Arc<Mutex<SteppedNetwork>>,
     clock: Clock,
 }
 
@@ -40,16 +43,37 @@ impl Simulation {
     /// An empty world.
     pub fn new(seed: u64) -> Self {
         let world = Arc::new(Mutex::new(World { rng: Rng::with_seed(seed), nics: Vec::new() }));
-        Self { world, switch: Arc::default(), clock: Clock::Virtual(Arc::default()) }
+        Self {
+            world,
+            switch: Arc::default(),
+            network: Arc::default(),
+            clock: Clock::Virtual(Arc::default()),
+        }
     }
 
     /// Adds a NIC. To the others, dropping it is its host's death.
     pub fn add_nic(&self, config: Config) -> io::Result<EmulatedDevice> {
-        let nic =
-            Nic::new(config, Box::new(PrivateSubnet::join(&self.switch)?), self.clock.clone())?;
+        let uplink = config.net.as_ref().map(|net| self.open_uplink(net, &config)).transpose()?;
+        let subnet = Box::new(PrivateSubnet::join(&self.switch)?);
+        let nic = Nic::new(config, (subnet, uplink), self.clock.clone())?;
         let runner = Arc::new(Runner::new(nic, None)?);
         self.world().nics.push(Arc::downgrade(&runner));
         Ok(EmulatedDevice::around(runner, self.clock.clone(), Some(self.clone())))
+    }
+
+    fn open_uplink(&self, net: &Net, config: &Config) -> io::Result<Uplink> {
+        let ip = net.interface.parse().map_err(io::Error::other)?;
+        let socket = SteppedSocket::bind(&self.network, ip).ok_or(io::ErrorKind::AddrInUse)?;
+        let mtu = config.ethernet.map_or(STANDARD_MTU, |ethernet| ethernet.max_mtu);
+        let secrets = [(); 2].map(|()| self.world().rng.u32(..));
+        Ok(Uplink { socket: Box::new(socket), mtu, secrets })
+    }
+
+    /// Lets `change` rewrite the datagrams that wait for NICs on the network. One that it
+    /// changes gets a right ICRC again if `change` says so.
+    #[doc(hidden)]
+    pub fn tamper_with_network(&self, change: impl FnMut(&mut Vec<u8>) -> bool) {
+        Locked::new(&self.network).tamper(change);
     }
 
     /// Has one NIC do one small thing, and says whether any had something to do.

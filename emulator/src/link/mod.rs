@@ -5,13 +5,14 @@
 //! nothing knows what a packet means. The parts above are generic over these traits, so a second
 //! kind of link costs the first no indirect call.
 
+mod network;
 mod packet;
 
 use tagwire_hal::Span;
 use tagwire_ring::counter::Psn;
 
+pub(crate) use self::network::{Aeth, Arrival, Network, Station};
 pub(crate) use self::packet::{Flags, Header, Opcode, Packet, Reth};
-use crate::ethernet::Addresses;
 
 /// The other end of a link did something impossible, which ends that link alone.
 #[derive(Clone, Copy, Debug)]
@@ -120,15 +121,13 @@ pub(crate) enum Ended {
 /// All the links of one port, as queue pairs see them.
 pub(crate) trait Links {
     type Tx: LinkTx;
+    type Network: Network;
+
+    /// The port's network, if it was told to open one.
+    fn network(&mut self) -> Option<&mut Self::Network>;
 
     /// The port's own GID.
     fn gid(&self) -> [u8; 16];
-
-    /// On Ethernet, the number that stands for a destination wherever InfiniBand has its LID.
-    /// There is none if the port has no way there.
-    fn resolve(&mut self, addresses: Addresses) -> Option<u16> {
-        addresses.local_lid()
-    }
 
     /// The link to `lid`, which is opened if need be. There is none if nobody has that LID.
     fn route(&mut self, lid: u16) -> Option<LinkId>;

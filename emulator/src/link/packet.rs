@@ -30,10 +30,14 @@ pub(crate) enum Opcode {
     /// Its payload is the operands. It is answered like a READ.
     CompareSwap,
     FetchAdd,
-    /// Part of the response to the READ with the same sequence number.
+    /// Part of the response to a READ.
     ReadResponse,
+    /// Its payload is what an atomic operation found, big-endian.
+    AtomicResponse,
     /// That READ will get no response; the immediate is the syndrome.
     ReadAborted,
+    /// An answer that travels as a packet, which it does only on a network.
+    Acknowledge,
 }
 
 impl Opcode {
@@ -45,7 +49,12 @@ impl Opcode {
 
     #[inline]
     pub(crate) fn is_response(self) -> bool {
-        matches!(self, Self::ReadResponse | Self::ReadAborted)
+        matches!(self, Self::ReadResponse | Self::AtomicResponse | Self::ReadAborted)
+    }
+
+    /// Whether a connected requester sends it, and waits to hear of it.
+    pub(crate) fn is_request(self) -> bool {
+        matches!(self, Self::Send | Self::Write) || self.awaits_response()
     }
 }
 
@@ -76,7 +85,7 @@ pub(crate) struct Header {
     pub(crate) dest_qpn: u32,
     /// The sequence number, or a datagram's Q_Key.
     pub(crate) psn_or_qkey: u32,
-    /// It counts only if the flags say so.
+    /// It counts only if the flags say so. An answer on a network has its [`super::Aeth`] here.
     pub(crate) immediate: u32,
     pub(crate) opcode: Opcode,
     pub(crate) flags: Flags,

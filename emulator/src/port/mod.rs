@@ -22,6 +22,7 @@ use crate::clock::Clock;
 use crate::link::{Ended, LinkId, LinkRx, Links};
 use crate::shared_memory::{Channel, Closing, Consumer, LINK_BYTES, Producer};
 use crate::subnet::{Subnet, SubnetEvent};
+use crate::udp::UdpLink;
 
 /// The top half of an emulated subnet's GID prefix, from the range for local use.
 const EMULATED: [u8; 4] = *b"\xfdemu";
@@ -52,6 +53,7 @@ pub(crate) struct Port {
     subnet: Box<dyn Subnet>,
     incoming: RxLinks,
     outgoing: TxLinks,
+    network: Option<Box<UdpLink>>,
     /// Set when this NIC has work that no other would wake it for.
     needs_attention: bool,
     ended: VecDeque<Ended>,
@@ -68,6 +70,7 @@ impl Port {
         Self {
             incoming: RxLinks::new(subnet.bell()),
             outgoing: TxLinks::default(),
+            network: None,
             subnet,
             needs_attention: false,
             ended: VecDeque::new(),
@@ -77,6 +80,15 @@ impl Port {
             is_short: false,
             process: Process::current(),
         }
+    }
+
+    pub(crate) fn attach(&mut self, network: UdpLink) {
+        self.network = Some(Box::new(network));
+    }
+
+    #[inline]
+    pub(crate) fn has_network(&self) -> bool {
+        self.network.is_some()
     }
 
     pub(crate) fn lid(&self) -> u16 {
@@ -96,6 +108,9 @@ impl Port {
     pub(crate) fn set_state(&mut self, state: LinkState) {
         self.state = state;
         self.outgoing.set_up(state == LinkState::Up);
+        if let Some(network) = &mut self.network {
+            network.set_state(state == LinkState::Down, state == LinkState::Severed);
+        }
         if state == LinkState::Severed {
             self.close_all(Closing::Broken);
         }
@@ -294,6 +309,12 @@ impl Drop for Port {
 
 impl Links for Port {
     type Tx = Producer;
+    type Network = UdpLink;
+
+    #[inline]
+    fn network(&mut self) -> Option<&mut UdpLink> {
+        self.network.as_deref_mut()
+    }
 
     fn gid(&self) -> [u8; 16] {
         let prefix =

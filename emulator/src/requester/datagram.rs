@@ -10,7 +10,7 @@ use tagwire_ring::wqe::AddressVector;
 use super::WqeError;
 use crate::ethernet::{Addresses, Interface, IpHeader};
 use crate::host::Vport;
-use crate::link::{Flags, Header, LinkTx, Links, Opcode, Outgoing};
+use crate::link::{Flags, Header, LinkTx, Links, Network, Opcode, Outgoing};
 use crate::qp_context::{LinkLayer, QpContext};
 use crate::translation::AccessError;
 
@@ -43,6 +43,7 @@ pub(super) fn send(
         return Err(WqeError::Invalid("an address vector is not marked as extended"));
     }
     let following = OVERHEAD + 4 * u64::from(immediate.is_some()) + len.next_multiple_of(4);
+    let mut station = None;
     let (lid, routing) = match qp.link_layer {
         LinkLayer::InfiniBand { needs_routing_header } => {
             let routed = vector.routing.get() & AddressVector::ROUTED != 0;
@@ -57,7 +58,12 @@ pub(super) fn send(
             let (addresses, header) =
                 address_frame(vport, &vector, following as u16).map_err(WqeError::Invalid)?;
             // The port drops a frame that is too long for it.
-            (links.resolve(addresses).filter(|_| len <= vport.max_payload() as u64), Some(header))
+            if len > vport.max_payload() as u64 {
+                return Ok(());
+            }
+            let network = links.network().filter(|_| addresses.local_lid().is_none());
+            station = network.and_then(|network| network.station(addresses.destination));
+            (addresses.local_lid(), Some(header))
         }
     };
     let (opcode, routing) = match &routing {
@@ -70,8 +76,14 @@ pub(super) fn send(
         psn_or_qkey: if qkey & OWN_QKEY == 0 { qkey } else { qp.attributes.qkey },
         ..qp.header(opcode, Flags::new(true, true, solicited), Psn::default())
     };
-    let packet =
-        Outgoing::unacknowledged(header.with_immediate(immediate), routing.len() + len as usize);
+    let header = header.with_immediate(immediate);
+    // There the host's kernel writes the IP header.
+    if let (Some(station), Some(network)) = (station, links.network()) {
+        network.send(station.socket, Outgoing::unacknowledged(header, len as usize), gather)?;
+        network.flush();
+        return Ok(());
+    }
+    let packet = Outgoing::unacknowledged(header, routing.len() + len as usize);
 
     // With no route, or no room, it is lost: one stopped peer must not hold up the rest.
     if let Some(tx) = lid.and_then(|lid| links.route(lid)).and_then(|link| links.tx(link)) {

@@ -2,6 +2,7 @@
 //! into completions.
 
 mod datagram;
+mod retransmitter;
 mod send_queue;
 
 use std::hint::cold_path;
@@ -19,13 +20,15 @@ use tagwire_ring::wqe::{
 use zerocopy::IntoBytes;
 
 use self::datagram::Datagram;
+pub(crate) use self::retransmitter::{Retransmitter, Retry};
 use self::send_queue::{Fetched, SendQueue};
 pub(crate) use self::send_queue::{Scratch, SendRing, WqeError};
 use crate::host::Host;
-use crate::link::{AckStatus, Flags, Flow, LinkTx, Links, Opcode, Outgoing, Packet, Reth};
+use crate::link::{AckStatus, Flags, Flow, Opcode, Outgoing, Packet, Reth};
 use crate::qp_context::{Path, QpContext};
 use crate::tag_list::Rendezvous;
 use crate::translation::{Accessor, Iommu, Translation};
+use crate::way::Way;
 
 const RNR_RETRY_FOR_EVER: u8 = 7;
 
@@ -36,7 +39,7 @@ pub(crate) enum Step {
     Sent,
     /// The link is full.
     Blocked,
-    /// It waits for earlier READs.
+    /// It waits for earlier READs, or for room in its window.
     Waiting,
     /// It needs no answer from the peer. The caller carries it out, and then calls
     /// [`Requester::finish_local`].
@@ -78,13 +81,15 @@ enum Awaits {
     Nothing,
 }
 
-/// A request whose last packet has left.
+/// A request whose last packet has left. On a network, each part of a long READ is one.
 #[derive(Clone, Copy, Debug)]
 struct InFlight {
     counter: u16,
     opcode: u8,
     signalled: bool,
     awaits: Awaits,
+    /// How many of its sequence numbers, which are its last ones, still await a response.
+    unanswered: u8,
     /// The sequence number after that of its last packet.
     end: Psn,
     /// How many packets it has, or for a READ or an atomic operation how many bytes have come back.
@@ -95,7 +100,7 @@ impl InFlight {
     fn packets(&self) -> u32 {
         match self.awaits {
             Awaits::Ack => self.amount,
-            Awaits::Response => 1,
+            Awaits::Response => self.unanswered.into(),
             Awaits::Nothing => 0,
         }
     }
@@ -106,7 +111,7 @@ impl InFlight {
 pub(crate) struct Requester {
     queue: SendQueue,
     accessor: Accessor,
-    /// The request being sent, and how many of its packets have left.
+    /// The request being sent, and how many sequence numbers it has taken.
     next: WorkCounter,
     packets_sent: u32,
     /// The sequence number of the next packet.
@@ -206,7 +211,7 @@ impl Requester {
         &mut self,
         qp: &QpContext,
         host: &Host,
-        way: (&mut Path, &mut impl Links),
+        way: (&mut Path, &mut impl Way),
         scratch: &mut Scratch,
     ) -> Result<Step, WqeError> {
         let translation = host.translation();
@@ -242,7 +247,7 @@ impl Requester {
         &mut self,
         qp: &QpContext,
         host: &Host,
-        way: (&mut Path, &mut impl Links),
+        way: (&mut Path, &mut impl Way),
         (request, list): (Fetched<'_>, &mut PieceList),
     ) -> Result<Step, WqeError> {
         let translation = host.translation();
@@ -263,7 +268,7 @@ impl Requester {
             Operation::FetchAdd(at, with) => (Opcode::FetchAdd, None, Some(at), Some(with)),
             Operation::SendTo(vector, immediate) => {
                 let datagram = Datagram { vector, immediate, solicited, len };
-                datagram::send(qp, (host.vport(), way.1), datagram, |to| {
+                datagram::send(qp, (host.vport(), way.1.links()), datagram, |to| {
                     self.accessor.gather(translation, (pieces, request.bytes), 0, to)
                 })?;
                 return local(LocalOperation::Datagram);
@@ -279,11 +284,11 @@ impl Requester {
 
     /// Sends the next packet of any request to the peer.
     #[inline(always)]
-    fn transmit(
+    fn transmit<W: Way>(
         &mut self,
         qp: &QpContext,
         translation: &Translation,
-        (path, links): (&mut Path, &mut impl Links),
+        (path, way): (&mut Path, &mut W),
         (wqe, bytes): (&Wqe<'_>, Span<'_>),
         (opcode, immediate, remote, operands): Message,
     ) -> Result<Step, WqeError> {
@@ -296,21 +301,32 @@ impl Requester {
             return Err(WqeError::Length);
         }
 
-        let offset = self.packets_sent * path.max_payload();
+        let max_payload = way.open(qp, path).ok_or(WqeError::Unreachable)?;
+        let offset = self.packets_sent * max_payload;
         let left = (wqe.len as u32).checked_sub(offset);
-        let left = left.ok_or(WqeError::Invalid("a request was overwritten"))?;
-        let tx = path.tx(qp, links).ok_or(WqeError::Unreachable)?;
+        let mut left = left.ok_or(WqeError::Invalid("a request was overwritten"))?;
         let len = match is_read {
-            false => path.max_payload().min(left) as usize,
+            false => max_payload.min(left) as usize,
             true => operands.map_or(0, |operands| size_of_val(&operands)),
         };
         let is_last = is_read || len == left as usize;
+        let (mut psns, mut ends_request) = (1, is_last);
+        if W::IS_NETWORK {
+            let packets = left.div_ceil(max_payload).max(1);
+            psns = way.allowance(is_read.then_some((self.packets_sent, packets)));
+            if psns == 0 {
+                return Ok(Step::Waiting);
+            }
+            if is_read && psns < packets {
+                (left, ends_request) = (psns * max_payload, false);
+            }
+        }
         let reth = (remote.is_some() || wqe.queue.is_some()).then(|| {
             let RemoteSegment { address, key, .. } = remote.unwrap_or(RemoteSegment::new(0, 0));
             let (address, queue) = (address.get().wrapping_add(offset.into()), wqe.queue);
             Reth { address, key: key.get(), len: left, queue: queue.unwrap_or(0), reserved: 0 }
         });
-        let flags = Flags::new(offset == 0, is_last, wqe.solicited);
+        let flags = Flags::new(offset == 0 || W::IS_NETWORK && is_read, is_last, wqe.solicited);
         let packet = Outgoing {
             header: qp.header(opcode, flags, self.psn).with_immediate(immediate),
             reth,
@@ -318,7 +334,8 @@ impl Requester {
             flow: Flow { qpn: qp.number, epoch: self.epoch },
             ack_request: signalled || is_read,
         };
-        let has_left = tx.send(
+        let has_left = way.send(
+            path,
             packet,
             #[inline(always)]
             |payload| match operands {
@@ -328,37 +345,75 @@ impl Requester {
                     Ok(())
                 }
             },
-        )?;
-        if !has_left {
+        );
+        if !has_left.ok_or(WqeError::Unreachable)?? {
             return Ok(Step::Blocked);
         }
-        (self.psn, self.packets_sent) = (self.psn.plus(1), self.packets_sent + 1);
-        if is_last {
-            self.reads += u32::from(is_read);
-            let awaits = if is_read { Awaits::Response } else { Awaits::Ack };
-            self.advance(wqe.heading, signalled, awaits);
+        (self.psn, self.packets_sent) = (self.psn.plus(psns), self.packets_sent + psns);
+        if is_read {
+            self.reads += 1;
+            self.track(
+                wqe.heading,
+                signalled && ends_request,
+                Awaits::Response,
+                (psns as u8, offset),
+            );
+        } else if is_last {
+            self.track(wqe.heading, signalled, Awaits::Ack, (0, self.packets_sent));
+        }
+        if ends_request {
+            self.advance(wqe.heading);
         }
         Ok(Step::Sent)
     }
 
     /// Moves past the request that [`Step::Local`] was about.
     pub(crate) fn finish_local(&mut self, heading: Heading, signalled: bool) {
-        self.advance(heading, signalled, Awaits::Nothing);
+        self.track(heading, signalled, Awaits::Nothing, (0, 0));
+        self.advance(heading);
     }
 
-    /// Moves the request at the head of the send queue to those in flight.
+    /// Adds the request at the head of the send queue to those in flight.
     #[inline(always)]
-    fn advance(&mut self, heading: Heading, signalled: bool, awaits: Awaits) {
-        let packets = std::mem::take(&mut self.packets_sent);
+    fn track(
+        &mut self,
+        heading: Heading,
+        signalled: bool,
+        awaits: Awaits,
+        (unanswered, amount): (u8, u32),
+    ) {
+        let (counter, opcode, end) = (self.next.get() as u16, heading.opcode(), self.psn);
         self.in_flight.push_back(InFlight {
-            counter: self.next.get() as u16,
-            opcode: heading.opcode(),
+            counter,
+            opcode,
             signalled,
             awaits,
-            end: self.psn,
-            amount: if awaits == Awaits::Ack { packets } else { 0 },
+            unanswered,
+            end,
+            amount,
         });
-        self.next = self.next.plus(heading.blocks());
+    }
+
+    #[inline(always)]
+    fn advance(&mut self, heading: Heading) {
+        (self.next, self.packets_sent) = (self.next.plus(heading.blocks()), 0);
+    }
+
+    /// The first sequence number that is not acknowledged, nor on a network answered.
+    pub(crate) fn unacked(&self) -> Psn {
+        self.unacked
+    }
+
+    /// Takes note that the peer has taken all packets before `end`, which may lie beyond those that
+    /// have been sent again. Says whether a missing response keeps it from getting there.
+    pub(crate) fn acknowledge_before(&mut self, end: Psn) -> bool {
+        let taken = end.since(self.unacked).min(self.psn.since(self.unacked));
+        let mut awaiting = self.in_flight.iter().take_while(|_| self.reads > 0);
+        let read = awaiting.find(|request| request.awaits == Awaits::Response);
+        let answered = read.map_or(taken, |read| read.end.since(self.unacked) - read.packets());
+        drop(awaiting);
+        self.unacked = self.unacked.plus(taken.min(answered));
+        answered < taken
     }
 
     /// Takes note that the peer has accepted all packets up to the one with `psn`.
@@ -430,7 +485,7 @@ impl Requester {
         psn: Psn,
         status: AckStatus,
     ) -> Recovery {
-        let Some((index, packets_before)) = self.find_packet(psn) else { return Recovery::None };
+        let Some(place) = self.find_packet(psn) else { return Recovery::None };
         let attributes = &qp.attributes;
         let (delay, allowed, syndrome) = match status {
             AckStatus::Nak(syndrome) => return Recovery::Fail(syndrome),
@@ -452,6 +507,38 @@ impl Requester {
             return Recovery::Fail(syndrome);
         }
         self.retries_used += u8::from(allowed.is_some());
+        self.rewind(psn, place);
+        self.is_backing_off = true;
+        Recovery::RetryAfter(delay)
+    }
+
+    /// On a network, goes back to the oldest packet that is neither acknowledged nor answered. Says
+    /// how many sequence numbers that is.
+    pub(crate) fn go_back(&mut self, qp: &QpContext) -> u32 {
+        let count = self.psn.since(self.unacked);
+        if let Some((index, mut before)) = self.find_packet(self.unacked) {
+            if let Some(InFlight { awaits: Awaits::Response, amount, .. }) =
+                self.in_flight.get_mut(index)
+            {
+                before = *amount / qp.attributes.mtu as u32;
+            }
+            self.rewind(self.unacked, (index, before));
+        }
+        count
+    }
+
+    /// Sends nothing until it is resumed, and gives the time that an RNR NAK's `code` asks for.
+    pub(crate) fn pause(&mut self, code: u8) -> Duration {
+        self.is_backing_off = true;
+        rnr_delay(code)
+    }
+
+    pub(crate) fn is_paused(&self) -> bool {
+        self.is_backing_off
+    }
+
+    /// Makes `psn` the next to be sent, from the place that [`Requester::find_packet`] gave for it.
+    fn rewind(&mut self, psn: Psn, (index, packets_before): (usize, u32)) {
         if let Some(request) = self.in_flight.get_mut(index) {
             self.next = WorkCounter::new(request.counter.into());
         }
@@ -459,8 +546,7 @@ impl Requester {
         self.reads =
             self.in_flight.iter().filter(|it| it.awaits == Awaits::Response).count() as u32;
         self.set_psn(psn);
-        (self.packets_sent, self.is_backing_off) = (packets_before, true);
-        Recovery::RetryAfter(delay)
+        self.packets_sent = packets_before;
     }
 
     /// The position of the request that a packet belongs to, and how many of its packets came
@@ -483,21 +569,31 @@ impl Requester {
         packet: &Packet<'_>,
         scratch: &mut Scratch,
     ) -> Result<bool, u8> {
-        let Packet { header, payload, .. } = *packet;
+        let (header, mut payload) = (packet.header, packet.payload);
         let index = self.in_flight.iter().position(|request| request.awaits == Awaits::Response);
         let request = index.and_then(|index| self.in_flight.get_mut(index));
-        let Some(request) = request.filter(|request| request.end == header.psn().plus(1)) else {
-            return Ok(false);
-        };
+        let is_next = |request: &&mut InFlight| request.end == header.psn().plus(request.packets());
+        let Some(request) = request.filter(is_next) else { return Ok(false) };
         if header.opcode == Opcode::ReadAborted {
             return Err(header.immediate().unwrap_or(0) as u8);
         }
+        let mut found = [0; 8];
+        if header.opcode == Opcode::AtomicResponse && payload.size() == found.len() {
+            payload.read(0, &mut found);
+            found = u64::from_be_bytes(found).to_ne_bytes();
+            payload = found.as_mut_slice().into();
+        }
+        let is_on_network = qp.attributes.station.is_some();
         let (at, skip) = (WorkCounter::new(request.counter.into()), request.amount);
         let end = u64::from(skip) + payload.size() as u64;
         let (spare, list) = scratch.split();
         let placed = self.queue.fetch(host.iommu(), at, spare).and_then(|request| {
             let Wqe { pieces, len, .. } = Wqe::parse(request.first, &request, qp.service, list)?;
-            let fits = end <= len && header.is_last() == (end == len);
+            let fits = match is_on_network {
+                // A response that was asked for again may begin with any opcode.
+                true => end == len.min(u64::from(skip) + qp.attributes.mtu as u64),
+                false => end <= len && header.is_last() == (end == len),
+            };
             if fits {
                 let rest = |number| Ok(pointer(pieces, number));
                 self.accessor.scatter(
@@ -518,7 +614,11 @@ impl Requester {
                 return Err(syndrome::LOCAL_PROT_ERR);
             }
         }
-        if header.is_last() {
+        if is_on_network {
+            self.unacked = header.psn().plus(1);
+        }
+        request.unanswered -= u8::from(is_on_network || header.is_last());
+        if request.unanswered == 0 {
             (request.awaits, self.reads) = (Awaits::Nothing, self.reads - 1);
         }
         Ok(true)

@@ -1,15 +1,18 @@
 //! The responder: what a queue pair does with its peer's requests.
 
+mod acknowledger;
 mod receiver;
 mod remote_access;
 
 use tagwire_ring::codes::{completion, event, syndrome};
 use tagwire_ring::counter::Psn;
 
+pub(crate) use self::acknowledger::Acknowledger;
+use self::acknowledger::Sequence;
 pub(crate) use self::receiver::{Buffers, Receiver};
 pub(crate) use self::remote_access::RemoteAccess;
 use crate::host::Host;
-use crate::link::{Opcode, Packet};
+use crate::link::{AckStatus, Arrival, Opcode, Packet};
 use crate::qp_context::{CqBinding, QpContext};
 use crate::shared_queues::{SharedQueue, SharedQueues};
 use crate::tag_list::Rendezvous;
@@ -37,6 +40,8 @@ pub(crate) enum Accepted {
 pub(crate) enum Rejection {
     /// It is out of sequence, or not for this kind of queue pair.
     Dropped,
+    /// Its sequence number shows that it is of another connection.
+    Stray,
     /// No buffer is posted.
     NotReady,
     /// The queue pair is to fail with an event of this type, and the peer's request with the syndrome.
@@ -119,6 +124,54 @@ impl Responder {
         Ok(accepted)
     }
 
+    /// Takes a packet of a request that a network has brought, which may be late, early or a
+    /// duplicate. Unless it is rejected, `answers` learns what the peer is owed for it.
+    pub(crate) fn receive_from_network(
+        &mut self,
+        env: &mut Env<'_>,
+        answers: &mut Acknowledger,
+        &Arrival { ref packet, ack_request, .. }: &Arrival<'_>,
+    ) -> Result<Accepted, Rejection> {
+        let (qp, header, attributes) = (env.qp, &packet.header, &env.qp.attributes);
+        let (psn, is_emulated) =
+            (header.psn(), attributes.station.is_some_and(|it| it.is_emulated()));
+        let wanted = if header.opcode == Opcode::Read { packet.reth().len } else { 0 };
+        let (psns, size) = (attributes.packets_for(wanted), packet.payload.size());
+        let is_sound = u64::from(wanted) <= attributes.max_message
+            && if header.is_last() { size <= attributes.mtu } else { size == attributes.mtu };
+        match Sequence::of(psn, self.expected, is_emulated) {
+            Sequence::Stray => return Err(Rejection::Stray),
+            Sequence::Ahead => answers.on_gap(psn, self.expected),
+            Sequence::Expected if !is_sound => return Err(Rejection::invalid_request(qp)),
+            // Repeats may have filled the queue, so this is no fault of the peer's. It will ask again.
+            Sequence::Expected
+                if header.opcode.awaits_response() && self.remote_access.is_full(qp) => {}
+            Sequence::Expected => {
+                let accepted = self.receive(env, packet)?;
+                self.expected = psn.plus(psns);
+                answers.on_accepted(header, ack_request);
+                return Ok(accepted);
+            }
+            Sequence::Duplicate if !header.opcode.awaits_response() => answers.on_duplicate(),
+            Sequence::Duplicate if !is_sound => {}
+            Sequence::Duplicate
+                if self.remote_access.repeat(qp, env.host.translation(), packet) =>
+            {
+                // A READ that is asked for again may reach further than it did.
+                if psns > self.expected.since(psn) {
+                    self.expected = psn.plus(psns);
+                    answers.on_accepted(header, false);
+                }
+                return Ok(Accepted::ResponseOwed);
+            }
+            // Its key may have gone because the READ is over. If not, this fails the peer's end.
+            Sequence::Duplicate => {
+                answers.on_refused(psn, AckStatus::Nak(syndrome::REMOTE_ACCESS_ERR))
+            }
+        }
+        Ok(Accepted::Done)
+    }
+
     #[inline(never)]
     fn receive_other(
         &mut self,
@@ -130,11 +183,11 @@ impl Responder {
             Opcode::Datagram | Opcode::RoutedDatagram => Err(Rejection::Dropped),
             _ if self.receiver.is_in_a_message() => Err(Rejection::invalid_request(env.qp)),
             Opcode::Write => {
-                let len = self.remote_access.accept_write(env.qp, translation, packet)?;
+                let write = self.remote_access.accept_write(env.qp, translation, packet)?;
                 if header.is_last() && header.immediate().is_some() {
-                    self.receiver.notify(env, packet, (completion::RESP_WR_IMM, len))?;
+                    self.receiver.notify(env, packet, (completion::RESP_WR_IMM, write.written))?;
                 }
-                self.remote_access.set_written(len);
+                self.remote_access.set_write(write);
                 Ok(Accepted::Done)
             }
             Opcode::Read => self.remote_access.accept_read(env.qp, translation, packet),

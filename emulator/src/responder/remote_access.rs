@@ -7,9 +7,10 @@ use tagwire_ring::counter::Psn;
 use tagwire_ring::wqe::AtomicSegment;
 
 use super::{Accepted, Rejection};
-use crate::link::{Flags, Header, LinkTx, Links, Opcode, Outgoing, Packet, Reth};
+use crate::link::{Flags, Header, Opcode, Outgoing, Packet, Reth};
 use crate::qp_context::{Path, QpContext};
 use crate::translation::{Accessor, Right, Translation};
+use crate::way::Way;
 
 /// What the peer is owed.
 #[derive(Clone, Copy, Debug)]
@@ -20,19 +21,52 @@ enum Owed {
     Atomic(u64),
 }
 
+/// A response that has not all been sent.
+#[derive(Clone, Copy, Debug)]
+struct Response {
+    /// That of its next packet.
+    psn: Psn,
+    owed: Owed,
+    has_begun: bool,
+    /// Whether its request had come before. The peer may have all that it wants by now.
+    is_repeat: bool,
+}
+
+impl Response {
+    fn new(psn: Psn, owed: Owed) -> Self {
+        Self { psn, owed, has_begun: false, is_repeat: false }
+    }
+
+    fn bytes_left(&self) -> u32 {
+        match self.owed {
+            Owed::Read(rest, _) => rest.len,
+            Owed::Atomic(old) => size_of_val(&old) as u32,
+        }
+    }
+}
+
+/// What is left of a WRITE, and how many of its bytes have come.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Write {
+    rest: Reth,
+    pub(super) written: u32,
+}
+
 /// The part of a responder that reaches memory by the peer's keys.
 #[derive(Debug)]
 pub(crate) struct RemoteAccess {
     accessor: Accessor,
-    /// The bytes so far of the WRITE that is arriving.
-    written: u32,
-    /// Each with the sequence number of its request.
-    responses: VecDeque<(Psn, Owed)>,
+    /// The WRITE that is half in. Only its first packet says where it goes.
+    write: Option<Write>,
+    responses: VecDeque<Response>,
+    /// What the latest atomic operations from a network found, so that none is carried out twice.
+    results: VecDeque<(Psn, u64)>,
 }
 
 impl RemoteAccess {
     pub(super) fn new(domain: u32) -> Self {
-        Self { accessor: Accessor::new(domain), written: 0, responses: VecDeque::new() }
+        let (responses, results) = Default::default();
+        Self { accessor: Accessor::new(domain), write: None, responses, results }
     }
 
     pub(super) fn set_domain(&mut self, domain: u32) {
@@ -55,16 +89,22 @@ impl RemoteAccess {
         Ok(())
     }
 
-    /// Places a packet of a WRITE, and gives the WRITE's length so far. That counts only after
-    /// [`RemoteAccess::set_written`], because the packet may yet have to be sent again.
+    /// Places a packet of a WRITE, and gives the WRITE as it then stands. That counts only after
+    /// [`RemoteAccess::set_write`], because the packet may yet have to be sent again.
     pub(super) fn accept_write(
         &self,
         qp: &QpContext,
         translation: &Translation,
         packet: &Packet<'_>,
-    ) -> Result<u32, Rejection> {
-        let (reth, payload) = (packet.reth(), packet.payload);
-        if !qp.attributes.allows_write || payload.size() > reth.len as usize {
+    ) -> Result<Write, Rejection> {
+        let Packet { header, payload, .. } = *packet;
+        let Write { rest: reth, written } = match (self.write, header.is_first()) {
+            (None, true) => Write { rest: packet.reth(), written: 0 },
+            (Some(write), false) => write,
+            _ => return Err(Rejection::invalid_request(qp)),
+        };
+        let len = payload.size() as u32;
+        if !qp.attributes.allows_write || len > reth.len || header.is_last() != (len == reth.len) {
             return Err(Rejection::invalid_request(qp));
         }
         self.check(qp, translation, reth, Right::RemoteWrite)?;
@@ -73,12 +113,16 @@ impl RemoteAccess {
             let copied = self.accessor.copy(translation, key, reth.address, payload);
             copied.map_err(|error| Rejection::remote_access(qp, error))?;
         }
-        let before = if packet.header.is_first() { 0 } else { self.written };
-        Ok(before.saturating_add(payload.size() as u32))
+        let address = reth.address.wrapping_add(len.into());
+        Ok(Write { rest: Reth { address, len: reth.len - len, ..reth }, written: written + len })
     }
 
-    pub(super) fn set_written(&mut self, len: u32) {
-        self.written = len;
+    pub(super) fn set_write(&mut self, write: Write) {
+        self.write = Some(write).filter(|write| write.rest.len > 0);
+    }
+
+    pub(super) fn is_full(&self, qp: &QpContext) -> bool {
+        self.responses.len() >= qp.attributes.reads_served
     }
 
     pub(super) fn accept_read(
@@ -88,11 +132,12 @@ impl RemoteAccess {
         packet: &Packet<'_>,
     ) -> Result<Accepted, Rejection> {
         let reth = packet.reth();
-        if !qp.attributes.allows_read || self.responses.len() >= qp.attributes.reads_served {
+        if !qp.attributes.allows_read || self.is_full(qp) {
             return Err(Rejection::invalid_request(qp));
         }
         self.check(qp, translation, reth, Right::RemoteRead)?;
-        self.responses.push_back((packet.header.psn(), Owed::Read(reth, self.accessor.domain())));
+        let owed = Owed::Read(reth, self.accessor.domain());
+        self.responses.push_back(Response::new(packet.header.psn(), owed));
         Ok(Accepted::ResponseOwed)
     }
 
@@ -103,7 +148,7 @@ impl RemoteAccess {
         packet: &Packet<'_>,
     ) -> Result<Accepted, Rejection> {
         let (reth, attributes) = (packet.reth(), &qp.attributes);
-        let is_allowed = attributes.allows_atomic && self.responses.len() < attributes.reads_served;
+        let is_allowed = attributes.allows_atomic && !self.is_full(qp);
         let has_operands = packet.payload.size() == size_of::<AtomicSegment>();
         if !(is_allowed && has_operands && reth.address.is_multiple_of(8)) {
             return Err(Rejection::invalid_request(qp));
@@ -116,8 +161,44 @@ impl RemoteAccess {
         };
         let old = self.accessor.update(translation, reth.key, reth.address, change);
         let old = old.map_err(|error| Rejection::remote_access(qp, error))?;
-        self.responses.push_back((packet.header.psn(), Owed::Atomic(old)));
+        self.responses.push_back(Response::new(packet.header.psn(), Owed::Atomic(old)));
+        if attributes.station.is_some() {
+            self.results.truncate(attributes.reads_served - 1);
+            self.results.push_front((packet.header.psn(), old));
+        }
         Ok(Accepted::ResponseOwed)
+    }
+
+    /// Takes a READ or an atomic operation that has come before. A READ is carried out again, and
+    /// the other gets the result that it had. Says whether the READ is still allowed.
+    pub(super) fn repeat(
+        &mut self,
+        qp: &QpContext,
+        translation: &Translation,
+        packet: &Packet<'_>,
+    ) -> bool {
+        let (psn, reth) = (packet.header.psn(), packet.reth());
+        let owed = if packet.header.opcode == Opcode::Read {
+            let key = (reth.key, Right::RemoteRead);
+            let is_valid =
+                || self.accessor.check(translation, key, reth.address, reth.len.into()).is_ok();
+            if !(qp.attributes.allows_read && (reth.len == 0 || is_valid())) {
+                return false;
+            }
+            Owed::Read(reth, self.accessor.domain())
+        } else {
+            let Some(&(_, old)) = self.results.iter().find(|it| it.0 == psn) else { return true };
+            Owed::Atomic(old)
+        };
+        // The peer has gone back, so it will ask again for all from here on.
+        self.responses.retain(|response| {
+            (qp.attributes.packets_for(response.bytes_left())..1 << 23)
+                .contains(&psn.since(response.psn))
+        });
+        if !self.is_full(qp) {
+            self.responses.push_back(Response { is_repeat: true, ..Response::new(psn, owed) });
+        }
+        true
     }
 
     #[inline]
@@ -127,25 +208,28 @@ impl RemoteAccess {
 
     /// Sends the next packet of the oldest response that the peer is owed, or forgets them all if
     /// the peer has gone. Gives `false` if the link is full.
-    pub(crate) fn respond(
+    pub(crate) fn respond<W: Way>(
         &mut self,
         qp: &QpContext,
         translation: &Translation,
-        (path, links): (&mut Path, &mut impl Links),
+        (path, way): (&mut Path, &mut W),
     ) -> Result<bool, Rejection> {
-        let (Some(tx), Some((psn, owed))) = (path.tx(qp, links), self.responses.front_mut()) else {
+        let (Some(max_payload), Some(response)) = (way.open(qp, path), self.responses.front_mut())
+        else {
             self.responses.clear();
             return Ok(true);
         };
-        let left = match owed {
-            Owed::Read(rest, _) => rest.len,
-            Owed::Atomic(old) => size_of_val(old) as u32,
+        let (left, owed) = (response.bytes_left(), &mut response.owed);
+        let len = max_payload.min(left);
+        let opcode = match owed {
+            Owed::Read(..) => Opcode::ReadResponse,
+            Owed::Atomic(_) => Opcode::AtomicResponse,
         };
-        let len = path.max_payload().min(left);
-        let header = qp.header(Opcode::ReadResponse, Flags::new(true, len == left, false), *psn);
+        let header =
+            qp.header(opcode, Flags::new(!response.has_begun, len == left, false), response.psn);
         let fill = |payload: Span<'_>| {
             match owed {
-                Owed::Atomic(old) => payload.write(0, &old.to_ne_bytes()),
+                Owed::Atomic(old) => payload.write(0, &old.to_be_bytes()),
                 Owed::Read(..) if len == 0 => {}
                 Owed::Read(rest, domain) => {
                     // On an XRC queue pair, a later request may have named another domain.
@@ -163,12 +247,16 @@ impl RemoteAccess {
             }
             Ok(())
         };
-        let sent = tx.send(Outgoing::unacknowledged(header, len as usize), fill);
-        if !sent.map_err(|error| Rejection::remote_access(qp, error))? {
-            return Ok(false);
-        }
-        if len == left {
-            self.responses.pop_front();
+        match way.send(path, Outgoing::unacknowledged(header, len as usize), fill) {
+            Some(Ok(false)) => return Ok(false),
+            Some(Err(error)) if !response.is_repeat => {
+                return Err(Rejection::remote_access(qp, error));
+            }
+            Some(Ok(true)) if len < left => {
+                (response.psn, response.has_begun) =
+                    (response.psn.plus(W::IS_NETWORK.into()), true);
+            }
+            _ => _ = self.responses.pop_front(),
         }
         Ok(true)
     }
@@ -176,7 +264,8 @@ impl RemoteAccess {
     /// Forgets the responses that are owed. If there were any, gives the packet that fails the
     /// peer's oldest request with `syndrome`. On a card that request would time out.
     pub(crate) fn abort(&mut self, qp: &QpContext, syndrome: u8) -> Option<Header> {
-        let (psn, _) = self.responses.drain(..).next()?;
+        (self.write, self.results) = Default::default();
+        let Response { psn, .. } = self.responses.drain(..).next()?;
         Some(qp.header(Opcode::ReadAborted, Flags::ONLY, psn).with_immediate(Some(syndrome.into())))
     }
 }

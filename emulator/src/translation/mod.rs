@@ -36,6 +36,11 @@ impl Translation {
         &self.keys
     }
 
+    /// See [`Table::start_at`].
+    pub(crate) fn number_keys_from(&mut self, random: u32) {
+        self.keys.start_at(random);
+    }
+
     /// Gives the new key's index.
     pub(crate) fn insert_key(&mut self, key: Mkey) -> u32 {
         self.references.add([Parent::Domain(key.domain)]);
@@ -68,6 +73,7 @@ impl Translation {
     /// Forgets the keys. A function-level reset leaves the IOMMU's mappings alone.
     pub(crate) fn reset(&mut self) {
         self.iommu.invalidate();
-        (self.keys, self.references) = Default::default();
+        self.keys.clear();
+        self.references = Default::default();
     }
 }

@@ -10,6 +10,7 @@ mod flow;
 mod futures;
 mod kinds;
 mod messages;
+mod network;
 mod schedules;
 mod short;
 mod slow_firmware;

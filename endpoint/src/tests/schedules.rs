@@ -8,7 +8,7 @@ use std::collections::{BTreeMap, HashMap};
 use std::time::Duration;
 
 use fastrand::Rng;
-use tagwire_emulator::{Config, Race};
+use tagwire_emulator::{Config, Net, Race};
 use tagwire_matching::model::Linear;
 use tagwire_matching::{Label, Pattern};
 
@@ -23,6 +23,8 @@ const RECEIVER: usize = 0;
 const MATCHED_BITS: u32 = 8;
 /// Inline, one packet, several packets, the longest eager, and rendezvous.
 const SIZES: [usize; 9] = [0, 8, 8, 100, 1000, 5000, 8192, 9000, 20_000];
+/// The schedules from this seed on run on a network that loses, repeats and reorders packets.
+const ON_A_NETWORK: u64 = 1 << 20;
 
 type Action = fn(&mut Schedule);
 
@@ -55,10 +57,17 @@ struct Schedule {
 
 impl Schedule {
     fn new(seed: u64) -> Self {
+        // Endpoints draw their sequence numbers from this thread's generator.
+        fastrand::seed(seed);
         let (mut rng, mut world) = (Rng::with_seed(seed), World::new(seed));
         let config = config(|config| {
             config.tags = [0, 1, 4, 127][seed as usize % 4];
             config.race = [Race::ParkNewEntries, Race::SuspendWholeList][seed as usize / 4 % 2];
+            if seed >= ON_A_NETWORK {
+                config.net.insert(Net::on("10.0.0.1")).shares_memory = false;
+                let plan = format!("loss=3%,duplicate=5%,reorder=5%/30us,seed={seed}");
+                config.faults = plan.parse().unwrap();
+            }
             // Hellos that are lost or late are repeated.
             if rng.u8(..16) == 0 {
                 config.faults = format!("seed={seed},loss=3%,delay=5%/80ms").parse().unwrap();
@@ -361,6 +370,7 @@ impl Schedule {
             schedule.messages.len() as u64,
             "seed {seed}"
         );
+        assert_eq!(stats.packets_udp > 0, seed >= ON_A_NETWORK, "seed {seed}");
         schedule.world.finish(&format!("seed {seed}"));
         stats
     }
@@ -402,8 +412,13 @@ fn the_second_5000_schedules_give_the_linear_models_pairing() {
 }
 
 #[test]
+fn schedules_on_a_faulty_network_give_the_linear_models_pairing() {
+    run_all(ON_A_NETWORK..ON_A_NETWORK + 400);
+}
+
+#[test]
 fn a_seed_replays_exactly() {
-    for seed in 0..16 {
+    for seed in (0..16).chain(ON_A_NETWORK..ON_A_NETWORK + 8) {
         assert_eq!(Schedule::run(seed), Schedule::run(seed), "seed {seed}");
     }
 }

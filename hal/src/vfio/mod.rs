@@ -173,7 +173,7 @@ impl Device for Vfio {
     }
 
     fn wait_interrupt(&self, timeout: Duration) {
-        self.interrupt.wait(None, timeout);
+        self.interrupt.wait([None; 2], timeout);
     }
 
     fn wake(&self) {

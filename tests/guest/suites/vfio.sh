@@ -27,7 +27,7 @@ for buffers in registered unregistered; do
 done
 
 fails "the function is in use" 'is in use.*of its own' exchange --device "$first" --peer-device "$first"
-fails "the peer is on another host's emulator" 'another host.*run both sides there' exchange --device emu --peer-device "$second"
+fails "the peer is on another host's emulator" 'another host.*emu:net=INTERFACE' exchange --device emu --peer-device "$second"
 fails "the group is root's" 'may not open /dev/vfio/.*--user' exchange_as_user unlimited "${both[@]}"
 chown 1000 /dev/vfio/[0-9]*
 fails "the memlock limit is too low" 'locked memory is too low: it is 1024 KiB.*ulimit -l' exchange_as_user 1024 "${both[@]}"

@@ -11,7 +11,7 @@ mod matching;
 mod script;
 
 pub use faulty_device::faulty_device;
-pub use faulty_driver::faulty_driver;
+pub use faulty_driver::{capture_any_requests, faulty_driver, faulty_network};
 pub use faulty_peer::faulty_peer;
 pub use matching::matching;
 pub use tagwire_ring::round_trip::check as descriptors;

@@ -63,6 +63,11 @@ fn the_emulator_survives_a_faulty_driver() {
 }
 
 #[test]
+fn the_emulator_survives_a_faulty_network() {
+    replay("faulty_network", fuzz::faulty_network, 500);
+}
+
+#[test]
 fn an_endpoint_survives_a_faulty_peer() {
     replay("faulty_peer", fuzz::faulty_peer, 300);
 }

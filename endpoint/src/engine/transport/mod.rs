@@ -253,7 +253,7 @@ impl Transport {
     /// It is random, so that a queue pair takes no packet of an earlier one with its number.
     pub(crate) fn first_psn(&self) -> u32 {
         let psn = match self.nic.device().counter_origin() {
-            0 => fastrand::u32(..),
+            0 => self.nic.device().random(),
             origin => origin - fastrand::u32(..8),
         };
         Psn::new(psn).get()

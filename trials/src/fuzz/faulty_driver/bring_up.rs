@@ -15,7 +15,7 @@ use crate::fuzz::script::Script;
 
 /// That of a simulation's first NIC.
 pub(super) const LID: u16 = 1;
-const MAC: Mac = Mac([0x76, 0x74, 0, 0, 0, LID as u8]);
+pub(super) const MAC: Mac = Mac([0x76, 0x74, 0, 0, 0, LID as u8]);
 /// The low half of the GID of 10.0.0.1.
 const GID: u64 = 0xffff_0a00_0001;
 pub(super) const QKEY: u32 = 7;
@@ -27,7 +27,6 @@ const BUFFERS: usize = 8;
 const ENTRY: usize = 2 * SEGMENT;
 const DATA: usize = 4 * PAGE;
 const FIRMWARE_PAGES: usize = 28;
-const FIRST_QPN: u64 = 0x100;
 /// Where every reply has the number of what it created.
 const CREATED: Field = create_qp_out::QPN;
 
@@ -54,13 +53,13 @@ fn gid(field: Field) -> (Field, u64) {
 }
 
 /// A vector that leads back to an Ethernet port.
-pub(super) fn ethernet_vector(qpn: u32) -> AddressVector {
+pub(super) fn ethernet_vector(mac: Mac, qpn: u32) -> AddressVector {
     let gid = Some(u128::from(GID).to_be_bytes());
-    AddressVector { mac: MAC.0, ..AddressVector::new(FIRST_SOURCE_PORT, gid, qpn, QKEY) }
+    AddressVector { mac: mac.0, ..AddressVector::new(FIRST_SOURCE_PORT, gid, qpn, QKEY) }
 }
 
 impl Driver {
-    fn start_roce(&mut self) {
+    fn start_roce(&mut self, mac: Mac) {
         use modify_nic_vport_context_in as modify;
         let enable = [
             (modify_nic_vport_field_select::ROCE_EN.within(modify::FIELD_SELECT), 1),
@@ -69,7 +68,7 @@ impl Driver {
         self.create(opcode::MODIFY_NIC_VPORT_CONTEXT, modify::BYTES, &enable, &[]);
         let entry = [
             gid(roce_addr_layout::SOURCE_L3_ADDRESS),
-            (Mac::field(roce_addr_layout::SOURCE_MAC_47_32), MAC.into()),
+            (Mac::field(roce_addr_layout::SOURCE_MAC_47_32), mac.into()),
             (roce_addr_layout::ROCE_VERSION, roce_version::VERSION_2.into()),
         ];
         let entry = within(set_roce_address_in::ROCE_ADDRESS, &entry);
@@ -79,9 +78,11 @@ impl Driver {
     /// A path that leads back to the port.
     fn path(&self) -> Fields {
         let mut path = vec![(ads::VHCA_PORT_NUM, 1)];
-        if self.is_ethernet {
-            path.extend([gid(ads::RGID_RIP), (Mac::field(ads::RMAC_47_32), MAC.into())]);
+        if let Some([_, mac]) = self.macs {
+            path.extend([gid(ads::RGID_RIP), (Mac::field(ads::RMAC_47_32), mac.into())]);
             path.extend([(ads::UDP_SPORT, FIRST_SOURCE_PORT.into()), (ads::HOP_LIMIT, 1)]);
+            // About a millisecond.
+            path.push((ads::ACK_TIMEOUT, 8));
         } else {
             path.push((ads::RLID, LID.into()));
         }
@@ -134,8 +135,8 @@ impl Driver {
         ];
         self.create(opcode::MANAGE_PAGES, manage_pages_in::BYTES, &give, &pages);
         self.create(opcode::INIT_HCA, init_hca_in::BYTES, &[], &[]);
-        if self.is_ethernet {
-            self.start_roce();
+        if let Some([mac, _]) = self.macs {
+            self.start_roce(mac);
         }
         let [uar, domain, xrc_domain] = [opcode::ALLOC_UAR, opcode::ALLOC_PD, opcode::ALLOC_XRCD]
             .map(|code| self.short(code, &[]));
@@ -161,14 +162,14 @@ impl Driver {
             (qp::ST_REG_UMR, own.into(), 8),
         ];
         for (service, mut fields, peer) in pairs {
-            fields.extend([(qpc::ST, service.into()), (qpc::REMOTE_QPN, FIRST_QPN + peer)]);
+            fields.push((qpc::ST, service.into()));
             fields.extend([
                 (qpc::PD, domain),
                 (qpc::UAR_PAGE, uar),
                 (qpc::CQN_SND, cqn),
                 (qpc::CQN_RCV, cqn),
             ]);
-            self.create_pair(fields);
+            self.create_pair(fields, peer);
         }
     }
 
@@ -268,8 +269,9 @@ impl Driver {
         [rmp, xrq]
     }
 
-    /// Creates a queue pair, and takes it through to sending.
-    fn create_pair(&mut self, mut context: Fields) {
+    /// Creates a queue pair, and takes it through to sending. Its peer is the one that is
+    /// created as number `peer`.
+    fn create_pair(&mut self, mut context: Fields, peer: u64) {
         let has_ring = context.contains(&(qpc::RQ_TYPE, rq_type::NON_ZERO_RQ.into()));
         let page = self.receive_ring(false);
         context.extend([qpc::RRE, qpc::RWE, qpc::RAE, qpc::LOG_RQ_STRIDE].map(|field| (field, 1)));
@@ -290,6 +292,8 @@ impl Driver {
         context.extend(within(qpc::PRIMARY_ADDRESS_PATH, &self.path()));
         let fields = within(create_qp_in::QPC, &context);
         let qpn = self.create(opcode::CREATE_QP, create_qp_in::BYTES, &fields, &[page]);
+        context.push((qpc::REMOTE_QPN, qpn + peer - self.objects.pairs.len() as u64));
+        context.extend(self.macs.map(|_| (qpc::RETRY_COUNT, 7)));
         let mut fields = within(rst2init_qp_in::QPC, &context);
         fields.push((rst2init_qp_in::QPN, qpn));
         for code in [opcode::RST2INIT_QP, opcode::INIT2RTR_QP, opcode::RTR2RTS_QP] {

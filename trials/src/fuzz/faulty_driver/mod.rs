@@ -3,6 +3,7 @@
 //! Its memory is an [`Arena`], so one access outside what is mapped ends the process.
 
 mod bring_up;
+mod network;
 
 use std::time::Duration;
 
@@ -11,16 +12,18 @@ use tagwire_hal::{Access, Device};
 use tagwire_ring::PAGE;
 use tagwire_ring::codes::{self, doorbell, header_op, key_mask};
 use tagwire_ring::command::{Entry, INLINE, MAILBOX_ALIGN, MAILBOX_DATA, MailboxLink, Message};
+use tagwire_ring::ethernet::Mac;
 use tagwire_ring::ifc::{initial_seg, nop_in};
 use tagwire_ring::registers::{CqDoorbell, EqDoorbell};
 use tagwire_ring::tag_header::TagHeader;
 use tagwire_ring::wqe::{
-    AddressVector, AtomicSegment, BLOCK, DataSegment, KeyChange, ListAction, MAX_BYTES, Operation,
-    RemoteSegment, Request, SEGMENT, Writer,
+    AddressVector, AtomicSegment, BLOCK, DataSegment, Heading, KeyChange, ListAction, MAX_BYTES,
+    Operation, RemoteSegment, Request, SEGMENT, Writer,
 };
 use zerocopy::IntoBytes;
 
-use self::bring_up::{LID, Objects, QKEY, RECORD, RING_BLOCKS, SEND_RING, ethernet_vector};
+use self::bring_up::{LID, MAC, Objects, QKEY, RECORD, RING_BLOCKS, SEND_RING, ethernet_vector};
+pub use self::network::{capture_any_requests, faulty_network};
 use super::arena::Arena;
 use super::script::Script;
 
@@ -32,7 +35,6 @@ const SIZES: [u32; 8] = [8, 1, 100, 256, 600, 4096, 9000, 0];
 struct Driver {
     arena: Arena,
     simulation: Simulation,
-    is_ethernet: bool,
     /// The command queue's page, and then the mailboxes.
     queue: u64,
     /// The commands of bring-up, for the script to vary.
@@ -40,9 +42,21 @@ struct Driver {
     objects: Objects,
     /// Where the next request goes, on each queue pair.
     heads: [u16; 16],
+    /// On Ethernet, its own MAC and the one that it sends to.
+    macs: Option<[Mac; 2]>,
 }
 
 impl Driver {
+    fn start(seed: u64, config: Config, macs: Option<[Mac; 2]>) -> Self {
+        let simulation = Simulation::new(seed);
+        let mut arena = Arena::new(simulation.add_nic(config).expect("an eventfd"));
+        let queue = arena.map(PAGE + 2 * CHAIN * MAILBOX_ALIGN, Access::ReadWrite);
+        let (commands, objects, heads) = Default::default();
+        let mut driver = Self { arena, simulation, queue, commands, objects, heads, macs };
+        driver.bring_up();
+        driver
+    }
+
     fn run(&self, steps: usize) {
         (0..steps).take_while(|_| self.simulation.step()).for_each(drop);
     }
@@ -116,9 +130,10 @@ impl Driver {
             5 => Operation::WriteAndTell(far, 1),
             6 => Operation::CompareSwap(far, operands),
             7 => Operation::FetchAdd(far, operands),
-            8 if self.is_ethernet => {
-                Operation::SendTo(ethernet_vector(script.pick(&self.objects.pairs).0), immediate)
-            }
+            8 if let Some([_, mac]) = self.macs => Operation::SendTo(
+                ethernet_vector(mac, script.pick(&self.objects.pairs).0),
+                immediate,
+            ),
             8 => {
                 let (gid, qpn) =
                     (script.flag().then_some([1; 16]), script.pick(&self.objects.pairs).0);
@@ -140,7 +155,7 @@ impl Driver {
 
     fn post(&mut self, script: &mut Script<'_>) {
         let which = script.below(self.objects.pairs.len());
-        let ((qpn, memory), head) = (self.objects.pairs[which], self.heads[which]);
+        let (qpn, head) = (self.objects.pairs[which].0, self.heads[which]);
         let (operation, flags) = (self.any_operation(script), script.byte());
         let (signalled, fenced) = (flags & 1 == 0, flags & 6 == 6);
         let mut scratch = [0; MAX_BYTES];
@@ -170,6 +185,12 @@ impl Driver {
             bytes.resize((usize::from(bytes[7]) * SEGMENT).next_multiple_of(BLOCK), 0);
         }
         script.damage(&mut bytes);
+        self.ring(which, heading, &bytes);
+    }
+
+    /// Puts a request in a queue pair's send ring, and rings for it.
+    fn ring(&mut self, which: usize, heading: Heading, bytes: &[u8]) {
+        let memory = self.objects.pairs[which].1;
         for block in bytes.chunks(BLOCK) {
             let place = SEND_RING + usize::from(self.heads[which] % RING_BLOCKS) * BLOCK;
             self.arena.write(memory + place as u64, block);
@@ -225,14 +246,9 @@ pub fn faulty_driver(input: &[u8]) -> usize {
     let mut script = Script(input);
     let (seed, mut config) = (script.byte(), Config::default());
     config.race = if seed % 2 == 0 { Race::ParkNewEntries } else { Race::SuspendWholeList };
-    let is_ethernet = seed % 8 >= 6;
-    config.ethernet = is_ethernet.then(Ethernet::default);
-    let simulation = Simulation::new(seed.into());
-    let mut arena = Arena::new(simulation.add_nic(config).expect("an eventfd"));
-    let queue = arena.map(PAGE + 2 * CHAIN * MAILBOX_ALIGN, Access::ReadWrite);
-    let (commands, objects, heads) = Default::default();
-    let mut driver = Driver { arena, simulation, is_ethernet, queue, commands, objects, heads };
-    driver.bring_up();
+    let macs = (seed % 8 >= 6).then_some([MAC; 2]);
+    config.ethernet = macs.map(|_| Ethernet::default());
+    let mut driver = Driver::start(seed.into(), config, macs);
 
     let mut successes = 0;
     for _ in 0..MAX_ACTIONS {

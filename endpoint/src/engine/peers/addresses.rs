@@ -73,11 +73,23 @@ impl Entries {
         if let Some(index) = self.find(name) {
             return Ok(index);
         }
+        if self.by_name.len() == self.by_name.capacity() {
+            self.rehash();
+        }
         let index = self.vacant.pop().map_or_else(|| self.grow(name), Ok)?;
         self.all[index as usize].name = name;
         self.all[index as usize].renew(State::Pinned);
         let hash = |&index: &u32| self.hasher.hash_one(self.all[index as usize].name);
         Ok(*self.by_name.insert_unique(hash(&index), index, hash).get())
+    }
+
+    /// The hash table would visit the entries in its own order, and miss the cache for each.
+    fn rehash(&mut self) {
+        self.by_name = HashTable::with_capacity(self.all.len() * 3 / 2 + 4);
+        let hash = |&index: &u32| self.hasher.hash_one(self.all[index as usize].name);
+        for (index, _) in (0..).zip(&self.all).filter(|(_, entry)| entry.state() != State::Vacant) {
+            self.by_name.insert_unique(hash(&index), index, hash);
+        }
     }
 
     fn grow(&mut self, name: Name) -> Result<u32, Error> {

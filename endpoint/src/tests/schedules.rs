@@ -148,9 +148,10 @@ impl Schedule {
             world.add(self.setup.0.clone(), self.setup.1.clone()).unwrap();
             self.name(self.world.endpoints.len() - 1);
         } else {
-            // The receiver may not have heard, so it ends its side too.
+            // The receiver may not have heard, so it ends its side too. A reconnect before that is
+            // done would take it back, and keep an association that the sender no longer has.
             world.endpoints[RECEIVER].disconnect(peers[0]).unwrap();
-            world.run(&[RECEIVER], 200, |_| false);
+            world.pass(&[RECEIVER], Duration::from_millis(500));
             world.endpoints[RECEIVER].reconnect(peers[0]).unwrap();
             world.endpoints[sender].reconnect(peers[1]).unwrap();
         }

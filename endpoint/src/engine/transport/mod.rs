@@ -525,10 +525,10 @@ impl Transport {
         Some(Slot(&mut pairs.sending, &mut self.pools))
     }
 
-    /// Whether the shared send-queue slots run so low that every request asks for a completion.
+    /// Whether the shared send-queue slots run so low that it is time to look for completions.
     #[inline]
     pub(crate) fn is_short_of_slots(&self) -> bool {
-        self.pools.are_scarce()
+        self.pools.need_reaping()
     }
 
     /// Like [`Transport::reserve`], for a one-sided transfer.

@@ -48,8 +48,15 @@ impl Pools {
     }
 
     #[inline]
-    pub(super) fn are_scarce(&self) -> bool {
+    fn are_scarce(&self) -> bool {
         self.slots <= SHARED_SLOTS / 2
+    }
+
+    /// Whether to look for completions before posting more. Slots stay scarce for as long as there
+    /// are many peers, so one look serves many requests.
+    #[inline]
+    pub(super) fn need_reaping(&self) -> bool {
+        self.are_scarce() && self.slots.is_multiple_of(SIGNAL_EVERY)
     }
 }
 

@@ -95,7 +95,7 @@ fn an_address_from_a_card_or_another_hosts_emulator_is_refused_at_once() {
     assert_says(
         &endpoint.insert(&with_prefix(|gid| gid[7] ^= 1)).unwrap_err(),
         "another host",
-        "run both sides there",
+        "emu:net=INTERFACE",
     );
     assert_eq!(card.check_reach(&own), Err(AddressError::EmulatorFromCard));
     world.finish("foreign addresses");

@@ -7,6 +7,7 @@ cd "$(dirname "$0")/.."
 copy=$(mktemp -d)
 trap 'rm -rf "$copy"' EXIT
 cp -r Cargo.* README.md ring matching hal driver emulator endpoint provider cli trials "$copy"
+export CARGO_PROFILE_DEV_OPT_LEVEL=1 CARGO_PROFILE_DEV_DEBUG=false
 matcher=matching/src/matcher.rs
 
 expect_caught() { # RULE SED_SCRIPT
@@ -17,8 +18,9 @@ expect_caught() { # RULE SED_SCRIPT
     fi
     cargo test --manifest-path "$copy/Cargo.toml" --target-dir target/mutants \
         --package tagwire --lib 5000_schedules >"$copy/log" 2>&1 || true
-    # The NIC and software either pair wrongly, or both take one receive.
-    if ! grep -m 1 -oE "the pairing is not the model's|something that its tag list cannot have done" "$copy/log"; then
+    # The NIC and software pair wrongly, or both take one receive, which may cost a message.
+    local symptoms="the pairing is not the model's|something that its tag list cannot have done|a message is stranded"
+    if ! grep -m 1 -oE "$symptoms" "$copy/log"; then
         cat "$copy/log"
         echo "FAILED: no schedule noticed that $1 is broken"
         exit 1

@@ -44,6 +44,8 @@ enum Owed {
     /// It is held back, and says whether a packet has come since the timer was set.
     HeldAck(bool),
     Ack,
+    /// An acknowledgement that goes no further than this duplicate.
+    AckOf(Psn),
     Nak(Psn, AckStatus),
 }
 
@@ -76,10 +78,11 @@ impl Acknowledger {
         };
     }
 
-    /// A packet of a SEND or a WRITE has come again.
-    pub(crate) fn on_duplicate(&mut self) {
+    /// A packet of a SEND or a WRITE has come again. An emulated NIC is told how far it may skip.
+    /// Soft-RoCE stops for good if a message is acknowledged while it is sending that again.
+    pub(crate) fn on_duplicate(&mut self, psn: Psn, is_emulated: bool) {
         if !matches!(self.owed, Owed::Nak(..)) {
-            self.owed = Owed::Ack;
+            self.owed = if is_emulated { Owed::Ack } else { Owed::AckOf(psn) };
         }
     }
 
@@ -120,7 +123,7 @@ impl Acknowledger {
 
     /// Whether an answer is to be sent now.
     pub(crate) fn is_due(&self) -> bool {
-        matches!(self.owed, Owed::Ack | Owed::Nak(..))
+        matches!(self.owed, Owed::Ack | Owed::AckOf(_) | Owed::Nak(..))
     }
 
     /// Has `set` start a timer and give its epoch, if an acknowledgement is held and none runs.
@@ -144,9 +147,25 @@ impl Acknowledger {
         let (psn, status) = match std::mem::take(&mut self.owed) {
             Owed::Nothing => return None,
             Owed::HeldAck(_) | Owed::Ack => (expected.plus(u32::MAX), AckStatus::Ack),
+            Owed::AckOf(psn) => (psn, AckStatus::Ack),
             Owed::Nak(psn, status) => (psn, status),
         };
         let immediate = Aeth::new(status, self.msn).0;
         Some(Header { immediate, ..qp.header(Opcode::Acknowledge, Flags::ONLY, psn) })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_an_emulated_nic_hears_of_more_than_the_duplicate_that_it_sent() {
+        let psn = Psn::new(7);
+        for (is_emulated, owed) in [(true, Owed::Ack), (false, Owed::AckOf(psn))] {
+            let mut answers = Acknowledger::default();
+            answers.on_duplicate(psn, is_emulated);
+            assert!(answers.is_due() && answers.owed == owed, "{answers:?}");
+        }
     }
 }

@@ -152,7 +152,9 @@ impl Responder {
                 answers.on_accepted(header, ack_request);
                 return Ok(accepted);
             }
-            Sequence::Duplicate if !header.opcode.awaits_response() => answers.on_duplicate(),
+            Sequence::Duplicate if !header.opcode.awaits_response() => {
+                answers.on_duplicate(psn, is_emulated)
+            }
             Sequence::Duplicate if !is_sound => {}
             Sequence::Duplicate
                 if self.remote_access.repeat(qp, env.host.translation(), packet) =>

@@ -18,7 +18,7 @@ use crate::link::{
 };
 use crate::qp_context::{Path, QpAttributes, QpContext, QpState};
 use crate::requester::{
-    LocalOperation, Recovery, Requester, Retransmitter, Retry, Scratch, Step, WqeError,
+    Burst, LocalOperation, Recovery, Requester, Retransmitter, Retry, Scratch, Step, WqeError,
 };
 use crate::responder::{Accepted, Acknowledger, Env, Rejection, Responder};
 use crate::scheduler::Scheduler;
@@ -63,12 +63,20 @@ pub(crate) enum Turn {
     Idle,
 }
 
+/// Why a queue pair gets to send.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Occasion {
+    Doorbell,
+    Scheduled,
+}
+
 /// What a queue pair has while it is connected over a network.
 #[derive(Debug)]
 struct Roce {
     peer: Station,
     retransmitter: Retransmitter,
     acknowledger: Acknowledger,
+    burst: Burst,
 }
 
 /// A queue pair of any service.
@@ -168,7 +176,8 @@ impl QueuePair {
         if let Some(peer) = attributes.station.filter(|_| is_rc && is_starting) {
             let acknowledger = self.roce.take().map(|it| it.acknowledger).unwrap_or_default();
             let retransmitter = Retransmitter::new(self.requester.psn(), peer.patience);
-            self.roce = Some(Box::new(Roce { peer, retransmitter, acknowledger }));
+            self.roce =
+                Some(Box::new(Roce { peer, retransmitter, acknowledger, burst: Burst::default() }));
         }
         (self.context.state, self.context.attributes, self.context.raw) = (to, attributes, raw);
         if to == QpState::Rts {
@@ -204,11 +213,11 @@ impl QueuePair {
         host: &mut Host,
         common: &mut Common,
         links: &mut impl Links,
-        budget: u32,
+        (occasion, budget): (Occasion, u32),
     ) -> (bool, Turn) {
         if self.roce.is_some() {
             cold_path();
-            return (self.send_on_network(host, common, links, budget), Turn::Idle);
+            return (self.send_on_network(host, common, links, (occasion, budget)), Turn::Idle);
         }
         let (mut progress, mut turn) = (false, Turn::Idle);
         for _ in 0..budget {
@@ -235,9 +244,16 @@ impl QueuePair {
         host: &mut Host,
         common: &mut Common,
         links: &mut impl Links,
-        budget: u32,
+        (occasion, budget): (Occasion, u32),
     ) -> bool {
         let (Some(roce), Some(network)) = (&mut self.roce, links.network()) else { return false };
+        if occasion == Occasion::Doorbell
+            && roce.burst.defers(common.scheduler.now())
+            && network.is_watched()
+        {
+            self.schedule(common);
+            return false;
+        }
         roce.retransmitter.limit(network.max_window(self.context.attributes.mtu));
         let (budget, mut turns) = (if budget > 1 { NETWORK_TURNS * budget } else { 1 }, 0);
         while let Some(roce) = self.roce.as_ref().filter(|_| turns < budget) {
@@ -263,6 +279,7 @@ impl QueuePair {
             network.send_answer(roce.peer.socket, header);
         }
         network.flush();
+        roce.burst.on_sent(common.scheduler.now());
         if self.context.state == QpState::Rts {
             roce.retransmitter.on_sent(self.requester.psn(), || common.scheduler.now());
         }

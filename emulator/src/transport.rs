@@ -14,7 +14,7 @@ use crate::link::{
     AckStatus, Aeth, Arrival, Ended, LinkId, LinkTx, Links, Network, Opcode, Outgoing, Packet,
 };
 use crate::qp_context::{QpAttributes, QpState};
-use crate::queue_pair::{Common, QueuePair, Turn};
+use crate::queue_pair::{Common, Occasion, QueuePair, Turn};
 use crate::requester::Scratch;
 use crate::scheduler::Scheduler;
 use crate::shared_queues::SharedQueues;
@@ -157,7 +157,7 @@ impl Transport {
         qp.ring(host, common, heading.counter());
         if !at_once {
             qp.schedule(common);
-        } else if qp.send(host, common, links, BATCH).1 == Turn::Blocked {
+        } else if qp.send(host, common, links, (Occasion::Doorbell, BATCH)).1 == Turn::Blocked {
             self.unblock(host, links, qpn);
         }
     }
@@ -169,7 +169,7 @@ impl Transport {
             self.poll_acks(host, links, link, u32::MAX);
         }
         if let Some(qp) = self.qps.get_mut(qpn) {
-            qp.send(host, &mut self.common, links, BATCH);
+            qp.send(host, &mut self.common, links, (Occasion::Scheduled, BATCH));
         }
     }
 
@@ -191,7 +191,7 @@ impl Transport {
         let qpn = self.common.scheduler.take_ready(position);
         let Some(qp) = qpn.and_then(|qpn| self.qps.get_mut(qpn)) else { return false };
         qp.unschedule();
-        qp.send(host, &mut self.common, links, budget).0
+        qp.send(host, &mut self.common, links, (Occasion::Scheduled, budget)).0
     }
 
     /// Takes a packet, and gives the answer for its sender.

@@ -60,6 +60,23 @@ fn loss_duplication_and_reordering_change_no_result() {
     }
 }
 
+/// Its last packets wait for company that never comes.
+#[test]
+fn a_burst_arrives_though_its_sender_makes_no_further_call() {
+    const COUNT: u64 = 11;
+    let [sender, receiver] = [10, 11].map(|number| open(&format!("net={}", host(number))));
+    let peer = sender.insert(&receiver.address()).unwrap();
+    for round in 0..40 {
+        sender.poll();
+        (0..COUNT).for_each(|tag| sender.inject(peer, tag, b"burst").unwrap());
+        for tag in 0..COUNT {
+            receiver.receive(Selector::any(), vec![0; 8], 0).unwrap();
+            let done = receiver.wait(LONG).expect("a message is held back");
+            assert_eq!(done.result.unwrap().tag, tag, "round {round}");
+        }
+    }
+}
+
 #[test]
 fn nics_of_one_address_take_a_port_each_and_share_memory_unless_told_not_to() {
     for shm in ["on", "off"] {

@@ -10,7 +10,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering, fence};
 use std::time::{Duration, Instant};
 
-use tagwire_hal::{BiasedLock, CloseOnFork, Idle, Signal};
+use tagwire_hal::{BiasedLock, Idle, Signal};
 use zerocopy::IntoBytes;
 
 use super::latch::Latch;
@@ -19,7 +19,7 @@ use crate::config::{Config, Net};
 use crate::host::VECTORS;
 use crate::nic::{Nic, Uplink};
 use crate::subnet::SocketSubnet;
-use crate::udp::{HostInterface, KernelSocket};
+use crate::udp::{HostInterface, KernelSocket, Readiness};
 
 /// How often a waiter checks that the polling goes on.
 const TICK: Duration = Duration::from_millis(1);
@@ -63,7 +63,7 @@ pub(super) struct Runner {
     /// Readable when the subnet has an event.
     subnet: Option<OwnedFd>,
     /// Readable when a packet has come over UDP.
-    network: Option<Arc<CloseOnFork>>,
+    network: Option<Arc<Readiness>>,
     /// Whether the wait should end.
     interrupted: Latch,
     polls: AtomicU64,
@@ -192,6 +192,13 @@ impl Runner {
     }
 
     pub(super) fn wait(&self, timeout: Duration) {
+        match &self.network {
+            Some(network) => network.watch(|| self.work_until_interrupted(timeout)),
+            None => self.work_until_interrupted(timeout),
+        }
+    }
+
+    fn work_until_interrupted(&self, timeout: Duration) {
         let start = Instant::now();
         let mut last_work = None;
         while !self.interrupted.take() {
@@ -226,7 +233,7 @@ impl Runner {
 }
 
 /// Opens the UDP socket, and also gives what to wait on for it.
-fn open_uplink(net: &Net) -> io::Result<(Uplink, Arc<CloseOnFork>)> {
+fn open_uplink(net: &Net) -> io::Result<(Uplink, Arc<Readiness>)> {
     let HostInterface { ip, mtu } = HostInterface::find(&net.interface)?;
     let socket = KernelSocket::bind(ip).map_err(|error| {
         io::Error::new(error.kind(), format!("cannot open a UDP port on {ip}: {error}"))

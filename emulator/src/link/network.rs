@@ -117,6 +117,9 @@ pub(crate) trait Network {
     /// Whether the port reaches nobody.
     fn is_severed(&self) -> bool;
 
+    /// Whether a thread would soon run the NIC, were the host to make no further call.
+    fn is_watched(&self) -> bool;
+
     /// Sends a packet, whose payload `fill` writes in place. It may wait for [`Network::flush`].
     /// Nothing is sent if `fill` fails.
     fn send<E>(

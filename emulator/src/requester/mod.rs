@@ -1,6 +1,7 @@
 //! The requester: it turns work requests into packets, and their acknowledgements and responses
 //! into completions.
 
+mod burst;
 mod datagram;
 mod retransmitter;
 mod send_queue;
@@ -19,6 +20,7 @@ use tagwire_ring::wqe::{
 };
 use zerocopy::IntoBytes;
 
+pub(crate) use self::burst::Burst;
 use self::datagram::Datagram;
 pub(crate) use self::retransmitter::{Retransmitter, Retry};
 use self::send_queue::{Fetched, SendQueue};

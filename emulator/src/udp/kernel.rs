@@ -3,8 +3,9 @@
 use std::io::{self, IoSlice, IoSliceMut};
 use std::net::{Ipv4Addr, SocketAddrV4};
 use std::ops::Range;
-use std::os::fd::{AsFd, AsRawFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU32, Ordering};
 
 use nix::errno::Errno;
 use nix::sys::socket::{
@@ -25,9 +26,30 @@ const BUFFER: usize = 4 << 20;
 /// The least that any kernel with `UDP_SEGMENT` allows.
 const MAX_SEGMENTS: usize = 64;
 
-pub(crate) struct KernelSocket {
+/// A socket's descriptor, and how many threads are ready to serve it.
+pub(crate) struct Readiness {
     /// A forked child would keep the port open, and a dead peer would then seem slow.
-    socket: Arc<CloseOnFork>,
+    socket: CloseOnFork,
+    watchers: AtomicU32,
+}
+
+impl Readiness {
+    /// Counts this thread as a watcher for the length of `wait`.
+    pub(crate) fn watch(&self, wait: impl FnOnce()) {
+        self.watchers.fetch_add(1, Ordering::Relaxed);
+        wait();
+        self.watchers.fetch_sub(1, Ordering::Relaxed);
+    }
+}
+
+impl AsFd for Readiness {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.socket.as_fd()
+    }
+}
+
+pub(crate) struct KernelSocket {
+    socket: Arc<Readiness>,
     address: SocketAddrV4,
     capacity: usize,
     max_segments: usize,
@@ -62,7 +84,7 @@ impl KernelSocket {
             }
             return Ok(Self {
                 capacity: net::sockopt::socket_recv_buffer_size(&socket)?,
-                socket: Arc::new(socket),
+                socket: Arc::new(Readiness { socket, watchers: AtomicU32::new(0) }),
                 address,
                 max_segments: segments,
                 has_errors: false,
@@ -73,7 +95,7 @@ impl KernelSocket {
     }
 
     /// Readable when something has come.
-    pub(crate) fn readiness(&self) -> Arc<CloseOnFork> {
+    pub(crate) fn readiness(&self) -> Arc<Readiness> {
         Arc::clone(&self.socket)
     }
 
@@ -134,6 +156,10 @@ impl Socket for KernelSocket {
 
     fn max_segments(&self) -> usize {
         self.max_segments
+    }
+
+    fn is_watched(&self) -> bool {
+        self.socket.watchers.load(Ordering::Relaxed) > 0
     }
 
     fn send(&mut self, to: SocketAddrV4, bytes: &[u8], segment: usize) {

@@ -14,7 +14,7 @@ use tagwire_hal::Span;
 
 use self::inbox::Inbox;
 pub(crate) use self::interface::HostInterface;
-pub(crate) use self::kernel::KernelSocket;
+pub(crate) use self::kernel::{KernelSocket, Readiness};
 pub(crate) use self::stepped::{SteppedNetwork, SteppedSocket};
 use crate::capture::Capture;
 use crate::clock::Clock;
@@ -38,6 +38,9 @@ pub(crate) trait Socket: Send {
 
     /// How many datagrams one [`Socket::send`] may have. Their IPv4 IDs count from 0.
     fn max_segments(&self) -> usize;
+
+    /// See [`Network::is_watched`].
+    fn is_watched(&self) -> bool;
 
     /// Sends `bytes` as datagrams of `segment` bytes, and a last one of the rest. Any may be lost.
     fn send(&mut self, to: SocketAddrV4, bytes: &[u8], segment: usize);
@@ -155,6 +158,10 @@ impl Network for UdpLink {
 
     fn is_severed(&self) -> bool {
         self.is_severed
+    }
+
+    fn is_watched(&self) -> bool {
+        self.socket.is_watched()
     }
 
     fn send<E>(

@@ -76,6 +76,10 @@ impl Socket for SteppedSocket {
         1
     }
 
+    fn is_watched(&self) -> bool {
+        true
+    }
+
     fn send(&mut self, to: SocketAddrV4, bytes: &[u8], _: usize) {
         Locked::new(&self.network).carry(self.address, to, bytes);
     }

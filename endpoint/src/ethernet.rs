@@ -93,13 +93,8 @@ fn parse_ipv4(text: &str) -> Result<(Ipv4Addr, u8), SettingError> {
     address.zip(prefix).ok_or_else(|| SettingError::new("the IP address", text, ADDRESSES))
 }
 
-/// Hosts write a MAC with colons or hyphens, and some switches with dots.
 fn parse_gateway(text: &str) -> Result<Mac, SettingError> {
-    let mut mac = Mac::default();
-    let decoded = hex::decode_to_slice(text.trim().replace([':', '-', '.'], ""), &mut mac.0);
-    // Twelve digits with three dots are an IP address.
-    let is_sound = decoded.is_ok() && mac.is_unicast() && text.trim().parse::<Ipv4Addr>().is_err();
-    is_sound.then_some(mac).ok_or_else(|| SettingError::new("the gateway", text, GATEWAYS))
+    Mac::parse(text).ok_or_else(|| SettingError::new("the gateway", text, GATEWAYS))
 }
 
 #[cfg(test)]

@@ -1,7 +1,7 @@
 //! An Ethernet port's addresses and sizes, as RoCEv2 uses them.
 
 use core::fmt;
-use core::net::Ipv6Addr;
+use core::net::{Ipv4Addr, Ipv6Addr};
 
 use crate::Field;
 use crate::codes::qp;
@@ -36,6 +36,18 @@ impl Mac {
     /// All 48 bits of an address, given the field for its top 16.
     pub const fn field(start: Field) -> Field {
         Field { width: 48, ..start }
+    }
+
+    /// Reads one port's address. Hosts write it with colons or hyphens, and some switches with dots.
+    pub fn parse(text: &str) -> Option<Self> {
+        let (text, mut bits, mut digits) = (text.trim(), 0u64, 0);
+        for digit in text.chars().filter(|it| !":-.".contains(*it)) {
+            (bits, digits) = (bits << 4 | u64::from(digit.to_digit(16)?), digits + 1);
+        }
+        let [_, _, bytes @ ..] = bits.to_be_bytes();
+        // Twelve digits with three dots are an IP address.
+        let is_sound = digits == 12 && text.parse::<Ipv4Addr>().is_err();
+        Some(Self(bytes)).filter(|mac| is_sound && mac.is_unicast())
     }
 
     /// Whether it can be one port's own: neither zero nor a group's.

@@ -227,3 +227,19 @@ fn selftest_tells_whether_two_ethernet_ports_reach_each_other() {
     assert_eq!(verdicts(&checks), [failed, failed, noted, noted], "{checks:#?}");
     assert!(checks.iter().all(|check| check.observed.starts_with("no datagram")), "{checks:#?}");
 }
+
+/// No emulated router exists, so each port's is the other port.
+#[test]
+fn selftest_sends_to_the_routers_that_it_is_given() {
+    let (simulation, mut config) = (Simulation::new(1), Config::default());
+    ethernet(&mut config);
+    let nics = [(); 2].map(|()| Nic::open(simulation.add_nic(config.clone()).unwrap()).unwrap());
+    let [own, peer] = nics.each_ref().map(|nic| nic.port().address.ethernet().unwrap().mac);
+    for (router, verdict) in
+        [(peer.to_string(), Verdict::Passed), ("0C42.A100.0001".into(), Verdict::Failed)]
+    {
+        let routes = [format!("10.0.0.5@{router}"), format!(" 10.0.1.5 @ {own}")];
+        let routes = routes.map(|route| selftest::roce::parse_route(&route).unwrap());
+        assert_eq!(selftest::roce::through_routers(nics.each_ref(), Some(routes)).verdict, verdict);
+    }
+}

@@ -14,7 +14,7 @@ use indicatif::ProgressBar;
 use serde::Serialize;
 use serde_json::json;
 use tagwire::Offload;
-use tagwire_driver::{Nic, Survey};
+use tagwire_driver::{Nic, RoceSettings, Survey};
 use tagwire_hal::{Device, Vfio};
 use tagwire_ring::ifc::cmd_hca_cap as cap;
 
@@ -67,6 +67,10 @@ pub struct Arguments {
     /// A second Ethernet port of this host, so that the roce_ checks cross the network
     #[arg(long, value_name = "D")]
     peer_device: Option<tagwire::Device>,
+    /// For each of the two ports, its IPv4 address and its router's MAC, to check a routed network
+    #[arg(long, num_args = 2, value_name = "IP@MAC", requires = "peer_device")]
+    #[arg(value_parser = roce::parse_route, action = clap::ArgAction::Set)]
+    routes: Vec<RoceSettings>,
 }
 
 pub fn run(arguments: &Arguments, json: bool) -> Result<Report> {
@@ -75,14 +79,19 @@ pub fn run(arguments: &Arguments, json: bool) -> Result<Report> {
     let report = info::identify(&device, &target)?
         .row("version", "tagwire", env!("CARGO_PKG_VERSION"))
         .row("kernel", "kernel", kernel());
+    let routes = arguments.routes.first_chunk().copied();
     match (target, peer) {
-        (Target::Card(own), None) => test(report, &device, (own, None), |it| Vfio::open(*it), json),
-        (Target::Card(own), Some(Target::Card(peer))) if own != peer => {
-            test(report, &device, (own, Some(peer)), |it| Vfio::open(*it), json)
+        (Target::Card(own), None) => {
+            test(report, &device, (own, None, routes), |it| Vfio::open(*it), json)
         }
-        (Target::Emulator(own), None) => test(report, &device, (*own, None), open_emulator, json),
+        (Target::Card(own), Some(Target::Card(peer))) if own != peer => {
+            test(report, &device, (own, Some(peer), routes), |it| Vfio::open(*it), json)
+        }
+        (Target::Emulator(own), None) => {
+            test(report, &device, (*own, None, routes), open_emulator, json)
+        }
         (Target::Emulator(own), Some(Target::Emulator(peer))) => {
-            test(report, &device, (*own, Some(*peer)), open_emulator, json)
+            test(report, &device, (*own, Some(*peer), routes), open_emulator, json)
         }
         _ => bail!("--peer-device must be another function for a card, and an emulator for one"),
     }
@@ -96,7 +105,7 @@ fn kernel() -> String {
 fn test<D: Device, T>(
     report: Report,
     device: &tagwire::Device,
-    (own, peer): (T, Option<T>),
+    (own, peer, routes): (T, Option<T>, Option<[RoceSettings; 2]>),
     open_any: impl Fn(&T) -> Result<D, tagwire_hal::Error>,
     json: bool,
 ) -> Result<Report> {
@@ -125,7 +134,9 @@ fn test<D: Device, T>(
             let peer = peer.map(|peer| Nic::open(open_any(&peer)?)).transpose()?;
             let is_alike = peer.iter().all(|peer| peer.port().address.ethernet().is_some());
             ensure!(is_alike, "the port of --peer-device is InfiniBand; choose an Ethernet one");
-            checks.extend(roce::checks([&nic, peer.as_ref().unwrap_or(&nic)]));
+            let nics = [&nic, peer.as_ref().unwrap_or(&nic)];
+            checks.extend(roce::checks(nics));
+            checks.push(roce::through_routers(nics, routes));
         }
         Ok(())
     });

@@ -15,6 +15,7 @@ use tagwire_hal::{Device, DmaBuffer};
 use tagwire_ring::codes::syndrome;
 use tagwire_ring::counter::Psn;
 use tagwire_ring::cqe::{Cqe, Outcome};
+use tagwire_ring::ethernet::Mac;
 use tagwire_ring::wqe::{Operation, RemoteSegment, Request};
 
 use super::rig::{LEN, pattern};
@@ -49,6 +50,29 @@ pub fn checks<D: Device>(nics: [&Arc<Nic<D>>; 2]) -> Vec<Check> {
         Check::new(name, outcome, Vec::new())
     })
     .collect()
+}
+
+/// Reads a port's `IP@MAC`: its own address, and its router's.
+pub fn parse_route(text: &str) -> Result<RoceSettings> {
+    let parts =
+        text.split_once('@').and_then(|(ip, mac)| ip.trim().parse().ok().zip(Mac::parse(mac)));
+    let Some((ip, mac)) = parts else {
+        bail!("give the port's IPv4 address and its router's MAC, as in 10.0.0.5@0c:42:a1:00:00:01")
+    };
+    Ok(RoceSettings { ipv4: Some((ip, 32)), gateway: Some(mac), ..RoceSettings::default() })
+}
+
+/// Runs from one port to another, with each frame addressed to a router.
+pub fn through_routers<D: Device>(
+    nics: [&Arc<Nic<D>>; 2],
+    routes: Option<[RoceSettings; 2]>,
+) -> Check {
+    let outcome = match routes {
+        Some(routes) => trade(nics, routes)
+            .map(|_| (Verdict::Passed, "a datagram, a WRITE and a READ by way of routers".into())),
+        None => Ok((Verdict::Skipped, "it needs --peer-device and --routes".into())),
+    };
+    Check::new("roce_gateway", outcome, Vec::new())
 }
 
 /// An address from the range that hosts choose for themselves, and that no router forwards.

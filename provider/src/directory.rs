@@ -6,7 +6,8 @@ use std::sync::{Arc, OnceLock};
 use tagwire::{Address, Endpoint, Error, HostPort, MAX_NAMED_CONTEXTS, Peer};
 
 use crate::addresses::{Addresses, MAX_ADDRESSES, NOBODY, Sender};
-use crate::boundary::{Result, lock, refuse, require};
+use crate::boundary::{Errno, Result, lock, refuse, require};
+use crate::job::open_mpi;
 use crate::sys::*;
 
 /// Numbers by number, read without a lock. It grows by pages, each as long as all before it.
@@ -67,6 +68,8 @@ pub struct Directory {
     caps: u64,
     cache: PeerCache,
     addresses: OnceLock<Arc<Addresses>>,
+    /// Open MPI 4 takes any refusal of a send to mean that it should try again.
+    is_retried_for_ever: bool,
 }
 
 impl Directory {
@@ -76,7 +79,14 @@ impl Directory {
         // A caller has no other way to learn a port that was picked for it.
         let picked = bound.filter(|&bound| Some(bound.port()) != source.map(|own| own.port()));
         let name = picked.map_or(endpoint.address(), Address::from);
-        Ok(Self { endpoint, name, caps, cache: PeerCache::default(), addresses: OnceLock::new() })
+        Ok(Self {
+            endpoint,
+            name,
+            caps,
+            cache: PeerCache::default(),
+            addresses: OnceLock::new(),
+            is_retried_for_ever: open_mpi::is_opening_old_route(),
+        })
     }
 
     pub fn name(&self) -> Address {
@@ -158,7 +168,10 @@ impl Directory {
             None => {
                 let mut entries = lock(&addresses.entries);
                 let address = entries.resolve(number, self.endpoint.connect_timeout())?;
-                self.remember(number as usize, &address)?
+                match self.remember(number as usize, &address).map_err(Errno::from) {
+                    Err(_) if self.is_retried_for_ever => open_mpi::end_rank("try for ever"),
+                    peer => peer?,
+                }
             }
         };
         let context = if named { context as usize } else { 0 };

@@ -78,9 +78,14 @@ pub fn admit(interface: u32, caps: u64) -> Result {
     if is_wrong { Err(Errno(FI_ENODATA)) } else { Ok(()) }
 }
 
+/// Whether an endpoint that opens now is for the untagged route of an old Open MPI.
+pub fn is_opening_old_route() -> bool {
+    has_our_transports() && starting().is_some_and(|version| version < FIRST_SOUND_VERSION)
+}
+
 /// Makes an old Open MPI send through the endpoint that it has opened, and says what that costs.
 pub fn take_route() {
-    if !has_our_transports() || starting().is_none_or(|version| version >= FIRST_SOUND_VERSION) {
+    if !is_opening_old_route() {
         return;
     }
     demote_shared_memory();
@@ -115,8 +120,13 @@ fn demote_shared_memory() -> Option<()> {
 /// Ends a rank that could not open the provider, where `MPI_Init` would go on without it.
 pub fn forbid_bypass(_: &Errno) {
     if is_our_choice() && starting().is_some() {
-        log::error!("ending this rank, or Open MPI would take another transport");
-        // SAFETY: it does not return. Exit handlers would meet an MPI that is half set up.
-        unsafe { libc::_exit(1) }
+        end_rank("take another transport")
     }
+}
+
+/// Ends this process, and with it the job, where Open MPI would ignore an error.
+pub fn end_rank(otherwise: &str) -> ! {
+    log::error!("ending this rank, or Open MPI would {otherwise}");
+    // SAFETY: it does not return. Exit handlers would meet an MPI that is in the middle of a call.
+    unsafe { libc::_exit(1) }
 }

@@ -38,12 +38,14 @@ pub struct Setup {
     pub named_contexts: usize,
     /// The one core that all its threads may use, counted among those that are allowed.
     pub core: Option<usize>,
+    /// The network namespace that it runs in, if not in ours.
+    pub host: Option<String>,
 }
 
 impl Default for Setup {
     fn default() -> Self {
         let (device, offload) = ("emu".into(), "auto".into());
-        Self { device, offload, send_limit: 1 << 20, named_contexts: 1, core: None }
+        Self { device, offload, send_limit: 1 << 20, named_contexts: 1, core: None, host: None }
     }
 }
 
@@ -109,7 +111,10 @@ impl Puppet {
         obey_if_puppet();
         let (ours, theirs) = UnixStream::pair().unwrap();
         ours.set_read_timeout(Some(PATIENCE)).unwrap();
-        let child = Command::new(std::env::current_exe().unwrap())
+        let enter = setup.host.iter().flat_map(|host| ["ip", "netns", "exec", host]);
+        let child = Command::new("env")
+            .args(enter)
+            .arg(std::env::current_exe().unwrap())
             .args(["--exact", "--nocapture", std::thread::current().name().unwrap()])
             .env(IS_PUPPET, "1")
             .stdin(OwnedFd::from(theirs))

@@ -78,9 +78,9 @@ bench:
 guest-test: release $(RELEASE)/mpi_checks
 	tests/guest/run.sh $(RELEASE)/tagwire $(SUITES)
 
-# Linux's drivers on Ethernet ports, which takes minutes.
+# Linux's drivers on Ethernet ports, and Soft-RoCE as a peer, which takes minutes. Needs root.
 guest-test-roce: release
-	tests/guest/run.sh $(RELEASE)/tagwire roce-linux roce-commands
+	tests/guest/run.sh $(RELEASE)/tagwire roce-linux roce-commands roce-rxe
 
 $(RELEASE)/mpi_checks: tests/mpi/mpi_checks.c
 	$(call need,mpicc,$(OPEN_MPI))
@@ -105,13 +105,18 @@ mpi-test-wide:
 	tests/mpi/run.sh "$(TRIAL)" mpich
 	tests/mpi/run.sh "$(TRIAL)" intel
 
-# Open MPI 5's programs on two network namespaces, without loss and with it. Needs root.
+# The programs of Open MPI 5 and MPICH on two network namespaces, without loss and with it, and
+# under Slurm. Needs root.
 mpi-test-network:
 	$(MAKE) install DESTDIR= PREFIX="$(TRIAL)"
 	tests/mpi/run.sh "$(TRIAL)" openmpi network
+	tests/mpi/run.sh "$(TRIAL)" mpich network
 
-# tshark and scapy judge the emulator's RoCEv2. Needs Debian and root, and installs them.
+# tshark and scapy judge the emulator's RoCEv2, and the guarantees are tested on two network
+# namespaces. Needs Debian and root, and installs the judges.
 wire-test:
 	dpkg --status $(JUDGES) >/dev/null 2>&1 || { apt-get update && apt-get install -y $(JUDGES); }
 	cargo build --bin tagwire --example every_opcode
 	tests/network/hosts.sh tests/network/judges.sh $(RELEASE)/../debug/tagwire $(RELEASE)/../debug/examples/every_opcode
+	cargo test --no-run --test guarantees
+	tests/network/hosts.sh cargo test --offline --test guarantees

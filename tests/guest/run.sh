@@ -52,7 +52,7 @@ boot() {
             -device "$(printf '{"driver":"vfio-user-pci","bus":"%s","x-msg-timeout":60000,"socket":%s}' \
                 "port$nic" "{\"type\":\"unix\",\"path\":\"$run/nic$nic\"}")")
     done
-    QEMU_MODULE_DIR=$libraries/qemu timeout --foreground 1800 "$libraries/ld-linux-x86-64.so.2" \
+    QEMU_MODULE_DIR=$libraries/qemu "${within[@]}" timeout --foreground 1800 "$libraries/ld-linux-x86-64.so.2" \
         --library-path "$libraries" "$root/usr/bin/qemu-system-x86_64" \
         -L "$root/usr/share/qemu" -L "$root/usr/share/seabios" \
         -accel tcg -cpu max -smp 2 -m 1G -nodefaults -nic none -display none -serial stdio -no-reboot \
@@ -69,7 +69,7 @@ start_nics() {
     servers=()
     trap 'kill "${servers[@]}"' EXIT
     for nic in 0 1; do
-        TAGWIRE_LOG=$emulator_log "$tagwire" emulate --socket "$run/nic$nic" "${emulator_arguments[@]}" \
+        TAGWIRE_LOG=$emulator_log "${within[@]}" "$tagwire" emulate --socket "$run/nic$nic" "${emulator_arguments[@]}" \
             >"$results/nic$nic.log" 2>&1 &
         servers+=($!)
         for _ in $(seq 600); do [ -S "$run/nic$nic" ] || sleep 0.1; done
@@ -87,6 +87,7 @@ run_suite() {
     cp "$tagwire" "$programs/tagwire"
 
     emulator_arguments=() emulator_log=${TAGWIRE_LOG:-warn} qemu_arguments=() expected_breaches='^$' qemu_errors=/dev/stdout
+    within=()
     # shellcheck disable=SC2317 # a suite's host file may replace it
     after_guest() { :; }
     # shellcheck disable=SC2317

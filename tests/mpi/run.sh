@@ -214,7 +214,11 @@ by_flag() {
     launch env -u TAGWIRE_DEVICE "$prefix/bin/tagwire" run --device "$TAGWIRE_DEVICE" \
         "$launcher" -n 4 ./mpi_checks sizes alltoall && routed 4 && all_ok
 }
-needs_net() { ! run "$launcher" -n 2 ./mpi_checks sizes && printed 'device emu:net=' && ! printed result=ok; }
+needs_net() {
+    run "$launcher" -n 2 ./mpi_checks sizes
+    case $? in 0 | 124 | 137) return 1 ;; esac # it has run, or hung
+    printed 'device emu:net=' && ! printed result=ok
+}
 
 check_two_hosts() {
     if [ "$(id -u)" != 0 ]; then
@@ -225,20 +229,37 @@ check_two_hosts() {
     check "$flavour: two hosts need net=" on_two_hosts '' needs_net
 }
 
+# The job exports nothing unless it is told to, as on clusters that set it so.
+under_slurm() { # LAUNCHER...
+    local hosts=("$here"/../network/{hosts,slurm}.sh salloc --nodes 2 --ntasks 4 env
+        "PATH=${launcher%/*}:$PATH" "SLURM_EXPORT_ENV=HOME,PATH,LD_LIBRARY_PATH")
+    launch env -u TAGWIRE_DEVICE "$prefix/bin/tagwire" run --device emu:net=eth0 "$@" ./mpi_checks sizes alltoall &&
+        routed 4 && all_ok
+}
+
 check_network() {
     export TAGWIRE_OFFLOAD=auto
+    dpkg --status slurm-wlm >/dev/null 2>&1 || apt-get install -y --no-install-recommends slurm-wlm
+    check "$flavour: its launcher under Slurm" under_slurm "$launcher" -n 4
+    [ "$flavour" != mpich ] || check "$flavour: srun" under_slurm srun --mpi=pmi2
     for faults in none loss=1%; do
         under="$flavour, two hosts, faults $faults"
         on_two_hosts "net=eth0,faults=$faults" check_programs
         [ "$flavour" = debian ] || on_two_hosts "net=eth0,faults=$faults" check_matching
+        under="$flavour, UDP within a host, faults $faults"
+        [ "$flavour" != openmpi ] || on_two_hosts "net=eth0,shm=off,faults=$faults" check_probes
     done
 }
 
-check_libfabric() {
+check_probes() {
     for probe in latency 'depth 10000' contexts limits blocked 'peers 128'; do
         # shellcheck disable=SC2086 # a case and its number
         check "$under: fi_probe $probe" fi_case ./fi_probe $probe
     done
+}
+
+check_libfabric() {
+    check_probes
     check "$under: fi_checks" fi_case ./fi_checks
     for mode in tagged msg; do check "$under: fi_pingpong $mode" pingpong $mode; done
 }
@@ -319,7 +340,7 @@ check_all() {
 install_packages
 build_programs
 case $scope in
-'') check_all; [ "$flavour" != openmpi ] || check_two_hosts ;;
+'') check_all; check_two_hosts ;;
 crowds) check_crowds ;;
 network) check_network ;;
 *) echo "there is no part called $scope; give crowds, network, or nothing" >&2 && exit 2 ;;

@@ -7,7 +7,7 @@
 set -euo pipefail
 
 work=$(mktemp -d)
-export HOSTS=tagwire-$$ RSH
+export HOSTS=tagwire-$$ HOSTS_WORK=$work TAGWIRE_TEST_FAR_HOST=tagwire-$$-2 RSH
 RSH=$(dirname "$(realpath "$0")")/rsh.sh
 
 clean_up() {

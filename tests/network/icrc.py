@@ -23,7 +23,9 @@ def main() -> int:
     failed = False
     for name in sys.argv[1:]:
         verdicts = [is_right(frame) for frame, _ in RawPcapReader(name)]
-        print(f"{name}: {len(verdicts)} packets, {verdicts.count(False)} with a wrong ICRC")
+        print(
+            f"{name}: {len(verdicts)} packets, {verdicts.count(False)} with a wrong ICRC"
+        )
         failed |= not verdicts or not all(verdicts)
     return int(failed)
 

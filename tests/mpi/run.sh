@@ -84,6 +84,7 @@ check() { # NAME COMMAND...
         passed=$((passed + 1))
     else
         echo "FAILED: $1"
+        grep -a -B 20 'result=failed$' log | grep -av '^{' | cut -c-300 | sed 's/^/    /' || true
         tail -n 40 log | cut -c-300 | sed 's/^/    /'
         failed=$((failed + 1))
     fi
@@ -238,7 +239,8 @@ under_slurm() { # LAUNCHER...
 }
 
 check_network() {
-    export TAGWIRE_OFFLOAD=auto
+    # A packet that is lost between the ranks of one host costs an eighth of this, as on a card.
+    export TAGWIRE_OFFLOAD=auto TAGWIRE_PEER_TIMEOUT=1s
     dpkg --status slurm-wlm >/dev/null 2>&1 || apt-get install -y --no-install-recommends slurm-wlm
     check "$flavour: its launcher under Slurm" under_slurm "$launcher" -n 4
     [ "$flavour" != mpich ] || check "$flavour: srun" under_slurm srun --mpi=pmi2

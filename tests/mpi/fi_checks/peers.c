@@ -133,7 +133,12 @@ CASE(the_number_of_a_sender_that_has_left_is_no_other_peers)
     OK(fi_enable(next.ep));
     OK(fi_tinject(next.ep, NULL, 0, a.address, 1));
     SAME(next_sender(a, 1), next.address);
-    SAME(fi_tinject(a.ep, NULL, 0, b.address, 1), -FI_ECONNRESET);
+    /* Either the endpoint knows that it has closed, or it had forgotten it and finds it gone. */
+    ssize_t outcome = fi_tinject(a.ep, NULL, 0, b.address, 1);
+    if (outcome == 0)
+        failed(a, NULL, FI_ECONNREFUSED);
+    else
+        TRUE(outcome == -FI_ECONNRESET || outcome == -FI_ECONNREFUSED);
 }
 
 static void exchange_when_told(int line)

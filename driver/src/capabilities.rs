@@ -21,6 +21,8 @@ pub struct Capabilities {
     pub max_message: u32,
     /// The base-2 logarithm of the READs that a connection serves at once.
     pub log_reads_served: u8,
+    /// Whether it has what a [`crate::Window`] needs.
+    pub has_windows: bool,
     pub(crate) log_reads_issued: u8,
     pub(crate) max_completions: u64,
     pub(crate) max_send_blocks: u64,
@@ -112,6 +114,7 @@ impl Capabilities {
             tags: list_slots - 1,
             max_message: 1 << log(cap::LOG_MAX_MSG, 30),
             log_reads_served: log(cap::LOG_MAX_RA_RES_QP, LOG_MAX_READS) as u8,
+            has_windows: cap::IMAICL.is_set(caps) && !cap::UMR_INDIRECT_MKEY_DISABLED.is_set(caps),
             log_reads_issued: log(cap::LOG_MAX_RA_REQ_QP, LOG_MAX_READS) as u8,
             max_completions: 1 << log(cap::LOG_MAX_CQ_SZ, 22),
             max_send_blocks: 1 << log(cap::LOG_MAX_QP_SZ, 15),

@@ -10,6 +10,7 @@ use tagwire_hal::Device;
 use tagwire_ring::Field;
 use tagwire_ring::codes::{access_mode, opcode};
 use tagwire_ring::ifc::{create_mkey_in, mkc};
+use tagwire_ring::wqe::KeyChange;
 
 use crate::firmware::{Command, Kind};
 use crate::object::Object;
@@ -18,7 +19,6 @@ use crate::{Error, Nic, ProtectionDomain};
 /// A mapping's IOVAs are contiguous, so its key can pretend to huge pages.
 const LOG_PAGE: u32 = 30;
 const LOG_SMALL_PAGE: u32 = 21;
-const ANY_QP: u32 = 0xff_ffff;
 
 /// What a peer may do with a region.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -45,13 +45,21 @@ fn create(domain: u32, mode: u8) -> Command {
     Command::new(opcode::CREATE_MKEY, create_mkey_in::BYTES)
         .with(context(mkc::ACCESS_MODE_1_0), mode)
         .with(context(mkc::PD), domain)
-        .with(context(mkc::QPN), ANY_QP)
+        .with(context(mkc::QPN), KeyChange::ANY_QP)
         .with(context(mkc::LR), true)
 }
 
 /// The command that creates the local key.
 pub(crate) fn all_memory(domain: u32) -> Command {
     create(domain, access_mode::PA).with(context(mkc::LW), true).with(context(mkc::LENGTH64), true)
+}
+
+/// The command that creates a window, as Linux does for `ibv_alloc_mw`.
+pub(crate) fn free_window(domain: u32) -> Command {
+    create(domain, access_mode::KLMS)
+        .with(context(mkc::FREE), true)
+        .with(context(mkc::UMR_EN), true)
+        .with(context(mkc::TRANSLATIONS_OCTWORD_SIZE), KeyChange::ENTRY_GROUP)
 }
 
 impl<D: Device> RemoteKey<D> {

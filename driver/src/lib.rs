@@ -24,6 +24,7 @@ mod protection;
 mod queues;
 mod roce;
 mod survey;
+mod window;
 
 pub use capabilities::Capabilities;
 pub use destination::{Destination, EthernetAddress};
@@ -35,7 +36,9 @@ pub use pkeys::PkeyTable;
 pub use port::Port;
 pub use protection::ProtectionDomain;
 pub use queues::{
-    CompletionQueue, Data, DatagramQueue, QueuePair, Remote, SharedQueue, SharedQueueShape, TagList,
+    CompletionQueue, Data, DatagramQueue, QueuePair, Remote, RevocationQueue, SharedQueue,
+    SharedQueueShape, TagList,
 };
 pub use roce::RoceSettings;
 pub use survey::Survey;
+pub use window::{Binding, PendingWindow, Window};

@@ -131,6 +131,11 @@ impl<D: Device> Nic<D> {
         self.firmware().has_commands_pending()
     }
 
+    /// How many commands firmware has answered, apart from those that give it pages or take them.
+    pub fn commands(&self) -> u64 {
+        self.firmware().answered()
+    }
+
     /// Fails if the NIC has been stopped. If so, it no longer touches memory.
     #[inline]
     pub fn check(&self) -> Result<(), Error> {

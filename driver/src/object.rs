@@ -20,8 +20,12 @@ impl<D: Device> Object<D> {
         kind: &'static Kind,
         command: Command,
     ) -> Result<Self, Error> {
-        let number = kind.number_in(&nic.execute(command)?);
-        Ok(Self { nic: Arc::clone(nic), number, kind })
+        nic.execute(command).map(|reply| Self::from_reply(nic, kind, &reply))
+    }
+
+    /// Takes over the object that firmware has created with this `reply`.
+    pub(crate) fn from_reply(nic: &Arc<Nic<D>>, kind: &'static Kind, reply: &[u8]) -> Self {
+        Self { nic: Arc::clone(nic), number: kind.number_in(reply), kind }
     }
 }
 

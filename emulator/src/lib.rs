@@ -48,3 +48,5 @@ pub use faults::Report;
 pub use front::{Audit, EmulatedDevice, Inspector, Server, ServerError, Simulation};
 pub use nic::Traffic;
 pub use port::is_emulated_subnet;
+#[doc(hidden)]
+pub use translation::OpenWindow;

@@ -347,7 +347,9 @@ impl QueuePair {
             // It completes only after the requests before it, which may be unsignalled.
             LocalOperation::Nop => self.request_ack(way),
             LocalOperation::ChangeKey(change) => {
-                host.translation_mut().change_key(change).map_err(WqeError::Invalid)?;
+                let table = common.scratch.pieces().table_of(&change);
+                host.translation_mut().change_key(change, table).map_err(WqeError::Invalid)?;
+                signalled.then(|| self.request_ack(way));
             }
             LocalOperation::List { action, handled, buffer } => {
                 let receiver = self.responder.receiver();

@@ -253,8 +253,8 @@ impl Domain {
     /// Gives up on the peers that are left, and counts the messages that may not have arrived.
     pub(crate) fn finish_close(self: &Arc<Self>) -> u64 {
         self.with(Engine::abandon_peers);
-        // No new job can begin, and each command has a deadline, so this ends.
-        let is_done = || !self.poll(|engine| engine.awaits_firmware());
+        // No new connection can begin, and commands and revocations have deadlines, so this ends.
+        let is_done = || !self.poll(|engine| engine.awaits_nic());
         self.host().wait_until(&[self], Duration::MAX, is_done);
         self.with(|engine| engine.completions().undelivered())
     }

@@ -145,16 +145,17 @@ impl Host {
         true
     }
 
-    /// The counters that an emulated NIC keeps.
+    /// The counters that are kept for the NIC as a whole.
     pub(crate) fn stats(&self) -> Stats {
-        let emulator = self.check_process().ok().map(|()| &**self.nic.device());
-        let Some(Backend::Emulated(device)) = emulator else { return Stats::default() };
+        let Ok(()) = self.check_process() else { return Stats::default() };
+        let of_any = Stats { firmware_commands: self.nic.commands(), ..Stats::default() };
+        let Backend::Emulated(device) = &**self.nic.device() else { return of_any };
         let traffic = device.traffic();
         Stats {
             packets_shared_memory: traffic.shared_memory,
             packets_udp: traffic.udp,
             packets_retransmitted: traffic.retransmitted,
-            ..Stats::default()
+            ..of_any
         }
     }
 

@@ -80,6 +80,8 @@ counters! {
     unread_completions,
     /// Unregistered memory that is mapped for operations in flight.
     pinned_bytes,
+    /// Keys that let a receiver read one message, and have not been revoked yet.
+    lent_keys,
     /// Endpoints that it knows: those that are inserted, and others until they are forgotten.
     peers,
     /// Peers that it is in contact with, connected or not.
@@ -88,6 +90,8 @@ counters! {
     connections,
     /// Connections that it has taken down to make room for others.
     evictions,
+    /// Commands that the NIC's firmware has answered, for any of its endpoints.
+    firmware_commands,
     /// Packets that came to an emulated NIC through shared memory, for any of its endpoints.
     packets_shared_memory,
     /// Packets that came to it over UDP.

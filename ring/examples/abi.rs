@@ -63,14 +63,27 @@ fn work_requests() {
     };
     let append = ListAction::Append { next: SLOT, tag: TAG, mask: ADDRESS };
     let operands = AtomicSegment { value: ADDRESS.into(), expected: TAG.into() };
-    let change = KeyChange { key: KEY, mask: TAG, rights: 0x7c, domain: QPN };
+    let change = KeyChange {
+        key: KEY,
+        flags: 0xb8,
+        mask: TAG,
+        is_free: true,
+        rights: 0x7c,
+        qpn: WORD >> 8,
+        variant: WORD as u8,
+        domain: QPN,
+        start: ADDRESS,
+        len: !TAG,
+        entries: 4,
+    };
     let samples = [
         ("send", Operation::Send(Some(WORD)), &b"inline"[..], Some(pointer)),
         ("datagram", Operation::SendTo(vector, None), b"", Some(pointer)),
         ("read", Operation::Read(remote), b"", Some(pointer)),
         ("write", Operation::WriteAndTell(remote, KEY), b"", Some(pointer)),
         ("swap", Operation::CompareSwap(remote, operands), b"", Some(pointer)),
-        ("change", Operation::ChangeKey(change), b"", None),
+        ("change", Operation::ChangeKey(change), b"", Some(pointer)),
+        ("behind", Operation::Send(None), b"", Some(pointer)),
         ("append", Operation::List(append, Some(COUNTER)), b"", Some(DataSegment::END)),
         ("remove", Operation::List(ListAction::Remove(SLOT), None), b"", None),
     ];
@@ -84,6 +97,11 @@ fn work_requests() {
             writer.inline(inline, &[]);
         }
         pointer.into_iter().for_each(|pointer| writer.pointer(pointer));
+        match name {
+            "change" => (0..3).for_each(|_| writer.pointer(DataSegment::new(0, 0, 0))),
+            "behind" => writer.small_fence(),
+            _ => {}
+        }
         let (heading, blocks) = writer.finish(QPN, COUNTER);
         let blocks = &scratch.as_chunks::<BLOCK>().0[..blocks];
         show(name, &blocks.as_flattened()[..usize::from(heading.segments()) * SEGMENT]);

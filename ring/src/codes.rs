@@ -175,15 +175,22 @@ codes! {
     /// The interface states that mean that the NIC has stopped.
     interface: u8, "MLX5_INITIAL_SEG_NIC_INTERFACE_" { DISABLED = 1, SW_RESET = 7 }
     /// How a key translates addresses.
-    access_mode: u8, "MLX5_MKC_ACCESS_MODE_" { PA = 0, MTT = 1 }
+    access_mode: u8, "MLX5_MKC_ACCESS_MODE_" { PA = 0, MTT = 1, KLMS = 2 }
     /// What a key allows.
     key_right: u8, "MLX5_PERM_" {
         LOCAL_READ = 4, LOCAL_WRITE = 8, REMOTE_READ = 0x10, REMOTE_WRITE = 0x20, ATOMIC = 0x40,
     }
     /// The parts of a key that a work request changes.
     key_mask: u64, "MLX5_MKEY_MASK_" {
-        PD = 0x80, LR = 0x2_0000, LW = 0x4_0000, RR = 0x8_0000, RW = 0x10_0000, A = 0x20_0000,
+        LEN = 1, START_ADDR = 0x40, PD = 0x80, KEY = 0x2000, QPN = 0x4000, LR = 0x2_0000,
+        LW = 0x4_0000, RR = 0x8_0000, RW = 0x10_0000, A = 0x20_0000, FREE = 0x2000_0000,
     }
+    /// Flags of a work request that changes a key.
+    key_flag: u8, "MLX5_WQE_UMR_CTRL_FLAG_" {
+        CHECK_QPN = 8, TRNSLATION_OFFSET = 0x10, CHECK_FREE = 0x20, INLINE = 0x80,
+    }
+    /// The first byte of a key's context.
+    key_state: u8, "MLX5_WQE_MKEY_CONTEXT_" { FREE = 0x40 }
     /// Rights in the low bits of a key's page entry.
     page_right: u64, "MLX5_MTT_PERM_" { READ = 1, WRITE = 2 }
     /// Values in a queue pair's context.
@@ -212,7 +219,9 @@ codes! {
         ATOMIC_CS = 0x11, ATOMIC_FA = 0x12, UMR = 0x25, TAG_MATCHING = 0x28,
     }
     /// Flags of a control segment.
-    control: u8, "MLX5_WQE_CTRL_" { SOLICITED = 2, CQ_UPDATE = 8, FENCE = 0x80 }
+    control: u8, "MLX5_WQE_CTRL_" {
+        SOLICITED = 2, CQ_UPDATE = 8, INITIATOR_SMALL_FENCE = 0x20, FENCE = 0x80,
+    }
     /// Marks inside segments.
     segment: u32, "MLX5_" {
         INLINE_SEG = 0x8000_0000, INVALID_LKEY = 0x100, EXTENDED_UD_AV = 0x8000_0000,

@@ -18,7 +18,8 @@ fn work_request(operation: Operation, inline: &[u8]) -> Vec<u8> {
     if !inline.is_empty() {
         writer.inline(inline, &[]);
     }
-    writer.pointer(DataSegment::new(1, 2, 3));
+    let pointers = if let Operation::ChangeKey(change) = operation { change.entries } else { 1 };
+    (0..pointers).for_each(|_| writer.pointer(DataSegment::new(1, 2, 3)));
     let (_, blocks) = writer.finish(7, 9);
     scratch[..blocks * BLOCK].to_vec()
 }
@@ -39,13 +40,11 @@ fn matched() -> Cqe {
 fn whatever_parses_survives_a_round_trip_and_nothing_panics() {
     let message = Message { len: 16, ..Message::default() };
     let operands = AtomicSegment { value: 3.into(), expected: 4.into() };
+    let change = KeyChange { key: 1, flags: 0x80, mask: 2, entries: 4, ..KeyChange::default() };
     let samples = [
         work_request(Operation::CompareSwap(RemoteSegment::new(1, 2), operands), &[]),
         work_request(Operation::WriteAndTell(RemoteSegment::new(1, 2), 3), &[5; 9]),
-        work_request(
-            Operation::ChangeKey(KeyChange { key: 1, mask: 2, rights: 3, domain: 4 }),
-            &[],
-        ),
+        work_request(Operation::ChangeKey(change), &[]),
         work_request(Operation::Send(Some(1)), &[5; 70]),
         work_request(Operation::Read(RemoteSegment::new(1, 2)), &[]),
         work_request(
@@ -82,7 +81,8 @@ fn each_kind_of_malformed_work_request_is_named() {
             .unwrap_err()
             .to_string()
     };
-    assert_eq!(damaged(3, 0x25), "a work request's opcode cannot be 0x25");
+    assert_eq!(damaged(3, 0x26), "a work request's opcode cannot be 0x26");
+    assert_eq!(damaged(3, 0x25), "a key's context is cut short");
     assert_eq!(damaged(7, 0), "a work request is cut short");
     assert_eq!(damaged(7, 5), "a work request is cut short");
     assert_eq!(damaged(19, 29), "inline data is cut short");

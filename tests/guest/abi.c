@@ -94,8 +94,23 @@ static void work_requests(void)
         struct mlx5_wqe_ctrl_seg control;
         struct mlx5_wqe_umr_ctrl_seg what;
         struct mlx5_wqe_mkey_context_seg key;
-    } change = {.what.mkey_mask = htobe64(TAG), .key = {.access_flags = 0x7c, .flags_pd = htobe32(QPN)}};
+        struct mlx5_wqe_umr_klm_seg table[4];
+    } change = {.what = {.flags = 0xb8, .klm_octowords = htobe16(4), .mkey_mask = htobe64(TAG)},
+                .key = {.free = MLX5_WQE_MKEY_CONTEXT_FREE,
+                        .access_flags = 0x7c,
+                        .qpn_mkey = htobe32(WORD),
+                        .flags_pd = htobe32(QPN),
+                        .start_addr = htobe64(ADDRESS),
+                        .len = htobe64(~TAG)},
+                .table = {{.byte_count = htobe32(LEN), .mkey = htobe32(KEY), .address = htobe64(ADDRESS)}}};
     show_request("change", &change, sizeof change, MLX5_OPCODE_UMR, MLX5_WQE_CTRL_CQ_UPDATE, KEY);
+
+    struct {
+        struct mlx5_wqe_ctrl_seg control;
+        struct mlx5_wqe_data_seg data;
+    } behind = {.data = send.data};
+    show_request("behind", &behind, sizeof behind, MLX5_OPCODE_SEND,
+                 MLX5_WQE_CTRL_CQ_UPDATE | MLX5_WQE_CTRL_INITIATOR_SMALL_FENCE, 0);
 
     struct {
         struct mlx5_wqe_ctrl_seg control;

@@ -11,6 +11,11 @@ const GUARD_BYTE: u8 = 0xa5;
 /// What a buffer is filled with once it has come back.
 const SPENT: u8 = 0x5a;
 
+/// Whether `bytes` hold any of a guard, or of a buffer that had come back.
+pub(crate) fn has_leaked(bytes: &[u8]) -> bool {
+    bytes.as_chunks::<8>().0.iter().any(|word| [[GUARD_BYTE; 8], [SPENT; 8]].contains(word))
+}
+
 /// How an operation ended.
 #[derive(Debug)]
 pub struct Record {

@@ -37,6 +37,8 @@ pub struct World {
     pub nics: Vec<Inspector>,
     /// How long, on the virtual clock, something is waited for after the last completion.
     pub patience: Duration,
+    /// Whether a NIC may report what it has not done.
+    pub(crate) may_lie: bool,
     closing: Vec<Closing>,
     /// The endpoint that each one has meant by a peer, which it may have forgotten since.
     names: RefCell<BTreeMap<(usize, Peer), usize>>,
@@ -48,9 +50,9 @@ impl World {
     pub fn new(seed: u64) -> Self {
         // Endpoints draw their sequence numbers from this thread's generator.
         fastrand::seed(seed);
-        let (endpoints, nics, closing, names, ledger) = Default::default();
+        let (endpoints, nics, may_lie, closing, names, ledger) = Default::default();
         let (simulation, patience) = (Simulation::new(seed), Duration::from_secs(400));
-        Self { simulation, endpoints, nics, patience, closing, names, ledger }
+        Self { simulation, endpoints, nics, patience, may_lie, closing, names, ledger }
     }
 
     /// The first `len` bytes of message number `id`, of up to 512 KiB. Messages differ all along.
@@ -168,6 +170,8 @@ impl World {
         {
             self.note_name(who, peer);
         }
+        let is_stale = self.nics[who].has_stale_window(completion.buffer.as_ptr());
+        assert!(!is_stale || self.may_lie, "a key of {who} has outlived its send: {completion:?}");
         self.ledger.settle(who, completion);
         true
     }

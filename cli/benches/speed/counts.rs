@@ -10,7 +10,7 @@ use crate::engine::{Kind, Queue, STEPS};
 use crate::mpi::output_of;
 use crate::report::Report;
 use crate::report::Target::{self, AtMost};
-use crate::workloads::{Case, FLAG, MESSAGES, WARM_UP};
+use crate::workloads::{Case, FLAG, MESSAGES, WARM_UP, commands_for_long_send};
 
 /// The two ways into the emulator from a warm endpoint. A card does that work itself.
 const DOORBELL: &str = "EmulatedDevice as tagwire_hal::Device>::write64";
@@ -105,6 +105,10 @@ pub fn host_cost(folder: &Path, report: &mut Report) -> Result<()> {
             count(folder, &folder.join("provider_cost"), &format!("{part} {window} {MESSAGES}"))?;
         let name = format!("{part} through the provider, {window} in flight");
         report.value(&name, per_message(count.instructions - count.in_loop), Target::None);
+    }
+    for (what, registered) in [("a registered", true), ("an unregistered", false)] {
+        let name = format!("firmware commands for a send of 1 MiB from {what} buffer");
+        report.value(&name, [commands_for_long_send(registered)?], AtMost(0.0));
     }
     Ok(())
 }

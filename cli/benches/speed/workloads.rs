@@ -3,7 +3,7 @@
 use std::hint::black_box;
 use std::time::Duration;
 
-use anyhow::{Result, bail};
+use anyhow::{Result, bail, ensure};
 use tagwire::{Buffer, Completion, Endpoint, Peer, Selector};
 
 use crate::engine::{Kind, Queue};
@@ -116,6 +116,32 @@ fn connect(hub: &Endpoint) -> Result<Other> {
     // Valgrind is so slow that the helper would take over, and its work would go uncounted.
     endpoint.set_background_progress(false);
     Ok(Other { endpoint, hub: to_hub, peer })
+}
+
+/// The commands at both ends for each message of 1 MiB, from the first on, with four in flight.
+pub fn commands_for_long_send(registered: bool) -> Result<f64> {
+    const LEN: usize = 1 << 20;
+    const ROUNDS: u64 = 64;
+    let hub = Endpoint::open()?;
+    let Other { endpoint: other, peer, .. } = connect(&hub)?;
+    other.set_background_progress(true);
+    // Queue pairs are still being made for the next peer.
+    std::thread::sleep(Duration::from_millis(100));
+    let buffer =
+        |of: &Endpoint| if registered { of.allocate(LEN) } else { Ok(vec![0; LEN].into()) };
+    let commands = || hub.stats().firmware_commands + other.stats().firmware_commands;
+    let before = commands();
+    for _ in 0..ROUNDS {
+        for tag in 0..4 {
+            other.receive(Selector::tag(tag), buffer(&other)?, 0)?;
+            hub.send(peer, tag, buffer(&hub)?, 0)?;
+        }
+        for endpoint in [&other, &hub].repeat(4) {
+            next(endpoint).result?;
+        }
+    }
+    ensure!(hub.stats().sent_rendezvous > 0, "no message was offered with a key");
+    Ok((commands() - before) as f64 / (4 * ROUNDS) as f64)
 }
 
 /// Passes windows of 8-byte messages, each with a new tag, into buffers of `len` bytes.

@@ -113,12 +113,17 @@ impl<D: Device> Firmware<D> {
                 return outcome;
             }
             // Each command in a series gets short pauses at first.
-            let latest = self.lock().commands.answered();
+            let latest = self.answered();
             if std::mem::replace(&mut answered, latest) != latest {
                 backoff = Backoff::new();
             }
             backoff.pause(&*self.device);
         }
+    }
+
+    /// How many commands have ended so far.
+    pub(crate) fn answered(&self) -> u64 {
+        self.lock().commands.answered()
     }
 
     pub(crate) fn has_commands_pending(&self) -> bool {

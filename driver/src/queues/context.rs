@@ -50,6 +50,8 @@ pub(super) enum Receives {
     Shared { queue: u32, rendezvous: bool },
     /// An unreliable one, with a ring of its own.
     Datagrams { qkey: u32, buffers: u32 },
+    /// One that has no peer, and only changes keys.
+    NoPeer,
 }
 
 /// What a queue pair's commands are made from.
@@ -89,10 +91,17 @@ impl QpContext {
         let mut fields = self.for_any_command();
         match self.receives {
             Receives::Nothing => fields.set(qpc::RQ_TYPE, rq_type::ZERO_LEN_RQ),
+            Receives::NoPeer => fields
+                .set(qpc::RQ_TYPE, rq_type::ZERO_LEN_RQ)
+                .set(qpc::PD, 0u8)
+                .set(qpc::LATENCY_SENSITIVE, true)
+                .set(qpc::FRE, true),
             Receives::Shared { queue, rendezvous } => {
                 if rendezvous {
                     fields.set(qpc::OFFLOAD_TYPE, qp::OFFLOAD_TYPE_RNDV);
                 }
+                // Its send queue opens windows.
+                fields.set(qpc::FRE, blocks > 0);
                 fields.set(qpc::RQ_TYPE, rq_type::SRQ_RQ).set(qpc::SRQN_RMPN_XRQN, queue)
             }
             Receives::Datagrams { buffers, .. } => fields
@@ -155,8 +164,8 @@ impl QpContext {
         ]
     }
 
-    /// The same two transitions for a datagram queue pair, which has no peer to be told of.
-    pub(super) fn start_datagrams(&self) -> [Command; 2] {
+    /// The same two transitions for a queue pair that has no peer to be told of.
+    pub(super) fn start_unconnected(&self) -> [Command; 2] {
         [opcode::INIT2RTR_QP, opcode::RTR2RTS_QP].map(|to| self.for_transition().transition(to, 0))
     }
 
@@ -164,14 +173,18 @@ impl QpContext {
         self.serves.is_some_and(|rights| rights != Rights::Read)
     }
 
-    fn is_datagram(&self) -> bool {
-        matches!(self.receives, Receives::Datagrams { .. })
+    fn service(&self) -> u8 {
+        match self.receives {
+            Receives::Nothing | Receives::Shared { .. } => qp::ST_RC,
+            Receives::Datagrams { .. } => qp::ST_UD,
+            Receives::NoPeer => qp::ST_REG_UMR,
+        }
     }
 
     fn for_any_command(&self) -> Fields {
         let mut fields = Fields([0; qpc::BYTES]);
         fields
-            .set(qpc::ST, if self.is_datagram() { qp::ST_UD } else { qp::ST_RC })
+            .set(qpc::ST, self.service())
             .set(qpc::PM_STATE, qp::PM_STATE_MIGRATED)
             .set(qpc::PD, self.domain)
             .set(qpc::CQN_SND, self.cqn)
@@ -182,8 +195,11 @@ impl QpContext {
     fn for_transition(&self) -> Fields {
         let mut fields = self.for_any_command();
         fields.set(qpc::LOG_ACK_REQ_FREQ, LOG_ACK_INTERVAL);
-        if self.is_datagram() {
+        if self.service() != qp::ST_RC {
             fields.set(qpc::MTU, qp::MTU_4K_BYTES).set(qpc::LOG_MSG_MAX, LOG_MAX_DATAGRAM);
+        }
+        if matches!(self.receives, Receives::NoPeer) {
+            fields.set(qpc::CQN_RCV, 0u8);
         }
         fields
     }

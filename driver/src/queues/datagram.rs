@@ -46,7 +46,7 @@ impl<D: Device> DatagramQueue<D> {
         let received = WorkCounter::new(cq.nic().device().counter_origin());
         let mut queue = Self { pair, buffers, qkey, addressing: cq.path().addressing(), received };
         queue.post_buffers();
-        queue.pair.start_datagrams()?;
+        queue.pair.start_unconnected()?;
         Ok(queue)
     }
 

@@ -14,7 +14,7 @@ use super::context::{QpContext, Receives, Remote};
 use super::send::{Data, SendRing};
 use super::transitions::Transitions;
 use super::{CompletionQueue, SharedQueue};
-use crate::{Error, Nic, ProtectionDomain, Rights};
+use crate::{Binding, Error, Nic, ProtectionDomain, Rights};
 
 /// What only firmware commands need.
 struct Control {
@@ -69,7 +69,7 @@ impl<D: Device, T: Copy + Default> QueuePair<D, T> {
         Error::unless_within("a send queue", blocks.into(), nic.capabilities().max_send_blocks)?;
         let blocks = if blocks == 0 { 0 } else { blocks.next_power_of_two() };
         let (receive_ring, event_room) = match context.receives() {
-            Receives::Nothing => (0, None),
+            Receives::Nothing | Receives::NoPeer => (0, None),
             Receives::Shared { .. } => (0, Some(cq.number())),
             Receives::Datagrams { buffers, .. } => (buffers as usize * SEGMENT, None),
         };
@@ -176,9 +176,15 @@ impl<D: Device, T: Copy + Default> QueuePair<D, T> {
         Self::begin(cq, QpContext::new(cq, receives, domain, None), blocks)?.created()
     }
 
-    /// Makes a datagram queue pair ready to receive and to send.
-    pub(super) fn start_datagrams(&mut self) -> Result<(), Error> {
-        self.control.transitions.modify(self.control.context.start_datagrams());
+    /// A queue pair in the init state that only changes keys.
+    pub(super) fn for_keys(cq: &CompletionQueue<D>, blocks: u32) -> Result<Self, Error> {
+        let domain = cq.nic().resources.domain;
+        Self::begin(cq, QpContext::new(cq, Receives::NoPeer, domain, None), blocks)?.created()
+    }
+
+    /// Makes either of those ready to receive and to send.
+    pub(super) fn start_unconnected(&mut self) -> Result<(), Error> {
+        self.control.transitions.modify(self.control.context.start_unconnected());
         self.wait()
     }
 
@@ -208,6 +214,20 @@ impl<D: Device, T: Copy + Default> QueuePair<D, T> {
     #[inline(always)]
     pub fn post(&mut self, request: &Request, data: Data<'_>, note: T) {
         self.send.post((&self.memory, self.number), request, data, note);
+    }
+
+    /// Whether [`QueuePair::post_binding`] would fit.
+    pub fn has_room_for_binding(&self) -> bool {
+        self.send.has_room_for_binding()
+    }
+
+    /// Writes two requests: one that opens a window and asks for no completion, and `request`, which
+    /// waits until the window is open. The first is retired with the default note.
+    ///
+    /// # Panics
+    /// Without [`QueuePair::has_room_for_binding`], or with too many inline bytes.
+    pub fn post_binding(&mut self, binding: &Binding, request: &Request, data: Data<'_>, note: T) {
+        self.send.post_binding((&self.memory, self.number), binding, request, data, note);
     }
 
     /// Tells the NIC of all requests posted since the last call, with one doorbell.

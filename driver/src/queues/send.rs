@@ -2,9 +2,12 @@
 
 use tagwire_hal::{Device, DmaRing, Span};
 use tagwire_ring::counter::WorkCounter;
-use tagwire_ring::wqe::{BLOCK, DataSegment, Heading, Request, Sink, Writer};
+use tagwire_ring::wqe::{BLOCK, DataSegment, Heading, Operation, Request, Sink, Writer};
 
-use crate::Error;
+use crate::{Binding, Error};
+
+/// The control segment and the change, the key's context, and its table.
+const BINDING_BLOCKS: u32 = 3;
 
 /// The data of a work request: inline bytes, then bytes in memory.
 #[derive(Clone, Copy, Debug, Default)]
@@ -26,6 +29,18 @@ impl Data<'_> {
     /// No data but what `pointer` names.
     pub fn at(pointer: DataSegment) -> Self {
         Self { pointer: Some(pointer), ..Self::default() }
+    }
+
+    #[inline(always)]
+    fn write(self, writer: &mut Writer<impl Sink>) {
+        let inline_len = self.header.len() + self.inline.len();
+        assert!(inline_len <= Self::MAX_INLINE, "the request does not fit");
+        if inline_len > 0 {
+            writer.inline(self.header, self.inline);
+        }
+        if let Some(pointer) = self.pointer {
+            writer.pointer(pointer);
+        }
     }
 }
 
@@ -114,6 +129,10 @@ impl<T: Copy + Default> SendRing<T> {
         self.free_blocks >= Data::MAX_BLOCKS
     }
 
+    pub(super) fn has_room_for_binding(&self) -> bool {
+        self.free_blocks >= BINDING_BLOCKS + Data::MAX_BLOCKS
+    }
+
     #[inline]
     pub(super) fn outstanding(&self) -> usize {
         self.requests.wrapping_sub(self.retired).into()
@@ -132,16 +151,45 @@ impl<T: Copy + Default> SendRing<T> {
         data: Data<'_>,
         note: T,
     ) {
-        let (first, inline_len) = (self.head.get(), data.header.len() + data.inline.len());
-        assert!(self.has_room() && inline_len <= Data::MAX_INLINE, "the request does not fit");
-        let mut writer =
-            Writer::new(Blocks { ring, first, first_block: ring.entry(first) }, request);
-        if inline_len > 0 {
-            writer.inline(data.header, data.inline);
-        }
-        if let Some(pointer) = data.pointer {
-            writer.pointer(pointer);
-        }
+        let mut writer = self.begin(ring, request);
+        data.write(&mut writer);
+        self.finish(writer, qpn, note);
+    }
+
+    pub(super) fn post_binding<D: Device>(
+        &mut self,
+        (ring, qpn): (&DmaRing<D, BLOCK>, u32),
+        &Binding { change, entry }: &Binding,
+        request: &Request,
+        data: Data<'_>,
+        note: T,
+    ) {
+        let operation = Operation::ChangeKey(change);
+        let mut writer = self.begin(ring, &Request { operation, signalled: false, fenced: false });
+        writer.pointer(entry);
+        (1..change.entries).for_each(|_| writer.pointer(DataSegment::new(0, 0, 0)));
+        self.finish(writer, qpn, T::default());
+
+        let mut writer = self.begin(ring, request);
+        writer.small_fence();
+        data.write(&mut writer);
+        self.finish(writer, qpn, note);
+    }
+
+    #[inline(always)]
+    fn begin<'a, D: Device>(
+        &self,
+        ring: &'a DmaRing<D, BLOCK>,
+        request: &Request,
+    ) -> Writer<Blocks<'a, D>> {
+        assert!(self.has_room(), "the request does not fit");
+        let first = self.head.get();
+        Writer::new(Blocks { ring, first, first_block: ring.entry(first) }, request)
+    }
+
+    #[inline(always)]
+    fn finish(&mut self, writer: Writer<impl Sink>, qpn: u32, note: T) {
+        let first = self.head.get();
         let (heading, blocks) = writer.finish(qpn, first as u16);
         self.posted[self.place(first)] =
             Posted { note, number: self.requests, blocks: blocks as u8 };

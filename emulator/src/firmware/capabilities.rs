@@ -139,6 +139,9 @@ impl Capabilities {
             (cap::UMEM_UID_0, 1),
             // So Linux gives each key its pages in a command, and not in a work request.
             (cap::UMR_MODIFY_ENTITY_SIZE_DISABLED, 1),
+            // Memory windows, whose tables are plain lists.
+            (cap::IMAICL, 1),
+            (cap::REPEATED_BLOCK_DISABLED, 1),
             (cap::DISABLE_LINK_UP, self.link_down.into()),
             (cap::LOG_BF_REG_SIZE, LOG_DOORBELL_PAIR),
             (cap::LOG_PG_SZ, PAGE_SHIFT),

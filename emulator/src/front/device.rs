@@ -17,6 +17,7 @@ use crate::fault_plan::Fault;
 use crate::faults::Report;
 use crate::nic::{Nic, Traffic};
 use crate::registers::BAR_LEN;
+use crate::translation::OpenWindow;
 
 /// What a 39-bit IOMMU reports, around the hole for interrupt messages.
 const IOVA_RANGES: [std::ops::RangeInclusive<u64>; 2] =
@@ -82,6 +83,18 @@ impl Inspector {
         self.0.with(|nic| {
             nic.hardware().transport.qps().iter().map(|(_, qp)| qp.context().raw.to_vec()).collect()
         })
+    }
+
+    /// The windows that a peer could use now.
+    #[doc(hidden)]
+    pub fn open_windows(&self) -> Vec<OpenWindow> {
+        self.0.with(|nic| nic.hardware().host.translation().open_windows().collect())
+    }
+
+    /// Whether a window is open on the `bytes` that begin there, or on any that are not mapped.
+    #[doc(hidden)]
+    pub fn has_stale_window(&self, bytes: *const u8) -> bool {
+        self.open_windows().iter().any(|it| it.bytes.is_none_or(|first| first == bytes.addr()))
     }
 
     /// Gives `write` the memory of each of its links, and whether that is an outgoing one.

@@ -128,6 +128,8 @@ pub(crate) struct Requester {
     /// Whether it is waiting to send again.
     is_backing_off: bool,
     retries_used: u8,
+    /// Changes to keys that it has carried out, and then gone back past.
+    changes_done: usize,
 }
 
 impl Requester {
@@ -145,6 +147,7 @@ impl Requester {
             epoch: 0,
             is_backing_off: false,
             retries_used: 0,
+            changes_done: 0,
         }
     }
 
@@ -278,7 +281,16 @@ impl Requester {
             Operation::List(action, handled) => {
                 return local(LocalOperation::List { action, handled, buffer: pointer(pieces, 0) });
             }
-            Operation::ChangeKey(change) => return local(LocalOperation::ChangeKey(change)),
+            Operation::ChangeKey(_) if self.changes_done > 0 => {
+                self.changes_done -= 1;
+                return local(LocalOperation::Nop);
+            }
+            Operation::ChangeKey(change) => {
+                if qp.service == Service::Connected {
+                    self.queue.check_fence(host.iommu(), self.next.plus(heading.blocks()))?;
+                }
+                return local(LocalOperation::ChangeKey(change));
+            }
             Operation::Nop => return local(LocalOperation::Nop),
         };
         self.transmit(qp, translation, way, (&wqe, request.bytes), message)
@@ -544,6 +556,8 @@ impl Requester {
         if let Some(request) = self.in_flight.get_mut(index) {
             self.next = WorkCounter::new(request.counter.into());
         }
+        let undone = self.in_flight.iter().skip(index);
+        self.changes_done += undone.filter(|it| it.opcode == work::UMR).count();
         self.in_flight.truncate(index);
         self.reads =
             self.in_flight.iter().filter(|it| it.awaits == Awaits::Response).count() as u32;
@@ -649,6 +663,7 @@ impl Requester {
     /// Forgets every request, and starts again from the first block.
     pub(crate) fn reset(&mut self) {
         self.queue.rewind();
+        self.changes_done = 0;
         self.in_flight.truncate(0);
         self.set_psn(Psn::default());
         (self.next, self.packets_sent, self.reads, self.is_backing_off, self.retries_used) =

@@ -5,7 +5,7 @@ use std::io;
 
 use tagwire_hal::{Access, Pages, Span, Window};
 use tagwire_ring::Malformed;
-use tagwire_ring::codes::{doorbell, syndrome};
+use tagwire_ring::codes::{control, doorbell, syndrome};
 use tagwire_ring::counter::WorkCounter;
 use tagwire_ring::wqe::{
     BLOCK, ControlSegment, Heading, MAX_BYTES, Operation, PieceList, Request, WqeBytes, Writer,
@@ -59,6 +59,11 @@ pub(crate) struct Scratch {
 impl Scratch {
     pub(crate) fn new() -> io::Result<Self> {
         Ok(Self { pieces: Box::default(), blocks: Window::new(Pages::zeroed(MAX_BYTES)?) })
+    }
+
+    /// The pieces of the request that was parsed last.
+    pub(crate) fn pieces(&self) -> &PieceList {
+        &self.pieces
     }
 
     #[inline]
@@ -215,6 +220,17 @@ impl SendQueue {
         let block = self.ring.as_ref().and_then(|ring| ring.block(iommu, at).ok());
         let blocks = block.map_or(1, |block| block.load::<Heading>(0).blocks());
         blocks.clamp(1, self.announced.since(at))
+    }
+
+    /// Fails if a request has been announced at `at`, behind a change to a key, that a card might
+    /// begin before the change has taken effect.
+    pub(super) fn check_fence(&self, iommu: &Iommu, at: WorkCounter) -> Result<(), WqeError> {
+        let Some(ring) = self.ring.as_ref().filter(|_| at != self.announced) else { return Ok(()) };
+        let ControlSegment { flags, .. } = ring.block(iommu, at)?.load(0);
+        match flags & (control::INITIATOR_SMALL_FENCE | control::FENCE) {
+            0 => Err(WqeError::Invalid("a request follows a change to a key without a fence")),
+            _ => Ok(()),
+        }
     }
 
     /// Finds the announced request at `at`. Its blocks go to `spare` if they are not in a row. A

@@ -43,7 +43,9 @@ impl Accessor {
         let found = translation.keys().get(key >> 8).filter(|found| found.variant == key as u8);
         let found = found.ok_or(AccessError::Key(key, "does not exist"))?;
         let end = address.checked_sub(found.start).and_then(|offset| offset.checked_add(len));
-        if found.domain != self.domain {
+        if found.is_free {
+            Err(AccessError::Key(key, "is free"))
+        } else if found.domain != self.domain {
             Err(AccessError::Key(key, "belongs to another protection domain"))
         } else if found.rights & right as u8 == 0 {
             Err(AccessError::Key(key, "lacks the right"))
@@ -87,14 +89,35 @@ impl Accessor {
         let mut done = 0;
         while done < wire.size() {
             let (address, left) = (address + done as u64, wire.size() - done);
-            let extent = found.extent(address, right.access());
-            let extent = extent.ok_or(AccessError::Key(key, PAGE_LACKS_RIGHT))?;
-            let tlb = self.tlb_for((key, right));
-            let memory = translation.iommu().look_up(tlb, extent, address, left, right.access())?;
+            let memory = self.find(translation, (found, key, right), address, left)?;
             transfer(memory, wire.part(done, memory.size()), right);
             done += memory.size();
         }
         Ok(())
+    }
+
+    /// As many as lie in a row of the `len` bytes at `address`, which the key `found` covers.
+    pub(super) fn find<'a>(
+        &self,
+        translation: &'a Translation,
+        (found, key, right): (&Mkey, u32, Right),
+        address: u64,
+        len: usize,
+    ) -> Result<Span<'a>, AccessError> {
+        if found.is_indirect() {
+            let entry = found.entry_at(address);
+            let entry = entry.ok_or(AccessError::Key(key, "has no entry for the bytes"))?;
+            let (key, right, address) = (entry.key.get(), right.local(), entry.address.get());
+            let len = len.min(entry.len.get() as usize);
+            return match self.check(translation, (key, right), address, len as u64)? {
+                beneath if beneath.is_indirect() => Err(AccessError::Key(key, "is indirect too")),
+                beneath => self.find(translation, (beneath, key, right), address, len),
+            };
+        }
+        let extent = found.extent(address, right.access());
+        let extent = extent.ok_or(AccessError::Key(key, PAGE_LACKS_RIGHT))?;
+        let tlb = self.tlb_for((key, right));
+        translation.iommu().look_up(tlb, extent, address, len, right.access())
     }
 
     /// Empties the TLB, for a look-up that `checked` allows.
@@ -265,7 +288,7 @@ mod tests {
     use tagwire_ring::wqe::KeyChange;
 
     use super::*;
-    use crate::translation::PageTable;
+    use crate::translation::{Layout, PageTable};
 
     const IOVA: u64 = 0x10000;
     const START: u64 = IOVA + 0x100;
@@ -276,8 +299,8 @@ mod tests {
         let changes: [Change; 4] = [
             |translation, key| drop(translation.remove_key(key >> 8)),
             |translation, key| {
-                let change = KeyChange { key, mask: key_mask::LW, rights: 0, domain: 0 };
-                translation.change_key(change).unwrap()
+                let change = KeyChange { key, mask: key_mask::LW, ..KeyChange::default() };
+                translation.change_key(change, std::iter::empty()).unwrap()
             },
             |translation, _| translation.iommu_mut().unmap(IOVA, PAGE as u64),
             |translation, _| translation.iommu_mut().set_bus_master(false),
@@ -296,8 +319,11 @@ mod tests {
                 changeable: true,
                 start: START,
                 len: 100,
-                table: paged
-                    .then(|| PageTable { shift: 12, entries: vec![IOVA | page_right::WRITE] }),
+                is_free: false,
+                layout: match vec![IOVA | page_right::WRITE] {
+                    entries if paged => Layout::Paged(PageTable { shift: 12, entries }),
+                    _ => Layout::Physical,
+                },
             }) << 8;
             let (accessor, write) = (Accessor::new(1), (key, Right::LocalWrite));
             let allows = |translation: &Translation, checked, address, len| {

@@ -1,8 +1,8 @@
 //! A memory key: a range of addresses, the rights to it, and where it lies.
 
 use tagwire_hal::Access;
-use tagwire_ring::codes::{key_mask, key_right, page_right};
-use tagwire_ring::wqe::KeyChange;
+use tagwire_ring::codes::{key_flag, key_mask, key_right, page_right};
+use tagwire_ring::wqe::{DataSegment, KeyChange};
 
 use super::iommu::Extent;
 
@@ -26,22 +26,20 @@ impl Right {
         }
     }
 
-    /// The bits of the rights that the `mask` of a change to a key names.
-    pub(super) fn chosen_by(mask: u64) -> Result<u8, &'static str> {
-        const RIGHTS: [(u64, Right); 5] = [
-            (key_mask::LR, Right::LocalRead),
-            (key_mask::LW, Right::LocalWrite),
-            (key_mask::RR, Right::RemoteRead),
-            (key_mask::RW, Right::RemoteWrite),
-            (key_mask::A, Right::Atomic),
-        ];
-        if RIGHTS.iter().fold(mask & !key_mask::PD, |left, (bit, _)| left & !bit) != 0 {
-            return Err("only a key's rights and domain can be changed");
-        }
-        let chosen = RIGHTS.iter().filter(|(bit, _)| mask & bit != 0);
-        Ok(chosen.fold(0, |bits, (_, right)| bits | *right as u8))
+    /// What an indirect key needs of the key beneath it, whose own remote rights play no part.
+    pub(super) fn local(self) -> Self {
+        if self.access() == Access::Read { Self::LocalRead } else { Self::LocalWrite }
     }
 }
+
+/// Each right, and the bit for it in the mask of a change.
+const RIGHTS: [(u64, Right); 5] = [
+    (key_mask::LR, Right::LocalRead),
+    (key_mask::LW, Right::LocalWrite),
+    (key_mask::RR, Right::RemoteRead),
+    (key_mask::RW, Right::RemoteWrite),
+    (key_mask::A, Right::Atomic),
+];
 
 /// A key as firmware describes it. Once [`super::Translation`] has it, others can only read it.
 #[derive(Debug)]
@@ -53,10 +51,24 @@ pub(crate) struct Mkey {
     pub(crate) rights: u8,
     /// Whether a work request may change it.
     pub(crate) changeable: bool,
+    /// A free key opens nothing.
+    pub(crate) is_free: bool,
     pub(crate) start: u64,
     pub(crate) len: u64,
-    /// Without a table, addresses are IOVAs.
-    pub(crate) table: Option<PageTable>,
+    pub(crate) layout: Layout,
+}
+
+/// Where a key's bytes lie.
+#[derive(Debug)]
+pub(crate) enum Layout {
+    /// Its addresses are IOVAs.
+    Physical,
+    Paged(PageTable),
+    /// In ranges of other keys, one after the other (KLM). There is `room` for so many.
+    Indirect {
+        room: u32,
+        entries: Vec<DataSegment>,
+    },
 }
 
 /// A key's memory translation table (MTT).
@@ -68,11 +80,14 @@ pub(crate) struct PageTable {
 }
 
 impl Mkey {
-    /// The part of the key that lies in a row with `address`, if its page allows `access`.
+    /// The part of the key that lies in a row with `address`, if its page allows `access`. An
+    /// indirect key has no pages of its own.
     pub(super) fn extent(&self, address: u64, access: Access) -> Option<Extent> {
         let Self { start, len, .. } = *self;
-        let Some(PageTable { shift, entries }) = &self.table else {
-            return Some(Extent { start, len, iova: start });
+        let PageTable { shift, entries } = match &self.layout {
+            Layout::Physical => return Some(Extent { start, len, iova: start }),
+            Layout::Paged(table) => table,
+            Layout::Indirect { .. } => return None,
         };
         let entry = *entries.get(((address >> shift) - (start >> shift)) as usize)?;
         let needed = if access == Access::Read { page_right::READ } else { page_right::WRITE };
@@ -82,10 +97,73 @@ impl Mkey {
         (entry & needed != 0).then_some(Extent { start: first, len: last - first + 1, iova })
     }
 
-    pub(super) fn change(&mut self, chosen_rights: u8, change: KeyChange) {
-        self.rights = self.rights & !chosen_rights | change.rights & chosen_rights;
-        if change.mask & key_mask::PD != 0 {
-            self.domain = change.domain;
+    pub(super) fn is_indirect(&self) -> bool {
+        matches!(self.layout, Layout::Indirect { .. })
+    }
+
+    /// What is left of an indirect key's entry from `address` on.
+    pub(super) fn entry_at(&self, address: u64) -> Option<DataSegment> {
+        let Layout::Indirect { entries, .. } = &self.layout else { return None };
+        let mut offset = address - self.start;
+        entries.iter().find_map(|entry| match entry.len.get().into() {
+            len if offset < len => {
+                let address = entry.address.get().checked_add(offset)?;
+                Some(DataSegment::new(address, (len - offset) as u32, entry.key.get()))
+            }
+            len => (offset -= len, None).1,
+        })
+    }
+
+    /// Carries out a work request that comes with this `table`, or says why not.
+    pub(super) fn change(
+        &mut self,
+        change: KeyChange,
+        table: impl Iterator<Item = DataSegment>,
+    ) -> Result<(), &'static str> {
+        self.check_change(&change)?;
+        let has = |bit| change.mask & bit != 0;
+        let start = if has(key_mask::START_ADDR) { change.start } else { self.start };
+        let len = if has(key_mask::LEN) { change.len } else { self.len };
+        start.checked_add(len).ok_or("the key's range would wrap")?;
+        (self.start, self.len) = (start, len);
+        let chosen = RIGHTS.iter().filter(|(bit, _)| has(*bit));
+        let chosen = chosen.fold(0, |bits, (_, right)| bits | *right as u8);
+        self.rights = self.rights & !chosen | change.rights & chosen;
+        self.domain = if has(key_mask::PD) { change.domain } else { self.domain };
+        self.variant = if has(key_mask::KEY) { change.variant } else { self.variant };
+        self.is_free = if has(key_mask::FREE) { change.is_free } else { self.is_free };
+        if let Layout::Indirect { entries, .. } = &mut self.layout
+            && change.entries > 0
+        {
+            entries.clear();
+            entries.extend(table);
         }
+        Ok(())
+    }
+
+    fn check_change(&self, change: &KeyChange) -> Result<(), &'static str> {
+        use key_flag::{CHECK_FREE, CHECK_QPN, INLINE, TRNSLATION_OFFSET};
+        use key_mask::{FREE, KEY, LEN, PD, QPN, START_ADDR};
+        /// The other value of the field that has [`CHECK_FREE`].
+        const CHECK_IN_USE: u8 = CHECK_FREE << 1;
+        let require = |holds: bool, otherwise| if holds { Ok(()) } else { Err(otherwise) };
+        // Linux names a free key by the variant that it is to get, and libmlx5 by the one that it has.
+        let is_named = self.is_free || self.variant == change.key as u8;
+        require(is_named && self.changeable, "the key does not exist, or may not be changed")?;
+        require(self.is_free || change.flags & CHECK_FREE == 0, "the key is not free")?;
+        require(!self.is_free || change.flags & CHECK_IN_USE == 0, "the key is free")?;
+
+        let (room, range) = match self.layout {
+            Layout::Indirect { room, .. } => (room, LEN | START_ADDR),
+            Layout::Physical | Layout::Paged(_) => (0, 0),
+        };
+        let known = RIGHTS.iter().fold(range | FREE | KEY | PD | QPN, |all, (bit, _)| all | bit);
+        let flags = CHECK_FREE | CHECK_IN_USE | CHECK_QPN | INLINE | TRNSLATION_OFFSET;
+        let is_unbound = change.mask & QPN == 0 || change.qpn == KeyChange::ANY_QP;
+        require(
+            change.mask & !known == 0 && change.flags & !flags == 0 && is_unbound,
+            "this change to a key is not emulated",
+        )?;
+        require(u32::from(change.entries) <= room, "the key has no room for that table")
     }
 }

@@ -5,16 +5,27 @@ mod iommu;
 mod mkey;
 mod ring;
 
-use tagwire_ring::wqe::KeyChange;
+use tagwire_ring::wqe::{DataSegment, KeyChange};
 
 pub(crate) use self::accessor::Accessor;
 pub(crate) use self::iommu::{AccessError, Iommu};
-pub(crate) use self::mkey::{Mkey, PageTable, Right};
+pub(crate) use self::mkey::{Layout, Mkey, PageTable, Right};
 pub(crate) use self::ring::{Placement, Ring};
 use crate::table::{Parent, References, Table};
 
+/// An indirect key that is not free.
+#[doc(hidden)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct OpenWindow {
+    pub key: u32,
+    pub address: u64,
+    pub len: u64,
+    /// Where its first byte lies in this process, if that is mapped.
+    pub bytes: Option<usize>,
+}
+
 /// The NIC's memory keys, and the IOMMU behind them. Any change to either ends every cached
-/// translation.
+/// translation. Those through indirect keys, which change for each message, are never cached.
 #[derive(Debug, Default)]
 pub(crate) struct Translation {
     iommu: Iommu,
@@ -34,6 +45,17 @@ impl Translation {
 
     pub(crate) fn keys(&self) -> &Table<Mkey, 0x10> {
         &self.keys
+    }
+
+    pub(crate) fn open_windows(&self) -> impl Iterator<Item = OpenWindow> {
+        let open = self.keys.iter().filter(|(_, key)| key.is_indirect() && !key.is_free);
+        open.map(|(index, found)| {
+            let (key, address) = (index << 8 | u32::from(found.variant), found.start);
+            let accessor = Accessor::new(found.domain);
+            let first = accessor.find(self, (found, key, Right::RemoteRead), address, 1);
+            let bytes = first.ok().map(|span| span.start().addr().get());
+            OpenWindow { key, address, len: found.len, bytes }
+        })
     }
 
     /// See [`Table::start_at`].
@@ -57,16 +79,22 @@ impl Translation {
         self.keys.remove(index).inspect(|key| self.references.remove([Parent::Domain(key.domain)]))
     }
 
-    /// Gives a key other rights or another protection domain, or says why not.
-    pub(crate) fn change_key(&mut self, change: KeyChange) -> Result<(), &'static str> {
-        let rights = Right::chosen_by(change.mask)?;
-        self.iommu.invalidate();
-        let key = self.keys.get_mut(change.key >> 8);
-        let key = key.filter(|key| key.variant == change.key as u8 && key.changeable);
-        let key = key.ok_or("the key does not exist, or may not be changed")?;
-        self.references.remove([Parent::Domain(key.domain)]);
-        key.change(rights, change);
-        self.references.add([Parent::Domain(key.domain)]);
+    /// See [`Mkey::change`].
+    pub(crate) fn change_key(
+        &mut self,
+        change: KeyChange,
+        table: impl Iterator<Item = DataSegment>,
+    ) -> Result<(), &'static str> {
+        let key = self.keys.get_mut(change.key >> 8).ok_or("the key does not exist")?;
+        let domain = key.domain;
+        key.change(change, table)?;
+        if !key.is_indirect() {
+            self.iommu.invalidate();
+        }
+        if key.domain != domain {
+            self.references.remove([Parent::Domain(domain)]);
+            self.references.add([Parent::Domain(key.domain)]);
+        }
         Ok(())
     }
 

@@ -5,7 +5,6 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use tagwire_driver::{RemoteKey, Rights};
 use tagwire_hal::{Access, Device, Mapping};
 use tagwire_ring::wqe::DataSegment;
 
@@ -19,10 +18,8 @@ pub(crate) enum Purpose {
     Listing,
     /// Our NIC will write it.
     Landing,
-    /// Our NIC will read it.
+    /// Our NIC will read it, for a WRITE of ours or a READ of a peer's.
     Source,
-    /// A peer will read it, under a key of its own.
-    Offer,
 }
 
 /// The bytes of a work request, after its header.
@@ -40,7 +37,6 @@ pub(crate) enum Body<'a> {
 
 /// An unregistered buffer's pages, mapped for one operation.
 struct Pin {
-    key: Option<RemoteKey<Backend>>,
     mapping: Mapping<Backend>,
     purpose: Purpose,
     len: usize,
@@ -72,15 +68,13 @@ impl Loan {
         let (start, len, began) = (self.buffer.start, len.min(self.buffer.len), nic.device().now());
         let access = match purpose {
             Purpose::Listing | Purpose::Landing => Access::ReadWrite,
-            Purpose::Source | Purpose::Offer => Access::Read,
+            Purpose::Source => Access::Read,
         };
         // SAFETY: the loan owns the bytes and drops the mapping first. Only
         // writable buffers are landed in, and the NIC is given exact lengths.
         let mapping = unsafe { Mapping::new(nic.device(), start, len, access) }?;
-        let key = (purpose == Purpose::Offer)
-            .then(|| RemoteKey::new(nic, mapping.iova(), len, Rights::Read));
-        let (key, took) = (key.transpose()?, nic.device().now() - began);
-        self.pin = Some(Box::new(Pin { key, mapping, purpose, len, took }));
+        let took = nic.device().now() - began;
+        self.pin = Some(Box::new(Pin { mapping, purpose, len, took }));
         Ok(())
     }
 
@@ -88,10 +82,7 @@ impl Loan {
     #[inline]
     pub(crate) fn registration(&self, nic: &Arc<Nic>) -> Option<Registration> {
         let Some(pin) = &self.pin else { return self.buffer.registration(nic) };
-        Some(Registration {
-            iova: pin.mapping.iova(),
-            key: pin.key.as_ref().map_or(0, RemoteKey::value),
-        })
+        Some(Registration { iova: pin.mapping.iova() })
     }
 
     #[inline]

@@ -11,7 +11,6 @@ use std::ops::{Deref, DerefMut, Range};
 use std::ptr::NonNull;
 use std::sync::Arc;
 
-use tagwire_driver::{RemoteKey, Rights};
 use tagwire_hal::{DmaBuffer, ProcessLocal, Span};
 
 pub(crate) use self::loan::{Body, Loan, Purpose};
@@ -20,10 +19,9 @@ use crate::Error;
 use crate::backend::{Backend, Nic};
 use crate::host::Host;
 
-/// Pages that the NIC can reach, and that peers can read, for as long as they exist.
+/// Pages that the NIC can reach for as long as they exist.
 struct Registered {
-    // Fields drop in order: the key goes before its memory, and both before the device.
-    key: RemoteKey<Backend>,
+    // Fields drop in order: the memory goes before the device.
     memory: DmaBuffer<Backend>,
     host: Arc<Host>,
 }
@@ -55,21 +53,18 @@ unsafe impl Send for Buffer {}
 // SAFETY: a shared buffer only reads its bytes.
 unsafe impl Sync for Buffer {}
 
-/// Where the NIC, and with `key` a peer, finds a buffer.
+/// Where the NIC finds a buffer.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Registration {
     pub(crate) iova: u64,
-    pub(crate) key: u32,
 }
 
 impl Buffer {
     pub(crate) fn registered(host: &Arc<Host>, len: usize) -> Result<Self, Error> {
         host.check_process()?;
         let memory = DmaBuffer::inheritable(host.nic.device(), len).map_err(Error::device)?;
-        let key = RemoteKey::new(&host.nic, memory.iova(), len.max(1), Rights::Read)
-            .map_err(Error::device)?;
         let start = memory.span().start();
-        let pages = Registered { key, memory, host: Arc::clone(host) };
+        let pages = Registered { memory, host: Arc::clone(host) };
         let owner = Owner::Registered(Arc::new(ProcessLocal::new(pages)));
         Ok(Self { start, len, capacity: len, owner: ManuallyDrop::new(owner) })
     }
@@ -226,11 +221,11 @@ impl Buffer {
     pub(crate) fn registration(&self, nic: &Arc<Nic>) -> Option<Registration> {
         match &*self.owner {
             Owner::Registered(pages) if Arc::ptr_eq(&pages.host.nic, nic) => {
-                Some(Registration { iova: pages.memory.iova(), key: pages.key.value() })
+                Some(Registration { iova: pages.memory.iova() })
             }
             Owner::Whole(whole) => whole.registration(nic).map(|place| {
                 let offset = self.start.addr().get() - whole.start.addr().get();
-                Registration { iova: place.iova + offset as u64, ..place }
+                Registration { iova: place.iova + offset as u64 }
             }),
             _ => None,
         }

@@ -41,6 +41,8 @@ handles! {
     ReceiveId,
     /// A one-sided read or write.
     TransferId,
+    /// A key in the pool for offers.
+    KeyId,
     TaskId,
     FutureId,
     /// Pages for the payloads of waiting messages.
@@ -111,8 +113,12 @@ pub(crate) enum WrContext {
     Reply,
     /// Only its failure is reported, to this context.
     Inject(WeakContext),
-    /// The last request of this send.
+    /// The one request of this eager send.
     Send(SendId),
+    /// The last piece of this send's payload, which was pulled.
+    LastPiece(SendId),
+    /// An offer, which follows the binding of this key.
+    Offer(KeyId),
     /// The READ of this receive's payload.
     Read(ReceiveId),
     /// This many bytes of the peer's oldest one-sided transfer.

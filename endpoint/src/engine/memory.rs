@@ -1,8 +1,8 @@
 //! Mapping unregistered buffers for one operation each, under a budget, where that pays.
 //!
 //! It only saves copies: whatever is not mapped is copied instead. A mapping takes
-//! microseconds on the emulator, and can take a millisecond through VFIO and a card's
-//! firmware. So each is timed, and sizes for which they prove too slow are copied.
+//! microseconds on the emulator, and can take a millisecond through VFIO.
+//! So each is timed, and sizes for which they prove too slow are copied.
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -55,7 +55,7 @@ pub(crate) struct Memory {
     /// Buffers that the budget had no room for.
     held_back: u64,
     /// By purpose, and by the logarithm of the size.
-    slow: Box<[[SlowMappings; usize::BITS as usize]; 4]>,
+    slow: Box<[[SlowMappings; usize::BITS as usize]; 3]>,
     mappings: u64,
     time: Duration,
     /// Where a vectored payload is gathered.

@@ -162,7 +162,8 @@ impl Engine {
 
     pub(crate) fn stats(&self) -> Stats {
         let Lower { transport, memory, peers, completions } = &self.lower;
-        let nic_completions = transport.completions_read();
+        let (nic_completions, lent_keys) =
+            (transport.completions_read(), transport.lent_keys() as u64);
         let parts = [
             self.sender.stats(),
             self.receiver.stats(),
@@ -171,7 +172,9 @@ impl Engine {
             memory.stats(),
             completions.stats(),
         ];
-        parts.into_iter().fold(Stats { nic_completions, ..Stats::default() }, Stats::plus)
+        parts
+            .into_iter()
+            .fold(Stats { nic_completions, lent_keys, ..Stats::default() }, Stats::plus)
     }
 
     /// For the calls that concern no other part: contexts, wakers, futures and the turns of tasks.
@@ -606,19 +609,27 @@ impl Engine {
 
     /// Whether firmware has yet to make, connect or destroy any queue pair.
     #[inline]
-    pub(crate) fn awaits_firmware(&self) -> bool {
+    fn awaits_firmware(&self) -> bool {
         self.lower.transport.has_jobs()
+    }
+
+    /// Whether the NIC has work that ends by itself: that, or the revocation of a key.
+    pub(crate) fn awaits_nic(&self) -> bool {
+        self.awaits_firmware() || (self.lower.transport.is_revoking() && !self.has_failed)
     }
 
     /// Stops the NIC, and fails every operation. Every later call fails too.
     #[cold]
     fn stop_device(&mut self, reason: String) {
         let error = Error::device(self.nic.stop(reason));
-        self.has_failed = true;
+        let is_news = !std::mem::replace(&mut self.has_failed, true);
         self.lower.peers.refuse_all(error.clone());
         self.lower.completions.schedule_all_tasks();
         self.receiver.fail_with_device(&mut self.lower, &error);
         self.lower.peers.fail_all(PeerFailure::Lost);
+        while is_news && let Some(send) = self.lower.transport.abandon_revocation() {
+            self.sender.on_revoked(&mut self.lower, send);
+        }
     }
 
     // Progress.
@@ -709,7 +720,7 @@ impl Engine {
             if self.options.helped { self.nic.check() } else { self.nic.serve() },
             self.lower.transport.datagram_room(),
         );
-        match health {
+        match health.and_then(|()| self.lower.transport.check_revocations(now)) {
             Ok(()) => self.peers_now().on_timer(room),
             Err(error) => self.stop_device(error.to_string()),
         }
@@ -926,6 +937,7 @@ impl Engine {
     }
 
     /// Fails all that depends on an association, and the work requests that it left `unfinished`.
+    /// If its peer still has keys, it has them revoked, and is called again after that.
     fn end_association(&mut self, id: AssociationId, cause: PeerFailure, unfinished: &[WrContext]) {
         let (error, lower) = (self.lower.peers.error(id, cause), &mut self.lower);
         for &request in unfinished {
@@ -933,6 +945,9 @@ impl Engine {
                 lower.peers.note_loss(id);
                 lower.completions.fail_inject(context, error.clone());
             }
+        }
+        if lower.peers.is_awaited(id) && !self.has_failed && self.sender.recall_keys(lower, id) {
+            return;
         }
         if lower.peers.is_awaited(id) {
             lower.peers.note_loss(id);
@@ -1077,6 +1092,8 @@ impl Engine {
         while let Some(context) = lower.transport.retire(id, &mut count) {
             match context {
                 WrContext::Send(send) => self.sender.on_sent(lower, send),
+                WrContext::LastPiece(send) => self.sender.on_pushed(lower, send),
+                WrContext::Offer(key) => lower.transport.on_offer_sent(key),
                 WrContext::Read(receive) => self.receiver.on_read(lower, receive, id),
                 WrContext::WriteNotify(write) => self.rma.finish(lower, write, None),
                 WrContext::Drain => lower.peers.on_drain_acknowledged(id),
@@ -1125,6 +1142,12 @@ impl Engine {
             }
             (_, Outcome::ListDone { op, success, .. }) => {
                 self.receiver.on_list_done(lower, op, success)??
+            }
+            (None, Outcome::Sent { counter, .. })
+                if cqe.qpn == lower.transport.revocation_qpn() =>
+            {
+                let send = lower.transport.on_revoked(counter)?;
+                self.sender.on_revoked(lower, send);
             }
             (None, outcome) if cqe.qpn == lower.transport.datagram_qpn() => {
                 if let Some(datagram) = lower.transport.complete_datagram(outcome)? {

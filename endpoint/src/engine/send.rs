@@ -2,13 +2,17 @@
 //!
 //! Messages to one peer start in order. One that cannot start yet, for want of a connection, of
 //! credit or of room in the send queue, waits in that peer's backlog with all that follow it.
+//!
+//! A send whose receiver may read the payload holds a key, and ends only once that is revoked.
 
 use tagwire_ring::wqe::Operation;
 use zerocopy::IntoBytes;
 
 use crate::buffer::{Body, Loan, Purpose};
 use crate::engine::completions::{Ending, Place, Ticket};
-use crate::engine::handles::{AssociationId, ContextId, ReceiveId, SendId, WeakContext, WrContext};
+use crate::engine::handles::{
+    AssociationId, ContextId, KeyId, ReceiveId, SendId, WeakContext, WrContext,
+};
 use crate::engine::index::{Key, KeyIndex, Keyed};
 use crate::engine::list::{Links, List};
 use crate::engine::lower::Lower;
@@ -34,12 +38,14 @@ enum State {
     Waiting,
     /// It is first in the backlog, and its remote data has gone ahead of its offer.
     RemoteDataSent,
-    /// The receiver will pull the payload, or if it is `readable` may read it and send a FIN.
-    Offered { readable: bool },
+    /// The receiver will pull the payload, or if the send has a key may read it and send a FIN.
+    Offered,
     /// The payload is going to the peer's `receive`.
     Pushing { receive: ReceiveId, sent: usize, wanted: usize },
     /// Its last work request has been posted.
     Posted,
+    /// It ends once its key is revoked: as cancelled if it `was_retracted`, and otherwise well.
+    Revoking { was_retracted: bool },
 }
 
 #[derive(Clone, Copy)]
@@ -55,6 +61,8 @@ struct Send {
     to: PeerRef,
     header: Header,
     state: State,
+    /// It has none when it ends, and so none when its record is used again.
+    key: Option<KeyId>,
     /// Whether the application has asked to take it back.
     is_cancelled: bool,
 }
@@ -64,9 +72,9 @@ const _: () = assert!(size_of::<Send>() <= 160);
 
 impl Default for Send {
     fn default() -> Self {
-        let (loan, to, state, is_cancelled) = Default::default();
+        let (loan, to, state, key, is_cancelled) = Default::default();
         let (origin, header) = (Origin::Send(Ticket::default()), Header::untagged());
-        Self { loan, origin, to, header, state, is_cancelled }
+        Self { loan, origin, to, header, state, key, is_cancelled }
     }
 }
 
@@ -91,6 +99,9 @@ struct Queues {
     kept_injects: u32,
     /// Offers that the peer has not answered.
     offered: u32,
+    /// Sends that have a key, and whether the end of the association waits for them.
+    keys: u16,
+    is_ending: bool,
     /// Those whose payload the peer has asked for.
     pushes: List,
     /// Those that the peer's NIC has and the peer is to confirm, and how many it has been asked for.
@@ -281,7 +292,7 @@ impl Sender {
     /// Tells the peer of a message whose payload stays here until it is matched, unless it can
     /// still go eagerly.
     fn start_offer(&mut self, lower: &mut Lower, id: SendId) -> Option<()> {
-        let Send { loan, header, state, to, .. } = &mut self.sends[id];
+        let Send { loan, header, state, key, to, .. } = &mut self.sends[id];
         let (to, len, offer_id) =
             (to.association, loan.buffer.size(), OfferId::new(id, header.has_data));
         let must_offer = len > EAGER_MAX || header.synchronous || *state == State::RemoteDataSent;
@@ -297,32 +308,30 @@ impl Sender {
             lower.transport.reserve(to, NO_BODY)?.post(SEND, &data, NO_BODY, WrContext::None);
             *state = State::RemoteDataSent;
         }
-        let mut slot = lower.transport.reserve(to, NO_BODY)?;
-        let place = match (EAGER_MAX + 1..=lower.memory.max_message()).contains(&len) {
+        lower.transport.reserve(to, NO_BODY)?;
+        let may_be_read = (EAGER_MAX + 1..=lower.memory.max_message()).contains(&len)
+            && lower.transport.has_key(self.queues[to].keys.into());
+        let place = match may_be_read {
             // A peer that is far behind may leave the pages pinned for long.
             true if lower.peers.is_far_behind(to) => lower.memory.registration(loan),
-            true => lower.memory.reach_if_it_pays(loan, Purpose::Offer, len),
+            true => lower.memory.reach_if_it_pays(loan, Purpose::Source, len),
             false => None,
         };
-        let offer = match place {
-            Some(place) => {
-                self.stats.sent_rendezvous += 1;
-                Offer::Rendezvous {
-                    id: offer_id,
-                    len: len as u32,
-                    key: place.key,
-                    address: place.iova,
-                }
-            }
-            None => {
-                self.stats.sent_announced += 1;
-                Offer::Announced { id: offer_id, len: len as u64 }
-            }
-        };
-        let room = &mut [0; _];
-        let (immediate, head, rest) = offer.encode(*header, number, room);
-        slot.post(Operation::Send(immediate), head.as_bytes(), Body::Inline(rest), WrContext::None);
-        *state = State::Offered { readable: place.is_some() };
+        if let Some(place) = place {
+            let offer = |at| Offer::encode_rendezvous(offer_id, (at, len as u32), *header, number);
+            *key = Some(lower.transport.post_with_key(to, (id, place.iova, len), offer)?);
+            self.queues[to].keys += 1;
+            self.stats.sent_rendezvous += 1;
+        } else {
+            let len = (len as u64).into();
+            let (immediate, head, rest) =
+                Offer::encode_announcement(offer_id, &len, *header, number);
+            let (operation, body) = (Operation::Send(Some(immediate)), Body::Inline(rest));
+            let mut slot = lower.transport.reserve(to, body)?;
+            slot.post(operation, head.as_bytes(), body, WrContext::None);
+            self.stats.sent_announced += 1;
+        }
+        *state = State::Offered;
         self.queues[to].offered += 1;
         lower.peers.count(to, Counted::OfferSent);
         Some(())
@@ -335,7 +344,7 @@ impl Sender {
         let (end, total) = (wanted.min(sent + EAGER_MAX), send.loan.buffer.size() as u64);
         let body = lower.memory.gather(&send.loan, sent..end, Control::LEN);
         let (context, state) = match end == wanted {
-            true => (WrContext::Send(id), State::Posted),
+            true => (WrContext::LastPiece(id), State::Posted),
             false => (WrContext::None, State::Pushing { receive, sent: end, wanted }),
         };
         let header = Control::Data { receive, offset: sent as u64, total }.encode();
@@ -344,13 +353,21 @@ impl Sender {
         Some(())
     }
 
-    /// The peer's NIC has a send's last work request.
+    /// The peer's NIC has an eager send.
     #[inline]
     pub(crate) fn on_sent(&mut self, lower: &mut Lower, id: SendId) {
         if self.sends[id].header.confirmed {
             return self.await_confirmation(lower, id);
         }
         self.finish(lower, id, None);
+    }
+
+    /// The peer's NIC has all of a payload that was pulled.
+    pub(crate) fn on_pushed(&mut self, lower: &mut Lower, id: SendId) {
+        match self.sends[id].header.confirmed {
+            true => self.await_confirmation(lower, id),
+            false => self.end_once_revoked(lower, id, false),
+        }
     }
 
     #[inline(always)]
@@ -382,6 +399,40 @@ impl Sender {
         self.finish(lower, id, error.map(Box::new));
     }
 
+    // Taking keys back.
+
+    /// Ends a send that has gone well or `was_retracted`, as soon as no peer can read its buffer.
+    fn end_once_revoked(&mut self, lower: &mut Lower, id: SendId, was_retracted: bool) {
+        let send = &mut self.sends[id];
+        let Some(key) = send.key else {
+            return self.end(lower, id, was_retracted.then_some(Error::Cancelled));
+        };
+        send.state = State::Revoking { was_retracted };
+        lower.transport.recall_key(key);
+    }
+
+    pub(crate) fn on_revoked(&mut self, lower: &mut Lower, id: SendId) {
+        let send = &mut self.sends[id];
+        let (to, queues) = (send.to.association, &mut self.queues[send.to.association]);
+        (send.key, queues.keys) = (None, queues.keys - 1);
+        if queues.keys == 0 && std::mem::take(&mut queues.is_ending) {
+            lower.transport.destroy(to);
+        }
+        if let State::Revoking { was_retracted } = send.state {
+            self.end_once_revoked(lower, id, was_retracted);
+        }
+    }
+
+    /// Recalls the keys of an association whose queue pairs are gone, and says whether it has any.
+    /// If so, the transport reports it as destroyed once more when they have been revoked.
+    pub(crate) fn recall_keys(&mut self, lower: &mut Lower, ending: AssociationId) -> bool {
+        self.queues[ending].is_ending = self.queues[ending].keys > 0;
+        for id in self.index.select(&self.sends, Key::Association(ending)) {
+            self.sends[id].key.into_iter().for_each(|key| lower.transport.recall_key(key));
+        }
+        self.queues[ending].is_ending
+    }
+
     // The peer's answers to offers.
 
     /// The send that a peer's answer names, if it was offered to that peer and the answer `fits`.
@@ -392,8 +443,7 @@ impl Sender {
         offer: OfferId,
         fits: impl FnOnce(&Send) -> Result<(), Violation>,
     ) -> Result<&mut Send, Violation> {
-        let is_offered =
-            |it: &&mut Send| it.to.association == from && matches!(it.state, State::Offered { .. });
+        let is_offered = |it: &&mut Send| it.to.association == from && it.state == State::Offered;
         let send = self.sends.get_mut(offer.send()).filter(is_offered);
         let send = send.ok_or(Violation("it names a message that it was not offered"))?;
         fits(send)?;
@@ -415,6 +465,7 @@ impl Sender {
         let send = self.answered(lower, from, offer, |_| Ok(()))?;
         let wanted = send.loan.buffer.size().min(capacity as usize);
         send.state = State::Pushing { receive, sent: 0, wanted };
+        send.key.into_iter().for_each(|key| lower.transport.recall_key(key));
         self.links.push(&mut self.queues[from].pushes, offer.send());
         lower.transport.schedule(from);
         Ok(())
@@ -427,10 +478,9 @@ impl Sender {
         offer: OfferId,
     ) -> Result<(), Violation> {
         self.answered(lower, from, offer, |send| {
-            let was_readable = send.state == State::Offered { readable: true };
-            require(was_readable, "it claims to have read a message that it could not")
+            require(send.key.is_some(), "it claims to have read a message that it could not")
         })?;
-        self.end(lower, offer.send(), None);
+        self.end_once_revoked(lower, offer.send(), false);
         lower.peers.count(from, Counted::FinReceived);
         Ok(())
     }
@@ -444,7 +494,7 @@ impl Sender {
         self.answered(lower, from, offer, |send| {
             require(send.is_cancelled, "it gives back a message that was not asked for")
         })?;
-        self.end(lower, offer.send(), Some(Error::Cancelled));
+        self.end_once_revoked(lower, offer.send(), true);
         Ok(())
     }
 
@@ -474,7 +524,7 @@ impl Sender {
     pub(crate) fn confirm(&mut self, lower: &mut Lower, to: AssociationId, count: usize) {
         for _ in 0..if lower.peers.is_closing(to) { usize::MAX } else { count } {
             let Some(id) = self.links.pop(&mut self.queues[to].unconfirmed) else { return };
-            self.end(lower, id, None);
+            self.end_once_revoked(lower, id, false);
         }
         let queues = &mut self.queues[to];
         if queues.confirming == 0 && !queues.unconfirmed.is_empty() {
@@ -515,12 +565,15 @@ impl Sender {
                 self.end(lower, id, Some(Error::Cancelled));
                 lower.transport.schedule(to);
             }
-            State::Offered { .. } => {
+            State::Offered => {
                 let retract = Control::Retract { offer: OfferId::new(id, send.header.has_data) };
                 lower.transport.send_when_ready(to, &retract.encode(), WrContext::None);
             }
             // The first is retracted once it has been offered, and the others are about to end.
-            State::RemoteDataSent | State::Pushing { .. } | State::Posted => {}
+            State::RemoteDataSent
+            | State::Pushing { .. }
+            | State::Posted
+            | State::Revoking { .. } => {}
         }
     }
 
@@ -534,9 +587,11 @@ impl Sender {
         self.index.find(&self.sends, Key::Context(context)).is_some()
     }
 
-    /// Fails the sends of an association that has ended, whose queue pairs are gone.
+    /// Fails the sends of an association that has ended, whose queue pairs are gone. So are its
+    /// keys: they have been revoked, or the NIC has been stopped.
     pub(crate) fn fail_all(&mut self, lower: &mut Lower, ended: AssociationId, error: &Error) {
         for id in self.index.select(&self.sends, Key::Association(ended)) {
+            self.sends[id].key = None;
             self.end(lower, id, Some(error.clone()));
         }
     }

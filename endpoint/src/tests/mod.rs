@@ -8,6 +8,7 @@ mod eviction;
 mod failures;
 mod flow;
 mod futures;
+mod keys;
 mod kinds;
 mod messages;
 mod network;
@@ -104,7 +105,11 @@ impl World {
     }
 
     fn poll(&mut self, who: usize) {
-        self.completions[who].extend(self.endpoints[who].poll());
+        let Some(completion) = self.endpoints[who].poll() else { return };
+        // A test may have put another endpoint on a NIC, and then has no inspector for it.
+        let is_open = |nic: &Inspector| nic.has_stale_window(completion.buffer.as_ptr());
+        assert!(!self.inspectors.get(who).is_some_and(is_open), "a key has outlived its send");
+        self.completions[who].push(completion);
     }
 
     /// Polls the endpoints in `who` until `done`, and says whether that came.

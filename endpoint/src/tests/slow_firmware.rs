@@ -76,7 +76,7 @@ fn making_and_ending_connections_holds_up_no_poll_and_no_other_peer() {
         VISITORS.for_each(|who| stepped::begin_close(&server.world.endpoints[who]));
         server.serve_until(|world| {
             VISITORS.for_each(|who| _ = stepped::advance_close(&world.endpoints[who]));
-            world.endpoints[SERVER].stats().connections == 1
+            world.endpoints[SERVER].stats().associations == 1
         });
         // Each visitor takes at least four commands to connect, four for its read, and five to end.
         assert!(server.now() - began >= COMMAND * 13 * VISITORS.len() as u32);

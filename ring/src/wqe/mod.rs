@@ -1,12 +1,15 @@
 //! Work requests: what a host asks of a send queue.
 
+mod key_change;
 mod segments;
 mod writer;
 
+pub use key_change::KeyChange;
 pub use segments::*;
 pub use writer::{Sink, Writer};
 use zerocopy::{FromBytes, IntoBytes};
 
+use self::key_change::KeySegments;
 use crate::codes::{control, list_flag, list_op, segment, work};
 use crate::{Malformed, split};
 
@@ -56,19 +59,6 @@ pub enum Service {
     Keys,
 }
 
-/// New settings for a memory key.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct KeyChange {
-    /// The key.
-    pub key: u32,
-    /// Which settings count, of [`crate::codes::key_mask`].
-    pub mask: u64,
-    /// Of [`crate::codes::key_right`].
-    pub rights: u8,
-    /// The protection domain.
-    pub domain: u32,
-}
-
 /// What a work request does.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Operation {
@@ -88,7 +78,7 @@ pub enum Operation {
     CompareSwap(RemoteSegment, AtomicSegment),
     /// Reads eight bytes of the peer's memory, and adds to them.
     FetchAdd(RemoteSegment, AtomicSegment),
-    /// Changes a key of this NIC.
+    /// Changes a key of this NIC. The request's data segments are the entries of its new table.
     ChangeKey(KeyChange),
     /// Changes the tag list, and perhaps reports how many unexpected messages are dealt with.
     List(ListAction, Option<u16>),
@@ -143,6 +133,16 @@ impl Piece {
 /// Room for the pieces of any one work request.
 #[derive(Debug)]
 pub struct PieceList([Piece; MAX_BYTES / SEGMENT]);
+
+impl PieceList {
+    /// The table that came with `change`, if that is the request which was parsed last.
+    pub fn table_of(&self, change: &KeyChange) -> impl Iterator<Item = DataSegment> {
+        self.0.iter().take(change.entries.into()).filter_map(|piece| match *piece {
+            Piece::Pointer(entry) => Some(entry),
+            Piece::Inline { .. } => None,
+        })
+    }
+}
 
 impl Default for PieceList {
     fn default() -> Self {
@@ -232,10 +232,10 @@ impl<'a> Wqe<'a> {
             (work::SEND | work::SEND_IMM, Service::Datagram) => {
                 Operation::SendTo(rest.take("an address vector")?, immediate)
             }
-            (work::UMR, Service::Keys) => {
-                let KeySegments { mask, rights, domain, .. } = rest.take("a key's context")?;
-                let (key, domain) = (first.immediate.get(), domain.get() & 0xff_ffff);
-                Operation::ChangeKey(KeyChange { key, mask: mask.get(), rights, domain })
+            (work::UMR, Service::Keys | Service::Connected) => {
+                let change: KeySegments = rest.take("a key's context")?;
+                let entries = (rest.end - rest.at) / SEGMENT;
+                Operation::ChangeKey(change.parse(first.immediate.get(), entries)?)
             }
             (other, Service::Datagram | Service::Keys) => {
                 return Err(Malformed::value("a work request's opcode", other));

@@ -118,26 +118,6 @@ pub struct QueueSegment {
     pub reserved: [u8; 12],
 }
 
-/// The segments of a request that changes a key: a mask, then the key's context.
-#[derive(Clone, Copy, Debug, FromBytes, IntoBytes, Immutable)]
-#[repr(C)]
-pub struct KeySegments {
-    /// Flags, and the size of a new page table.
-    pub control: [u8; 8],
-    /// Of [`crate::codes::key_mask`].
-    pub mask: U64,
-    /// Unused here.
-    pub reserved: [u8; 34],
-    /// Of [`crate::codes::key_right`].
-    pub rights: u8,
-    /// Unused here.
-    pub unchanged: [u8; 9],
-    /// The protection domain, in the low 24 bits.
-    pub domain: U32,
-    /// The range and its page table.
-    pub translation: [u8; 48],
-}
-
 /// Where a datagram goes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]

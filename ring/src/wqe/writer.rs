@@ -36,13 +36,14 @@ pub struct Writer<S> {
     sink: S,
     len: usize,
     opcode: u8,
+    flags: u8,
 }
 
 impl<S: Sink> Writer<S> {
     /// Begins `request`.
     #[inline(always)]
     pub fn new(sink: S, request: &Request) -> Self {
-        let mut writer = Self { sink, len: SEGMENT, opcode: 0 };
+        let mut writer = Self { sink, len: SEGMENT, opcode: 0, flags: 0 };
         let mut signalled = request.signalled;
         let send =
             |immediate: Option<u32>| (immediate.map_or(work::SEND, |_| work::SEND_IMM), immediate);
@@ -75,10 +76,9 @@ impl<S: Sink> Writer<S> {
                 writer.push(&operands);
                 (work::ATOMIC_FA, None)
             }
-            Operation::ChangeKey(KeyChange { key, mask, rights, domain }) => {
-                let (mask, domain) = (mask.into(), domain.into());
-                writer.push(&KeySegments { mask, rights, domain, ..KeySegments::new_zeroed() });
-                (work::UMR, Some(key))
+            Operation::ChangeKey(change) => {
+                writer.push(&KeySegments::new(change));
+                (work::UMR, Some(change.key))
             }
             Operation::List(action, handled) => {
                 // A list operation asks for its completion in its own segment.
@@ -90,7 +90,13 @@ impl<S: Sink> Writer<S> {
         let flags = flag(signalled, control::CQ_UPDATE) | flag(request.fenced, control::FENCE);
         let word = u64::from(flags) << 32 | u64::from(immediate.unwrap_or(0));
         writer.sink.word(size_of::<Heading>(), word.to_be_bytes());
-        Self { opcode, ..writer }
+        Self { opcode, flags, ..writer }
+    }
+
+    /// Has the request wait until earlier changes of keys have taken effect, as a fenced one does.
+    pub fn small_fence(&mut self) {
+        let fence = flag(self.flags & control::FENCE == 0, control::INITIATOR_SMALL_FENCE);
+        self.sink.bytes(core::mem::offset_of!(ControlSegment, flags), &[self.flags | fence]);
     }
 
     /// Adds `head` and `tail` as one inline piece.

@@ -20,5 +20,7 @@ passes "stock: marked READs" '^ 64 +16 ' \
     in_loopback ib_read_bw --size 64 --iters 16 --CPU-freq --gid-index "$gid" --tclass 104 --sl 3
 passes "stock: WRITEs" '^ 64 +16 ' in_loopback ib_write_bw --size 64 --iters 16 --CPU-freq --gid-index "$gid"
 passes "stock: datagrams" '^1 iters' in_loopback ibv_ud_pingpong --iters 1 --gid-idx "$gid"
+passes "stock: a memory window" '^Ran 1 test OK$' \
+    rdma_core_tests --dev "$(verbs_device "$first")" --gid "$gid" -k test_mw_type1 tests.test_mr
 passes "ours: every kind of queue" '' env TAGWIRE_IP=10.0.0.1/24 TAGWIRE_VLAN=100 TAGWIRE_DSCP=26 TAGWIRE_PRIORITY=3 \
     timeout 600 tagwire selftest --device "$second"

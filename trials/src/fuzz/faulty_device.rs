@@ -76,6 +76,7 @@ pub fn faulty_device(input: &[u8]) -> usize {
     let (lies, told) = (lies.take(MAX_LIES).collect(), Arc::<AtomicUsize>::default());
 
     let (mut rng, mut world) = (Rng::with_seed(seed), World::new(seed));
+    world.may_lie = true;
     world.patience = Duration::from_secs(3);
     let (mut config, builder) = any_setup(&mut rng);
     (config.pin_limit, config.virtual_ports) = (24 << 20, seed % 8 > 0);

@@ -14,6 +14,7 @@ use tagwire_ring::wqe::{ListAction, Operation, RemoteSegment};
 use zerocopy::IntoBytes;
 
 use super::rig::{BUFFERS, Experiment, LEN, Rig, pattern};
+use super::windows::{self, Trespass};
 use super::{Check, LIMIT, Observation, Verdict, judged};
 
 const TAG: u32 = 7;
@@ -22,9 +23,13 @@ const STRAY_TAG: u32 = 0xffff;
 const RACES: u32 = 48;
 
 /// Each experiment's name, and the entries that it needs in the list.
-pub fn all<D: Device>() -> [(&'static str, u16, Experiment<D>); 10] {
+pub fn all<D: Device>() -> [(&'static str, u16, Experiment<D>); 14] {
     [
         ("write_and_read", 0, write_and_read),
+        ("window_revoked", 0, |rig| windows::run(rig, Trespass::AfterRevocation)),
+        ("window_reused", 0, |rig| windows::run(rig, Trespass::OldAddresses)),
+        ("window_bounds", 0, |rig| windows::run(rig, Trespass::PastTheEnd)),
+        ("window_read_only", 0, |rig| windows::run(rig, Trespass::Write)),
         ("rendezvous", 1, rendezvous),
         ("stale_append", 2, stale_append),
         ("remove_race", 1, |rig| remove_race(rig, false)),

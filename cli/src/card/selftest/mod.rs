@@ -5,6 +5,7 @@ mod regions;
 mod rig;
 pub(super) mod roce;
 mod traffic;
+mod windows;
 
 use std::sync::Arc;
 use std::time::Duration;

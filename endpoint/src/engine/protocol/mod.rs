@@ -19,8 +19,9 @@ mod hello;
 use tagwire_ring::codes::header_op;
 use tagwire_ring::cqe::Payload;
 use tagwire_ring::tag_header::{Headers, RendezvousHeader, TagHeader};
+use tagwire_ring::wqe::RemoteSegment;
 use zerocopy::big_endian::U64;
-use zerocopy::{FromBytes, transmute};
+use zerocopy::{FromBytes, IntoBytes, transmute};
 
 pub(crate) use self::control::{Control, Parting, Step};
 pub(crate) use self::hello::{Epochs, Hello, Stage, Terms};
@@ -158,28 +159,31 @@ impl Offer {
         }
     }
 
-    /// The immediate, the header, and in `room` the bytes that follow that.
-    pub(crate) fn encode(
-        self,
+    /// The header of a rendezvous, and what follows it. It has no immediate.
+    pub(crate) fn encode_rendezvous(
+        id: OfferId,
+        (source, len): (RemoteSegment, u32),
         header: Header,
         number: u8,
-        room: &mut [u8; 16],
-    ) -> (Option<u32>, TagHeader, &[u8]) {
-        let head = |opcode| wire_header(opcode, self.id().0, header, number);
-        match self {
-            Self::Rendezvous { len, key, address, .. } => {
-                let (address, key, len) = (address.into(), key.into(), len.into());
-                *room = transmute!(RendezvousHeader { address, key, len });
-                (None, head(header_op::RNDV), room)
-            }
-            Self::Announced { len, .. } if len < WITH_DATA.into() => {
-                (Some(len as u32), head(header_op::EAGER), &[])
-            }
+    ) -> [u8; 2 * HEADER] {
+        let source = RendezvousHeader { address: source.address, key: source.key, len: len.into() };
+        let head = wire_header(header_op::RNDV, id.0, header, number);
+        let parts: [[u8; HEADER]; 2] = [transmute!(head), transmute!(source)];
+        transmute!(parts)
+    }
+
+    /// The immediate of an announcement, its header, and the bytes that follow that.
+    pub(crate) fn encode_announcement(
+        id: OfferId,
+        len: &U64,
+        header: Header,
+        number: u8,
+    ) -> (u32, TagHeader, &[u8]) {
+        let head = wire_header(header_op::EAGER, id.0, header, number);
+        match u32::try_from(len.get()) {
+            Ok(len @ ..WITH_DATA) => (len, head, &[]),
             // If the NIC matches it, a long length lands where the payload will overwrite it.
-            Self::Announced { len, .. } => {
-                room[..8].copy_from_slice(&len.to_be_bytes());
-                (Some(LONG_LENGTH), head(header_op::EAGER), &room[..8])
-            }
+            _ => (LONG_LENGTH, head, len.as_bytes()),
         }
     }
 }
@@ -227,8 +231,6 @@ impl Message {
 
 #[cfg(test)]
 mod tests {
-    use zerocopy::IntoBytes;
-
     use super::*;
 
     fn parse(parts: &[&[u8]], immediate: Option<u32>) -> Result<Message, Violation> {
@@ -249,13 +251,15 @@ mod tests {
                 assert_eq!(eager, Some(Eager { tag, data, len: 4 }));
             }
             let lens = [0, u64::from(WITH_DATA) - 1, WITH_DATA.into(), 1 << 40];
-            let offers = lens.map(|len| Offer::Announced { id, len }).into_iter();
-            for offer in offers.chain([Offer::Rendezvous { id, len: 1, key: 2, address: 3 }]) {
-                let room = &mut [0; 16];
-                let (immediate, head, rest) = offer.encode(header, 3, room);
-                let read = parse(&[head.as_bytes(), rest], immediate);
+            for len in &lens.map(U64::new) {
+                let (immediate, head, rest) = Offer::encode_announcement(id, len, header, 3);
+                let offer = Offer::Announced { id, len: len.get() };
+                let read = parse(&[head.as_bytes(), rest], Some(immediate));
                 assert_eq!(read, Ok(Message::Offer { tag, offer }));
             }
+            let bytes = Offer::encode_rendezvous(id, (RemoteSegment::new(3, 2), 1), header, 3);
+            let offer = Offer::Rendezvous { id, len: 1, key: 2, address: 3 };
+            assert_eq!(parse(&[&bytes], None), Ok(Message::Offer { tag, offer }));
         }
         assert_eq!(parse(&[id.fin().as_bytes()], None), Ok(Message::Fin(id)));
         let receive = 6.into();
@@ -286,10 +290,9 @@ mod tests {
 
     #[test]
     fn a_message_that_is_cut_short_is_a_violation() {
-        let (id, room) = (OfferId(1), &mut [0; 16]);
-        let offer = Offer::Rendezvous { id, len: 1, key: 2, address: 3 };
-        let (_, head, rest) = offer.encode(Header::tag(1), 0, room);
-        for whole in [[head.as_bytes(), rest].concat(), Control::Ack.encode().into()] {
+        let source = (RemoteSegment::new(3, 2), 1);
+        let offer = Offer::encode_rendezvous(OfferId(1), source, Header::tag(1), 0);
+        for whole in [&offer[..], &Control::Ack.encode()] {
             assert!((0..whole.len()).all(|len| parse(&[&whole[..len]], None).is_err()));
         }
     }

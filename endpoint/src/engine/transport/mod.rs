@@ -6,15 +6,17 @@
 
 mod datagrams;
 mod directory;
+mod keys;
 mod send_queue;
 
 use std::collections::VecDeque;
 use std::sync::Arc;
 use std::task::{Poll, ready};
+use std::time::Duration;
 
 use tagwire_driver::{
-    CompletionQueue, DatagramQueue, Destination, Error, Path, Remote, Rights, SharedQueue,
-    SharedQueueShape, TagList,
+    CompletionQueue, Data, DatagramQueue, Destination, Error, Path, PendingWindow, Remote, Rights,
+    SharedQueue, SharedQueueShape, TagList, Window,
 };
 use tagwire_hal::{Device, Span};
 use tagwire_ring::codes::syndrome;
@@ -24,10 +26,11 @@ use tagwire_ring::wqe::{DataSegment, Operation, RemoteSegment};
 
 use self::datagrams::Datagrams;
 use self::directory::QpDirectory;
+use self::keys::KeyPool;
 use self::send_queue::{Pools, RESERVED_SLOTS, SEND_BLOCKS, SHARED_SLOTS, SendQueue, Wr};
 use crate::backend::{Backend, Nic};
 use crate::buffer::Body;
-use crate::engine::handles::{AssociationId, WrContext};
+use crate::engine::handles::{AssociationId, KeyId, SendId, WrContext};
 use crate::engine::table::SideTable;
 use crate::{Peer, PeerFailure, ProtectionDomain};
 
@@ -115,6 +118,8 @@ enum Job {
     Spare(Box<QueuePairs>),
     /// Destroying a queue pair that nobody waits for.
     Discard(Box<QueuePair>),
+    /// Making a key for the pool. There is one such job at a time, so that connections get their turns.
+    Key(PendingWindow<Backend>),
 }
 
 /// A job that has ended.
@@ -178,6 +183,7 @@ pub(crate) struct Transport {
     outlets: SideTable<AssociationId, Outlet>,
     spares: VecDeque<Box<QueuePairs>>,
     datagrams: Datagrams,
+    keys: KeyPool,
     shared: SharedQueue<Backend, BUFFER_LEN>,
     cq: CompletionQueue<Backend>,
     pools: Pools,
@@ -205,6 +211,7 @@ impl Transport {
         let requests = SHARED_SLOTS + 2 * RESERVED_SLOTS * config.max_connections;
         let others = BUFFERS
             + DatagramQueue::<Backend>::MAX_COMPLETIONS
+            + keys::MAX_COMPLETIONS
             + TagList::<Backend>::max_completions(config.tags);
         let mut cq = CompletionQueue::on_path(nic, requests + others, config.path)?;
         cq.reserve_queue_pairs(2 * (config.max_connections + SPARES) + 1)?;
@@ -226,6 +233,7 @@ impl Transport {
             outlets: SideTable::default(),
             spares: VecDeque::new(),
             datagrams,
+            keys: KeyPool::new(nic, &cq)?,
             shared,
             cq,
             pools,
@@ -429,13 +437,15 @@ impl Transport {
         for queue in std::iter::once(&mut pairs.sending).chain(pairs.requester.as_deref_mut()) {
             unfinished.extend(std::iter::from_fn(|| queue.retire(&mut self.pools)));
         }
+        unfinished.iter().for_each(|&context| self.on_unfinished(context));
         unfinished
     }
 
-    /// Destroys every connection's queue pairs, and waits for that, so that no peer reaches memory.
+    /// Destroys every connection's queue pairs and all keys, and waits for that, so that no peer reaches memory.
     pub(crate) fn shut_down(&mut self) {
         self.jobs.clear();
         (self.outlets, self.spares) = Default::default();
+        self.keys.shut_down();
     }
 
     #[inline]
@@ -456,6 +466,13 @@ impl Transport {
                 }
                 Job::Discard(pair) => {
                     pair.advance().is_ready().then(|| self.jobs.pop_front())?;
+                    continue;
+                }
+                Job::Key(pending) => {
+                    let Poll::Ready(window) = pending.advance() else { return None };
+                    self.jobs.pop_front();
+                    self.keys.on_made(window);
+                    self.make_key();
                     continue;
                 }
             };
@@ -741,7 +758,9 @@ impl Transport {
 
     /// Retires the sending queue pair's oldest request, which has failed.
     pub(crate) fn retire_failed(&mut self, id: AssociationId) -> Option<WrContext> {
-        self.outlets[id].pairs.as_mut()?.sending.retire(&mut self.pools)
+        let context = self.outlets[id].pairs.as_mut()?.sending.retire(&mut self.pools)?;
+        self.on_unfinished(context);
+        Some(context)
     }
 
     fn requester(&self, id: AssociationId) -> Option<&QueuePair> {
@@ -776,6 +795,89 @@ impl Transport {
         requester.retire(&mut self.pools);
         self.schedule(id);
         Ok(())
+    }
+
+    // Keys for offers.
+
+    /// Whether there is a key for a peer that has `held` already. It has more made ahead of need.
+    pub(crate) fn has_key(&mut self, held: usize) -> bool {
+        let is_making = self.keys.wants_more();
+        let has_key = self.keys.ask(held);
+        if !is_making {
+            self.make_key();
+        }
+        has_key
+    }
+
+    fn make_key(&mut self) {
+        match self.keys.wants_more().then(|| Window::begin(&self.nic)) {
+            Some(Ok(pending)) => self.jobs.push_back(Job::Key(pending)),
+            Some(Err(error)) => self.keys.on_made(Err(error)),
+            None => {}
+        }
+    }
+
+    /// Lends `holder` a key to `len` bytes at `iova`, and posts the message that `offer` makes of
+    /// it. [`Transport::has_key`] comes first. Without room, it does as [`Transport::reserve`] does.
+    pub(crate) fn post_with_key<const LEN: usize>(
+        &mut self,
+        id: AssociationId,
+        (holder, iova, len): (SendId, u64, usize),
+        offer: impl FnOnce(RemoteSegment) -> [u8; LEN],
+    ) -> Option<KeyId> {
+        let pairs = self.outlets[id].pairs.as_mut()?;
+        if !(pairs.pending.is_empty() && pairs.sending.has_room_for_binding(&self.pools)) {
+            pairs.is_blocked = true;
+            return None;
+        }
+        let (key, binding) = self.keys.lend(holder, iova, len);
+        let data = Data { header: &offer(binding.remote()), ..Data::default() };
+        pairs.sending.post_binding(&mut self.pools, &binding, data, WrContext::Offer(key));
+        Some(key)
+    }
+
+    /// The request with [`WrContext::Offer`] has succeeded.
+    pub(crate) fn on_offer_sent(&mut self, key: KeyId) {
+        self.keys.on_binding_ended(key);
+    }
+
+    /// A request has failed, or its queue pair is gone.
+    fn on_unfinished(&mut self, context: WrContext) {
+        if let WrContext::Offer(key) = context {
+            self.keys.on_binding_ended(key);
+        }
+    }
+
+    /// Has a lent key revoked. A completion for [`Transport::on_revoked`] follows.
+    pub(crate) fn recall_key(&mut self, key: KeyId) {
+        self.keys.recall(key);
+    }
+
+    pub(crate) fn lent_keys(&self) -> usize {
+        self.keys.lent()
+    }
+
+    pub(crate) fn revocation_qpn(&self) -> u32 {
+        self.keys.qpn()
+    }
+
+    pub(crate) fn is_revoking(&self) -> bool {
+        self.keys.is_revoking()
+    }
+
+    /// Takes the completion of a revocation, and says whose key that was.
+    pub(crate) fn on_revoked(&mut self, counter: u16) -> Result<SendId, Error> {
+        self.keys.on_revoked(counter)
+    }
+
+    /// The same for the next one that is under way, once the NIC has been stopped.
+    pub(crate) fn abandon_revocation(&mut self) -> Option<SendId> {
+        self.keys.abandon()
+    }
+
+    /// Fails if the NIC has left revocations undone for too long.
+    pub(crate) fn check_revocations(&mut self, now: Duration) -> Result<(), Error> {
+        if self.has_completion() { Ok(()) } else { self.keys.check_deadline(now) }
     }
 
     // Datagrams.

@@ -6,7 +6,7 @@
 
 use std::sync::Arc;
 
-use tagwire_driver::{Data, Error};
+use tagwire_driver::{Binding, Data, Error};
 use tagwire_hal::{DmaBuffer, Span};
 use tagwire_ring::wqe::{DataSegment, Operation, Request};
 
@@ -123,6 +123,13 @@ impl SendQueue {
             && (matches!(body, Body::Inline(_) | Body::Registered(_)) || has_bounce())
     }
 
+    /// Like [`SendQueue::has_room`], for the two requests of [`SendQueue::post_binding`].
+    pub(super) fn has_room_for_binding(&self, pools: &Pools) -> bool {
+        let may_borrow_two = pools.slots > SHARED_SLOTS / 4 + 1;
+        self.pair.has_room_for_binding()
+            && (may_borrow_two || self.reserved_slots + 2 <= RESERVED_SLOTS)
+    }
+
     /// Whether a completion is on its way, or would be if the peer were dead.
     #[inline]
     pub(super) fn expects_completion(&self) -> bool {
@@ -168,6 +175,20 @@ impl SendQueue {
         }
         let request = Request { operation, signalled, fenced: false };
         self.pair.post(&request, Data { header, inline, pointer }, Wr { context, bounce });
+    }
+
+    /// Posts a binding, and behind it a SEND of inline `data`, whose completion stands for both.
+    pub(super) fn post_binding(
+        &mut self,
+        pools: &mut Pools,
+        binding: &Binding,
+        data: Data<'_>,
+        context: WrContext,
+    ) {
+        (0..2).for_each(|_| _ = self.take_slot(pools));
+        (self.unsignalled, self.send_is_unsignalled) = (0, false);
+        let request = Request { operation: Operation::Send(None), signalled: true, fenced: false };
+        self.pair.post_binding(binding, &request, data, Wr { context, bounce: None });
     }
 
     /// Says whether slots are scarce. They come back only with a completion, and an idle queue

@@ -199,8 +199,18 @@ impl Driver {
             let index = self.create(opcode::CREATE_MKEY, create_mkey_in::BYTES, &fields, &pages);
             self.objects.keys.push((index as u32) << 8);
         }
-        // This one is for the first key that the script creates.
-        self.objects.keys.extend([self.objects.keys[0], self.objects.keys[1] + 0x100]);
+        let window = [
+            (mkc::ACCESS_MODE_1_0, access_mode::KLMS.into()),
+            (mkc::FREE, 1),
+            (mkc::TRANSLATIONS_OCTWORD_SIZE, 4),
+            (mkc::PD, domain),
+            (mkc::QPN, 0xff_ffff),
+        ];
+        let fields =
+            within(create_mkey_in::MEMORY_KEY_MKEY_ENTRY, &[&window[..], &rights].concat());
+        let window = self.create(opcode::CREATE_MKEY, create_mkey_in::BYTES, &fields, &[]) as u32;
+        // The last is for the first key that the script creates.
+        self.objects.keys.extend([self.objects.keys[0], window << 8, (window + 1) << 8]);
     }
 
     fn create_report_queues(&mut self, uar: u64) -> u64 {

@@ -10,7 +10,7 @@ use std::time::Duration;
 use tagwire_emulator::{Config, Ethernet, Race, Simulation};
 use tagwire_hal::{Access, Device};
 use tagwire_ring::PAGE;
-use tagwire_ring::codes::{self, doorbell, header_op, key_mask};
+use tagwire_ring::codes::{self, doorbell, header_op, key_flag, key_mask};
 use tagwire_ring::command::{Entry, INLINE, MAILBOX_ALIGN, MAILBOX_DATA, MailboxLink, Message};
 use tagwire_ring::ethernet::Mac;
 use tagwire_ring::ifc::{initial_seg, nop_in};
@@ -146,8 +146,23 @@ impl Driver {
             }),
             11 => list(script.pick(&[ListAction::Sync, ListAction::Remove(small as u16)])),
             12 => {
-                let mask = script.pick(&[key_mask::PD, key_mask::RW | key_mask::RR, u64::MAX]);
-                Operation::ChangeKey(KeyChange { key, mask, rights: script.byte(), domain: 0x20 })
+                use key_mask::{FREE, LEN, PD, RR, RW, START_ADDR};
+                let window = FREE | LEN | START_ADDR | RR | RW;
+                let (mask, entries) =
+                    script.pick(&[(PD, 0), (RW | RR, 0), (u64::MAX, 0), (FREE, 0), (window, 4)]);
+                let rights = script.byte();
+                Operation::ChangeKey(KeyChange {
+                    key,
+                    flags: key_flag::INLINE,
+                    mask,
+                    is_free: rights & 3 == 3,
+                    rights,
+                    domain: 0x20,
+                    start: address,
+                    len: small,
+                    entries,
+                    ..KeyChange::default()
+                })
             }
             _ => Operation::Nop,
         }
@@ -171,7 +186,8 @@ impl Driver {
                 [&address.to_be_bytes()[..], &key.to_be_bytes(), &len.to_be_bytes()].concat();
             writer.inline(header.as_bytes(), &source[..script.pick(&[16, 0])]);
         }
-        for _ in 0..script.pick(&[1, 1, 0, 2]) {
+        let table = if let Operation::ChangeKey(it) = operation { Some(it.entries) } else { None };
+        for _ in 0..table.unwrap_or_else(|| script.pick(&[1, 1, 0, 2])) {
             let (address, key) = self.any_place(script);
             writer.pointer(DataSegment::new(address, script.pick(&SIZES), key));
         }

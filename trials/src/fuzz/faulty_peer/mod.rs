@@ -23,6 +23,7 @@ use tagwire_ring::wqe::{self, Operation, RemoteSegment};
 use self::speech::{Speech, Told};
 use super::script::Script;
 use crate::World;
+use crate::ledger::has_leaked;
 use crate::traffic::any_setup;
 
 const VICTIM: usize = 0;
@@ -31,6 +32,8 @@ const MAX_ACTIONS: usize = 32;
 const SIZES: [usize; 8] = [0, 8, 100, 4096, 8192, 8193, 8300, 20_000];
 /// Where a link's memory has its packets.
 const FIRST_PACKET: usize = 4096;
+/// The impostor sends from so many bytes, and reads into as many after them.
+const HALF: usize = 32 << 10;
 
 // Where a Hello has its parts.
 const HELLO_STAGE: usize = 41;
@@ -71,12 +74,12 @@ impl Impostor {
         let nic = Nic::open(device)?;
         let cq = CompletionQueue::new(&nic, 1000)?;
         let shared = SharedQueue::new(&cq, SharedQueueShape { buffers: 64, tags: 0 })?;
-        let memory = DmaBuffer::new(nic.device(), 32 << 10)?;
+        let memory = DmaBuffer::new(nic.device(), 2 * HALF)?;
         Ok(Self {
             sending: QueuePair::reliable(&cq, &shared, 256)?,
             receiving: QueuePair::reliable(&cq, &shared, 0)?,
             datagrams: DatagramQueue::new(&cq, QKEY)?,
-            key: RemoteKey::new(&nic, memory.iova(), 32 << 10, Rights::Read)?,
+            key: RemoteKey::new(&nic, memory.iova(), HALF, Rights::Read)?,
             victim: world.endpoints[VICTIM].address().to_bytes(),
             number: None,
             epochs: [0; 16],
@@ -178,6 +181,34 @@ impl Impostor {
         });
     }
 
+    fn post(&mut self, operation: Operation, data: Data<'_>) {
+        self.sending.post(&wqe::Request { operation, signalled: true, fenced: false }, data, ());
+        self.sending.ring();
+    }
+
+    /// Uses the key of an offer, answered or not: as it was meant, past the message's end, or to write.
+    fn trespass(&mut self, script: &mut Script<'_>) {
+        let sources = self.told.iter().filter_map(|told| match told {
+            Told::Offer { source, .. } => *source,
+            _ => None,
+        });
+        let sources = Vec::from_iter(sources);
+        if !sources.is_empty() && self.sending.has_room() {
+            let RendezvousHeader { address, key, len } = script.pick(&sources);
+            let far = RemoteSegment::new(address.get(), key.get());
+            let (read, write) = (Operation::Read(far), Operation::Write(far));
+            let (operation, more) = script.pick(&[(read, 0), (read, 16), (write, 0)]);
+            let len = HALF.min(len.get() as usize + more);
+            self.post(operation, Data::at(self.nic.segment(self.memory.iova() + HALF as u64, len)));
+        }
+    }
+
+    fn has_read_too_much(&self) -> bool {
+        let mut bytes = vec![0; HALF];
+        self.memory.span().read(HALF, &mut bytes);
+        has_leaked(&bytes)
+    }
+
     /// The first mistake ends a connection, so most of what it says is right, or right but repeated.
     fn say(&mut self, script: &mut Script<'_>) {
         let Some(number) = self.number.filter(|_| self.sending.has_room()) else { return };
@@ -206,9 +237,7 @@ impl Impostor {
             }
             _ => (Operation::Send(immediate), &head[..]),
         };
-        let request = wqe::Request { operation, signalled: true, fenced: false };
-        self.sending.post(&request, Data { header, inline: &[], pointer }, ());
-        self.sending.ring();
+        self.post(operation, Data { header, inline: &[], pointer });
     }
 }
 
@@ -267,7 +296,8 @@ fn check_the_honest_connection(world: &mut World, tag: u64, len: usize) {
 
 /// Handshakes and messages of any content, among the victim's own calls. Gives how many were heard.
 ///
-/// The victim's NIC keeps working, its other connection notices nothing, no buffer is overrun, and
+/// The victim's NIC keeps working, its other connection notices nothing, no buffer is overrun, no
+/// key opens more than its message or outlives its send, and
 /// once the impostor is dead every operation completes exactly once.
 pub fn faulty_peer(input: &[u8]) -> usize {
     let mut script = Script(input);
@@ -303,6 +333,7 @@ pub fn faulty_peer(input: &[u8]) -> usize {
             11 => impostor.say_hello(&mut script),
             12 => world.simulation.pass(Duration::from_millis(script.pick(&[0, 300, 1100]))),
             13 => impostor.scribble(&mut world, &mut script),
+            14 if action >= 0x80 => impostor.trespass(&mut script),
             _ => {}
         }
         if action % 16 >= 14 || action < 0xa0 {
@@ -310,6 +341,9 @@ pub fn faulty_peer(input: &[u8]) -> usize {
         }
     }
     settle(&mut world, &mut impostor);
+    impostor.trespass(&mut Script(&[(seed / 4) as u8; 4]));
+    settle(&mut world, &mut impostor);
+    assert!(!impostor.has_read_too_much(), "a key has opened more than its message");
     impostor.inspector.strike(Fault::Vanish);
     check_the_honest_connection(&mut world, 100, [100, 9000][seed as usize / 4 % 2]);
     let results = world.close();

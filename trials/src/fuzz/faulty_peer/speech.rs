@@ -37,6 +37,8 @@ pub(super) struct Speech {
 pub(super) enum Told {
     Offer {
         send: u32,
+        /// Where its payload may be read, if it may.
+        source: Option<RendezvousHeader>,
     },
     Pull {
         receive: u32,
@@ -50,13 +52,15 @@ pub(super) enum Told {
 }
 
 impl Told {
-    pub(super) fn parse(head: [u8; 24], immediate: Option<u32>) -> Option<Self> {
-        let words: [[u8; 8]; 3] = transmute!(head);
-        let [start, first, second] = words.map(u64::from_be_bytes);
+    pub(super) fn parse(head: [u8; 32], immediate: Option<u32>) -> Option<Self> {
+        let (words, [_, source]): ([[u8; 8]; 4], [[u8; 16]; 2]) =
+            (transmute!(head), transmute!(head));
+        let [start, first, second, _] = words.map(u64::from_be_bytes);
         let opcode = if head[1] == UNTAGGED { head[2] } else { head[0] };
         match (opcode, head[1], immediate) {
             (header_op::RNDV, ..) | (header_op::EAGER, _, Some(..WITH_DATA)) => {
-                Some(Self::Offer { send: start as u32 })
+                let source = (opcode == header_op::RNDV).then_some(transmute!(source));
+                Some(Self::Offer { send: start as u32, source })
             }
             (header_op::NO_TAG, PULL, _) => {
                 Some(Self::Pull { receive: first as u32, capacity: second })
@@ -87,10 +91,10 @@ pub(super) fn any_control(script: &mut Script<'_>) -> Speech {
 pub(super) fn answer(told: &Told, script: &mut Script<'_>) -> Speech {
     let size = script.pick(&SIZES) as u64;
     match *told {
-        Told::Offer { send } if script.flag() => {
+        Told::Offer { send, .. } if script.flag() => {
             plain(&[TagHeader::new(header_op::FIN, send, 0).as_bytes()])
         }
-        Told::Offer { send } => control(PULL, send, 0, size),
+        Told::Offer { send, .. } => control(PULL, send, 0, size),
         Told::Pull { receive, capacity } => {
             let offset = script.pick(&[0, 0, 8192, 16_384]);
             let len = size.min(capacity).saturating_sub(offset).min(8192) as usize;
@@ -131,7 +135,9 @@ pub(super) fn message(number: u8, source: RendezvousHeader, script: &mut Script<
         },
         5 | 6 => plain(&[header(header_op::RNDV).as_bytes(), source.as_bytes()]),
         _ => match script.below(8) {
-            0..=2 => control(REMOTE_DATA, send | HAS_DATA, 1, 0),
+            0 | 1 => control(REMOTE_DATA, send | HAS_DATA, 1, 0),
+            // For an offer that may not have left yet.
+            2 => plain(&[TagHeader::new(header_op::FIN, send, 0).as_bytes()]),
             3 | 4 => control(CREDIT, len, script.flag().into(), script.flag().into()),
             5 => control(CREDIT_REQUEST, len, 0, 0),
             6 => control(CREDIT_RECALL, len, 0, 0),

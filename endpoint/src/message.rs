@@ -115,7 +115,7 @@ impl Hash for Peer {
 pub struct Header {
     pub(crate) tag: u64,
     /// Zero unless `has_data`.
-    pub(crate) data: u32,
+    pub(crate) data: u64,
     pub(crate) has_data: bool,
     pub(crate) tagged: bool,
     pub(crate) synchronous: bool,
@@ -135,6 +135,14 @@ impl Header {
 
     /// Adds 32 bits that the receiver finds in [`Envelope::data`], also when it probes.
     pub const fn data(self, data: u32) -> Self {
+        self.wide_data(data as u64)
+    }
+
+    /// Like [`Header::data`], with 64 bits for [`Envelope::wide_data`].
+    ///
+    /// If the upper half is from `0xa7c3_5e10` to `0xa7c3_5e18`, the message is delivered as any
+    /// other, but its send completes only once a receive has taken it.
+    pub const fn wide_data(self, data: u64) -> Self {
         Self { data, has_data: true, ..self }
     }
 
@@ -151,8 +159,9 @@ impl Header {
 
     #[inline]
     pub(crate) fn envelope(self, peer: Peer, len: usize) -> Envelope {
-        let data = self.has_data.then_some(self.data);
-        Envelope { peer, tag: self.tag, len, data, tagged: self.tagged }
+        let (data, data_high) =
+            (self.has_data.then_some(self.data as u32), (self.data >> 32) as u32);
+        Envelope { peer, tag: self.tag, len, data, data_high, tagged: self.tagged }
     }
 }
 
@@ -234,8 +243,10 @@ pub struct Envelope {
     pub tag: u64,
     /// Its length in bytes.
     pub len: usize,
-    /// What the sender gave to [`Header::data`].
+    /// What the sender gave to [`Header::data`], or the lower half of [`Envelope::wide_data`].
     pub data: Option<u32>,
+    /// The upper half, or 0.
+    pub(crate) data_high: u32,
     /// Whether it has a tag.
     pub tagged: bool,
 }
@@ -243,11 +254,24 @@ pub struct Envelope {
 impl Envelope {
     /// Stands for no message.
     pub(crate) const BLANK: Self =
-        Self { peer: Peer::NOBODY, tag: 0, len: 0, data: None, tagged: false };
+        Self { peer: Peer::NOBODY, tag: 0, len: 0, data: None, data_high: 0, tagged: false };
 
     #[inline]
-    pub(crate) fn new(peer: Peer, label: Label, len: usize, data: Option<u32>) -> Self {
-        Self { peer, tag: label.tag, len, data, tagged: label.source & Label::UNTAGGED == 0 }
+    pub(crate) fn new(peer: Peer, label: Label, len: usize, data: Option<u64>) -> Self {
+        let tagged = label.source & Label::UNTAGGED == 0;
+        Self { peer, tag: label.tag, len, tagged, ..Self::BLANK }.with_data(data)
+    }
+
+    /// What the sender gave to [`Header::wide_data`], or to [`Header::data`].
+    #[inline]
+    pub fn wide_data(&self) -> Option<u64> {
+        self.data.map(|low| u64::from(self.data_high) << 32 | u64::from(low))
+    }
+
+    #[inline]
+    pub(crate) fn with_data(self, data: Option<u64>) -> Self {
+        let data_high = data.map_or(0, |data| (data >> 32) as u32);
+        Self { data: data.map(|data| data as u32), data_high, ..self }
     }
 }
 

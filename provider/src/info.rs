@@ -279,7 +279,7 @@ impl Attributes {
             av_type: or(wanted.av_type, FI_AV_TABLE),
             mr_mode,
             mr_key_size: up_to(wanted.mr_key_size, size_of::<u64>())?,
-            cq_data_size: up_to(wanted.cq_data_size, size_of::<u32>())?,
+            cq_data_size: up_to(wanted.cq_data_size, size_of::<u64>())?,
             cq_cnt: up_to(wanted.cq_cnt, MANY)?,
             ep_cnt: up_to(wanted.ep_cnt, MANY)?,
             tx_ctx_cnt: up_to(wanted.tx_ctx_cnt, MANY)?,

@@ -68,8 +68,8 @@ pub const fn bare(op_context: *mut c_void, flags: u64) -> Entry {
 #[inline]
 pub fn with_message(entry: Entry, message: &Envelope) -> Entry {
     let entry = Entry { len: message.len, tag: message.tag, ..entry };
-    match message.data {
-        Some(data) => Entry { flags: entry.flags | FI_REMOTE_CQ_DATA, data: data.into(), ..entry },
+    match message.wide_data() {
+        Some(data) => Entry { flags: entry.flags | FI_REMOTE_CQ_DATA, data, ..entry },
         None => entry,
     }
 }

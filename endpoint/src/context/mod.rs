@@ -349,6 +349,19 @@ impl Context {
         data: u32,
         token: u64,
     ) -> Result<(), Rejected> {
+        self.write_with_wide_notice(peer, key, offset, buffer, data.into(), token)
+    }
+
+    /// Like [`Context::write_with_notice`], with 64 bits for [`Envelope::wide_data`].
+    pub fn write_with_wide_notice(
+        &self,
+        peer: Peer,
+        key: Key,
+        offset: u64,
+        buffer: impl Into<Buffer>,
+        data: u64,
+        token: u64,
+    ) -> Result<(), Rejected> {
         let access = Access { kind: Kind::Write, key, offset, notice: Some(data) };
         self.lend(buffer.into(), |engine, buffer| {
             engine.transfer(peer, access, buffer, self.ticket(token))

@@ -129,7 +129,7 @@ fn post_eager<'a>(
     (body, len): (Body<'_>, usize),
     context: WrContext,
 ) -> Option<Slot<'a>> {
-    let mut slot = transport.reserve(to, body)?;
+    let mut slot = transport.reserve(to, body).filter(|_| Eager::can_carry(header))?;
     let (immediate, head) = Eager::encode(header, peers.spend_credit(to, len)?);
     slot.post(Operation::Send(immediate), head.as_bytes(), body, context);
     Some(slot)
@@ -295,7 +295,10 @@ impl Sender {
         let Send { loan, header, state, key, to, .. } = &mut self.sends[id];
         let (to, len, offer_id) =
             (to.association, loan.buffer.size(), OfferId::new(id, header.has_data));
-        let must_offer = len > EAGER_MAX || header.synchronous || *state == State::RemoteDataSent;
+        let must_offer = len > EAGER_MAX
+            || header.synchronous
+            || !Eager::can_carry(*header)
+            || *state == State::RemoteDataSent;
         let Terms { number, max_offers, .. } = lower.peers.terms_if_ready(to)?;
         if !(must_offer || lower.peers.is_denied_credit(to, len))
             || self.queues[to].offered >= max_offers.get()

@@ -36,6 +36,50 @@ fn remote_data_shows_in_a_probe_and_tagged_and_untagged_messages_keep_apart() {
 }
 
 #[test]
+fn wide_remote_data_arrives_whole_whoever_matches_and_nothing_past_the_message_is_written() {
+    // The third would pass for an announcement's immediate.
+    const VALUES: [u64; 4] = [0x1_0000_0007, u64::MAX, 0xa7c3_5e18_0000_0001, 5];
+    for (offload, is_expected) in
+        [(Offload::Always, true), (Offload::Always, false), (Offload::Off, true)]
+    {
+        let mut world = World::pair(offload);
+        world.deliver((1, world.peer(1, 0)), 0, 8);
+        let (to, before) = (world.peer(1, 0), world.endpoints[0].stats().matched_hardware);
+        let lens = [0, 7, 8, 1000, 50_000];
+        for (len, data) in lens.into_iter().flat_map(|len| VALUES.map(|data| (len, data))) {
+            let [receiver, sender] = &world.endpoints[..] else { unreachable!() };
+            let receive = || {
+                receiver
+                    .receive(Selector::tag(1), buffer(receiver, vec![9; 60_000], true), 0)
+                    .unwrap()
+            };
+            is_expected.then(receive);
+            world.idle();
+            let header = Header::tag(1).wide_data(data);
+            match len {
+                ..=8 => sender.inject(to, header, &bytes(data, len)).unwrap(),
+                _ => sender.send(to, header, buffer(sender, bytes(data, len), true), 0).unwrap(),
+            }
+            if !is_expected {
+                let probed = world.until(|| receiver.probe(Selector::any()).unwrap());
+                assert_eq!((probed.wide_data(), probed.len), (Some(data), len));
+                receive();
+            }
+            let done = world.next(0);
+            let message = done.result.unwrap();
+            assert_eq!((message.wide_data(), message.data), (Some(data), Some(data as u32)));
+            assert!(
+                message.len == len
+                    && *done.buffer == [bytes(data, len), vec![9; 60_000 - len]].concat()
+            );
+        }
+        let by_nic = world.endpoints[0].stats().matched_hardware - before;
+        assert_eq!(by_nic, if is_expected && offload == Offload::Always { 20 } else { 0 });
+        world.finish("wide remote data");
+    }
+}
+
+#[test]
 fn a_synchronous_send_completes_only_once_it_is_received() {
     for offload in [Offload::Always, Offload::Off] {
         let mut world = World::pair(offload);

@@ -32,7 +32,7 @@ struct Message {
     sender: usize,
     tag: u64,
     len: usize,
-    data: Option<u32>,
+    data: Option<u64>,
 }
 
 struct Schedule {
@@ -216,9 +216,11 @@ impl Schedule {
         let (id, sender) = (self.messages.len() as u64, self.sender());
         let (tag, len) =
             (id << MATCHED_BITS | self.rng.u64(..4), SIZES[self.choose(SIZES.len(), 1)]);
-        let (peer, data) =
-            (self.world.peer(sender, RECEIVER), self.rng.bool().then_some(!id as u32));
-        let header = data.map_or(Header::tag(tag), |data| Header::tag(tag).data(data));
+        let peer = self.world.peer(sender, RECEIVER);
+        // The last would pass for an announcement, and so is sent as one.
+        let data =
+            self.rng.bool().then_some([id, !id, !id, 0xa7c3_5e10 << 32 | id][id as usize % 4]);
+        let header = data.map_or(Header::tag(tag), |data| Header::tag(tag).wide_data(data));
         if len <= MAX_INJECT && self.rng.bool() {
             self.world.endpoints[sender].inject(peer, header, &bytes(id, len)).unwrap();
         } else {
@@ -303,7 +305,7 @@ impl Schedule {
         let Message { sender, tag, len, data } = self.messages[id as usize];
         let (mut expected, received) = (bytes(id, len), contents(&completion.buffer));
         expected.resize(received.len(), 0);
-        let intact = (self.names[&envelope.peer], envelope.tag, envelope.len, envelope.data)
+        let intact = (self.names[&envelope.peer], envelope.tag, envelope.len, envelope.wide_data())
             == (sender, tag, len, data)
             && completion.result.is_ok() == (len <= expected.len())
             && received == expected;

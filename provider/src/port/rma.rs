@@ -6,7 +6,7 @@ use tagwire::Buffer;
 
 use super::buffers::{self, single, vector};
 use super::messages::{Bytes, Opaque};
-use super::sending::{narrow_data, remote_data};
+use super::sending::remote_data;
 use super::{Port, TX};
 use crate::boundary::{Result, array, given, refuse, require};
 use crate::sys::*;
@@ -67,11 +67,10 @@ fn start_write(
         Reporting::Flags(context, flags) => (context, flags.unwrap_or(port.default_flags(TX)), 0),
         Reporting::Injected => (null_mut(), FI_INJECT, SILENT),
     };
-    let data = data.map(narrow_data).transpose()?;
     let buffer = if flags & FI_INJECT == 0 { buffer } else { buffers::injected(buffer)? };
     let Remote { key, offset, .. } = remote;
     side.post(context, flags, marks, |own, token| match data {
-        Some(data) => own.write_with_notice(peer, key.into(), offset, buffer, data, token),
+        Some(data) => own.write_with_wide_notice(peer, key.into(), offset, buffer, data, token),
         None => own.write(peer, key.into(), offset, buffer, token),
     })
 }

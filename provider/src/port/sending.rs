@@ -6,7 +6,7 @@ use tagwire::{Buffer, Header, Peer};
 
 use super::side::Side;
 use super::{Port, TX, buffers};
-use crate::boundary::{Errno, Result, refuse, require};
+use crate::boundary::{Result, require};
 use crate::info::TX_FLAGS;
 use crate::job::mpich;
 use crate::report::{Report, bare};
@@ -23,9 +23,9 @@ pub struct Label {
 
 impl Label {
     #[inline]
-    fn header(self) -> Result<Header> {
+    fn header(self) -> Header {
         let header = self.tag.map_or(Header::untagged(), Header::tag);
-        self.data.map_or(Ok(header), |data| Ok(header.data(narrow_data(data)?)))
+        self.data.map_or(header, |data| header.wide_data(data))
     }
 
     #[inline]
@@ -43,17 +43,6 @@ fn at_level(header: Header, flags: u64) -> Header {
         FI_DELIVERY_COMPLETE => header.confirmed(),
         _ => header.confirmed().synchronous(),
     }
-}
-
-/// Remote data as it travels.
-#[inline]
-pub fn narrow_data(data: u64) -> Result<u32> {
-    #[cold]
-    fn too_wide(data: u64) -> Errno {
-        let remedy = "cq_data_size is 4 bytes, so send the rest in the message";
-        refuse(FI_EINVAL, format_args!("the remote data {data:#x} is too wide; {remedy}"))
-    }
-    u32::try_from(data).map_err(|_| too_wide(data))
 }
 
 /// The remote data of a call that takes flags, once those are found to be supported.
@@ -74,7 +63,7 @@ pub fn send(
     flags: Option<u64>,
 ) -> Result {
     let (side, flags) = (port.state.side(TX)?, flags.unwrap_or_else(|| port.default_flags(TX)));
-    let (peer, header) = (port.state.directory().destination(label.to)?, label.header()?);
+    let (peer, header) = (port.state.directory().destination(label.to)?, label.header());
     if flags & FI_INJECT != 0 {
         buffer = buffers::injected(buffer)?;
     }
@@ -107,7 +96,7 @@ fn send_copy(
 #[inline(always)]
 pub fn inject(port: &Port, label: Label, bytes: &[u8]) -> Result {
     let side = port.state.side(TX)?;
-    let (peer, header) = (port.state.directory().destination(label.to)?, label.header()?);
+    let (peer, header) = (port.state.directory().destination(label.to)?, label.header());
     if side.source().counts_sends() {
         return inject_counted(
             side,

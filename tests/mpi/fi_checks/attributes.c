@@ -24,7 +24,7 @@ CASE(objects_refuse_attributes_that_were_not_offered)
     REFUSES(fi_endpoint(domain, info, &ep, NULL), info->ep_attr->max_order_waw_size, 8);
     REFUSES(fi_endpoint(domain, info, &ep, NULL), info->ep_attr->auth_key_size, 8);
     REFUSES(fi_domain(fabric, info, &other, NULL), info->domain_attr->auth_key_size, 8);
-    REFUSES(fi_domain(fabric, info, &other, NULL), info->domain_attr->cq_data_size, 8);
+    REFUSES(fi_domain(fabric, info, &other, NULL), info->domain_attr->cq_data_size, 9);
     REFUSES(fi_mr_regattr(domain, &attr, 0, &region), attr.auth_key_size, 8);
 }
 
@@ -84,32 +84,40 @@ CASE(a_directed_receive_hears_every_transmit_context)
     }
 }
 
-CASE(remote_data_that_does_not_fit_is_refused)
+CASE(every_call_carries_64_bits_of_remote_data)
 {
     static uint64_t word;
-    const uint64_t wide = 0x100000007;
+    const uint64_t wide = 0xfedcba9800000000;
 
     ask_for_rma(0);
+    hints->domain_attr->cq_data_size = 8;
     start();
+    SAME(info->domain_attr->cq_data_size, 8);
     uint64_t key = expose(&word, 8, FI_REMOTE_WRITE);
-    struct fi_msg_tagged message = {.addr = b.address, .data = wide};
-    struct fi_msg_rma write = {.addr = b.address, .rma_iov = &(struct fi_rma_iov){0, 0, key}, .rma_iov_count = 1, .data = wide};
-    SAME(fi_senddata(a.ep, NULL, 0, NULL, wide, b.address, NULL), -FI_EINVAL);
-    SAME(fi_injectdata(a.ep, NULL, 0, wide, b.address), -FI_EINVAL);
-    SAME(fi_sendmsg(a.ep, &(struct fi_msg){.addr = b.address, .data = wide}, FI_REMOTE_CQ_DATA), -FI_EINVAL);
-    SAME(fi_tsenddata(a.ep, NULL, 0, NULL, wide, b.address, 0, NULL), -FI_EINVAL);
-    SAME(fi_tinjectdata(a.ep, NULL, 0, wide, b.address, 0), -FI_EINVAL);
-    SAME(fi_tsendmsg(a.ep, &message, FI_REMOTE_CQ_DATA), -FI_EINVAL);
-    SAME(fi_writedata(a.ep, &wide, 8, NULL, wide, b.address, 0, key, NULL), -FI_EINVAL);
-    SAME(fi_inject_writedata(a.ep, &wide, 8, wide, b.address, 0, key), -FI_EINVAL);
-    SAME(fi_writemsg(a.ep, &write, FI_REMOTE_CQ_DATA), -FI_EINVAL);
-    flush(a, b);
-    SAME(word, 0);
-    nothing_left(a);
+    struct fi_msg_tagged message = {.addr = b.address, .data = wide + 5};
+    struct fi_msg_rma write = {.msg_iov = &(struct iovec){(void *)&wide, 8}, .iov_count = 1, .addr = b.address,
+                               .rma_iov = &(struct fi_rma_iov){0, 8, key}, .rma_iov_count = 1, .data = wide + 8};
+    OK(fi_senddata(a.ep, NULL, 0, NULL, wide, b.address, NULL));
+    OK(fi_injectdata(a.ep, NULL, 0, wide + 1, b.address));
+    OK(fi_sendmsg(a.ep, &(struct fi_msg){.addr = b.address, .data = wide + 2}, FI_REMOTE_CQ_DATA));
+    OK(fi_tsenddata(a.ep, NULL, 0, NULL, wide + 3, b.address, 0, NULL));
+    OK(fi_tinjectdata(a.ep, NULL, 0, wide + 4, b.address, 0));
+    OK(fi_tsendmsg(a.ep, &message, FI_REMOTE_CQ_DATA));
+    for (int i = 0; i < 6; i++) {
+        OK(i < 3 ? fi_recv(b.ep, NULL, 0, NULL, ANY, NULL) : fi_trecv(b.ep, NULL, 0, NULL, ANY, 0, 0, NULL));
+        SAME(done(b, NULL).data, wide + i);
+    }
+    OK(fi_writedata(a.ep, &wide, 8, NULL, wide + 6, b.address, 0, key, NULL));
+    SAME(done(b, NULL).data, wide + 6);
+    OK(fi_inject_writedata(a.ep, &wide, 8, wide + 7, b.address, 0, key));
+    SAME(done(b, NULL).data, wide + 7);
+    OK(fi_writemsg(a.ep, &write, FI_REMOTE_CQ_DATA));
+    SAME(done(b, NULL).data, wide + 8);
 
     /* Without the flag, the field means nothing. */
     OK(fi_tsendmsg(a.ep, &message, 0));
-    done(a, NULL);
+    OK(fi_trecv(b.ep, NULL, 0, NULL, ANY, 0, 0, NULL));
+    SAME(done(b, NULL).flags & FI_REMOTE_CQ_DATA, 0);
 }
 
 CASE(an_alias_differs_only_in_its_flags)

@@ -27,7 +27,7 @@ CASE(what_does_not_work_is_not_offered)
     REFUSED(tx_attr->msg_order, FI_ORDER_RAW);
     REFUSED(tx_attr->op_flags, FI_COMMIT_COMPLETE);
     REFUSED(rx_attr->size, (1 << 30) + 1);
-    REFUSED(domain_attr->cq_data_size, 8);
+    REFUSED(domain_attr->cq_data_size, 9);
     REFUSED(domain_attr->max_err_data, 513);
     REFUSED(domain_attr->tclass, FI_TC_SCAVENGER);
     REFUSED(tx_attr->tclass, FI_TC_LOW_LATENCY);

@@ -14,17 +14,17 @@ CASE(vectors_and_remote_data_arrive_tagged_or_not)
         uint64_t class = i % 2 ? FI_TAGGED : FI_MSG;
 
         if (class == FI_TAGGED) {
-            struct fi_msg_tagged message = {from, NULL, 3, b.address, 0x107, 0, CONTEXT(1), UINT32_MAX - i};
+            struct fi_msg_tagged message = {from, NULL, 3, b.address, 0x107, 0, CONTEXT(1), UINT64_MAX - i};
             OK(fi_trecvv(b.ep, into, NULL, 2, ANY, 0x100, 0xff, CONTEXT(2)));
             OK(fi_tsendmsg(a.ep, &message, FI_REMOTE_CQ_DATA));
         } else {
-            struct fi_msg message = {from, NULL, 3, b.address, CONTEXT(1), UINT32_MAX - i};
+            struct fi_msg message = {from, NULL, 3, b.address, CONTEXT(1), UINT64_MAX - i};
             OK(fi_recvv(b.ep, into, NULL, 2, ANY, CONTEXT(2)));
             OK(fi_sendmsg(a.ep, &message, FI_REMOTE_CQ_DATA));
         }
         struct fi_cq_tagged_entry entry = done(b, CONTEXT(2));
         SAME(entry.flags, FI_RECV | FI_REMOTE_CQ_DATA | class);
-        SAME(entry.data, UINT32_MAX - i);
+        SAME(entry.data, UINT64_MAX - i);
         SAME(entry.tag, i % 2 ? 0x107 : 0);
         TRUE(entry.len == len && holds(in, len, i));
         SAME(done(a, CONTEXT(1)).flags, FI_SEND | class);

@@ -142,7 +142,7 @@ impl Traffic {
             let (got, len) = (envelope(&record.result), message.len.min(record.bytes.len()));
             let wanted = (message.from, message.tag, message.len, message.data);
             let intact = got
-                .map(|got| (world.who_is(message.to, got.peer), got.tag, got.len, got.data))
+                .map(|got| (world.who_is(message.to, got.peer), got.tag, got.len, got.wide_data()))
                 == Some(wanted)
                 && record.result.is_ok() == (len == message.len)
                 && record.bytes[..len] == *World::contents(id as u64, len);

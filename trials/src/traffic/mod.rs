@@ -28,7 +28,7 @@ struct Message {
     to: usize,
     tag: u64,
     len: usize,
-    data: Option<u32>,
+    data: Option<u64>,
     /// An inject has none.
     token: Option<u64>,
     /// Whether it goes eagerly, if there is credit.
@@ -157,9 +157,8 @@ impl Traffic {
     fn send(&mut self) -> Option<()> {
         let (from, to, len) = (self.anyone(), self.anyone(), self.any_size());
         let id = self.messages.len() as u64;
-        let (tag, data) =
-            (id << CLASS_BITS | self.rng.u64(..3), self.rng.bool().then_some(!id as u32));
-        let header = data.map_or(Header::tag(tag), |data| Header::tag(tag).data(data));
+        let (tag, data) = (id << CLASS_BITS | self.rng.u64(..3), self.rng.bool().then_some(!id));
+        let header = data.map_or(Header::tag(tag), |data| Header::tag(tag).wide_data(data));
         let (peer, contents) = (self.world.peer(from, to), World::contents(id, len));
         let is_synchronous = self.rng.u8(..8) == 0;
         let call = if len <= MAX_INJECT && !is_synchronous && self.rng.bool() {

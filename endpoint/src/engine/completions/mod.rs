@@ -117,9 +117,9 @@ impl Finished {
     /// It owns nothing afterwards.
     #[inline]
     fn take(&mut self) -> Completion {
-        let Envelope { peer, tag, len, data, tagged } = self.message;
+        let Envelope { peer, tag, len, data, data_high, tagged } = self.message;
         let result = match self.error.take() {
-            None => Ok(Envelope { peer, tag, len, data, tagged }),
+            None => Ok(Envelope { peer, tag, len, data, data_high, tagged }),
             Some(error) => Err(*error),
         };
         Completion { kind: self.kind, token: self.token, result, buffer: self.buffer.take() }

@@ -50,13 +50,13 @@ pub(crate) enum Control {
     /// This connection is ending.
     Drain { why: Parting, step: Step, count: u64 },
     /// The remote data of my next offer.
-    RemoteData { offer: OfferId, data: u32 },
+    RemoteData { offer: OfferId, data: u64 },
     /// Make a queue pair that serves the READs and WRITEs of this one.
     RmaRequest { qpn: u32, psn: u32 },
     /// Here it is, unless I could not make one.
     RmaReply { qpn: Option<u32> },
     /// I have written `len` bytes to your memory.
-    WriteNotify { data: u32, len: u64 },
+    WriteNotify { data: u64, len: u64 },
     /// I have read another batch of those.
     NotifyAck,
     /// Give back my `offer`, if no receive has taken it.
@@ -101,10 +101,10 @@ impl Control {
             Self::Drain { why, step, count } => {
                 (4, u32::from_be_bytes([0, 0, why as u8, step as u8]), count, 0)
             }
-            Self::RemoteData { offer, data } => (5, offer.0, data.into(), 0),
+            Self::RemoteData { offer, data } => (5, offer.0, data, 0),
             Self::RmaRequest { qpn, psn } => (6, qpn, psn.into(), 0),
             Self::RmaReply { qpn } => (7, qpn.unwrap_or(0), qpn.is_some().into(), 0),
-            Self::WriteNotify { data, len } => (8, data, len, 0),
+            Self::WriteNotify { data, len } => (8, 0, len, data),
             Self::NotifyAck => (9, 0, 0, 0),
             Self::Retract { offer } => (10, offer.0, 0, 0),
             Self::Retracted { offer } => (11, offer.0, 0, 0),
@@ -131,10 +131,10 @@ impl Control {
                 let (why, step) = (try_transmute!(why).ok()?, try_transmute!(step).ok()?);
                 Self::Drain { why, step, count: first }
             }
-            5 => Self::RemoteData { offer, data: narrow? },
+            5 => Self::RemoteData { offer, data: first },
             6 if small <= MAX_QPN => Self::RmaRequest { qpn: small, psn: narrow? },
             7 if small <= MAX_QPN => Self::RmaReply { qpn: (first != 0).then_some(small) },
-            8 => Self::WriteNotify { data: small, len: first },
+            8 => Self::WriteNotify { data: second, len: first },
             9 => Self::NotifyAck,
             10 => Self::Retract { offer },
             11 => Self::Retracted { offer },

@@ -4,11 +4,12 @@
 //!
 //! - **Eager**: an EAGER header and the payload. It spends credit.
 //! - **Rendezvous**: an RNDV header. The receiver READs the payload and sends a FIN.
-//! - **Announced**: an EAGER header with an immediate, which is the length. The
+//! - **Announced**: an EAGER header with one of the immediates from [`ANNOUNCED`] on. The
 //!   receiver answers a match with [`Control::Pull`], and gets [`Control::Data`].
 //!
 //! The last two are *offers*, and carry an [`OfferId`] as the header's context. An eager message
-//! carries its remote data there. An offer's goes ahead of it, in a [`Control::RemoteData`].
+//! carries the lower half of its remote data there, and the upper half as its immediate: a match in
+//! the NIC shows the host both. An offer's goes ahead of it, in a [`Control::RemoteData`].
 //!
 //! An untagged message is one of the same three, with its header disguised as a
 //! control message so that the NIC does not match it.
@@ -32,10 +33,12 @@ use crate::{Header, MAX_TAG};
 pub(crate) const HEADER: usize = size_of::<TagHeader>();
 /// The longest eager payload, and the longest piece of an announced message.
 pub(crate) const EAGER_MAX: usize = 8192;
-/// An announcement with this immediate has its length as its payload.
-const LONG_LENGTH: u32 = u32::MAX;
-/// An eager message with this immediate has remote data. Any lower one is an announcement's length.
-const WITH_DATA: u32 = u32::MAX - 1;
+/// The immediate of an announcement is this and the length, if that is below [`LONG`]. The number is
+/// one that remote data is unlikely to begin with.
+const ANNOUNCED: u32 = 0xa7c3_5e10;
+/// In place of a length, this says that the payload is the length. If the NIC matches the
+/// announcement, that lands on bytes which the message will overwrite.
+const LONG: u32 = size_of::<U64>() as u32;
 /// In place of a control message's kind, and followed by the header's true opcode.
 const UNTAGGED: u8 = 0x80;
 
@@ -101,21 +104,33 @@ fn unmask(header: TagHeader) -> (u8, Option<u64>) {
     }
 }
 
+/// The length, or [`LONG`], that an immediate announces.
+#[inline]
+fn announced(immediate: u32) -> Option<u32> {
+    Some(immediate.wrapping_sub(ANNOUNCED)).filter(|&len| len <= LONG)
+}
+
 /// A message whose payload follows its header.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Eager {
     /// With the sender's number still on top.
     pub(crate) tag: Option<u64>,
-    pub(crate) data: Option<u32>,
+    pub(crate) data: Option<u64>,
     pub(crate) len: usize,
 }
 
 impl Eager {
+    /// Whether a message may go eagerly with its remote data, and not look like an announcement.
+    #[inline]
+    pub(crate) fn can_carry(header: Header) -> bool {
+        announced((header.data >> 32) as u32).is_none()
+    }
+
     /// The immediate and the header, from the sender with this `number`.
     #[inline]
     pub(crate) fn encode(header: Header, number: u8) -> (Option<u32>, TagHeader) {
-        let immediate = header.has_data.then_some(WITH_DATA);
-        (immediate, wire_header(header_op::EAGER, header.data, header, number))
+        let immediate = header.has_data.then_some((header.data >> 32) as u32);
+        (immediate, wire_header(header_op::EAGER, header.data as u32, header, number))
     }
 
     /// Gives nothing if it is no eager message, and so is for [`Message::parse`].
@@ -128,11 +143,11 @@ impl Eager {
 
     /// The remote data that goes with an EAGER header, unless the immediate makes it an offer's.
     #[inline]
-    pub(crate) fn data(header: TagHeader, immediate: Option<u32>) -> Option<Option<u32>> {
+    pub(crate) fn data(header: TagHeader, immediate: Option<u32>) -> Option<Option<u64>> {
         match immediate {
             None => Some(None),
-            Some(WITH_DATA) => Some(Some(header.context.get())),
-            Some(_) => None,
+            Some(high) if announced(high).is_some() => None,
+            Some(high) => Some(Some(u64::from(high) << 32 | u64::from(header.context.get()))),
         }
     }
 }
@@ -181,9 +196,8 @@ impl Offer {
     ) -> (u32, TagHeader, &[u8]) {
         let head = wire_header(header_op::EAGER, id.0, header, number);
         match u32::try_from(len.get()) {
-            Ok(len @ ..WITH_DATA) => (len, head, &[]),
-            // If the NIC matches it, a long length lands where the payload will overwrite it.
-            _ => (LONG_LENGTH, head, len.as_bytes()),
+            Ok(len @ ..LONG) => (ANNOUNCED + len, head, &[]),
+            _ => (ANNOUNCED + LONG, head, len.as_bytes()),
         }
     }
 }
@@ -203,14 +217,14 @@ impl Message {
         let bytes = &start[..start.len().min(payload.len as usize)];
         let (header, rest) = TagHeader::read_from_prefix(bytes).map_err(|_| MALFORMED)?;
         let ((opcode, tag), id) = (unmask(header), OfferId::of(header));
-        let offer = match (opcode, tag, payload.immediate) {
+        let offer = match (opcode, tag, payload.immediate.and_then(announced)) {
             (header_op::RNDV, ..) => {
                 let source = RendezvousHeader::read_from_bytes(rest).map_err(|_| MALFORMED)?;
                 let (len, key, address) =
                     (source.len.get(), source.key.get(), source.address.get());
                 Offer::Rendezvous { id, len, key, address }
             }
-            (header_op::EAGER, _, Some(LONG_LENGTH)) => {
+            (header_op::EAGER, _, Some(LONG)) => {
                 let len = U64::read_from_bytes(rest).map(U64::get);
                 Offer::Announced {
                     id,
@@ -245,12 +259,20 @@ mod tests {
     fn every_kind_of_message_is_read_as_it_was_written() {
         let id = OfferId::new(5.into(), true);
         for (header, tag) in [(Header::tag(7), Some(wire_tag(7, 3))), (Header::untagged(), None)] {
-            for (header, data) in [(header, None), (header.data(9), Some(9))] {
+            let (below, above) = ((u64::from(ANNOUNCED) << 32) - 1, u64::from(ANNOUNCED + 9) << 32);
+            assert!(
+                ![below + 1, above - 1]
+                    .map(|it| Eager::can_carry(header.wide_data(it)))
+                    .contains(&true)
+            );
+            for data in [None, Some(0), Some(9), Some(below), Some(above), Some(u64::MAX)] {
+                let header = data.map_or(header, |data| header.wide_data(data));
+                assert!(Eager::can_carry(header));
                 let (immediate, head) = Eager::encode(header, 3);
                 let eager = Eager::parse(head, Payload { len: 20, immediate });
                 assert_eq!(eager, Some(Eager { tag, data, len: 4 }));
             }
-            let lens = [0, u64::from(WITH_DATA) - 1, WITH_DATA.into(), 1 << 40];
+            let lens = [0, 7, 8, 1 << 32, 1 << 40];
             for len in &lens.map(U64::new) {
                 let (immediate, head, rest) = Offer::encode_announcement(id, len, header, 3);
                 let offer = Offer::Announced { id, len: len.get() };
@@ -273,11 +295,11 @@ mod tests {
             Control::CreditRecall { share: 2 },
             Control::CreditReturn { amount: 3 },
             Control::Drain { why: Parting::Close, step: Step::Drained, count: 2 },
-            Control::RemoteData { offer: id, data: u32::MAX },
+            Control::RemoteData { offer: id, data: u64::MAX },
             Control::RmaRequest { qpn: 1, psn: 2 },
             Control::RmaReply { qpn: Some(0) },
             Control::RmaReply { qpn: None },
-            Control::WriteNotify { data: 1, len: 2 },
+            Control::WriteNotify { data: 1 << 63, len: 2 },
             Control::NotifyAck,
             Control::Retract { offer: id },
             Control::Retracted { offer: id },

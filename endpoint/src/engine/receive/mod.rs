@@ -454,11 +454,7 @@ impl Receiver {
             self.receives[id.into()].loan.buffer.fill(0, payload);
             self.stats.matched_software += 1;
             lower.peers.on_delivered(len);
-            self.finish(
-                lower,
-                id.into(),
-                Envelope { peer, tag: label.tag, len, data, tagged: tag.is_some() },
-            );
+            self.finish(lower, id.into(), Envelope::new(peer, label, len, data));
         } else {
             self.note_unexpected();
             lower.peers.on_stored(from, len);
@@ -638,7 +634,7 @@ impl Receiver {
         }
         receive.message.len = len;
         if let Some(data) = eager {
-            receive.message.data = data;
+            receive.message = receive.message.with_data(data);
             match lower.peers.charge(from, len) {
                 Ok(_) => lower.peers.on_delivered(len),
                 Err(violation) => lower.peers.blame(from, violation),
@@ -646,7 +642,8 @@ impl Receiver {
         } else {
             if offer.has_data() {
                 let offers = self.offers[from].get_or_insert_default();
-                receive.message.data = offers.remote_data.take_or_await(offer, id);
+                let data = offers.remote_data.take_or_await(offer, id);
+                receive.message = receive.message.with_data(data);
             }
             is_whole.then(|| lower.peers.count(from, Counted::FinSent));
             lower.peers.count(from, Counted::OfferSettled);
@@ -676,10 +673,10 @@ impl Receiver {
         lower: &mut Lower,
         from: AssociationId,
         offer: OfferId,
-        data: u32,
+        data: u64,
     ) -> Result<(), Violation> {
         if let Some(id) = self.offers(from).remote_data.add(offer, data, lower.transport.tags())? {
-            self.receives[id].message.data = Some(data);
+            self.receives[id].message = self.receives[id].message.with_data(Some(data));
             if self.receives[id].state == State::Finishing {
                 self.end(lower, id);
             }

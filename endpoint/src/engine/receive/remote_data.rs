@@ -11,7 +11,7 @@ use crate::engine::protocol::{OfferId, Violation, require};
 #[derive(Default)]
 pub(super) struct RemoteData {
     /// Data whose offer has not been seen.
-    early: VecDeque<(OfferId, u32)>,
+    early: VecDeque<(OfferId, u64)>,
     /// Receives that the NIC has matched, and whose data has not been seen.
     awaited: VecDeque<(OfferId, ReceiveId)>,
 }
@@ -25,7 +25,7 @@ impl RemoteData {
     pub(super) fn add(
         &mut self,
         offer: OfferId,
-        data: u32,
+        data: u64,
         tags: u16,
     ) -> Result<Option<ReceiveId>, Violation> {
         let receive = take(&mut self.awaited, offer);
@@ -38,12 +38,12 @@ impl RemoteData {
         Ok(receive)
     }
 
-    pub(super) fn take(&mut self, offer: OfferId) -> Option<u32> {
+    pub(super) fn take(&mut self, offer: OfferId) -> Option<u64> {
         take(&mut self.early, offer)
     }
 
     /// Like [`RemoteData::take`]. If there is none yet, `receive` waits for it.
-    pub(super) fn take_or_await(&mut self, offer: OfferId, receive: ReceiveId) -> Option<u32> {
+    pub(super) fn take_or_await(&mut self, offer: OfferId, receive: ReceiveId) -> Option<u64> {
         let data = self.take(offer);
         self.awaited.extend(data.is_none().then_some((offer, receive)));
         data

@@ -12,7 +12,9 @@ use crate::{Buffer, Envelope, Peer};
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Unexpected {
     from: AssociationId,
+    /// The halves of its remote data, which would not fit as one number.
     data: Option<u32>,
+    data_high: u32,
     content: Content,
 }
 
@@ -32,7 +34,7 @@ impl Unexpected {
     #[inline]
     pub(super) fn eager(
         from: AssociationId,
-        (payload, data): (Span<'_>, Option<u32>),
+        (payload, data): (Span<'_>, Option<u64>),
         storage: &mut Storage,
     ) -> Self {
         let content = if payload.size() <= IN_RECORD {
@@ -42,17 +44,23 @@ impl Unexpected {
         } else {
             Content::Stored(storage.keep(payload))
         };
-        Self { from, data, content }
+        Self::new(from, data, content)
     }
 
-    pub(super) fn offered(from: AssociationId, offer: Offer, data: Option<u32>) -> Self {
+    pub(super) fn offered(from: AssociationId, offer: Offer, data: Option<u64>) -> Self {
         let content = match offer {
             Offer::Announced { id, len } => Content::Announced { id, len },
             Offer::Rendezvous { id, len, key, address } => {
                 Content::Rendezvous { id, len, key, address }
             }
         };
-        Self { from, data, content }
+        Self::new(from, data, content)
+    }
+
+    #[inline]
+    fn new(from: AssociationId, data: Option<u64>, content: Content) -> Self {
+        let Envelope { data, data_high, .. } = Envelope::BLANK.with_data(data);
+        Self { from, data, data_high, content }
     }
 
     #[inline]
@@ -72,7 +80,8 @@ impl Unexpected {
 
     #[inline]
     pub(super) fn envelope(&self, peer: Peer, label: Label) -> Envelope {
-        Envelope::new(peer, label, self.len(), self.data)
+        let Self { data, data_high, .. } = *self;
+        Envelope { data, data_high, ..Envelope::new(peer, label, self.len(), None) }
     }
 
     /// The way to the payload, unless that came with the message.

@@ -30,7 +30,7 @@ pub(crate) struct Access {
     pub(crate) key: Key,
     pub(crate) offset: u64,
     /// The data of a write's notice.
-    pub(crate) notice: Option<u32>,
+    pub(crate) notice: Option<u64>,
 }
 
 struct Transfer {
@@ -299,8 +299,8 @@ impl Rma {
         lower.peers.end_waiting(to.association);
         self.stats.unfinished_sends -= 1;
         let (buffer, place) = (loan.end(), Place::Send(to.association));
-        let message =
-            Envelope { peer: to.peer, len: buffer.size(), data: access.notice, ..Envelope::BLANK };
+        let message = Envelope { peer: to.peer, len: buffer.size(), ..Envelope::BLANK }
+            .with_data(access.notice);
         let ending =
             Ending { kind: access.kind, place, message, buffer, error: error.map(Box::new) };
         lower.completions.complete(*ticket, ending);
@@ -423,14 +423,15 @@ impl Rma {
         &mut self,
         lower: &mut Lower,
         from: PeerRef,
-        data: u32,
+        data: u64,
         len: u64,
     ) -> Result<(), Violation> {
         self.channels.of(from).notices.on_received()?;
         let (peer, len, data) = (from.peer, len as usize, Some(data));
-        lower
-            .completions
-            .add_notice(from.association, Envelope { peer, len, data, ..Envelope::BLANK });
+        lower.completions.add_notice(
+            from.association,
+            Envelope { peer, len, ..Envelope::BLANK }.with_data(data),
+        );
         Ok(())
     }
 

@@ -7,9 +7,9 @@ use zerocopy::{IntoBytes, transmute};
 use super::SIZES;
 use crate::fuzz::script::Script;
 
-/// The immediates that mean "the length follows" and "with remote data".
-const LONG_LENGTH: u32 = u32::MAX;
-const WITH_DATA: u32 = u32::MAX - 1;
+/// The immediates that announce a length of 0, and one that follows. Any outside them is remote data.
+const ANNOUNCED: u32 = 0xa7c3_5e10;
+const LONG_LENGTH: u32 = ANNOUNCED + 8;
 const HAS_DATA: u32 = 1 << 31;
 const UNTAGGED: u8 = 0x80;
 
@@ -58,7 +58,7 @@ impl Told {
         let [start, first, second, _] = words.map(u64::from_be_bytes);
         let opcode = if head[1] == UNTAGGED { head[2] } else { head[0] };
         match (opcode, head[1], immediate) {
-            (header_op::RNDV, ..) | (header_op::EAGER, _, Some(..WITH_DATA)) => {
+            (header_op::RNDV, ..) | (header_op::EAGER, _, Some(ANNOUNCED..=LONG_LENGTH)) => {
                 let source = (opcode == header_op::RNDV).then_some(transmute!(source));
                 Some(Self::Offer { send: start as u32, source })
             }
@@ -125,10 +125,13 @@ pub(super) fn message(number: u8, source: RendezvousHeader, script: &mut Script<
     let (eager, len) = (header(header_op::EAGER), source.len.get());
     match kind {
         0 | 1 => {
-            let immediate = (kind == 1).then_some(WITH_DATA);
+            let immediate = (kind == 1).then_some(len);
             Speech { immediate, len: len.min(8192) as usize, ..plain(&[eager.as_bytes()]) }
         }
-        2 | 3 => Speech { immediate: Some(len), ..plain(&[eager.as_bytes()]) },
+        2 | 3 => Speech {
+            immediate: Some(ANNOUNCED + len.min(8)),
+            ..plain(&[eager.as_bytes(), &u64::from(len).to_be_bytes()])
+        },
         4 => Speech {
             immediate: Some(LONG_LENGTH),
             ..plain(&[eager.as_bytes(), &script.number().to_be_bytes()])

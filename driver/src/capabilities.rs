@@ -6,7 +6,7 @@ use tagwire_ring::codes::{
 use tagwire_ring::ifc::{cmd_hca_cap as cap, device_event_cap, roce_cap};
 use tagwire_ring::{Field, PAGE_SHIFT};
 
-use crate::Error;
+use crate::{Atomics, Error};
 
 /// More outstanding READs than this gain nothing on one connection.
 const LOG_MAX_READS: u32 = 4;
@@ -23,6 +23,8 @@ pub struct Capabilities {
     pub log_reads_served: u8,
     /// Whether it has what a [`crate::Window`] needs.
     pub has_windows: bool,
+    /// Nothing unless it has all the atomic operations.
+    pub atomics: Option<Atomics>,
     pub(crate) log_reads_issued: u8,
     pub(crate) max_completions: u64,
     pub(crate) max_send_blocks: u64,
@@ -81,6 +83,9 @@ impl Capabilities {
             let mask = device_event_cap::USER_AFFILIATED_EVENTS.entries(&events).next();
             all.reports_xrq_errors = mask.unwrap_or(0) >> event::XRQ_ERROR & 1 != 0;
         }
+        if cap::ATOMIC.is_set(caps) {
+            all.atomics = Atomics::parse(&query(group::ATOMIC)?);
+        }
         if cap::ROCE.is_set(caps) {
             let roce = query(group::ROCE)?;
             // Whatever the link layer, this group says which clocks a queue pair can have.
@@ -123,6 +128,7 @@ impl Capabilities {
             wants_owner_id: cap::SW_OWNER_ID.is_set(caps),
             clock_format: timestamp::FREE_RUNNING,
             reports_xrq_errors: false,
+            atomics: None,
             roce: None,
         })
     }

@@ -27,7 +27,7 @@ pub enum Rights {
     Read,
     /// WRITE it.
     Write,
-    /// READ and WRITE it.
+    /// READ and WRITE it, and use atomic operations, which do both.
     ReadWrite,
 }
 
@@ -110,6 +110,10 @@ impl<D: Device> RemoteKey<D> {
             .with(context(mkc::RR), rights != Rights::Write)
             .with(context(mkc::RW), writable)
             .with(context(mkc::LW), writable)
+            .with(
+                context(mkc::A),
+                rights == Rights::ReadWrite && nic.capabilities().atomics.is_some(),
+            )
             .with(context(mkc::MKEY_7_0), variant)
             .with(context(mkc::START_ADDR), address)
             .with(context(mkc::LEN), len as u64)

@@ -9,6 +9,7 @@
 
 #![forbid(unsafe_code)]
 
+mod atomics;
 mod capabilities;
 mod destination;
 mod error;
@@ -26,6 +27,7 @@ mod roce;
 mod survey;
 mod window;
 
+pub use atomics::Atomics;
 pub use capabilities::Capabilities;
 pub use destination::{Destination, EthernetAddress};
 pub use error::Error;

@@ -63,7 +63,8 @@ pub(crate) struct QpAttributes {
     pub(crate) qkey: u32,
     pub(crate) allows_read: bool,
     pub(crate) allows_write: bool,
-    pub(crate) allows_atomic: bool,
+    /// Of [`tagwire_ring::codes::atomic_mode`], or 0 if it serves no atomic operation.
+    pub(crate) atomic_mode: u8,
     /// On Ethernet, the one in the MAC of a peer on the same host.
     pub(crate) remote_lid: u16,
     /// Set if the peer is reached over a network, and not by a link.

@@ -76,13 +76,22 @@ pub enum Error {
     #[error("{0}")]
     Invalid(&'static str),
 
-    /// The peer's NIC refused a read or a write. Nothing else is affected.
+    /// The peer's NIC refused a read, a write or an atomic operation.
     #[error(
         "peer {} refused the access: the key is revoked or is not its own, or its region lacks \
          those bytes or that right; ask the peer for the key and the length again",
         .0.index()
     )]
     AccessDenied(Peer),
+
+    /// An atomic operation has failed after it was sent. Each of its numbers was changed once or
+    /// not at all, and it is never sent again.
+    #[error(
+        "an atomic operation on peer {} may or may not have been applied: its connection failed, \
+         or an access in flight with it was refused; read the number before you repeat it",
+        .0.index()
+    )]
+    InDoubt(Peer),
 
     /// A task's callback panicked.
     #[error("the task panicked; see the message that the panic printed")]

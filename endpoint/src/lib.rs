@@ -27,6 +27,7 @@
 //! dereferences to, has the calls that start operations and wait for them.
 
 mod address;
+mod atomic;
 mod backend;
 mod buffer;
 mod builder;
@@ -55,6 +56,7 @@ mod tests;
 use tagwire_hal::warn;
 
 pub use address::Address;
+pub use atomic::{Atomic, AtomicOp, Datatype, Number};
 pub use buffer::Buffer;
 pub use builder::Builder;
 pub use context::{Claim, Context, Operation};

@@ -5,7 +5,7 @@ use std::hash::{Hash, Hasher};
 
 use tagwire_matching::{Label, Pattern};
 
-use crate::{Buffer, Error, MAX_NAMED_CONTEXTS};
+use crate::{Buffer, Error, MAX_NAMED_CONTEXTS, Number};
 
 /// Another endpoint, or one of its named contexts, as one endpoint knows it.
 ///
@@ -297,6 +297,12 @@ pub enum Kind {
     Read,
     /// A one-sided write.
     Write,
+    /// An operation of [`crate::Context::atomic`].
+    Atomic,
+    /// An operation of [`crate::Context::fetch_atomic`].
+    FetchAtomic,
+    /// All that came before a [`crate::Context::flush`] has ended.
+    Flush,
     /// A task of [`crate::Context::start`].
     Task,
     /// A peer's [`crate::Context::write_with_notice`] has put its bytes in place.
@@ -337,13 +343,22 @@ impl Completion {
         let misuse = Error::Invalid("a vectored buffer's bytes are not in one slice; use `parts`");
         self.buffer.get(..message.len).ok_or(misuse)
     }
+
+    /// The one number that a [`crate::Context::fetch_atomic`] found, or that a read has brought.
+    pub fn number<T: Number>(&self) -> Result<T, Error> {
+        match (self.bytes()?.as_chunks(), T::DATATYPE.size()) {
+            ((&[eight], []), 8) => Ok(T::of_bits(u64::from_ne_bytes(eight))),
+            (([], &[a, b, c, d]), 4) => Ok(T::of_bits(u32::from_ne_bytes([a, b, c, d]).into())),
+            _ => Err(Error::Invalid("the bytes are not one number of that type; use `bytes`")),
+        }
+    }
 }
 
 /// What a context accepts. Each figure is exact.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Limits {
-    /// Sends, reads and writes to one peer whose completions have not been read.
+    /// Sends and one-sided operations to one peer whose completions have not been read.
     pub sends: usize,
     /// Receives and claims on one context whose completions have not been read.
     pub receives: usize,

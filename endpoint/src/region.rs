@@ -26,7 +26,7 @@ pub enum Rights {
     Read,
     /// Write it.
     Write,
-    /// Read and write it.
+    /// Read and write it, and change it by [`crate::Context::atomic`].
     ReadWrite,
 }
 
@@ -45,6 +45,9 @@ impl Rights {
 pub struct Key(u64);
 
 impl Key {
+    /// For an operation that reaches no region.
+    pub(crate) const NONE: Self = Self(0);
+
     /// Whether any region could have `len` bytes at `offset`.
     pub(crate) fn can_reach(offset: u64, len: usize) -> bool {
         offset.saturating_add(len as u64) <= GENERATION_SPAN - ALIGNMENT

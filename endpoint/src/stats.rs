@@ -36,6 +36,8 @@ counters! {
     reads,
     /// One-sided writes that were accepted.
     writes,
+    /// Atomic operations that were accepted. One on an array counts once.
+    atomics,
     /// Entries that the NIC has written to the completion queue.
     nic_completions,
     /// Unregistered buffers that were mapped for one operation.
@@ -74,7 +76,7 @@ counters! {
     held_bytes,
     /// The most that `held_bytes` has been.
     held_bytes_peak,
-    /// Sends, reads and writes that have not finished, and injects that wait at the sender.
+    /// Sends and one-sided operations that have not finished, and injects that wait at the sender.
     unfinished_sends,
     /// Completions that wait to be read.
     unread_completions,

@@ -10,8 +10,8 @@ use tagwire_ring::cqe::{Cqe, Outcome, Payload, Route, Stage};
 use tagwire_ring::registers::{COMMAND_TIMEOUT, INTERFACE_STATE, QUEUE_TIMEOUT};
 use tagwire_ring::tag_header::{RendezvousHeader, TagHeader};
 use tagwire_ring::wqe::{
-    AddressVector, AtomicSegment, BLOCK, DataSegment, KeyChange, LinkSegment, ListAction,
-    MAX_BYTES, Operation, QueueSegment, RemoteSegment, Request, SEGMENT, Writer,
+    AddressVector, Atomic, BLOCK, DataSegment, KeyChange, LinkSegment, ListAction, MAX_BYTES,
+    Operation, QueueSegment, RemoteSegment, Request, SEGMENT, Writer,
 };
 use tagwire_ring::{Field, ifc};
 use zerocopy::IntoBytes;
@@ -62,7 +62,7 @@ fn work_requests() {
         ..AddressVector::new(SLOT, Some(gid), QPN, KEY)
     };
     let append = ListAction::Append { next: SLOT, tag: TAG, mask: ADDRESS };
-    let operands = AtomicSegment { value: ADDRESS.into(), expected: TAG.into() };
+    let operands = Atomic::CompareSwap { swap: ADDRESS, compare: TAG };
     let change = KeyChange {
         key: KEY,
         flags: 0xb8,
@@ -81,7 +81,7 @@ fn work_requests() {
         ("datagram", Operation::SendTo(vector, None), b"", Some(pointer)),
         ("read", Operation::Read(remote), b"", Some(pointer)),
         ("write", Operation::WriteAndTell(remote, KEY), b"", Some(pointer)),
-        ("swap", Operation::CompareSwap(remote, operands), b"", Some(pointer)),
+        ("swap", Operation::Atomic(remote, operands), b"", Some(pointer)),
         ("change", Operation::ChangeKey(change), b"", Some(pointer)),
         ("behind", Operation::Send(None), b"", Some(pointer)),
         ("append", Operation::List(append, Some(COUNTER)), b"", Some(DataSegment::END)),

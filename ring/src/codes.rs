@@ -136,7 +136,12 @@ codes! {
     /// Groups of capabilities that can only be read.
     fixed_caps: u16, "MLX5_CAP_" { DEV_EVENT = 0x14 }
     /// Atomic operations, as capabilities.
-    atomic_op: u32, "MLX5_ATOMIC_OPS_" { CMP_SWAP = 1, FETCH_ADD = 2 }
+    atomic_op: u32, "MLX5_ATOMIC_OPS_" {
+        CMP_SWAP = 1, FETCH_ADD = 2, EXTENDED_CMP_SWAP = 4, EXTENDED_FETCH_ADD = 8,
+    }
+    /// The atomic operations that a queue pair serves: the standard ones, masked ones of eight
+    /// bytes too, or masked ones of up to eight.
+    atomic_mode: u8, "MLX5_ATOMIC_" { MODE_IB_COMP = 1, MODE_CX = 2, MODE_8B = 3 }
     /// Modifiers of `MODIFY_CQ`.
     modify_cq: u16, "MLX5_MODIFY_CQ_IN_OP_MOD_" { RESIZE_CQ = 1 }
     /// Modifiers of `ACCESS_REG`.
@@ -216,7 +221,8 @@ codes! {
     /// Work requests.
     work: u8, "MLX5_OPCODE_" {
         NOP = 0, RDMA_WRITE = 8, RDMA_WRITE_IMM = 9, SEND = 0xa, SEND_IMM = 0xb, RDMA_READ = 0x10,
-        ATOMIC_CS = 0x11, ATOMIC_FA = 0x12, UMR = 0x25, TAG_MATCHING = 0x28,
+        ATOMIC_CS = 0x11, ATOMIC_FA = 0x12, ATOMIC_MASKED_CS = 0x14, ATOMIC_MASKED_FA = 0x15,
+        UMR = 0x25, TAG_MATCHING = 0x28,
     }
     /// Flags of a control segment.
     control: u8, "MLX5_WQE_CTRL_" {

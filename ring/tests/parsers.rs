@@ -5,8 +5,8 @@ use tagwire_ring::cqe::{Cqe, Outcome, Payload, Stage};
 use tagwire_ring::eqe::Event;
 use tagwire_ring::tag_header::{Headers, TagHeader};
 use tagwire_ring::wqe::{
-    AtomicSegment, BLOCK, DataSegment, KeyChange, ListAction, MAX_BYTES, Operation, RemoteSegment,
-    Request, Service, Wqe, Writer,
+    Atomic, BLOCK, DataSegment, KeyChange, ListAction, MAX_BYTES, Operation, RemoteSegment,
+    Request, Service, Width, Wqe, Writer,
 };
 use tagwire_ring::{Malformed, round_trip};
 use zerocopy::IntoBytes;
@@ -39,10 +39,13 @@ fn matched() -> Cqe {
 #[test]
 fn whatever_parses_survives_a_round_trip_and_nothing_panics() {
     let message = Message { len: 16, ..Message::default() };
-    let operands = AtomicSegment { value: 3.into(), expected: 4.into() };
+    let atomic = |atomic| work_request(Operation::Atomic(RemoteSegment::new(1, 2), atomic), &[]);
+    let (width, swap, compare, swap_mask, compare_mask) = (Width::Eight, 3, 4, 5, 6);
     let change = KeyChange { key: 1, flags: 0x80, mask: 2, entries: 4, ..KeyChange::default() };
     let samples = [
-        work_request(Operation::CompareSwap(RemoteSegment::new(1, 2), operands), &[]),
+        atomic(Atomic::CompareSwap { swap, compare }),
+        atomic(Atomic::MaskedCompareSwap { width, swap, compare, swap_mask, compare_mask }),
+        atomic(Atomic::MaskedFetchAdd { width: Width::Four, add: 3, boundaries: 4 }),
         work_request(Operation::WriteAndTell(RemoteSegment::new(1, 2), 3), &[5; 9]),
         work_request(Operation::ChangeKey(change), &[]),
         work_request(Operation::Send(Some(1)), &[5; 70]),
@@ -70,6 +73,26 @@ fn whatever_parses_survives_a_round_trip_and_nothing_panics() {
             .unwrap_or_else(|_| panic!("seed {seed}"));
     }
     assert!(parsed > 200_000, "too few samples were accepted to test anything: {parsed}");
+}
+
+/// No header has these layouts. They are those of UCX's `uct_rc_mlx5_txqp_dptr_post`.
+#[test]
+fn masked_atomics_are_laid_out_as_ucx_has_them() {
+    let (swap, compare, swap_mask, compare_mask) = (1, 2, 3, 4);
+    let swaps = |width| Atomic::MaskedCompareSwap { width, swap, compare, swap_mask, compare_mask };
+    let adds = |width| Atomic::MaskedFetchAdd { width, add: 1, boundaries: 2 };
+    // With the modifier, the opcode and the count of segments.
+    for (atomic, heading, operands) in [
+        (swaps(Width::Four), [8, 0x14, 4], &[1, 2, 3, 4][..]),
+        (swaps(Width::Eight), [9, 0x14, 5], &[0, 1, 0, 2, 0, 3, 0, 4]),
+        (adds(Width::Four), [8, 0x15, 4], &[1, 2, 0, 0]),
+        (adds(Width::Eight), [9, 0x15, 4], &[0, 1, 0, 2]),
+    ] {
+        let bytes = work_request(Operation::Atomic(RemoteSegment::new(1, 2), atomic), &[]);
+        assert_eq!([bytes[0], bytes[3], bytes[7]], heading);
+        let words = bytes[32..].as_chunks().0.iter().copied().map(u32::from_be_bytes);
+        assert_eq!(Vec::from_iter(words.take(operands.len())), operands);
+    }
 }
 
 #[test]

@@ -8,8 +8,8 @@ use tagwire_hal::Device;
 use tagwire_ring::PAGE;
 use tagwire_ring::codes::{caps, opcode, query_caps, query_pages, register};
 use tagwire_ring::ifc::{
-    access_register_out, cmd_hca_cap, dtor_reg, init_hca_in, initial_seg, query_hca_cap_out,
-    query_issi_out, query_pages_out, roce_cap, set_hca_cap_in, set_issi_in,
+    access_register_out, atomic_caps, cmd_hca_cap, dtor_reg, init_hca_in, initial_seg,
+    query_hca_cap_out, query_issi_out, query_pages_out, roce_cap, set_hca_cap_in, set_issi_in,
 };
 use tagwire_ring::registers::COMMAND_REVISION;
 
@@ -142,10 +142,24 @@ impl<D: Device> Hca<D> {
         // The smallest table, as Linux chooses.
         cmd_hca_cap::PKEY_TABLE_SIZE.set(&mut caps, 0u8);
         self.set_group(caps::GENERAL_DEVICE, &caps)?;
+        if cmd_hca_cap::ATOMIC.is_set(&caps) {
+            self.choose_atomic_byte_order()?;
+        }
         if is_ethernet {
             self.choose_source_ports()?;
         }
         Ok(parsed)
+    }
+
+    /// Asks for results in the host's byte order where the NIC has that, as Linux does.
+    fn choose_atomic_byte_order(&self) -> Result<(), Error> {
+        let offered = self.query_capabilities(caps::ATOMIC)?;
+        if !atomic_caps::SUPPORTED_ATOMIC_REQ_8B_ENDIANNESS_MODE_1.is_set(&offered) {
+            return Ok(());
+        }
+        let mut wanted = [0; cmd_hca_cap::BYTES];
+        atomic_caps::ATOMIC_REQ_8B_ENDIANNESS_MODE.set(&mut wanted, 1u8);
+        self.set_group(caps::ATOMIC, &wanted)
     }
 
     /// Has the NIC use each path's own UDP source port, where it can.

@@ -4,7 +4,7 @@
 
 use tagwire_hal::{Device, DmaRing};
 use tagwire_ring::Field;
-use tagwire_ring::codes::{opcode, optional, qp, rq_type};
+use tagwire_ring::codes::{atomic_mode, opcode, optional, qp, rq_type};
 use tagwire_ring::counter::Psn;
 use tagwire_ring::ifc::{ads, create_qp_in, init2rtr_qp_in, qpc, rst2init_qp_in};
 use tagwire_ring::wqe::BLOCK;
@@ -150,6 +150,9 @@ impl QpContext {
             .set(qpc::RRE, self.serves.is_some_and(|rights| rights != Rights::Write))
             .set(qpc::RWE, self.serves_writes())
             .path(ads::VHCA_PORT_NUM, port::NUMBER);
+        if self.serves == Some(Rights::ReadWrite) && capabilities.atomics.is_some() {
+            receive.set(qpc::RAE, true).set(qpc::ATOMIC_MODE, atomic_mode::MODE_8B);
+        }
         let path = qpc::PRIMARY_ADDRESS_PATH.of_mut(&mut receive.0);
         self.addressing.write_path(path, remote.address, [qpn, remote.qpn]);
         let mut send = self.for_transition();
@@ -159,7 +162,7 @@ impl QpContext {
             .set(qpc::RNR_RETRY, RNR_RETRY_FOR_EVER)
             .path(ads::ACK_TIMEOUT, self.log_ack_timeout);
         [
-            receive.transition(opcode::INIT2RTR_QP, optional::RRE | optional::RWE),
+            receive.transition(opcode::INIT2RTR_QP, optional::RRE | optional::RWE | optional::RAE),
             send.transition(opcode::RTR2RTS_QP, 0),
         ]
     }

@@ -34,10 +34,14 @@ const LOG_DOORBELL_PAIR: u32 = 9;
 const MELLANOX_OUI: u64 = 0x02c9;
 const BOARD: &[u8] = b"TAGWIRE_EMULATOR";
 
-/// Atomic operations are on eight bytes, and their results are in the host's byte order.
+const ATOMIC_OPERATIONS: u32 = atomic_op::CMP_SWAP
+    | atomic_op::FETCH_ADD
+    | atomic_op::EXTENDED_CMP_SWAP
+    | atomic_op::EXTENDED_FETCH_ADD;
+/// Atomic operations are on four or eight bytes. A result of eight is in the host's byte order.
 const ATOMIC: [(Field, u64); 4] = [
-    (atomic_caps::ATOMIC_OPERATIONS, (atomic_op::CMP_SWAP | atomic_op::FETCH_ADD) as u64),
-    (atomic_caps::ATOMIC_SIZE_QP, 8),
+    (atomic_caps::ATOMIC_OPERATIONS, ATOMIC_OPERATIONS as u64),
+    (atomic_caps::ATOMIC_SIZE_QP, 4 | 8),
     (atomic_caps::ATOMIC_REQ_8B_ENDIANNESS_MODE, 1),
     (atomic_caps::SUPPORTED_ATOMIC_REQ_8B_ENDIANNESS_MODE_1, 1),
 ];

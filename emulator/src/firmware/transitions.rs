@@ -21,8 +21,15 @@ const fn path(field: Field) -> Field {
     field.within(qpc::PRIMARY_ADDRESS_PATH)
 }
 
-const FOR_INIT: &[Field] =
-    &[path(ads::VHCA_PORT_NUM), path(ads::PKEY_INDEX), qpc::Q_KEY, qpc::RRE, qpc::RWE, qpc::RAE];
+const FOR_INIT: &[Field] = &[
+    path(ads::VHCA_PORT_NUM),
+    path(ads::PKEY_INDEX),
+    qpc::Q_KEY,
+    qpc::RRE,
+    qpc::RWE,
+    qpc::RAE,
+    qpc::ATOMIC_MODE,
+];
 const FOR_RECEIVING: &[Field] = &[
     qpc::MTU,
     qpc::LOG_MSG_MAX,
@@ -53,10 +60,11 @@ const FOR_SENDING: &[Field] = &[
     path(ads::ACK_TIMEOUT),
 ];
 /// Taken by any transition that has their bit in its mask.
-const OPTIONAL: [(u32, Field); 8] = [
+const OPTIONAL: [(u32, Field); 9] = [
     (optional::RRE, qpc::RRE),
     (optional::RWE, qpc::RWE),
     (optional::RAE, qpc::RAE),
+    (optional::RAE, qpc::ATOMIC_MODE),
     (optional::Q_KEY, qpc::Q_KEY),
     (optional::RNR_TIMEOUT, qpc::MIN_RNR_NAK),
     (optional::PM_STATE, qpc::PM_STATE),
@@ -144,7 +152,7 @@ fn attributes(
         qkey: qpc::Q_KEY.get32(context),
         allows_read: qpc::RRE.is_set(context),
         allows_write: qpc::RWE.is_set(context),
-        allows_atomic: qpc::RAE.is_set(context),
+        atomic_mode: if qpc::RAE.is_set(context) { byte(qpc::ATOMIC_MODE) } else { 0 },
         remote_lid,
         station,
         remote_qpn: qpc::REMOTE_QPN.get32(context),

@@ -2,8 +2,10 @@
 
 use tagwire_hal::Span;
 use tagwire_ring::Pkey;
+use tagwire_ring::codes::work;
 use tagwire_ring::counter::Psn;
 use tagwire_ring::tag_header::Headers;
+use tagwire_ring::wqe::{Atomic, Width};
 use zerocopy::{FromBytes, Immutable, IntoBytes, TryFromBytes};
 
 /// The RDMA extended transport header: the memory that a packet is for, from this packet to the
@@ -30,6 +32,9 @@ pub(crate) enum Opcode {
     /// Its payload is the operands. It is answered like a READ.
     CompareSwap,
     FetchAdd,
+    /// The length of their operands tells the size of the number.
+    MaskedCompareSwap,
+    MaskedFetchAdd,
     /// Part of the response to a READ.
     ReadResponse,
     /// Its payload is what an atomic operation found, big-endian.
@@ -44,7 +49,24 @@ impl Opcode {
     /// Whether the request is complete only when data has come back.
     #[inline]
     pub(crate) fn awaits_response(self) -> bool {
-        matches!(self, Self::Read | Self::CompareSwap | Self::FetchAdd)
+        self == Self::Read || self.is_atomic()
+    }
+
+    #[inline]
+    pub(crate) fn is_atomic(self) -> bool {
+        matches!(
+            self,
+            Self::CompareSwap | Self::FetchAdd | Self::MaskedCompareSwap | Self::MaskedFetchAdd
+        )
+    }
+
+    pub(crate) fn of_atomic(atomic: &Atomic) -> Self {
+        match atomic {
+            Atomic::CompareSwap { .. } => Self::CompareSwap,
+            Atomic::FetchAdd(_) => Self::FetchAdd,
+            Atomic::MaskedCompareSwap { .. } => Self::MaskedCompareSwap,
+            Atomic::MaskedFetchAdd { .. } => Self::MaskedFetchAdd,
+        }
     }
 
     #[inline]
@@ -145,6 +167,21 @@ impl Packet<'_> {
     pub(crate) fn tag_headers(&self) -> Option<Headers> {
         let head: [u8; Headers::MAX] = self.head.load(0);
         Headers::parse(&head[..self.payload.size().min(Headers::MAX)]).ok()
+    }
+
+    /// The atomic operation that it asks for, if its payload is the operands of one.
+    pub(crate) fn atomic(&self) -> Option<Atomic> {
+        let opcode = match self.header.opcode {
+            Opcode::CompareSwap => work::ATOMIC_CS,
+            Opcode::FetchAdd => work::ATOMIC_FA,
+            Opcode::MaskedCompareSwap => work::ATOMIC_MASKED_CS,
+            Opcode::MaskedFetchAdd => work::ATOMIC_MASKED_FA,
+            _ => return None,
+        };
+        let fits = |width: &Width| Atomic::operands_len(opcode, *width) == self.payload.size();
+        let width = [Width::Eight, Width::Four].into_iter().find(fits)?;
+        const { assert!(Atomic::MAX_OPERANDS <= Headers::MAX) };
+        Atomic::decode(opcode, width, &self.head.load(0))
     }
 
     /// A private copy of the extended header.

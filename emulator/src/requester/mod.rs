@@ -15,8 +15,8 @@ use tagwire_ring::counter::{Psn, WorkCounter};
 use tagwire_ring::cqe::Outcome;
 use tagwire_ring::tag_header::TagHeader;
 use tagwire_ring::wqe::{
-    AtomicSegment, DataSegment, Heading, KeyChange, ListAction, Operation, Piece, PieceList,
-    RemoteSegment, Request, Service, Wqe, Writer,
+    Atomic, DataSegment, Heading, KeyChange, ListAction, Operation, Piece, PieceList,
+    RemoteSegment, Request, Service, Width, Wqe, Writer,
 };
 use zerocopy::IntoBytes;
 
@@ -62,7 +62,7 @@ pub(crate) enum LocalOperation {
 }
 
 /// A request to the peer: its opcode, its immediate, the peer's memory and an atomic's operands.
-type Message = (Opcode, Option<u32>, Option<RemoteSegment>, Option<AtomicSegment>);
+type Message = (Opcode, Option<u32>, Option<RemoteSegment>, Option<Atomic>);
 
 /// What a requester wants after a packet that was not accepted.
 #[derive(Clone, Copy, Debug)]
@@ -269,8 +269,9 @@ impl Requester {
                 (Opcode::Write, Some(immediate), Some(to), None)
             }
             Operation::Read(from) => (Opcode::Read, None, Some(from), None),
-            Operation::CompareSwap(at, with) => (Opcode::CompareSwap, None, Some(at), Some(with)),
-            Operation::FetchAdd(at, with) => (Opcode::FetchAdd, None, Some(at), Some(with)),
+            Operation::Atomic(at, atomic) => {
+                (Opcode::of_atomic(&atomic), None, Some(at), Some(atomic))
+            }
             Operation::SendTo(vector, immediate) => {
                 let datagram = Datagram { vector, immediate, solicited, len };
                 datagram::send(qp, (host.vport(), way.1.links()), datagram, |to| {
@@ -304,16 +305,19 @@ impl Requester {
         translation: &Translation,
         (path, way): (&mut Path, &mut W),
         (wqe, bytes): (&Wqe<'_>, Span<'_>),
-        (opcode, immediate, remote, operands): Message,
+        (opcode, immediate, remote, atomic): Message,
     ) -> Result<Step, WqeError> {
         let (signalled, accessor) = (wqe.request.signalled, &self.accessor);
         let is_read = opcode.awaits_response();
         if is_read && self.reads >= qp.attributes.reads_issued {
             return Ok(Step::Waiting);
         }
-        if wqe.len > qp.attributes.max_message || operands.is_some() && wqe.len != 8 {
+        if wqe.len > qp.attributes.max_message
+            || atomic.is_some_and(|atomic| wqe.len != atomic.width().size() as u64)
+        {
             return Err(WqeError::Length);
         }
+        let operands = atomic.map(|atomic| atomic.encode());
 
         let max_payload = way.open(qp, path).ok_or(WqeError::Unreachable)?;
         let offset = self.packets_sent * max_payload;
@@ -321,7 +325,7 @@ impl Requester {
         let mut left = left.ok_or(WqeError::Invalid("a request was overwritten"))?;
         let len = match is_read {
             false => max_payload.min(left) as usize,
-            true => operands.map_or(0, |operands| size_of_val(&operands)),
+            true => operands.map_or(0, |(_, len)| len),
         };
         let is_last = is_read || len == left as usize;
         let (mut psns, mut ends_request) = (1, is_last);
@@ -354,8 +358,8 @@ impl Requester {
             #[inline(always)]
             |payload| match operands {
                 None => accessor.gather(translation, (wqe.pieces, bytes), offset, payload),
-                Some(operands) => {
-                    payload.write(0, operands.as_bytes());
+                Some((operands, len)) => {
+                    payload.write(0, &operands[..len]);
                     Ok(())
                 }
             },
@@ -585,7 +589,7 @@ impl Requester {
         packet: &Packet<'_>,
         scratch: &mut Scratch,
     ) -> Result<bool, u8> {
-        let (header, mut payload) = (packet.header, packet.payload);
+        let header = packet.header;
         let index = self.in_flight.iter().position(|request| request.awaits == Awaits::Response);
         let request = index.and_then(|index| self.in_flight.get_mut(index));
         let is_next = |request: &&mut InFlight| request.end == header.psn().plus(request.packets());
@@ -593,18 +597,22 @@ impl Requester {
         if header.opcode == Opcode::ReadAborted {
             return Err(header.immediate().unwrap_or(0) as u8);
         }
-        let mut found = [0; 8];
-        if header.opcode == Opcode::AtomicResponse && payload.size() == found.len() {
-            payload.read(0, &mut found);
-            found = u64::from_be_bytes(found).to_ne_bytes();
-            payload = found.as_mut_slice().into();
-        }
         let is_on_network = qp.attributes.station.is_some();
         let (at, skip) = (WorkCounter::new(request.counter.into()), request.amount);
-        let end = u64::from(skip) + payload.size() as u64;
+        let (mut found, mut end) = ([0; 8], 0);
         let (spare, list) = scratch.split();
         let placed = self.queue.fetch(host.iommu(), at, spare).and_then(|request| {
-            let Wqe { pieces, len, .. } = Wqe::parse(request.first, &request, qp.service, list)?;
+            let Wqe { pieces, len, request: Request { operation, .. }, .. } =
+                Wqe::parse(request.first, &request, qp.service, list)?;
+            let payload = match (operation, header.opcode, packet.payload.size()) {
+                (Operation::Atomic(_, atomic), Opcode::AtomicResponse, 8) => {
+                    packet.payload.read(0, &mut found);
+                    as_delivered(&mut found, atomic.width()).into()
+                }
+                (Operation::Read(_), Opcode::ReadResponse, _) => packet.payload,
+                _ => return Ok(false),
+            };
+            end = u64::from(skip) + payload.size() as u64;
             let fits = match is_on_network {
                 // A response that was asked for again may begin with any opcode.
                 true => end == len.min(u64::from(skip) + qp.attributes.mtu as u64),
@@ -669,6 +677,15 @@ impl Requester {
         (self.next, self.packets_sent, self.reads, self.is_backing_off, self.retries_used) =
             Default::default();
     }
+}
+
+/// What an atomic operation found, from the wire's big-endian form to the one that the host gets.
+/// Only a number of eight bytes is put in the host's order.
+fn as_delivered(found: &mut [u8; 8], width: Width) -> &mut [u8] {
+    if width == Width::Eight {
+        *found = u64::from_be_bytes(*found).to_ne_bytes();
+    }
+    &mut found[8 - width.size()..]
 }
 
 /// The data segment with this number, or the one that ends a list.

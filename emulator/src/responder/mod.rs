@@ -1,6 +1,7 @@
 //! The responder: what a queue pair does with its peer's requests.
 
 mod acknowledger;
+mod atomic;
 mod receiver;
 mod remote_access;
 
@@ -193,7 +194,7 @@ impl Responder {
                 Ok(Accepted::Done)
             }
             Opcode::Read => self.remote_access.accept_read(env.qp, translation, packet),
-            Opcode::CompareSwap | Opcode::FetchAdd => {
+            opcode if opcode.is_atomic() => {
                 self.remote_access.accept_atomic(env.qp, translation, packet)
             }
             _ => Err(Rejection::invalid_request(env.qp)),

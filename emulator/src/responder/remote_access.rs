@@ -4,9 +4,8 @@ use std::collections::VecDeque;
 
 use tagwire_hal::Span;
 use tagwire_ring::counter::Psn;
-use tagwire_ring::wqe::AtomicSegment;
 
-use super::{Accepted, Rejection};
+use super::{Accepted, Rejection, atomic};
 use crate::link::{Flags, Header, Opcode, Outgoing, Packet, Reth};
 use crate::qp_context::{Path, QpContext};
 use crate::translation::{Accessor, Right, Translation};
@@ -148,18 +147,14 @@ impl RemoteAccess {
         packet: &Packet<'_>,
     ) -> Result<Accepted, Rejection> {
         let (reth, attributes) = (packet.reth(), &qp.attributes);
-        let is_allowed = attributes.allows_atomic && !self.is_full(qp);
-        let has_operands = packet.payload.size() == size_of::<AtomicSegment>();
-        if !(is_allowed && has_operands && reth.address.is_multiple_of(8)) {
-            return Err(Rejection::invalid_request(qp));
-        }
-        let AtomicSegment { value, expected } = packet.head.load(0);
-        let change = |old: u64| match packet.header.opcode {
-            Opcode::FetchAdd => old.wrapping_add(value.get()),
-            _ if old == expected.get() => value.get(),
-            _ => old,
-        };
-        let old = self.accessor.update(translation, reth.key, reth.address, change);
+        let asked = packet.atomic().filter(|asked| {
+            atomic::is_served(attributes.atomic_mode, asked)
+                && reth.address.is_multiple_of(asked.width().size() as u64)
+                && !self.is_full(qp)
+        });
+        let asked = asked.ok_or_else(|| Rejection::invalid_request(qp))?;
+        let change = |old| atomic::apply(&asked, old);
+        let old = self.accessor.update(translation, reth.key, reth.address, asked.width(), change);
         let old = old.map_err(|error| Rejection::remote_access(qp, error))?;
         self.responses.push_back(Response::new(packet.header.psn(), Owed::Atomic(old)));
         if attributes.station.is_some() {

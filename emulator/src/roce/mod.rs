@@ -62,6 +62,9 @@ impl Shape {
             0x12 => (Opcode::AtomicResponse, 4),
             0x13 => (Opcode::CompareSwap, 4),
             0x14 => (Opcode::FetchAdd, 4),
+            // No public format has these. The numbers are among those left to manufacturers.
+            0xc0 => (Opcode::MaskedCompareSwap, 4),
+            0xc1 => (Opcode::MaskedFetchAdd, 4),
             0x64 | 0x65 => (Opcode::Datagram, code - 0x60),
             _ => return None,
         };
@@ -97,6 +100,8 @@ impl Shape {
             Opcode::AtomicResponse => 0x12,
             Opcode::CompareSwap => 0x13,
             Opcode::FetchAdd => 0x14,
+            Opcode::MaskedCompareSwap => 0xc0,
+            Opcode::MaskedFetchAdd => 0xc1,
             Opcode::Datagram | Opcode::RoutedDatagram => 0x64 + u8::from(self.has_immediate),
         }
     }
@@ -106,7 +111,7 @@ impl Shape {
             Opcode::Write if self.is_first => Extension::Reth,
             Opcode::Send | Opcode::Write => Extension::None,
             Opcode::Read => Extension::Reth,
-            Opcode::CompareSwap | Opcode::FetchAdd => Extension::AtomicEth,
+            opcode if opcode.is_atomic() => Extension::AtomicEth,
             Opcode::ReadResponse if !self.is_first && !self.is_last => Extension::None,
             Opcode::Datagram | Opcode::RoutedDatagram => Extension::Deth,
             _ => Extension::Aeth,
@@ -266,6 +271,6 @@ mod tests {
         }
         opcodes.sort_unstable();
         opcodes.dedup();
-        assert_eq!(opcodes, Vec::from_iter((0..=0x14).chain([0x64, 0x65])));
+        assert_eq!(opcodes, Vec::from_iter((0..=0x14).chain([0x64, 0x65, 0xc0, 0xc1])));
     }
 }

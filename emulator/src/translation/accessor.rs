@@ -4,7 +4,7 @@ use std::cell::Cell;
 use std::hint::cold_path;
 
 use tagwire_hal::{Access, Span};
-use tagwire_ring::wqe::{DataSegment, Piece};
+use tagwire_ring::wqe::{DataSegment, Piece, Width};
 
 use super::iommu::Tlb;
 use super::{AccessError, Mkey, Right, Translation};
@@ -133,15 +133,32 @@ impl Accessor {
         translation: &Translation,
         key: u32,
         address: u64,
+        width: Width,
         change: impl FnOnce(u64) -> u64,
     ) -> Result<u64, AccessError> {
-        let found = self.check(translation, (key, Right::Atomic), address, 8)?;
+        let found = self.check(translation, (key, Right::Atomic), address, width.size() as u64)?;
         let extent = found.extent(address, Access::ReadWrite);
         let extent = extent.ok_or(AccessError::Key(key, PAGE_LACKS_RIGHT))?;
         let tlb = self.tlb_for((key, Right::Atomic));
-        let word = translation.iommu().look_up_whole(tlb, extent, address, 8, Access::ReadWrite)?;
-        let old = word.load(0);
-        word.store(0, &change(old));
+        let word = translation.iommu().look_up_whole(
+            tlb,
+            extent,
+            address,
+            width.size(),
+            Access::ReadWrite,
+        )?;
+        // As on a card, a store of the host's own between these two is lost.
+        let old = match width {
+            Width::Four => u32::from_ne_bytes(word.load_be32(0).to_be_bytes()).into(),
+            Width::Eight => word.load(0),
+        };
+        match (width, change(old)) {
+            (_, new) if new == old => {}
+            (Width::Four, new) => {
+                word.store_be32(0, u32::from_be_bytes((new as u32).to_ne_bytes()))
+            }
+            (Width::Eight, new) => word.store(0, &new),
+        }
         Ok(old)
     }
 

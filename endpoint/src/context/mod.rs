@@ -20,7 +20,7 @@ use crate::engine::{
     Access, Answer, Callback, Completions, ContextId, EAGER_MAX, Engine, Ticket, WeakContext,
 };
 use crate::{
-    Buffer, Completion, Envelope, Error, Header, Key, Kind, Limits, Peer, Region, Rejected,
+    Atomic, Buffer, Completion, Envelope, Error, Header, Key, Kind, Limits, Peer, Region, Rejected,
     Request, Rights, Selector,
 };
 
@@ -97,7 +97,7 @@ impl Context {
         self.domain.limits()
     }
 
-    /// How many more sends, reads and writes to `peer` would be accepted now, from this
+    /// How many more sends and one-sided operations to `peer` would be accepted now, from this
     /// context and those that it shares with.
     pub fn send_room(&self, peer: Peer) -> usize {
         self.domain.with(|engine| engine.send_room(peer))
@@ -307,7 +307,9 @@ impl Context {
 
     /// Starts to fill `buffer` from `offset` in a region of `peer`. Its completion carries `token`.
     ///
-    /// Reads, writes and messages that are in flight together take effect in any order.
+    /// One-sided operations on one peer take effect in the order of the calls, except that a read
+    /// may see later writes and atomic operations. Messages keep no order with them, unless there
+    /// is a [`Context::fence`] between.
     pub fn read(
         &self,
         peer: Peer,
@@ -366,6 +368,59 @@ impl Context {
         self.lend(buffer.into(), |engine, buffer| {
             engine.transfer(peer, access, buffer, self.ticket(token))
         })
+    }
+
+    /// Starts to apply `atomic` at `offset` in a region of `peer`, which needs
+    /// [`Rights::ReadWrite`]. Its completion carries `token`.
+    ///
+    /// It is atomic among all that go through the peer's NIC, but not against the peer's own loads
+    /// and stores. So a region's owner, too, uses this call, with itself as the peer.
+    ///
+    /// It is never applied twice. If it fails with [`Error::InDoubt`] it may have been applied,
+    /// and with any other error it has not.
+    pub fn atomic(
+        &self,
+        peer: Peer,
+        key: Key,
+        offset: u64,
+        atomic: Atomic,
+        token: u64,
+    ) -> Result<(), Error> {
+        let access = Access { kind: Kind::Atomic, key, offset, notice: None };
+        self.domain.try_with(|engine| {
+            engine.atomic(peer, (access, atomic), &mut Buffer::default(), self.ticket(token))
+        })
+    }
+
+    /// Like [`Context::atomic`], and it puts the numbers that were there before in `buffer`.
+    /// See [`Completion::number`].
+    pub fn fetch_atomic(
+        &self,
+        peer: Peer,
+        key: Key,
+        offset: u64,
+        atomic: Atomic,
+        buffer: impl Into<Buffer>,
+        token: u64,
+    ) -> Result<(), Rejected> {
+        let access = Access { kind: Kind::FetchAtomic, key, offset, notice: None };
+        self.lend(buffer.into(), |engine, buffer| {
+            engine.atomic(peer, (access, atomic), buffer, self.ticket(token))
+        })
+    }
+
+    /// Holds back later messages and one-sided operations to `peer` until all earlier ones have
+    /// ended, well or badly. That goes for the contexts that this shares with too.
+    ///
+    /// It does not block, and has no completion. A long or synchronous send ends only once it is
+    /// received, so the peer must not wait for anything behind the fence before it receives that.
+    pub fn fence(&self, peer: Peer) -> Result<(), Error> {
+        self.domain.try_with(|engine| engine.fence(peer, Ticket::for_nobody(self.id.id())))
+    }
+
+    /// A [`Context::fence`] that completes with `token`, behind all that it has waited for.
+    pub fn flush(&self, peer: Peer, token: u64) -> Result<(), Error> {
+        self.domain.try_with(|engine| engine.fence(peer, self.ticket(token)))
     }
 
     /// Has peers' notices complete here, with `token`, once no context that this shares with
@@ -455,6 +510,28 @@ impl Context {
         self.lend_async(buffer.into(), |engine, buffer, ticket| {
             engine.transfer(peer, access, buffer, ticket).map(|()| None)
         })
+    }
+
+    /// Like [`Context::fetch_atomic`], with a future for the completion.
+    pub fn fetch_atomic_async(
+        &self,
+        peer: Peer,
+        key: Key,
+        offset: u64,
+        atomic: Atomic,
+        buffer: impl Into<Buffer>,
+    ) -> Result<Operation, Rejected> {
+        let access = Access { kind: Kind::FetchAtomic, key, offset, notice: None };
+        self.lend_async(buffer.into(), |engine, buffer, ticket| {
+            engine.atomic(peer, (access, atomic), buffer, ticket).map(|()| None)
+        })
+    }
+
+    /// Like [`Context::flush`], with a future for the completion.
+    pub fn flush_async(&self, peer: Peer) -> Result<Operation, Error> {
+        let flush =
+            |engine: &mut Engine, _: &mut _, ticket| engine.fence(peer, ticket).map(|()| None);
+        Ok(self.lend_async(Buffer::default(), flush)?)
     }
 
     /// Like [`Context::start`], with a future for the completion.

@@ -39,7 +39,7 @@ handles! {
     ContextId,
     SendId,
     ReceiveId,
-    /// A one-sided read or write.
+    /// A one-sided read, write or atomic operation, or a fence.
     TransferId,
     /// A key in the pool for offers.
     KeyId,
@@ -125,6 +125,8 @@ pub(crate) enum WrContext {
     Transfer(u32),
     /// The notice that follows this write.
     WriteNotify(TransferId),
+    /// It has nothing to do but follow the messages before the peer's oldest fence.
+    Fence,
     /// A step of taking the connection down.
     Drain,
 }

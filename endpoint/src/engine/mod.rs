@@ -50,7 +50,7 @@ use self::transport::{BOUNCE_LEN, JobDone, RemoteEnd, Transport};
 use crate::backend::Nic;
 use crate::deferred::Deferred;
 use crate::{
-    Address, Buffer, Envelope, Error, Header, Key, Peer, PeerFailure, ProtectionDomain, Request,
+    Address, Atomic, Buffer, Envelope, Error, Header, Peer, PeerFailure, ProtectionDomain, Request,
     Selector, Stats,
 };
 
@@ -146,7 +146,7 @@ impl Engine {
             engines.push(Self {
                 sender: Sender::default(),
                 receiver: Receiver::new(&host.nic, list, options.offload, options.max_tag)?,
-                rma: Rma::default(),
+                rma: Rma::new(host.nic.capabilities().atomics),
                 lower: Lower { transport, memory, peers, completions },
                 nic: Arc::clone(&host.nic),
                 options,
@@ -302,13 +302,33 @@ impl Engine {
         buffer: &mut Buffer,
         ticket: Ticket,
     ) -> Answer<()> {
-        if !Key::can_reach(access.offset, buffer.size()) {
-            return Err(
-                Error::Invalid("no region is that long; count offsets from its start").boxed()
-            );
-        }
+        access.check(buffer.size())?;
         let to = self.destination(peer, 0)?;
-        self.rma.start(&mut self.lower, to, access, buffer, ticket)?;
+        self.rma.start(&mut self.lower, to, (access, None), buffer, ticket)?;
+        self.flush();
+        Ok(())
+    }
+
+    /// `buffer` is for the numbers that it finds, if it fetches them.
+    pub(crate) fn atomic(
+        &mut self,
+        peer: Peer,
+        (access, atomic): (Access, Atomic),
+        buffer: &mut Buffer,
+        ticket: Ticket,
+    ) -> Answer<()> {
+        self.rma.check_atomic(access, &atomic, buffer.size())?;
+        let to = self.destination(peer, 0)?;
+        self.rma.start(&mut self.lower, to, (access, Some(atomic)), buffer, ticket)?;
+        self.flush();
+        Ok(())
+    }
+
+    /// Messages and transfers have different queue pairs, so each part holds its own back.
+    pub(crate) fn fence(&mut self, peer: Peer, ticket: Ticket) -> Answer<()> {
+        let (to, buffer) = (self.destination(peer, 0)?, &mut Buffer::default());
+        self.rma.start(&mut self.lower, to, (Access::FENCE, None), buffer, ticket)?;
+        self.sender.add_fence(&mut self.lower, to);
         self.flush();
         Ok(())
     }
@@ -841,6 +861,10 @@ impl Engine {
                 lower.transport.post_pending(id);
                 rma.pump(lower, lower.peers.peer_of(id));
                 sender.pump(lower, id);
+                if sender.is_at_fence(id) && rma.try_lift_fence(lower, id) {
+                    sender.lift_fence(lower, id);
+                    lower.transport.schedule(id);
+                }
             }
             Readiness::Draining => {
                 lower.transport.post_pending(id);
@@ -1096,6 +1120,7 @@ impl Engine {
                 WrContext::Offer(key) => lower.transport.on_offer_sent(key),
                 WrContext::Read(receive) => self.receiver.on_read(lower, receive, id),
                 WrContext::WriteNotify(write) => self.rma.finish(lower, write, None),
+                WrContext::Fence => self.rma.on_messages_followed(lower, id),
                 WrContext::Drain => lower.peers.on_drain_acknowledged(id),
                 WrContext::None
                 | WrContext::Reply

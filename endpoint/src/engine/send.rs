@@ -46,6 +46,8 @@ enum State {
     Posted,
     /// It ends once its key is revoked: as cancelled if it `was_retracted`, and otherwise well.
     Revoking { was_retracted: bool },
+    /// It is no message, but holds back those behind it in the backlog.
+    Fence,
 }
 
 #[derive(Clone, Copy)]
@@ -53,6 +55,7 @@ enum Origin {
     Send(Ticket),
     /// An inject that could not start at once. The buffer is our copy.
     Inject(WeakContext),
+    Fence,
 }
 
 struct Send {
@@ -270,6 +273,7 @@ impl Sender {
     /// Posts what waits for a peer, as far as there is credit and room. The caller rings.
     pub(crate) fn pump(&mut self, lower: &mut Lower, to: AssociationId) {
         while let Some(id) = self.queues[to].backlog.first()
+            && self.sends[id].state != State::Fence
             && (self.start_eager(lower, id).is_some() || self.start_offer(lower, id).is_some())
         {
             self.links.remove(&mut self.queues[to].backlog, id);
@@ -277,7 +281,7 @@ impl Sender {
                 self.cancel(lower, id);
             }
         }
-        if self.queues[to].backlog.is_empty() {
+        if self.queues[to].backlog.first().is_none_or(|id| self.sends[id].state == State::Fence) {
             lower.peers.on_backlog_empty(to);
         }
         while let Some(id) = self.queues[to].pushes.first()
@@ -393,6 +397,7 @@ impl Sender {
                 self.queues[send.to.association].kept_injects -= 1;
                 error.into_iter().for_each(|error| lower.completions.fail_inject(context, *error));
             }
+            Origin::Fence => {}
         }
     }
 
@@ -434,6 +439,28 @@ impl Sender {
             self.sends[id].key.into_iter().for_each(|key| lower.transport.recall_key(key));
         }
         self.queues[ending].is_ending
+    }
+
+    // Fences.
+
+    /// Holds back later messages to a peer, until [`Sender::lift_fence`].
+    pub(crate) fn add_fence(&mut self, lower: &mut Lower, to: PeerRef) {
+        let id = self.add(lower, to, Header::untagged(), &mut Buffer::default(), Origin::Fence);
+        self.sends[id].state = State::Fence;
+        self.defer(lower, to.association, id);
+    }
+
+    /// Whether each send before the oldest fence has ended, or waits only for the peer's NIC.
+    pub(crate) fn is_at_fence(&self, to: AssociationId) -> bool {
+        let Queues { backlog, offered, pushes, unconfirmed, .. } = &self.queues[to];
+        backlog.first().is_some_and(|id| self.sends[id].state == State::Fence)
+            && (*offered == 0 && pushes.is_empty() && unconfirmed.is_empty())
+    }
+
+    pub(crate) fn lift_fence(&mut self, lower: &mut Lower, to: AssociationId) {
+        if let Some(id) = self.links.pop(&mut self.queues[to].backlog) {
+            self.end(lower, id, None);
+        }
     }
 
     // The peer's answers to offers.
@@ -528,6 +555,9 @@ impl Sender {
         for _ in 0..if lower.peers.is_closing(to) { usize::MAX } else { count } {
             let Some(id) = self.links.pop(&mut self.queues[to].unconfirmed) else { return };
             self.end_once_revoked(lower, id, false);
+            if self.is_at_fence(to) {
+                lower.transport.schedule(to);
+            }
         }
         let queues = &mut self.queues[to];
         if queues.confirming == 0 && !queues.unconfirmed.is_empty() {
@@ -575,7 +605,7 @@ impl Sender {
             // The first is retracted once it has been offered, and the others are about to end.
             State::RemoteDataSent
             | State::Pushing { .. }
-            | State::Posted
+            | State::Posted | State::Fence
             | State::Revoking { .. } => {}
         }
     }

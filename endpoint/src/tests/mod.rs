@@ -1,5 +1,6 @@
 //! Endpoints on stepped NICs, where one thread and one seed decide everything.
 
+mod atomics;
 mod comings_and_goings;
 mod contexts;
 mod endings;
@@ -12,6 +13,7 @@ mod keys;
 mod kinds;
 mod messages;
 mod network;
+mod order;
 mod schedules;
 mod short;
 mod slow_firmware;

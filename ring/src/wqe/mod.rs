@@ -1,9 +1,11 @@
 //! Work requests: what a host asks of a send queue.
 
+mod atomic;
 mod key_change;
 mod segments;
 mod writer;
 
+pub use atomic::{Atomic, Width};
 pub use key_change::KeyChange;
 pub use segments::*;
 pub use writer::{Sink, Writer};
@@ -74,10 +76,8 @@ pub enum Operation {
     WriteAndTell(RemoteSegment, u32),
     /// Reads from the peer's memory.
     Read(RemoteSegment),
-    /// Reads eight bytes of the peer's memory, and replaces them if they are as expected.
-    CompareSwap(RemoteSegment, AtomicSegment),
-    /// Reads eight bytes of the peer's memory, and adds to them.
-    FetchAdd(RemoteSegment, AtomicSegment),
+    /// Reads a number in the peer's memory and changes it, in one step.
+    Atomic(RemoteSegment, Atomic),
     /// Changes a key of this NIC. The request's data segments are the entries of its new table.
     ChangeKey(KeyChange),
     /// Changes the tag list, and perhaps reports how many unexpected messages are dealt with.
@@ -245,12 +245,10 @@ impl<'a> Wqe<'a> {
                 Operation::WriteAndTell(rest.take(REMOTE)?, first.immediate.get())
             }
             (work::RDMA_READ, _) => Operation::Read(rest.take(REMOTE)?),
-            (work::ATOMIC_CS, _) => {
-                Operation::CompareSwap(rest.take(REMOTE)?, rest.take("an operand")?)
-            }
-            (work::ATOMIC_FA, _) => {
-                Operation::FetchAdd(rest.take(REMOTE)?, rest.take("an operand")?)
-            }
+            (
+                work::ATOMIC_CS | work::ATOMIC_FA | work::ATOMIC_MASKED_CS | work::ATOMIC_MASKED_FA,
+                _,
+            ) => Operation::Atomic(rest.take(REMOTE)?, rest.take_atomic(heading)?),
             (work::TAG_MATCHING, Service::Connected) => {
                 let list: ListSegment = rest.take("a list operation")?;
                 signalled = list.flags & list_flag::CQE_REQ != 0;
@@ -330,6 +328,19 @@ impl<'b, B: WqeBytes + ?Sized> Segments<'b, B> {
         let at = self.at;
         self.at += size_of::<T>();
         if self.at > self.end { Err(Malformed::Short(what)) } else { Ok(self.bytes.load(at)) }
+    }
+
+    fn take_atomic(&mut self, heading: Heading) -> Result<Atomic, Malformed> {
+        let (opcode, modifier) = (heading.opcode(), heading.modifier());
+        let width = if modifier == Width::Four.modifier() { Width::Four } else { Width::Eight };
+        let mut bytes = [0; Atomic::MAX_OPERANDS];
+        let segments = Atomic::operands_len(opcode, width).div_ceil(SEGMENT);
+        for segment in &mut bytes.as_chunks_mut::<SEGMENT>().0[..segments] {
+            *segment = self.take("an operand")?;
+        }
+        let atomic = Atomic::decode(opcode, width, &bytes);
+        let atomic = atomic.filter(|atomic| atomic.opcode() == (opcode, modifier));
+        atomic.ok_or(Malformed::value("an atomic operation's modifier", modifier))
     }
 
     /// The count is read by itself, because a host stores it by itself. A wider load of bytes

@@ -10,7 +10,7 @@ use crate::codes::segment;
 #[bitfield(u64, repr = U64, from = U64::new, into = U64::get, order = Msb)]
 #[derive(PartialEq, Eq, FromBytes, IntoBytes, Immutable)]
 pub struct Heading {
-    /// Zero for the opcodes used here.
+    /// The size of a masked atomic operation, and otherwise zero.
     pub modifier: u8,
     /// The number of the request's first block.
     pub counter: u16,
@@ -96,16 +96,6 @@ impl RemoteSegment {
     pub const fn new(address: u64, key: u32) -> Self {
         Self { address: U64::new(address), key: U32::new(key), reserved: U32::ZERO }
     }
-}
-
-/// The operands of an atomic operation on eight bytes.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, FromBytes, IntoBytes, Immutable)]
-#[repr(C)]
-pub struct AtomicSegment {
-    /// What to swap in, or to add.
-    pub value: U64,
-    /// What the bytes must be for a swap.
-    pub expected: U64,
 }
 
 /// Follows the control segment on an XRC queue pair.

@@ -37,13 +37,14 @@ pub struct Writer<S> {
     len: usize,
     opcode: u8,
     flags: u8,
+    modifier: u8,
 }
 
 impl<S: Sink> Writer<S> {
     /// Begins `request`.
     #[inline(always)]
     pub fn new(sink: S, request: &Request) -> Self {
-        let mut writer = Self { sink, len: SEGMENT, opcode: 0, flags: 0 };
+        let mut writer = Self { sink, len: SEGMENT, opcode: 0, flags: 0, modifier: 0 };
         let mut signalled = request.signalled;
         let send =
             |immediate: Option<u32>| (immediate.map_or(work::SEND, |_| work::SEND_IMM), immediate);
@@ -66,15 +67,12 @@ impl<S: Sink> Writer<S> {
                 writer.push(&remote);
                 (work::RDMA_WRITE_IMM, Some(immediate))
             }
-            Operation::CompareSwap(remote, operands) => {
+            Operation::Atomic(remote, atomic) => {
+                let ((operands, len), (opcode, modifier)) = (atomic.encode(), atomic.opcode());
                 writer.push(&remote);
-                writer.push(&operands);
-                (work::ATOMIC_CS, None)
-            }
-            Operation::FetchAdd(remote, operands) => {
-                writer.push(&remote);
-                writer.push(&operands);
-                (work::ATOMIC_FA, None)
+                writer.push(&operands[..round_up(len, SEGMENT)]);
+                writer.modifier = modifier;
+                (opcode, None)
             }
             Operation::ChangeKey(change) => {
                 writer.push(&KeySegments::new(change));
@@ -118,7 +116,8 @@ impl<S: Sink> Writer<S> {
     /// Numbers the request, and gives its heading and how many blocks it takes.
     #[inline(always)]
     pub fn finish(mut self, qpn: u32, counter: u16) -> (Heading, usize) {
-        let high = u32::from(counter) << 8 | u32::from(self.opcode);
+        let high =
+            u32::from(self.modifier) << 24 | u32::from(counter) << 8 | u32::from(self.opcode);
         let heading = u64::from(high) << 32 | u64::from(qpn << 8) | (self.len / SEGMENT) as u64;
         self.sink.word(0, heading.to_be_bytes());
         (Heading::from_bits(heading.into()), round_up(self.len, BLOCK) / BLOCK)

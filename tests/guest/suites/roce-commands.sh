@@ -19,6 +19,7 @@ passes "stock: a plain shared queue" '^16 iters' in_loopback ibv_srq_pingpong --
 passes "stock: marked READs" '^ 64 +16 ' \
     in_loopback ib_read_bw --size 64 --iters 16 --CPU-freq --gid-index "$gid" --tclass 104 --sl 3
 passes "stock: WRITEs" '^ 64 +16 ' in_loopback ib_write_bw --size 64 --iters 16 --CPU-freq --gid-index "$gid"
+passes "stock: atomics" '^ 8 +16 ' in_loopback ib_atomic_bw --iters 16 --CPU-freq --gid-index "$gid"
 passes "stock: datagrams" '^1 iters' in_loopback ibv_ud_pingpong --iters 1 --gid-idx "$gid"
 passes "stock: a memory window" '^Ran 1 test OK$' \
     rdma_core_tests --dev "$(verbs_device "$first")" --gid "$gid" -k test_mw_type1 tests.test_mr

@@ -1,5 +1,6 @@
 //! `tagwire selftest`.
 
+mod atomics;
 mod experiments;
 mod regions;
 mod rig;
@@ -126,7 +127,9 @@ fn test<D: Device, T>(
                 Check::new(name, traffic::run(device, offload), Vec::new())
             });
         let regions = Check::new("read_only_regions", regions::run(device), Vec::new());
-        traffic.into_iter().chain([regions]).collect()
+        let atomics = [("atomics_8", 8), ("atomics_4", 4)]
+            .map(|(name, size)| Check::new(name, atomics::run(device, size), Vec::new()));
+        traffic.into_iter().chain([regions]).chain(atomics).collect()
     });
     let finished = finished.and_then(|()| {
         if is_ethernet {

@@ -128,8 +128,10 @@ impl Finished {
     /// The error by which a message of the application's may not have arrived.
     fn loss(&self) -> Option<&Error> {
         self.error.as_deref().filter(|error| match self.kind {
-            Kind::Send | Kind::Write | Kind::Inject => true,
-            Kind::Task => matches!(error, Error::Peer { .. } | Error::AccessDenied(_)),
+            Kind::Send | Kind::Write | Kind::Inject | Kind::Atomic | Kind::FetchAtomic => true,
+            Kind::Task => {
+                matches!(error, Error::Peer { .. } | Error::AccessDenied(_) | Error::InDoubt(_))
+            }
             _ => false,
         })
     }

@@ -1,17 +1,26 @@
-//! One-sided reads and writes.
+//! One-sided reads, writes and atomic operations, and their order.
 //!
 //! A NIC fails both queue pairs when it refuses an access. So transfers have a *requester* queue
 //! pair of their own, and a *responder* at the peer, made on first use and again after each
 //! refusal. Messages never notice. The notice of a write follows its completion, as a message.
+//!
+//! A peer's transfers are posted in order on that one queue pair, and its NIC carries them out in
+//! order, except that a READ may see later requests. Reads and writes that a failure has cut short
+//! are posted again. An atomic operation never is.
 
+mod arithmetic;
 mod notify;
+mod update;
 
 use std::collections::VecDeque;
 
+use tagwire_driver::Atomics;
+use tagwire_hal::Span;
 use tagwire_ring::codes::syndrome;
-use tagwire_ring::wqe::Operation;
+use tagwire_ring::wqe::{Operation, Width};
 
 use self::notify::NotifyWindow;
+use self::update::Update;
 use crate::buffer::{Body, Loan, Purpose};
 use crate::engine::completions::{Ending, Place, Ticket};
 use crate::engine::handles::{AssociationId, ContextId, TransferId, WrContext};
@@ -21,7 +30,7 @@ use crate::engine::peers::PeerRef;
 use crate::engine::protocol::{Control, Violation, require};
 use crate::engine::table::{SideTable, Table};
 use crate::engine::transport::BOUNCE_LEN;
-use crate::{Buffer, Envelope, Error, Key, Kind, PeerFailure, Stats};
+use crate::{Atomic, Buffer, Envelope, Error, Key, Kind, PeerFailure, Stats};
 
 /// What a caller asks to be moved.
 #[derive(Clone, Copy, Debug)]
@@ -33,6 +42,27 @@ pub(crate) struct Access {
     pub(crate) notice: Option<u64>,
 }
 
+impl Access {
+    pub(crate) const FENCE: Self =
+        Self { kind: Kind::Flush, key: Key::NONE, offset: 0, notice: None };
+
+    pub(crate) fn check(&self, len: usize) -> Result<(), Box<Error>> {
+        let why = "no region is that long; count offsets from its start";
+        if Key::can_reach(self.offset, len) { Ok(()) } else { Err(Error::Invalid(why).boxed()) }
+    }
+}
+
+/// How far the messages before a fence are known to have come.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+enum Messages {
+    #[default]
+    Unknown,
+    /// A request follows them, whose completion will tell.
+    Followed,
+    Arrived,
+}
+
+/// A read, a write, an atomic operation, or a fence that holds back those behind it.
 struct Transfer {
     loan: Loan,
     ticket: Ticket,
@@ -41,13 +71,83 @@ struct Transfer {
     /// Its bytes that have been posted, and that are in place.
     posted: usize,
     done: usize,
+    /// An atomic operation keeps count here instead.
+    update: Option<Update>,
+    /// Only for a fence.
+    messages: Messages,
+}
+
+impl Transfer {
+    fn is_fence(&self) -> bool {
+        self.access.kind == Kind::Flush
+    }
+
+    fn is_wholly_posted(&self) -> bool {
+        self.update
+            .as_ref()
+            .map_or(self.posted == self.loan.buffer.size(), Update::is_wholly_posted)
+    }
+
+    /// Posts its next request, if it has one and there is room.
+    fn post_next(&mut self, lower: &mut Lower) -> Option<()> {
+        let Self { loan, access, posted, update, to, .. } = self;
+        if let Some(update) = update {
+            let ((offset, request), body) = (update.next()?, Body::Bounced(update.width().size()));
+            let operation =
+                Operation::Atomic(access.key.at(access.offset + offset as u64), request);
+            let mut slot = lower.transport.reserve_transfer(to.association, body)?;
+            slot.post(operation, &[], body, WrContext::Transfer(0));
+            update.on_posted();
+            return Some(());
+        }
+        let (place, size) = (lower.memory.registration(loan), loan.buffer.size());
+        let len = place.map_or(BOUNCE_LEN, |_| lower.memory.max_message()).min(size - *posted);
+        let remote = access.key.at(access.offset + *posted as u64);
+        let (operation, body) = match (access.kind, place) {
+            (Kind::Flush, _) => return None,
+            (Kind::Read, _) if len == 0 => (Operation::Read(remote), Body::Inline(&[])),
+            (Kind::Read, None) => (Operation::Read(remote), Body::Bounced(len)),
+            (Kind::Read, Some(place)) => (
+                Operation::Read(remote),
+                Body::Registered(lower.memory.segment(place, *posted, len)),
+            ),
+            _ => (Operation::Write(remote), lower.memory.gather(loan, *posted..*posted + len, 0)),
+        };
+        let mut slot = lower.transport.reserve_transfer(to.association, body)?;
+        slot.post(operation, &[], body, WrContext::Transfer(len as u32));
+        *posted += len;
+        Some(())
+    }
+
+    /// Its oldest request, for `len` bytes, has succeeded. Says whether that was its last.
+    fn on_success(
+        &mut self,
+        atomics: Option<Atomics>,
+        len: usize,
+        bounce: Option<Span<'_>>,
+    ) -> bool {
+        let Self { loan, access, done, update, .. } = self;
+        if let (Some(update), Some(atomics), Some(result)) = (update, atomics, bounce) {
+            let found = atomics.found(update.width(), result);
+            let (mut four, mut eight) = ((found as u32).to_ne_bytes(), found.to_ne_bytes());
+            let bytes = if update.width() == Width::Four { &mut four[..] } else { &mut eight };
+            if let Some(offset) = update.on_result(found) {
+                loan.buffer.fill(offset, bytes.into());
+            }
+            return update.is_done();
+        }
+        if let Some(bounce) = bounce.filter(|_| access.kind == Kind::Read) {
+            loan.buffer.fill(*done, bounce.part(0, len));
+        }
+        *done += len;
+        *done == loan.buffer.size()
+    }
 }
 
 impl Default for Transfer {
     fn default() -> Self {
-        let (loan, ticket, to) = Default::default();
-        let access = Access { kind: Kind::Read, key: 0.into(), offset: 0, notice: None };
-        Self { loan, ticket, to, access, posted: 0, done: 0 }
+        let (loan, ticket, to, posted, done, update, messages) = Default::default();
+        Self { loan, ticket, to, access: Access::FENCE, posted, done, update, messages }
     }
 }
 
@@ -95,8 +195,12 @@ impl Channel {
     }
 
     fn pop(&mut self) -> Option<TransferId> {
-        self.quota = self.quota.map(|quota| quota.saturating_sub(1));
-        self.transfers.pop_front()
+        self.remove(0)
+    }
+
+    fn remove(&mut self, position: usize) -> Option<TransferId> {
+        self.quota = self.quota.map(|quota| quota - usize::from(position < quota));
+        self.transfers.remove(position)
     }
 }
 
@@ -119,6 +223,7 @@ pub(crate) struct Rma {
     transfers: Table<TransferId, Transfer>,
     index: KeyIndex,
     channels: Channels,
+    atomics: Option<Atomics>,
     stats: Stats,
 }
 
@@ -127,6 +232,11 @@ fn send_control(lower: &mut Lower, to: PeerRef, control: Control, context: WrCon
 }
 
 impl Rma {
+    /// For a NIC with these atomic operations.
+    pub(crate) fn new(atomics: Option<Atomics>) -> Self {
+        Self { atomics, ..Self::default() }
+    }
+
     pub(crate) fn stats(&self) -> Stats {
         self.stats
     }
@@ -135,27 +245,52 @@ impl Rma {
         self.channels.0.reset(id);
     }
 
+    /// `room` is the size of the buffer for what it fetches.
+    pub(crate) fn check_atomic(
+        &self,
+        access: Access,
+        atomic: &Atomic,
+        room: usize,
+    ) -> Result<(), Box<Error>> {
+        let refuse = |why| Err(Error::Invalid(why).boxed());
+        if self.atomics.is_none() {
+            return refuse("this NIC lacks atomic operations, or the masked ones; use messages");
+        }
+        if access.kind == Kind::FetchAtomic && room < atomic.size() {
+            return refuse("the buffer is too short for what is fetched; give it `Atomic::size`");
+        }
+        access.check(atomic.size())?;
+        atomic.check(access.key.at(access.offset).address.get()).map_err(Error::boxed)
+    }
+
     /// If it succeeds, it leaves `buffer` empty.
     pub(crate) fn start(
         &mut self,
         lower: &mut Lower,
         to: PeerRef,
-        access: Access,
+        (access, atomic): (Access, Option<Atomic>),
         buffer: &mut Buffer,
         ticket: Ticket,
     ) -> Result<(), Box<Error>> {
         lower.completions.admit(ticket.context(), Place::Send(to.association))?;
         lower.peers.begin_waiting(to.association);
-        let (count, purpose) = match access.kind {
-            Kind::Read => (&mut self.stats.reads, Purpose::Landing),
-            _ => (&mut self.stats.writes, Purpose::Source),
-        };
-        *count += 1;
         self.stats.unfinished_sends += 1;
         let ((id, transfer), len) = (self.transfers.occupy(), buffer.size());
-        *transfer = Transfer { ticket, to, access, ..Transfer::default() };
+        let update = atomic.map(Update::new);
+        *transfer = Transfer { ticket, to, access, update, ..Transfer::default() };
         transfer.loan.begin(buffer);
-        lower.memory.reach_if_it_pays(&mut transfer.loan, purpose, len);
+        match access.kind {
+            Kind::Read => {
+                self.stats.reads += 1;
+                lower.memory.reach_if_it_pays(&mut transfer.loan, Purpose::Landing, len);
+            }
+            Kind::Write => {
+                self.stats.writes += 1;
+                lower.memory.reach_if_it_pays(&mut transfer.loan, Purpose::Source, len);
+            }
+            Kind::Flush => {}
+            _ => self.stats.atomics += 1,
+        }
         self.index.note(&self.transfers, id);
         self.channels.of(to).transfers.push_back(id);
         lower.transport.schedule(to.association);
@@ -176,7 +311,10 @@ impl Rma {
     pub(crate) fn pump(&mut self, lower: &mut Lower, to: PeerRef) {
         if !lower.peers.is_ready(to.association) {
             let channel = self.channels.of(to);
-            channel.quota.get_or_insert(channel.transfers.len());
+            // A fence may wait for messages, which cannot start on this connection any more.
+            let unfenced =
+                channel.transfers.iter().take_while(|&&id| !self.transfers[id].is_fence());
+            channel.quota.get_or_insert_with(|| unfenced.count());
         }
         let Some(channel) = self.channels.get(to.association) else { return };
         let is_flushed = lower.transport.transfers_outstanding(to.association) == 0;
@@ -185,7 +323,9 @@ impl Rma {
         }
         let channel = self.channels.of(to);
         match channel.requester {
-            Requester::Down if channel.is_due(0) => {
+            Requester::Down
+                if channel.is_due(0) && !self.transfers[channel.transfers[0]].is_fence() =>
+            {
                 channel.requester = Requester::InFirmware;
                 if let Err(error) = lower.transport.open_requester(to.association) {
                     self.fail_waiting(lower, to, &Error::device(error));
@@ -196,31 +336,43 @@ impl Rma {
         }
     }
 
-    /// Posts the next stretch of the oldest transfer that has one, if there is room.
+    /// Posts the next request of the oldest transfer that has one, if there is room.
     fn post_next(&mut self, lower: &mut Lower, to: PeerRef) -> Option<()> {
         let channel = self.channels.of(to);
-        let Transfer { loan, access, posted, .. } = &mut self.transfers
-            [channel.is_due(channel.posted).then(|| channel.transfers[channel.posted])?];
+        let id = channel.is_due(channel.posted).then(|| channel.transfers[channel.posted])?;
         if channel.suspects > 0 && lower.transport.transfers_outstanding(to.association) > 0 {
             return None;
         }
-        let (place, size) = (lower.memory.registration(loan), loan.buffer.size());
-        let len = place.map_or(BOUNCE_LEN, |_| lower.memory.max_message()).min(size - *posted);
-        let remote = access.key.at(access.offset + *posted as u64);
-        let (operation, body) = match (access.kind, place) {
-            (Kind::Read, _) if len == 0 => (Operation::Read(remote), Body::Inline(&[])),
-            (Kind::Read, None) => (Operation::Read(remote), Body::Bounced(len)),
-            (Kind::Read, Some(place)) => (
-                Operation::Read(remote),
-                Body::Registered(lower.memory.segment(place, *posted, len)),
-            ),
-            _ => (Operation::Write(remote), lower.memory.gather(loan, *posted..*posted + len, 0)),
-        };
-        let mut slot = lower.transport.reserve_transfer(to.association, body)?;
-        slot.post(operation, &[], body, WrContext::Transfer(len as u32));
-        *posted += len;
-        channel.posted += usize::from(*posted == size);
+        self.transfers[id].post_next(lower)?;
+        channel.posted += usize::from(self.transfers[id].is_wholly_posted());
         Some(())
+    }
+
+    /// Ends the oldest fence if all before it has ended, and says whether it did. The caller knows
+    /// that the messages before it wait for nothing but the peer's NIC.
+    pub(crate) fn try_lift_fence(&mut self, lower: &mut Lower, to: AssociationId) -> bool {
+        let Some(channel) = self.channels.get(to) else { return false };
+        let oldest = channel.transfers.front().filter(|_| !channel.notices.has_waiting());
+        let Some(&id) = oldest.filter(|&&id| self.transfers[id].is_fence()) else { return false };
+        let messages = &mut self.transfers[id].messages;
+        if *messages == Messages::Unknown {
+            let is_followed = lower.transport.follow_messages(to, WrContext::Fence);
+            *messages = if is_followed { Messages::Followed } else { Messages::Arrived };
+        }
+        let has_ended = *messages == Messages::Arrived;
+        if has_ended {
+            channel.pop();
+            self.finish(lower, id, None);
+        }
+        has_ended
+    }
+
+    /// The peer's NIC has the messages before the oldest fence.
+    pub(crate) fn on_messages_followed(&mut self, lower: &mut Lower, to: AssociationId) {
+        if let Some(&id) = self.channels.get(to).and_then(|channel| channel.transfers.front()) {
+            self.transfers[id].messages = Messages::Arrived;
+            lower.transport.schedule(to);
+        }
     }
 
     /// Handles the end of the requester's oldest request. Says whether an `error` is one that the
@@ -239,17 +391,13 @@ impl Rma {
             if let (true, None, WrContext::Transfer(len), Some(&id)) =
                 (is_up, error, context, channel.transfers.front())
             {
-                let Transfer { loan, access, done, .. } = &mut self.transfers[id];
-                if let Some(bounce) = bounce.filter(|_| access.kind == Kind::Read) {
-                    loan.buffer.fill(*done, bounce.part(0, len as usize));
-                }
-                *done += len as usize;
-                is_in_place = *done == loan.buffer.size();
+                is_in_place = self.transfers[id].on_success(self.atomics, len as usize, bounce);
                 channel.suspects = channel.suspects.saturating_sub(1);
             }
         })?;
         if is_in_place && let Some(id) = channel.pop() {
-            channel.posted -= 1;
+            // A loop has never counted as posted, and then neither has anything behind it.
+            channel.posted = channel.posted.saturating_sub(1);
             self.finish_or_notify(lower, id);
         }
         Ok(error.filter(|_| is_up).is_some_and(|why| !self.recover(lower, to, why, outstanding)))
@@ -265,6 +413,7 @@ impl Rma {
         if is_refusal && outstanding == 1 {
             channel.suspects = 0;
             if let Some(id) = channel.pop() {
+                self.transfers[id].update.iter_mut().for_each(Update::on_refused);
                 self.finish(lower, id, Some(Error::AccessDenied(to.peer)));
             }
             return true;
@@ -274,19 +423,35 @@ impl Rma {
         is_refusal || why == syndrome::TRANSPORT_RETRY_EXC_ERR
     }
 
-    /// What was not done will be posted again.
+    /// What was not done will be posted again, unless it is atomic and may have been done.
     fn close_requester(&mut self, lower: &mut Lower, to: PeerRef) {
         lower.transport.close_requester(to.association);
         let channel = self.channels.of(to);
-        for &id in channel.transfers.iter().take(channel.posted + 1) {
-            self.transfers[id].posted = self.transfers[id].done;
-        }
+        let begun = channel.transfers.len().min(channel.posted + 1);
         (channel.requester, channel.posted) = (Requester::Down, 0);
+        let mut position = 0;
+        for _ in 0..begun {
+            let channel = self.channels.of(to);
+            let (id, transfer) =
+                (channel.transfers[position], &mut self.transfers[channel.transfers[position]]);
+            if transfer.update.as_ref().is_some_and(Update::may_have_run) {
+                channel.remove(position);
+                self.finish(lower, id, Some(Error::InDoubt(to.peer)));
+            } else {
+                transfer.posted = transfer.done;
+                transfer.update = transfer.update.take().map(Update::restarted);
+                position += 1;
+            }
+        }
     }
 
     fn fail_waiting(&mut self, lower: &mut Lower, to: PeerRef, error: &Error) {
         self.close_requester(lower, to);
-        while let Some(id) = self.channels.of(to).pop() {
+        // Those behind a fence will ask for a requester again.
+        while let Some(&id) = self.channels.of(to).transfers.front()
+            && !self.transfers[id].is_fence()
+        {
+            self.channels.of(to).pop();
             self.finish(lower, id, Some(error.clone()));
         }
         lower.transport.schedule(to.association);
@@ -294,13 +459,16 @@ impl Rma {
 
     /// The last step of a transfer is done, or has failed.
     pub(crate) fn finish(&mut self, lower: &mut Lower, id: TransferId, error: Option<Error>) {
-        let Transfer { loan, ticket, to, access, .. } = self.transfers.vacate(id);
+        let Transfer { loan, ticket, to, access, update, .. } = self.transfers.vacate(id);
+        let update = update.take();
+        let is_in_doubt = update.as_ref().is_some_and(Update::may_have_run);
+        let error = error.map(|error| if is_in_doubt { Error::InDoubt(to.peer) } else { error });
+        let len = update.map_or(loan.buffer.size(), |update| update.size());
         lower.memory.release(loan, loan.buffer.size());
         lower.peers.end_waiting(to.association);
         self.stats.unfinished_sends -= 1;
         let (buffer, place) = (loan.end(), Place::Send(to.association));
-        let message = Envelope { peer: to.peer, len: buffer.size(), ..Envelope::BLANK }
-            .with_data(access.notice);
+        let message = Envelope { peer: to.peer, len, ..Envelope::BLANK }.with_data(access.notice);
         let ending =
             Ending { kind: access.kind, place, message, buffer, error: error.map(Box::new) };
         lower.completions.complete(*ticket, ending);

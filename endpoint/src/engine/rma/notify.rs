@@ -27,6 +27,10 @@ impl NotifyWindow {
         self.waiting.push_back(write);
     }
 
+    pub(super) fn has_waiting(&self) -> bool {
+        !self.waiting.is_empty()
+    }
+
     /// The next write whose notice may go.
     pub(super) fn pop(&mut self) -> Option<TransferId> {
         self.waiting.pop_front_if(|_| self.sent < WINDOW).inspect(|_| self.sent += 1)

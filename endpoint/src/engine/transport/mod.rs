@@ -62,7 +62,7 @@ enum PendingControl {
     /// An empty WRITE, which fails if the peer has died.
     Keepalive,
     /// Its completion stands for the requests before it.
-    Nop,
+    Nop(WrContext),
 }
 
 impl PendingControl {
@@ -594,6 +594,19 @@ impl Transport {
         self.schedule(id);
     }
 
+    /// Has `context` reported once the peer's NIC has all that is posted or queued for it. Says
+    /// whether there is any such thing; if not, nothing is reported.
+    pub(crate) fn follow_messages(&mut self, id: AssociationId, context: WrContext) -> bool {
+        let Outlet { pairs, outbox, .. } = &mut self.outlets[id];
+        let is_busy = |it: &QueuePairs| it.sending.pair().outstanding() + it.pending.len() > 0;
+        let has_any = !outbox.is_empty() || pairs.as_deref().is_some_and(is_busy);
+        if has_any {
+            outbox.push_back(PendingControl::Nop(context));
+            self.schedule(id);
+        }
+        has_any
+    }
+
     /// Whether anything waits for a connection that is ready.
     pub(crate) fn has_outbox(&self, id: AssociationId) -> bool {
         !self.outlets[id].outbox.is_empty()
@@ -636,7 +649,10 @@ impl Transport {
             if matches!(control, PendingControl::Read { .. })
                 && pairs.sending.has_unsignalled_send()
             {
-                pairs.pending.push_front(std::mem::replace(&mut control, PendingControl::Nop));
+                pairs.pending.push_front(std::mem::replace(
+                    &mut control,
+                    PendingControl::Nop(WrContext::None),
+                ));
             }
             let (operation, header, body, context) = match &control {
                 PendingControl::Send { bytes, len, context } => {
@@ -648,7 +664,7 @@ impl Transport {
                 PendingControl::Keepalive => {
                     (Operation::Write(RemoteSegment::new(0, 0)), &[][..], NO_BODY, WrContext::None)
                 }
-                PendingControl::Nop => (Operation::Nop, &[][..], NO_BODY, WrContext::None),
+                &PendingControl::Nop(context) => (Operation::Nop, &[][..], NO_BODY, context),
             };
             pairs.sending.post(pools, operation, header, body, context);
         }
@@ -751,7 +767,7 @@ impl Transport {
         *is_blocked = false;
         // The burst of sends has ended, so no later request will ask for their completion.
         if sending.has_unsignalled_send() && !sending.expects_completion() {
-            pending.push_back(PendingControl::Nop);
+            pending.push_back(PendingControl::Nop(WrContext::None));
         }
         self.schedule(id);
     }

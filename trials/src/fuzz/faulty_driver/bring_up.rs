@@ -285,6 +285,7 @@ impl Driver {
         let has_ring = context.contains(&(qpc::RQ_TYPE, rq_type::NON_ZERO_RQ.into()));
         let page = self.receive_ring(false);
         context.extend([qpc::RRE, qpc::RWE, qpc::RAE, qpc::LOG_RQ_STRIDE].map(|field| (field, 1)));
+        context.push((qpc::ATOMIC_MODE, tagwire_ring::codes::atomic_mode::MODE_8B.into()));
         context.extend(
             [qpc::LOG_RRA_MAX, qpc::LOG_SRA_MAX, qpc::RETRY_COUNT, qpc::RNR_RETRY]
                 .map(|field| (field, 1)),

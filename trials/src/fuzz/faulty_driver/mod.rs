@@ -17,8 +17,8 @@ use tagwire_ring::ifc::{initial_seg, nop_in};
 use tagwire_ring::registers::{CqDoorbell, EqDoorbell};
 use tagwire_ring::tag_header::TagHeader;
 use tagwire_ring::wqe::{
-    AddressVector, AtomicSegment, BLOCK, DataSegment, Heading, KeyChange, ListAction, MAX_BYTES,
-    Operation, RemoteSegment, Request, SEGMENT, Writer,
+    AddressVector, Atomic, BLOCK, DataSegment, Heading, KeyChange, ListAction, MAX_BYTES,
+    Operation, RemoteSegment, Request, SEGMENT, Width, Writer,
 };
 use zerocopy::IntoBytes;
 
@@ -44,15 +44,18 @@ struct Driver {
     heads: [u16; 16],
     /// On Ethernet, its own MAC and the one that it sends to.
     macs: Option<[Mac; 2]>,
+    /// Not into a capture, because no outside tool knows their packets.
+    posts_masked: bool,
 }
 
 impl Driver {
     fn start(seed: u64, config: Config, macs: Option<[Mac; 2]>) -> Self {
-        let simulation = Simulation::new(seed);
+        let (simulation, posts_masked) = (Simulation::new(seed), config.capture.is_none());
         let mut arena = Arena::new(simulation.add_nic(config).expect("an eventfd"));
         let queue = arena.map(PAGE + 2 * CHAIN * MAILBOX_ALIGN, Access::ReadWrite);
         let (commands, objects, heads) = Default::default();
-        let mut driver = Self { arena, simulation, queue, commands, objects, heads, macs };
+        let mut driver =
+            Self { arena, simulation, queue, commands, objects, heads, macs, posts_masked };
         driver.bring_up();
         driver
     }
@@ -121,15 +124,34 @@ impl Driver {
         let (address, key) = self.any_place(script);
         let (far, small) = (RemoteSegment::new(address, key), script.number());
         let immediate = script.flag().then_some(small as u32);
-        let operands = AtomicSegment { value: small.into(), expected: 0.into() };
+        let (width, swap, compare) =
+            (if small % 2 == 0 { Width::Four } else { Width::Eight }, small, 0);
+        let atomic = |standard, masked| {
+            Operation::Atomic(
+                far,
+                if immediate.is_some() && self.posts_masked { masked } else { standard },
+            )
+        };
         let list = |action| Operation::List(action, immediate.map(|count| count as u16));
         match script.below(14) {
             0..=2 => Operation::Send(immediate),
             3 => Operation::Write(far),
             4 => Operation::Read(far),
             5 => Operation::WriteAndTell(far, 1),
-            6 => Operation::CompareSwap(far, operands),
-            7 => Operation::FetchAdd(far, operands),
+            6 => atomic(
+                Atomic::CompareSwap { swap, compare },
+                Atomic::MaskedCompareSwap {
+                    width,
+                    swap,
+                    compare,
+                    swap_mask: !0xf0,
+                    compare_mask: 1,
+                },
+            ),
+            7 => atomic(
+                Atomic::FetchAdd(small),
+                Atomic::MaskedFetchAdd { width, add: small, boundaries: 4 },
+            ),
             8 if let Some([_, mac]) = self.macs => Operation::SendTo(
                 ethernet_vector(mac, script.pick(&self.objects.pairs).0),
                 immediate,

@@ -95,7 +95,7 @@ mod tests {
     use tagwire_hal::Device;
     use tagwire_ring::codes::syndrome;
     use tagwire_ring::wqe::{
-        AtomicSegment, BLOCK, DataSegment, MAX_BYTES, Operation, RemoteSegment, Request, Writer,
+        Atomic, BLOCK, DataSegment, MAX_BYTES, Operation, RemoteSegment, Request, Writer,
     };
 
     use super::*;
@@ -130,14 +130,13 @@ mod tests {
         for (seed, peer) in (0..8).zip([EMULATED, CARD].into_iter().cycle()) {
             let plan = format!("loss=5%,duplicate=20%/300us,reorder=5%/20us,seed={seed}");
             let mut driver = start(seed, peer, &plan);
-            let (data, one) =
-                (driver.objects.data.0, AtomicSegment { value: 1.into(), expected: 0.into() });
+            let (data, one) = (driver.objects.data.0, Atomic::FetchAdd(1));
             for round in 0..100 {
                 let source: [u8; 5000] = std::array::from_fn(|at| (at as u64 / 7 + round) as u8);
                 driver.arena.write(data + SOURCE, &source);
                 let (add, read) = (remote(&driver, 0), remote(&driver, SOURCE));
                 (0..3).for_each(|nth| {
-                    post(&mut driver, Operation::FetchAdd(add, one), RESULTS + 8 * nth, 8)
+                    post(&mut driver, Operation::Atomic(add, one), RESULTS + 8 * nth, 8)
                 });
                 post(&mut driver, Operation::Read(read), COPY, 5000);
                 let is_done = |_| {

@@ -6,12 +6,12 @@ cd "$(dirname "$0")"
 
 work=$(mktemp -d)
 trap 'rm -rf "$work"' EXIT
-printf '#include <rdma/%s.h>\n' fabric fi_cm fi_rma fi_tagged providers/fi_prov >"$work/all.h"
+printf '#include <rdma/%s.h>\n' fabric fi_atomic fi_cm fi_rma fi_tagged providers/fi_prov >"$work/all.h"
 
 {
     echo "//! libfabric's ABI, as bindings.sh generates it from the headers of version 1.17."
     echo
-    echo '#![allow(dead_code, non_camel_case_types, non_upper_case_globals)]'
+    echo '#![allow(dead_code, non_camel_case_types, non_upper_case_globals, clippy::type_complexity)]'
     echo
     echo 'use std::ffi::*;'
     echo

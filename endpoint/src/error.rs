@@ -315,6 +315,13 @@ pub struct Rejected {
     pub buffer: Buffer,
 }
 
+/// For an operation that has no buffer.
+impl From<Error> for Rejected {
+    fn from(error: Error) -> Self {
+        Self { error, buffer: Buffer::default() }
+    }
+}
+
 impl From<Rejected> for Error {
     fn from(rejected: Rejected) -> Self {
         rejected.error

@@ -32,6 +32,7 @@ impl Errno {
             Error::TooLongToInject(_) => FI_EMSGSIZE,
             Error::TooManyConnections(_) | Error::TooManyPeers => FI_ENOSPC,
             Error::AccessDenied(_) => FI_EACCES,
+            Error::InDoubt(_) => FI_EREMOTEIO,
             Error::Closed => FI_EOPBADSTATE,
             Error::Address(_) => FI_EADDRNOTAVAIL,
             Error::Name(error) => match error.cause() {

@@ -49,6 +49,10 @@ impl Domain {
         self.fabric.version
     }
 
+    pub fn has_virtual_addresses(&self) -> bool {
+        self.virtual_addresses
+    }
+
     /// What peers give as the address of a region that begins at `start`.
     pub fn origin_of(&self, start: *mut c_void) -> u64 {
         if self.virtual_addresses { start.addr() as u64 } else { 0 }
@@ -82,7 +86,7 @@ static CALLS: fi_ops_domain = fi_ops_domain {
     poll_open: unsupported!(_ _ _),
     stx_ctx: unsupported!(_ _ _ _),
     srx_ctx: unsupported!(_ _ _ _),
-    query_atomic: unsupported!(_ _ _ _ _),
+    query_atomic: Some(port::query_atomic),
     query_collective: unsupported!(_ _ _ _),
     endpoint2: unsupported!(_ _ _ _ _),
 };

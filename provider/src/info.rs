@@ -6,16 +6,19 @@ use tagwire::{Address, HostPort, MAX_INJECT, MAX_NAMED_CONTEXTS, MAX_TAG, Rights
 
 use crate::NAME;
 use crate::boundary::{Errno, Result, refuse, require, status};
+use crate::domain::Domain;
 use crate::job::open_mpi;
+use crate::object::{Object, is_ours};
 use crate::service::{Service, address_in};
 use crate::sys::*;
 
-const KINDS: u64 = FI_MSG | FI_TAGGED | FI_RMA;
+const ONE_SIDED: u64 = FI_RMA | FI_ATOMIC;
+const KINDS: u64 = FI_MSG | FI_TAGGED | ONE_SIDED;
 const MESSAGE_DIRECTIONS: u64 = FI_SEND | FI_RECV;
 const RMA_DIRECTIONS: u64 = FI_READ | FI_WRITE | FI_REMOTE_READ | FI_REMOTE_WRITE;
 const DIRECTIONS: u64 = MESSAGE_DIRECTIONS | RMA_DIRECTIONS;
 const REACH: u64 = FI_LOCAL_COMM | FI_REMOTE_COMM;
-const TX_CAPS: u64 = KINDS | FI_SEND | FI_READ | FI_WRITE | FI_NAMED_RX_CTX;
+const TX_CAPS: u64 = KINDS | FI_SEND | FI_READ | FI_WRITE | FI_FENCE | FI_NAMED_RX_CTX;
 const RX_CAPS: u64 = KINDS
     | FI_RECV
     | FI_REMOTE_READ
@@ -25,6 +28,16 @@ const RX_CAPS: u64 = KINDS
     | FI_SOURCE
     | FI_SOURCE_ERR;
 const CAPS: u64 = TX_CAPS | RX_CAPS | REACH;
+/// A NIC may carry out a READ after requests that follow it. An atomic read is no READ.
+const ONE_SIDED_ORDER: u64 = FI_ORDER_RAW
+    | FI_ORDER_WAW
+    | FI_ORDER_RMA_RAR
+    | FI_ORDER_RMA_RAW
+    | FI_ORDER_RMA_WAW
+    | FI_ORDER_ATOMIC_RAR
+    | FI_ORDER_ATOMIC_RAW
+    | FI_ORDER_ATOMIC_WAR
+    | FI_ORDER_ATOMIC_WAW;
 
 pub const TX_FLAGS: u64 = FI_COMPLETION
     | FI_INJECT
@@ -44,6 +57,8 @@ const MAX_QUEUE: usize = 1 << 30;
 pub const MAX_PARTS: usize = 1024;
 /// All of a process's address space.
 pub const MAX_MESSAGE: usize = 1 << 47;
+/// Each number takes a request or more, so a caller does better to send a longer array.
+pub const MAX_ATOMIC_COUNT: usize = 256;
 pub const MAX_ERROR_TEXT: usize = 512;
 /// Nothing but memory limits most objects.
 const MANY: usize = 1 << 16;
@@ -72,7 +87,8 @@ fn or<T: Default + PartialEq>(wanted: T, default: T) -> T {
 /// The capabilities that those `wanted` stand for.
 fn implied(wanted: u64) -> u64 {
     let mut caps = if wanted & KINDS == 0 { wanted | FI_MSG | FI_TAGGED } else { wanted };
-    for (kinds, directions) in [(FI_MSG | FI_TAGGED, MESSAGE_DIRECTIONS), (FI_RMA, RMA_DIRECTIONS)]
+    for (kinds, directions) in
+        [(FI_MSG | FI_TAGGED, MESSAGE_DIRECTIONS), (ONE_SIDED, RMA_DIRECTIONS)]
     {
         if caps & kinds != 0 && caps & directions == 0 {
             caps |= directions;
@@ -114,14 +130,20 @@ fn not_offered(what: &str) -> Errno {
     )
 }
 
+/// The order that an endpoint with these `caps` keeps, unless more is `wanted`.
+fn offer_order(wanted: u64, caps: u64) -> Result<u64> {
+    let kept = FI_ORDER_SAS | if caps & ONE_SIDED == 0 { 0 } else { ONE_SIDED_ORDER };
+    meets(wanted & !kept == 0).map(|()| kept)
+}
+
 fn offer_tx(wanted: fi_tx_attr, caps: u64) -> Result<fi_tx_attr> {
     meets(wanted.caps & !caps == 0 && wanted.op_flags & !TX_FLAGS == 0)?;
-    meets(wanted.msg_order & !FI_ORDER_SAS == 0 && wanted.comp_order == 0)?;
+    meets(wanted.comp_order == 0)?;
     meets(is_best_effort(wanted.tclass))?;
     Ok(fi_tx_attr {
         caps: narrowed(caps, wanted.caps) & TX_CAPS,
         mode: 0,
-        msg_order: FI_ORDER_SAS,
+        msg_order: offer_order(wanted.msg_order, caps)?,
         inject_size: up_to(wanted.inject_size, MAX_INJECT)?,
         size: exactly(wanted.size, DEFAULT_QUEUE, MAX_QUEUE)?,
         iov_limit: up_to(wanted.iov_limit, MAX_PARTS)?,
@@ -132,11 +154,11 @@ fn offer_tx(wanted: fi_tx_attr, caps: u64) -> Result<fi_tx_attr> {
 
 fn offer_rx(wanted: fi_rx_attr, caps: u64) -> Result<fi_rx_attr> {
     meets(wanted.caps & !caps == 0 && wanted.op_flags & !RX_FLAGS == 0)?;
-    meets(wanted.msg_order & !FI_ORDER_SAS == 0 && wanted.comp_order == 0)?;
+    meets(wanted.comp_order == 0)?;
     Ok(fi_rx_attr {
         caps: narrowed(caps, wanted.caps) & RX_CAPS,
         mode: 0,
-        msg_order: FI_ORDER_SAS,
+        msg_order: offer_order(wanted.msg_order, caps)?,
         // The manual lets a provider ignore this one.
         total_buffered_recv: 0,
         size: exactly(wanted.size, DEFAULT_QUEUE, MAX_QUEUE)?,
@@ -219,7 +241,7 @@ impl Attributes {
         require(caps & !CAPS == 0, FI_ENOSYS, "the endpoint's caps are not those of fi_getinfo")?;
         require(is_paired(caps), FI_EINVAL, "FI_SOURCE_ERR needs FI_SOURCE too")?;
         require(self.ep.auth_key_size == 0, FI_EINVAL, NO_AUTH_KEYS)?;
-        self.ep().map_err(|_| not_offered("ep_attr"))?;
+        self.ep(caps).map_err(|_| not_offered("ep_attr"))?;
         Ok((check_tx(self.tx, caps)?, check_rx(self.rx, caps)?))
     }
 
@@ -231,6 +253,16 @@ impl Attributes {
     /// An endpoint cannot take over the address of another, so a source can only be a name.
     fn source_name(&self) -> Result<Option<HostPort>> {
         self.source?.map(|source| source.name().ok_or(Errno(FI_EINVAL))).transpose()
+    }
+
+    /// Narrows `mr_mode` to that of a domain in which peers use virtual addresses, or offsets.
+    fn keep_addressing(&mut self, is_virtual: bool) -> Result {
+        let mode = &mut self.domain.mr_mode;
+        if !is_virtual {
+            *mode &= !FI_MR_VIRT_ADDR;
+        }
+        let wants_virtual = *mode & (FI_MR_BASIC as c_int | FI_MR_VIRT_ADDR) != 0;
+        meets(wants_virtual == is_virtual || self.caps() & ONE_SIDED == 0)
     }
 
     /// Has a node and a service stand in for `src_addr` or for `dest_addr`.
@@ -247,17 +279,20 @@ impl Attributes {
         meets(self.source_name().is_ok() && self.destination.is_ok())
     }
 
-    fn ep(&self) -> Result<fi_ep_attr> {
+    fn ep(&self, caps: u64) -> Result<fi_ep_attr> {
         let wanted = self.ep;
         meets(matches!(wanted.type_, FI_EP_UNSPEC | FI_EP_RDM) && wanted.protocol == 0)?;
-        let ordered =
-            wanted.max_order_raw_size | wanted.max_order_war_size | wanted.max_order_waw_size;
-        meets(ordered == 0 && wanted.auth_key_size == 0)?;
+        meets(wanted.auth_key_size == 0)?;
+        let most = |kinds: u64, len: usize| if caps & kinds == 0 { 0 } else { len };
+        let longest_atomic = most(FI_ATOMIC, MAX_ATOMIC_COUNT * size_of::<u64>());
         Ok(fi_ep_attr {
             type_: FI_EP_RDM,
             protocol_version: up_to(wanted.protocol_version as usize, 1)? as u32,
             max_msg_size: up_to(wanted.max_msg_size, MAX_MESSAGE)?,
             msg_prefix_size: 0,
+            max_order_raw_size: up_to(wanted.max_order_raw_size, most(ONE_SIDED, MAX_MESSAGE))?,
+            max_order_war_size: up_to(wanted.max_order_war_size, longest_atomic)?,
+            max_order_waw_size: up_to(wanted.max_order_waw_size, most(ONE_SIDED, MAX_MESSAGE))?,
             mem_tag_format: or(wanted.mem_tag_format, PLAIN_TAG & MAX_TAG),
             tx_ctx_cnt: exactly(wanted.tx_ctx_cnt, 1, MAX_NAMED_CONTEXTS)?,
             rx_ctx_cnt: exactly(wanted.rx_ctx_cnt, 1, MAX_NAMED_CONTEXTS)?,
@@ -307,15 +342,15 @@ impl Attributes {
             offered == FI_MR_BASIC as c_int || (version < VERSION_WITH_MR_BITS && offered == 0);
         let suits_rma = basic || offered & RMA_MODES == RMA_MODES;
         let wanted = self.info.caps | self.tx.caps | self.rx.caps;
-        let possible = if suits_rma { CAPS } else { CAPS & !(FI_RMA | RMA_DIRECTIONS) };
-        meets(wanted & !if wanted & FI_RMA == 0 { CAPS } else { possible } == 0)?;
+        let possible = if suits_rma { CAPS } else { CAPS & !(ONE_SIDED | RMA_DIRECTIONS) };
+        meets(wanted & !if wanted & ONE_SIDED == 0 { CAPS } else { possible } == 0)?;
         // FI_SOURCE_ERR turns successes into errors, so only a caller who asks for it gets it.
         let caps = if wanted == 0 { possible & !FI_SOURCE_ERR } else { self.caps() };
         meets(is_paired(caps))?;
         let mr_mode = match offered {
             _ if basic => FI_MR_BASIC as c_int,
             _ if version < VERSION_WITH_MR_BITS => offered,
-            _ if caps & FI_RMA == 0 => 0,
+            _ if caps & ONE_SIDED == 0 => 0,
             _ => offered & (RMA_MODES | FI_MR_VIRT_ADDR),
         };
         meets(self.info.addr_format == FI_FORMAT_UNSPEC as u32)?;
@@ -323,7 +358,7 @@ impl Attributes {
             info: fi_info { caps, ..self.info },
             tx: offer_tx(self.tx, caps)?,
             rx: offer_rx(self.rx, caps)?,
-            ep: self.ep()?,
+            ep: self.ep(caps)?,
             domain: self.domain(mr_mode)?,
             ..*self
         })
@@ -338,6 +373,7 @@ impl Attributes {
             info.caps = self.info.caps;
             (*info.tx_attr, *info.rx_attr, *info.ep_attr) = (self.tx, self.rx, self.ep);
             *info.domain_attr = fi_domain_attr { name: libc::strdup(NAME.as_ptr()), ..self.domain };
+            (*info.fabric_attr).fabric = self.fabric.fabric;
             (*info.fabric_attr).name = libc::strdup(NAME.as_ptr());
             let mut complete =
                 !(*info.domain_attr).name.is_null() && !(*info.fabric_attr).name.is_null();
@@ -378,6 +414,12 @@ pub unsafe extern "C" fn getinfo(
         }
         for name in [wanted.domain.name, wanted.fabric.name] {
             meets(name.is_null() || CStr::from_ptr(name) == NAME)?;
+        }
+        meets(wanted.fabric.fabric.as_ref().is_none_or(|open| is_ours(&open.fid)))?;
+        // The caller will use this domain, whose way of addressing regions is settled.
+        if let Some(open) = wanted.domain.domain.as_ref() {
+            meets(is_ours(&open.fid))?;
+            wanted.keep_addressing(Domain::at(wanted.domain.domain)?.has_virtual_addresses())?;
         }
         open_mpi::admit(version, wanted.info.caps)?;
         let mut offer = wanted.offer(version)?;

@@ -137,7 +137,7 @@ pub unsafe trait Object: Send + Sync + Sized {
 }
 
 /// Whether an object's calls are in this library.
-fn is_ours(header: &fid) -> bool {
+pub fn is_ours(header: &fid) -> bool {
     let library_of = |address: *const c_void| {
         // SAFETY: all zeros are a valid `Dl_info`, and `dladdr` takes any address.
         unsafe {

@@ -100,7 +100,10 @@ impl Source {
         self.context.close();
         let mut undelivered = 0;
         while let Some(completion) = self.context.poll() {
-            let is_delivery = matches!(completion.kind, Kind::Send | Kind::Inject | Kind::Write);
+            let is_delivery = matches!(
+                completion.kind,
+                Kind::Send | Kind::Inject | Kind::Write | Kind::Atomic | Kind::FetchAtomic
+            );
             undelivered += u64::from(is_delivery && completion.result.is_err());
             if is_delivery || !matches!(completion.result, Err(Error::Cancelled)) {
                 self.report(completion);
@@ -131,6 +134,8 @@ impl Source {
             Kind::Send => (FI_SEND | class, &self.counts[SENDS]),
             Kind::Read => (FI_RMA | FI_READ, &self.counts[READS]),
             Kind::Write => (FI_RMA | FI_WRITE, &self.counts[WRITES]),
+            Kind::FetchAtomic => (FI_ATOMIC | FI_READ, &self.counts[READS]),
+            Kind::Atomic => (FI_ATOMIC | FI_WRITE, &self.counts[WRITES]),
             Kind::Notice => (FI_RMA | FI_REMOTE_WRITE, &None),
             _ => (FI_MULTI_RECV, &None),
         };

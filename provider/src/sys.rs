@@ -1,6 +1,6 @@
 //! libfabric's ABI, as bindings.sh generates it from the headers of version 1.17.
 
-#![allow(dead_code, non_camel_case_types, non_upper_case_globals)]
+#![allow(dead_code, non_camel_case_types, non_upper_case_globals, clippy::type_complexity)]
 
 use std::ffi::*;
 
@@ -134,6 +134,8 @@ pub const FI_ORDER_ATOMIC_RAW: u64 = 137438953472;
 pub const FI_ORDER_ATOMIC_WAR: u64 = 274877906944;
 pub const FI_ORDER_ATOMIC_WAW: u64 = 549755813888;
 pub const FI_ORDER_DATA: u64 = 65536;
+pub const FI_FETCH_ATOMIC: u64 = 288230376151711744;
+pub const FI_COMPARE_ATOMIC: u64 = 576460752303423488;
 pub const FI_CONTEXT: u64 = 576460752303423488;
 pub const FI_MSG_PREFIX: u64 = 288230376151711744;
 pub const FI_ASYNC_IOV: u64 = 144115188075855872;
@@ -1067,7 +1069,8 @@ pub type fi_collective_op = c_uint;
 #[repr(C)]
 #[derive(Copy, Clone)]
 pub struct fi_atomic_attr {
-    _unused: [u8; 0],
+    pub count: usize,
+    pub size: usize,
 }
 #[repr(C)]
 #[derive(Copy, Clone)]
@@ -1362,8 +1365,196 @@ pub struct fi_ops_msg {
 }
 #[repr(C)]
 #[derive(Copy, Clone)]
+pub struct fi_ioc {
+    pub addr: *mut c_void,
+    pub count: usize,
+}
+#[repr(C)]
+#[derive(Copy, Clone)]
+pub struct fi_rma_ioc {
+    pub addr: u64,
+    pub count: usize,
+    pub key: u64,
+}
+#[repr(C)]
+#[derive(Copy, Clone)]
+pub struct fi_msg_atomic {
+    pub msg_iov: *const fi_ioc,
+    pub desc: *mut *mut c_void,
+    pub iov_count: usize,
+    pub addr: fi_addr_t,
+    pub rma_iov: *const fi_rma_ioc,
+    pub rma_iov_count: usize,
+    pub datatype: fi_datatype,
+    pub op: fi_op,
+    pub context: *mut c_void,
+    pub data: u64,
+}
+#[repr(C)]
+#[derive(Copy, Clone)]
 pub struct fi_ops_atomic {
-    _unused: [u8; 0],
+    pub size: usize,
+    pub write: Option<
+        unsafe extern "C" fn(
+            ep: *mut fid_ep,
+            buf: *const c_void,
+            count: usize,
+            desc: *mut c_void,
+            dest_addr: fi_addr_t,
+            addr: u64,
+            key: u64,
+            datatype: fi_datatype,
+            op: fi_op,
+            context: *mut c_void,
+        ) -> isize,
+    >,
+    pub writev: Option<
+        unsafe extern "C" fn(
+            ep: *mut fid_ep,
+            iov: *const fi_ioc,
+            desc: *mut *mut c_void,
+            count: usize,
+            dest_addr: fi_addr_t,
+            addr: u64,
+            key: u64,
+            datatype: fi_datatype,
+            op: fi_op,
+            context: *mut c_void,
+        ) -> isize,
+    >,
+    pub writemsg: Option<
+        unsafe extern "C" fn(ep: *mut fid_ep, msg: *const fi_msg_atomic, flags: u64) -> isize,
+    >,
+    pub inject: Option<
+        unsafe extern "C" fn(
+            ep: *mut fid_ep,
+            buf: *const c_void,
+            count: usize,
+            dest_addr: fi_addr_t,
+            addr: u64,
+            key: u64,
+            datatype: fi_datatype,
+            op: fi_op,
+        ) -> isize,
+    >,
+    pub readwrite: Option<
+        unsafe extern "C" fn(
+            ep: *mut fid_ep,
+            buf: *const c_void,
+            count: usize,
+            desc: *mut c_void,
+            result: *mut c_void,
+            result_desc: *mut c_void,
+            dest_addr: fi_addr_t,
+            addr: u64,
+            key: u64,
+            datatype: fi_datatype,
+            op: fi_op,
+            context: *mut c_void,
+        ) -> isize,
+    >,
+    pub readwritev: Option<
+        unsafe extern "C" fn(
+            ep: *mut fid_ep,
+            iov: *const fi_ioc,
+            desc: *mut *mut c_void,
+            count: usize,
+            resultv: *mut fi_ioc,
+            result_desc: *mut *mut c_void,
+            result_count: usize,
+            dest_addr: fi_addr_t,
+            addr: u64,
+            key: u64,
+            datatype: fi_datatype,
+            op: fi_op,
+            context: *mut c_void,
+        ) -> isize,
+    >,
+    pub readwritemsg: Option<
+        unsafe extern "C" fn(
+            ep: *mut fid_ep,
+            msg: *const fi_msg_atomic,
+            resultv: *mut fi_ioc,
+            result_desc: *mut *mut c_void,
+            result_count: usize,
+            flags: u64,
+        ) -> isize,
+    >,
+    pub compwrite: Option<
+        unsafe extern "C" fn(
+            ep: *mut fid_ep,
+            buf: *const c_void,
+            count: usize,
+            desc: *mut c_void,
+            compare: *const c_void,
+            compare_desc: *mut c_void,
+            result: *mut c_void,
+            result_desc: *mut c_void,
+            dest_addr: fi_addr_t,
+            addr: u64,
+            key: u64,
+            datatype: fi_datatype,
+            op: fi_op,
+            context: *mut c_void,
+        ) -> isize,
+    >,
+    pub compwritev: Option<
+        unsafe extern "C" fn(
+            ep: *mut fid_ep,
+            iov: *const fi_ioc,
+            desc: *mut *mut c_void,
+            count: usize,
+            comparev: *const fi_ioc,
+            compare_desc: *mut *mut c_void,
+            compare_count: usize,
+            resultv: *mut fi_ioc,
+            result_desc: *mut *mut c_void,
+            result_count: usize,
+            dest_addr: fi_addr_t,
+            addr: u64,
+            key: u64,
+            datatype: fi_datatype,
+            op: fi_op,
+            context: *mut c_void,
+        ) -> isize,
+    >,
+    pub compwritemsg: Option<
+        unsafe extern "C" fn(
+            ep: *mut fid_ep,
+            msg: *const fi_msg_atomic,
+            comparev: *const fi_ioc,
+            compare_desc: *mut *mut c_void,
+            compare_count: usize,
+            resultv: *mut fi_ioc,
+            result_desc: *mut *mut c_void,
+            result_count: usize,
+            flags: u64,
+        ) -> isize,
+    >,
+    pub writevalid: Option<
+        unsafe extern "C" fn(
+            ep: *mut fid_ep,
+            datatype: fi_datatype,
+            op: fi_op,
+            count: *mut usize,
+        ) -> c_int,
+    >,
+    pub readwritevalid: Option<
+        unsafe extern "C" fn(
+            ep: *mut fid_ep,
+            datatype: fi_datatype,
+            op: fi_op,
+            count: *mut usize,
+        ) -> c_int,
+    >,
+    pub compwritevalid: Option<
+        unsafe extern "C" fn(
+            ep: *mut fid_ep,
+            datatype: fi_datatype,
+            op: fi_op,
+            count: *mut usize,
+        ) -> c_int,
+    >,
 }
 #[repr(C)]
 #[derive(Copy, Clone)]

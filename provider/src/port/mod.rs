@@ -13,6 +13,7 @@ macro_rules! data_calls {
     )*};
 }
 
+mod atomic;
 mod bindings;
 mod buffers;
 mod control;
@@ -29,6 +30,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 
 use tagwire::{Builder, MAX_TAG};
 
+pub use self::atomic::query as query_atomic;
 use self::state::{PortState, Role};
 use crate::boundary::{Errno, Result, given, refuse, require, status};
 use crate::directory::Directory;
@@ -86,7 +88,7 @@ unsafe impl Object for Port {
     }
 }
 
-/// A table of atomic or collective calls, with more slots than either has.
+/// A table of collective calls, with more slots than that has.
 #[repr(C)]
 struct Absent(usize, [Option<unsafe extern "C" fn() -> isize>; 16]);
 
@@ -114,7 +116,7 @@ impl Port {
             msg: table(&messages::UNTAGGED_CALLS),
             rma: table(&rma::CALLS),
             tagged: table(&messages::TAGGED_CALLS),
-            atomic: table(&ABSENT).cast(),
+            atomic: table(&atomic::CALLS),
             collective: table(&ABSENT).cast(),
         });
         let context = context.expose_provenance();

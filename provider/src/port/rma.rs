@@ -50,7 +50,9 @@ fn start_read(
     flags: Option<u64>,
 ) -> Result {
     let (side, peer) = (port.state.side(TX)?, port.state.directory().destination(remote.peer)?);
-    side.post(context, flags.unwrap_or_else(|| port.default_flags(TX)), 0, |own, token| {
+    let flags = flags.unwrap_or_else(|| port.default_flags(TX));
+    side.fence_if_asked(peer, flags)?;
+    side.post(context, flags, 0, |own, token| {
         own.read(peer, remote.key.into(), remote.offset, buffer, token)
     })
 }
@@ -68,6 +70,7 @@ fn start_write(
         Reporting::Injected => (null_mut(), FI_INJECT, SILENT),
     };
     let buffer = if flags & FI_INJECT == 0 { buffer } else { buffers::injected(buffer)? };
+    side.fence_if_asked(peer, flags)?;
     let Remote { key, offset, .. } = remote;
     side.post(context, flags, marks, |own, token| match data {
         Some(data) => own.write_with_wide_notice(peer, key.into(), offset, buffer, data, token),

@@ -48,7 +48,7 @@ fn at_level(header: Header, flags: u64) -> Header {
 /// The remote data of a call that takes flags, once those are found to be supported.
 #[inline]
 pub fn remote_data(flags: u64, data: u64) -> Result<Option<u64>> {
-    let known = flags & !(TX_FLAGS | FI_REMOTE_CQ_DATA | FI_MORE | FI_SEND) == 0;
+    let known = flags & !(TX_FLAGS | FI_REMOTE_CQ_DATA | FI_FENCE | FI_MORE | FI_SEND) == 0;
     require(known, FI_EBADFLAGS, "a send or a write has a flag that is not supported")?;
     Ok((flags & FI_REMOTE_CQ_DATA != 0).then_some(data))
 }
@@ -64,8 +64,9 @@ pub fn send(
 ) -> Result {
     let (side, flags) = (port.state.side(TX)?, flags.unwrap_or_else(|| port.default_flags(TX)));
     let (peer, header) = (port.state.directory().destination(label.to)?, label.header());
-    if flags & FI_INJECT != 0 {
-        buffer = buffers::injected(buffer)?;
+    if flags & (FI_INJECT | FI_FENCE) != 0 {
+        buffer = if flags & FI_INJECT == 0 { buffer } else { buffers::injected(buffer)? };
+        side.fence_if_asked(peer, flags)?;
     }
     let (header, marks) = (at_level(header, flags), label.marks());
     if label.tag.is_none() && mpich::needs_sends_reported_first() && side.reports(flags) {

@@ -3,7 +3,7 @@
 use std::ffi::c_void;
 use std::sync::Arc;
 
-use tagwire::{Context, Error, Rejected};
+use tagwire::{Context, Error, Peer, Rejected};
 
 use crate::boundary::{Errno, Result};
 use crate::queue::Queue;
@@ -52,6 +52,14 @@ impl Side {
         flags & FI_COMPLETION != 0 || !self.selective
     }
 
+    /// Has the next operation to `peer` wait for all earlier ones, if its `flags` say so.
+    pub fn fence_if_asked(&self, peer: Peer, flags: u64) -> Result {
+        if flags & FI_FENCE == 0 {
+            return Ok(());
+        }
+        self.source.context().fence(peer).map_err(|error| self.refusal(error))
+    }
+
     /// Starts an operation, given its token.
     #[inline]
     pub fn post<T>(
@@ -75,13 +83,18 @@ impl Side {
     #[cold]
     fn reject(&self, token: u64, rejected: Rejected) -> Errno {
         self.source.end(token);
-        if matches!(rejected.error, Error::TryAgain(_)) {
+        self.refusal(rejected.error)
+    }
+
+    #[cold]
+    fn refusal(&self, error: Error) -> Errno {
+        if matches!(error, Error::TryAgain(_)) {
             self.siblings.for_each(|source, queue| {
                 if source.silent_operations() > 0 {
                     queue.collect(source, None);
                 }
             });
         }
-        rejected.into()
+        error.into()
     }
 }

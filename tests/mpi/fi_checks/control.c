@@ -1,7 +1,6 @@
 /* What is offered, and opening, binding and closing. */
 #include "rig.h"
 
-#include <rdma/fi_atomic.h>
 #include <rdma/fi_collective.h>
 
 /* One wish that cannot be met, on hints that otherwise can. */
@@ -15,9 +14,10 @@
 
 CASE(what_does_not_work_is_not_offered)
 {
-    REFUSED(caps, FI_MSG | FI_ATOMIC);
+    REFUSED(caps, FI_MSG | FI_COLLECTIVE);
     REFUSED(caps, FI_TAGGED | FI_HMEM);
     REFUSED(caps, FI_RMA); /* without FI_MR_PROV_KEY */
+    REFUSED(caps, FI_ATOMIC);
     REFUSED(addr_format, FI_SOCKADDR_IN);
     REFUSED(ep_attr->type, FI_EP_MSG);
     REFUSED(ep_attr->type, FI_EP_DGRAM);
@@ -55,8 +55,6 @@ CASE(what_is_not_supported_says_so)
     SAME(fi_passive_ep(fabric, info, &passive, NULL), -FI_ENOSYS);
     SAME(fi_srx_context(domain, info->rx_attr, &shared, NULL), -FI_ENOSYS);
     SAME(fi_cq_open(domain, &(struct fi_cq_attr){.wait_obj = FI_WAIT_MUTEX_COND}, &cq, NULL), -FI_ENOSYS);
-    SAME(fi_inject_atomic(a.ep, &count, 1, b.address, 0, 0, FI_UINT64, FI_SUM), -FI_ENOSYS);
-    SAME(fi_compare_atomicvalid(a.ep, FI_UINT64, FI_CSWAP, &count), -FI_ENOSYS);
     SAME(fi_barrier(a.ep, 0, NULL), -FI_ENOSYS);
     SAME(fi_connect(a.ep, NULL, NULL, 0), -FI_ENOSYS);
     SAME(fi_getopt(&a.ep->fid, FI_OPT_ENDPOINT, FI_OPT_CM_DATA_SIZE, &count, &count), -FI_ENOPROTOOPT);
@@ -78,7 +76,7 @@ CASE(mistakes_are_refused_and_change_nothing)
     SAME(fi_close(&domain->fid), -FI_EBUSY);
     SAME(fi_tinject(a.ep, bytes, sizeof bytes, b.address, 0), -FI_EMSGSIZE);
     SAME(fi_tsendmsg(a.ep, &message, FI_INJECT), -FI_EMSGSIZE);
-    SAME(fi_tsendmsg(a.ep, &message, FI_FENCE), -FI_EBADFLAGS);
+    SAME(fi_tsendmsg(a.ep, &message, FI_TRIGGER), -FI_EBADFLAGS);
     SAME(fi_trecvmsg(a.ep, &message, FI_CLAIM), -FI_EINVAL);
     SAME(fi_tsend(a.ep, bytes, 1, NULL, b.address, 1ull << 56, NULL), -FI_EINVAL);
     SAME(fi_tsend(a.ep, bytes, 1, NULL, 77, 0, NULL), -FI_EINVAL);

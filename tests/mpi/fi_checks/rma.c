@@ -174,3 +174,22 @@ CASE(a_key_works_only_through_its_own_domain_and_with_the_endpoints_rights)
         }
     }
 }
+
+/* Open MPI 5 opens a domain for messages, and then asks for windows in the same one. */
+CASE(hints_that_name_an_open_domain_get_its_way_of_addressing)
+{
+    open_domain();
+    hints->fabric_attr->fabric = fabric;
+    hints->domain_attr->domain = domain;
+    ask_for_rma(FI_MR_VIRT_ADDR);
+    OK(get_info());
+    TRUE(info->fabric_attr->fabric == fabric && info->domain_attr->domain == domain);
+    SAME(info->domain_attr->mr_mode, FI_MR_PROV_KEY | FI_MR_ALLOCATED);
+
+    hints->domain_attr->domain = NULL;
+    open_domain();
+    hints->domain_attr->domain = domain;
+    OK(get_info());
+    ask_for_rma(0);
+    SAME(get_info(), -FI_ENODATA);
+}

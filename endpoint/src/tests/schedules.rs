@@ -1,6 +1,6 @@
 //! Seeded schedules of posts, sends, cancels, claims, polls and NIC steps,
 //! whose pairing must be the linear model's. Meanwhile connections are evicted, and senders are
-//! removed, reconnected and restarted.
+//! removed, reconnected and restarted. Some also add to a counter of the receiver's, and fence.
 //!
 //! `tests/mutants.sh` shows that this fails when either rule of offload is broken.
 
@@ -12,10 +12,11 @@ use tagwire_emulator::{Config, Net, Race};
 use tagwire_matching::model::Linear;
 use tagwire_matching::{Label, Pattern};
 
+use super::atomics::{region, word};
 use super::{PATIENCE, World, buffer, bytes, config, contents, vectored};
 use crate::{
-    Builder, Completion, Endpoint, Error, Header, Kind, MAX_INJECT, Offload, Peer, PeerFailure,
-    Request, Selector, Stats, stepped,
+    Atomic, AtomicOp, Builder, Completion, Endpoint, Error, Header, Kind, MAX_INJECT, Offload,
+    Peer, PeerFailure, Region, Request, Selector, Stats, stepped,
 };
 
 const RECEIVER: usize = 0;
@@ -38,11 +39,14 @@ struct Message {
 struct Schedule {
     seed: u64,
     rng: Rng,
+    counter: Option<Region>,
+    additions: u64,
     world: World,
     messages: Vec<Message>,
     /// The patterns of receives and claims, in posting order, which is also their tokens'.
     receives: Vec<Pattern>,
     requests: Vec<Request>,
+    /// The senders' operations that have a completion.
     sends: usize,
     /// Those that have not closed.
     senders: Vec<usize>,
@@ -97,6 +101,8 @@ impl Schedule {
             receives: Vec::new(),
             requests: Vec::new(),
             sends: 0,
+            counter: None,
+            additions: 0,
         }
     }
 
@@ -232,6 +238,19 @@ impl Schedule {
         self.messages.push(Message { sender, tag, len, data });
     }
 
+    fn add(&mut self) {
+        let (sender, world) = (self.sender(), &self.world);
+        let key = self.counter.get_or_insert_with(|| region(&world.endpoints[RECEIVER], 8)).key();
+        let one = Atomic::new(AtomicOp::Add, 1u64);
+        world.endpoints[sender].atomic(world.peer(sender, RECEIVER), key, 0, one, 0).unwrap();
+        (self.sends, self.additions) = (self.sends + 1, self.additions + 1);
+    }
+
+    fn fence(&mut self) {
+        let sender = self.sender();
+        self.world.endpoints[sender].fence(self.world.peer(sender, RECEIVER)).unwrap();
+    }
+
     /// A few receives and their messages, with nothing between them.
     fn exchange(&mut self) {
         for _ in 0..self.rng.usize(1..4) {
@@ -256,7 +275,7 @@ impl Schedule {
         for (action, most) in actions {
             deck.extend(std::iter::repeat_n(action, self.rng.usize(1..=most)));
         }
-        let seldom: [Action; _] = [Self::remove, Self::restart];
+        let seldom: [Action; _] = [Self::remove, Self::restart, Self::add, Self::fence];
         deck.extend(seldom.into_iter().filter(|_| self.rng.u8(..8) == 0));
         while self.messages.len() < if self.brief { 96 } else { 24 } {
             deck[self.rng.usize(..deck.len())](self);
@@ -346,7 +365,9 @@ impl Schedule {
         }
         let sends = self.world.completions[1..].iter().flatten();
         assert!(
-            sends.into_iter().all(|it| it.kind == Kind::Send && it.result.is_ok()),
+            sends
+                .into_iter()
+                .all(|it| matches!(it.kind, Kind::Send | Kind::Atomic) && it.result.is_ok()),
             "seed {}",
             self.seed
         );
@@ -367,6 +388,8 @@ impl Schedule {
         schedule.interleave();
         schedule.drain();
         schedule.check_pairing();
+        let sum = schedule.counter.take().map_or(0, |counter| word(&counter, 0));
+        assert_eq!(sum, schedule.additions, "seed {seed}");
         let stats = schedule.world.endpoints[RECEIVER].stats();
         assert_eq!(
             stats.matched_hardware + stats.matched_software,

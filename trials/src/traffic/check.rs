@@ -4,7 +4,7 @@ use std::collections::HashMap;
 
 use tagwire::{Envelope, Error, PeerFailure};
 
-use super::{CLASS_BITS, Message, Receive, SLOT, Traffic, Transfer, Wish};
+use super::{CLASS_BITS, Flush, Message, Receive, SLOT, Traffic, Transfer, Wish};
 use crate::World;
 
 /// Whether something has happened to an endpoint that its users may notice.
@@ -77,6 +77,10 @@ impl Traffic {
         }
         assert!(self.world.run_until(|world| world.ledger.unfinished() == 0), "a receive hangs");
 
+        for (addition, error) in self.counters.check(&self.world) {
+            self.check_excuse(addition.owner, Some(addition.target), error, harmed);
+        }
+        self.flushes.iter().for_each(|flush| self.check_flush(flush, harmed));
         let regions = self.revoke_regions();
         self.check_messages(harmed);
         self.transfers.iter().for_each(|it| self.check_transfer(it, &regions, harmed));
@@ -103,6 +107,17 @@ impl Traffic {
                         PeerFailure::Removed => self.removed.contains(&(who, named)),
                         _ => is_harm || self.is_cut(who, named),
                     }
+            }
+            Error::InDoubt(peer) => {
+                let named = self.world.who_is(who, peer);
+                let is_refused =
+                    |it: &Transfer| (it.owner, it.target, it.allowed) == (who, named, false);
+                other == Some(named)
+                    && (harmed(&self.world, who)
+                        || harmed(&self.world, named)
+                        || self.is_cut(who, named)
+                        || self.removed.contains(&(who, named))
+                        || self.transfers.iter().any(is_refused))
             }
             Error::Device(_) | Error::Closed => harmed(&self.world, who),
             _ => false,
@@ -175,6 +190,18 @@ impl Traffic {
             } else if message.is_short && !harmed(&self.world, message.to) && had_credit() {
                 lost.insert(stream, id);
             }
+        }
+    }
+
+    fn check_flush(&self, Flush { owner, target, token, earlier }: &Flush, harmed: Harm<'_>) {
+        let history = &self.world.ledger.history;
+        let later =
+            &history[history.iter().position(|it| it == token).expect("it has completed")..];
+        match &self.world.record(*token).expect("it has completed").result {
+            Ok(_) => {
+                assert!(!later.iter().any(|it| earlier.contains(it)), "flush {token} was early")
+            }
+            Err(error) => self.check_excuse(*owner, Some(*target), error, harmed),
         }
     }
 

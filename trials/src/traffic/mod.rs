@@ -1,6 +1,7 @@
 //! Random traffic of every kind between the endpoints of a world.
 
 mod check;
+mod counters;
 
 use std::collections::{HashMap, HashSet};
 use std::time::Duration;
@@ -11,6 +12,7 @@ use tagwire::{
 };
 use tagwire_emulator::{Config, Race};
 
+use self::counters::Counters;
 use crate::World;
 
 /// The low bits of a tag are its class, which receives choose by. The rest is the message's number.
@@ -62,14 +64,24 @@ struct Transfer {
     allowed: bool,
 }
 
+struct Flush {
+    owner: usize,
+    target: usize,
+    token: u64,
+    /// The operations that it has to wait for.
+    earlier: Vec<u64>,
+}
+
 pub(crate) struct Traffic {
     /// With the slots that have been written.
     regions: Vec<Option<(Region, usize)>>,
+    counters: Counters,
     pub(crate) world: World,
     rng: Rng,
     messages: Vec<Message>,
     receives: Vec<Receive>,
     transfers: Vec<Transfer>,
+    flushes: Vec<Flush>,
     /// Calls that were not accepted: who made each, whom it concerned, and why.
     refusals: Vec<(usize, Option<usize>, Error)>,
     /// How often the first of each pair has reconnected or removed the second.
@@ -102,6 +114,8 @@ impl Traffic {
             Default::default();
         Self {
             regions,
+            counters: Counters::default(),
+            flushes: Vec::new(),
             world,
             rng,
             messages,
@@ -131,7 +145,10 @@ impl Traffic {
     }
 
     pub(crate) fn operations(&self) -> usize {
-        self.messages.len() + self.receives.len() + self.transfers.len()
+        self.messages.len()
+            + self.receives.len()
+            + self.transfers.len()
+            + self.counters.additions().len()
     }
 
     /// Any endpoint, but more often an early one, so that some connections are busy.
@@ -258,6 +275,34 @@ impl Traffic {
         Some(())
     }
 
+    fn add(&mut self) -> Option<()> {
+        let (owner, target, is_loop) = (self.anyone(), self.anyone(), self.rng.bool());
+        let call = self.counters.add(&mut self.world, owner, target, is_loop);
+        self.accepted(owner, Some(target), call)
+    }
+
+    fn fence(&mut self) -> Option<()> {
+        let pair @ (owner, target) = (self.anyone(), self.anyone());
+        let peer = self.world.peer(owner, target);
+        if self.rng.bool() {
+            return self.accepted(owner, Some(target), self.world.endpoints[owner].fence(peer));
+        }
+        let flush = |endpoint: &Endpoint, _, token| Ok(endpoint.flush(peer, token)?);
+        let call = self.world.post(owner, &[], false, flush);
+        let (token, ()) = self.accepted(owner, Some(target), call)?;
+        let earlier = self.outgoing().filter(|it| it.0 == pair).map(|it| it.1).collect();
+        self.flushes.push(Flush { owner, target, token, earlier });
+        Some(())
+    }
+
+    /// Each operation on a peer that has a completion: from whom to whom, and its token.
+    fn outgoing(&self) -> impl Iterator<Item = ((usize, usize), u64)> {
+        (self.messages.iter().filter_map(|it| Some(((it.from, it.to), it.token?))))
+            .chain(self.transfers.iter().map(|it| ((it.owner, it.target), it.token)))
+            .chain(self.counters.additions().iter().map(|it| ((it.owner, it.target), it.token)))
+            .chain(self.flushes.iter().map(|it| ((it.owner, it.target), it.token)))
+    }
+
     /// One endpoint removes or reconnects another, or if it `may_cut` disconnects it.
     fn part(&mut self, may_cut: bool) -> Option<()> {
         let pair @ (who, other) = (self.anyone(), self.anyone());
@@ -302,6 +347,7 @@ impl Traffic {
             (Self::claim, 1),
             (Self::cancel, 2),
             (Self::transfer, 2),
+            (Self::add, 3),
             (Self::poll, 12),
             (|this| this.world.turn().then_some(()), 8),
             (Self::dawdle, 4),
@@ -310,7 +356,8 @@ impl Traffic {
         for (action, most) in actions {
             deck.extend(std::iter::repeat_n(action, self.rng.usize(most.div_ceil(4)..=most)));
         }
-        let seldom: [Action; _] = [|this| this.part(false), |this| this.part(true), Self::doze];
+        let seldom: [Action; _] =
+            [|this| this.part(false), |this| this.part(true), Self::doze, Self::fence];
         deck.extend(seldom.into_iter().filter(|_| self.rng.bool()));
         for _ in 0..calls {
             deck[self.rng.usize(..deck.len())](self);
@@ -327,15 +374,15 @@ impl Traffic {
 
     /// Runs until every send, transfer and waiting inject has ended, and says whether that came.
     pub(crate) fn finish_sending(&mut self) -> bool {
-        let sends = self.messages.iter().filter_map(|message| message.token);
-        let tokens = sends.chain(self.transfers.iter().map(|transfer| transfer.token));
+        let tokens = Vec::from_iter(self.outgoing().map(|(_, token)| token));
         self.world.run_until(|world| {
-            tokens.clone().all(|token| world.record(token).is_some())
+            tokens.iter().all(|&token| world.record(token).is_some())
                 && world.endpoints.iter().all(|endpoint| endpoint.stats().unfinished_sends == 0)
         })
     }
 
     pub(crate) fn revoke_regions(&mut self) -> Vec<Option<Vec<u8>>> {
+        self.counters.revoke();
         let revoke = |(region, _): (Region, _)| region.revoke().into_vec();
         self.regions.iter_mut().map(|region| region.take().map(revoke)).collect()
     }

@@ -51,7 +51,13 @@ fn rewrite(script: &mut Script<'_>, datagram: &mut Vec<u8>) -> bool {
     match script.below(8) {
         0 => *datagram = script.bytes(64).into(),
         1 => datagram.resize(script.pick(&[0, 15, 16, len / 2, len + 4, 4200, 65_000]), 0),
-        2 if len > 0 => datagram[0] = script.byte() % 0x16,
+        // Any opcode of RC, one that is none, or one of the two for masked atomics.
+        2 if len > 0 => {
+            datagram[0] = match script.byte() % 0x18 {
+                masked @ 0x16.. => masked - 0x16 + 0xc0,
+                standard => standard,
+            }
+        }
         // The queue pair, or the sequence number.
         3 | 4 if len > 11 => {
             let at = script.pick(&[7, 11, 11, 10]);

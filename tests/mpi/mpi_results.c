@@ -143,13 +143,24 @@ static void window_updates(void)
     MPI_Win_free(&window);
 }
 
+/* MPICH hands atomic operations to the NIC only with this hint. */
+static MPI_Win window_for_one_operation(long *numbers, int count)
+{
+    MPI_Info hints;
+    MPI_Win window;
+    MPI_Info_create(&hints);
+    MPI_Info_set(hints, "accumulate_ops", "same_op");
+    MPI_Win_create(numbers, count * sizeof(long), sizeof(long), hints, WORLD, &window);
+    MPI_Info_free(&hints);
+    return window;
+}
+
 /* Both ranks add to one counter, which rank 0 holds. */
 static void window_counter(void)
 {
     enum { ADDS = 2000 };
     long *counter = calloc(1, sizeof *counter), one = 1, old;
-    MPI_Win window;
-    MPI_Win_create(counter, sizeof *counter, 1, MPI_INFO_NULL, WORLD, &window);
+    MPI_Win window = window_for_one_operation(counter, 1);
     MPI_Win_lock_all(0, window);
     for (int i = 0; i < ADDS; i++) {
         MPI_Fetch_and_op(&one, &old, MPI_LONG, 0, 0, MPI_SUM, window);
@@ -159,6 +170,97 @@ static void window_counter(void)
     MPI_Fetch_and_op(NULL, &old, MPI_LONG, 0, 0, MPI_NO_OP, window);
     MPI_Win_unlock_all(window);
     expect(old, 2 * ADDS, "sum");
+    MPI_Win_free(&window);
+}
+
+/* Both ranks count by compare-and-swap, and by adding floating point. */
+static void window_contention(void)
+{
+    enum { ADDS = 500 };
+    struct { long count; double total; } *exposed = calloc(1, sizeof *exposed);
+    long guess = 0, next, found;
+    double half = 0.5;
+    MPI_Win window;
+    MPI_Win_create(exposed, sizeof *exposed, 1, MPI_INFO_NULL, WORLD, &window);
+    MPI_Win_lock_all(0, window);
+    for (int i = 0; i < ADDS; guess = found) {
+        next = guess + 1;
+        MPI_Compare_and_swap(&next, &guess, &found, MPI_LONG, 0, 0, window);
+        MPI_Win_flush(0, window);
+        if (found == guess) {
+            MPI_Accumulate(&half, 1, MPI_DOUBLE, 0, sizeof(long), 1, MPI_DOUBLE, MPI_SUM, window);
+            found++, i++;
+        }
+    }
+    MPI_Win_unlock_all(window);
+    MPI_Win_free(&window);
+    if (rank == 0) {
+        expect(exposed->count, 2 * ADDS, "count");
+        expect((long)exposed->total, ADDS, "total");
+    }
+}
+
+/* One rank adds to a single number, while the other adds to a long array that holds it. */
+static void window_mixed(void)
+{
+    enum { LEN = 4096, ADDS = 2000 };
+    long *exposed = calloc(LEN, sizeof(long)), *ones = calloc(LEN, sizeof(long));
+    int len = rank == 0 ? LEN : 1;
+    MPI_Win window;
+    for (int i = 0; i < LEN; i++)
+        ones[i] = 1;
+    MPI_Win_create(exposed, LEN * sizeof(long), sizeof(long), MPI_INFO_NULL, WORLD, &window);
+    MPI_Win_lock_all(0, window);
+    for (int i = 0; i < ADDS; i++) {
+        MPI_Accumulate(ones, len, MPI_LONG, 0, 0, len, MPI_LONG, MPI_SUM, window);
+        MPI_Win_flush(0, window);
+    }
+    MPI_Win_unlock_all(window);
+    MPI_Win_free(&window);
+    if (rank == 0)
+        expect(exposed[0], 2 * ADDS, "sum");
+}
+
+/*
+ * The target makes no call until it sees a flag in its window, which is written only after an epoch
+ * has ended. An MPI that needs the target's help hangs. MPICH needs it for a lock, so none is asked for.
+ */
+static void window_passive(void)
+{
+    static const long one = 1;
+    volatile long *exposed = calloc(3, sizeof(long));
+    long old, copy;
+    exposed[0] = exposed[1] = 7;
+    MPI_Win window = window_for_one_operation((long *)exposed, 3);
+    MPI_Barrier(WORLD);
+    if (rank == 0) {
+        MPI_Win_lock(MPI_LOCK_SHARED, 1, MPI_MODE_NOCHECK, window);
+        MPI_Fetch_and_op(&one, &old, MPI_LONG, 1, 0, MPI_SUM, window);
+        MPI_Get(&copy, 1, MPI_LONG, 1, 1, 1, MPI_LONG, window);
+        MPI_Win_unlock(1, window);
+        expect(old + copy, 14, "found");
+        copy = 1;
+        MPI_Win_lock(MPI_LOCK_SHARED, 1, MPI_MODE_NOCHECK, window);
+        MPI_Put(&copy, 1, MPI_LONG, 1, 2, 1, MPI_LONG, window);
+        MPI_Win_unlock(1, window);
+    } else {
+        while (exposed[2] == 0) {}
+        expect(exposed[0], 8, "sum");
+    }
+    MPI_Win_free(&window);
+}
+
+/* Bytes are put from pages that cannot be written. */
+static void window_constant(void)
+{
+    static const char constant[64 << 10] = {1, 2, 3};
+    char *exposed = calloc(sizeof constant, 1);
+    MPI_Win window;
+    MPI_Win_create(exposed, sizeof constant, 1, MPI_INFO_NULL, WORLD, &window);
+    MPI_Win_fence(0, window);
+    MPI_Put(constant, sizeof constant, MPI_BYTE, 1 - rank, 0, sizeof constant, MPI_BYTE, window);
+    MPI_Win_fence(0, window);
+    expect(memcmp(exposed, constant, sizeof constant), 0, "difference");
     MPI_Win_free(&window);
 }
 
@@ -195,6 +297,10 @@ int main(int argc, char **argv)
                  {"window-reads", window_reads},
                  {"window-updates", window_updates},
                  {"window-counter", window_counter},
+                 {"window-contention", window_contention},
+                 {"window-mixed", window_mixed},
+                 {"window-passive", window_passive},
+                 {"window-constant", window_constant},
                  {"graph", graph},
                  {"alone", alone}};
     const size_t count = sizeof cases / sizeof *cases;

@@ -3,6 +3,7 @@
 //! The first argument is the folder with the C programs, Open MPI and the provider, which
 //! also takes the results. Any others choose sections. It fails if a target is missed.
 
+mod atomics;
 mod counts;
 mod curves;
 mod engine;
@@ -26,12 +27,13 @@ use self::report::Report;
 
 type Section = fn(&Path, &mut Report) -> Result<()>;
 
-const SECTIONS: [(&str, &str, Section); 10] = [
+const SECTIONS: [(&str, &str, Section); 11] = [
     ("cost", "Host cost, by callgrind, without the emulator", counts::host_cost),
     ("scale", "The matching engine alone", counts::scale),
     ("mpi", "Open MPI on tagwire, against the better of ob1 and UCX", timings::through_mpi),
     ("patterns", "Applications' patterns, against the better of ob1 and UCX", patterns::measure),
     ("network", "Open MPI between two hosts, against ob1 on TCP", network::measure),
+    ("atomics", "Atomic operations", atomics::measure),
     ("rust", "The Rust API", timings::through_rust),
     ("guarantees", "The guarantees, in Rust", guarantees::measure),
     ("peers", "Peers that come and go", peers::measure),

@@ -12,9 +12,9 @@ use crate::report::Target::{AtLeast, AtMost};
 
 const HOSTS: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../tests/network/hosts.sh");
 const ROUNDS: usize = 7;
-const UDP: Option<&str> = Some("emu:net=eth0");
+pub const UDP: Option<&str> = Some("emu:net=eth0");
 const LOSSY: Option<&str> = Some("emu:net=eth0,faults=loss=1%");
-const TCP: Option<&str> = None;
+pub const TCP: Option<&str> = None;
 
 /// Runs a case of `mpi_probe` with a rank on each host, and each host on a core of its own.
 fn run(folder: &Path, device: Option<&str>, case: &str) -> Result<Output> {
@@ -35,9 +35,27 @@ fn run(folder: &Path, device: Option<&str>, case: &str) -> Result<Output> {
     Ok(Output(text))
 }
 
-pub fn measure(folder: &Path, report: &mut Report) -> Result<()> {
-    if !rustix::process::geteuid().is_root() {
+/// If not, it says so.
+pub fn is_possible() -> bool {
+    let is_root = rustix::process::geteuid().is_root();
+    if !is_root {
         println!("  not measured, because network namespaces need root");
+    }
+    is_root
+}
+
+/// The figure with this `key`, from runs of a `case` on each of two devices in turn.
+pub fn pairs(
+    folder: &Path,
+    (case, key): (&str, &str),
+    sides: [Option<&str>; 2],
+) -> Result<Vec<[f64; 2]>> {
+    let once = |device| run(folder, device, case)?.last(key);
+    (0..ROUNDS).map(|_| Ok([once(sides[0])?, once(sides[1])?])).collect()
+}
+
+pub fn measure(folder: &Path, report: &mut Report) -> Result<()> {
+    if !is_possible() {
         return Ok(());
     }
     for (name, case, key, sides, target) in [
@@ -46,9 +64,7 @@ pub fn measure(folder: &Path, report: &mut Report) -> Result<()> {
         ("1 MiB bandwidth, MiB/s: ours / TCP", "bandwidth", "mib_per_s", [UDP, TCP], AtLeast(0.5)),
         ("the same: with 1% loss / without", "bandwidth", "mib_per_s", [LOSSY, UDP], AtLeast(0.1)),
     ] {
-        let once = |device| run(folder, device, case)?.last(key);
-        let pairs = (0..ROUNDS).map(|_| Ok([once(sides[0])?, once(sides[1])?]));
-        report.ratio(name, &pairs.collect::<Result<Vec<_>>>()?, target);
+        report.ratio(name, &pairs(folder, (case, key), sides)?, target);
     }
     Ok(())
 }

@@ -34,9 +34,9 @@ const EITHER_ROUTE: [(&str, &str); 3] = [
     ("OMPI_MCA_btl_ofi_mode", "1"),
 ];
 
-/// Open MPI 5 needs no `btl/ofi`, which sleeps for a second as it closes.
-const TAGGED_ROUTE: [(&str, &str); 2] =
-    [("OMPI_MCA_pml", "cm"), ("OMPI_MCA_btl", "^ofi,openib,uct,usnic")];
+/// Open MPI 5's messages need no `btl/ofi`, so it can have that one-sided, for windows.
+const TAGGED_ROUTE: [(&str, &str); 3] =
+    [("OMPI_MCA_pml", "cm"), ("OMPI_MCA_btl", "^openib,uct,usnic"), ("OMPI_MCA_btl_ofi_mode", "0")];
 
 /// The settings for whichever MPI `program` may start.
 pub fn of_mpi(program: Option<&OsStr>) -> impl Iterator<Item = Setting> + use<> {

@@ -206,9 +206,29 @@ impl Builder {
         rights: Rights,
         origin: u64,
     ) -> Result<Region, Rejected> {
+        self.region(buffer.into(), rights, origin, false)
+    }
+
+    /// The same for [`crate::Context::expose_counted`].
+    pub fn expose_counted(
+        &self,
+        buffer: impl Into<Buffer>,
+        rights: Rights,
+        origin: u64,
+    ) -> Result<Region, Rejected> {
+        self.region(buffer.into(), rights, origin, true)
+    }
+
+    fn region(
+        &self,
+        buffer: Buffer,
+        rights: Rights,
+        origin: u64,
+        is_counted: bool,
+    ) -> Result<Region, Rejected> {
         match self.chosen_domain() {
-            Ok(domain) => Region::new(&domain, buffer.into(), rights, origin),
-            Err(error) => Err(Rejected { error, buffer: buffer.into() }),
+            Ok(domain) => Region::new(&domain, buffer, rights, origin, is_counted),
+            Err(error) => Err(Rejected { error, buffer }),
         }
     }
 

@@ -7,6 +7,7 @@ use tagwire_emulator::{Config, EmulatedDevice};
 use tagwire_hal::{Device as _, LockError, Locked, PerProcess, ProcessLocal, Sysfs, Vfio};
 
 use crate::backend::{Backend, Nic};
+use crate::counter::RegionCounters;
 use crate::domain::Domain;
 use crate::helper::Helper;
 use crate::protection::Pd;
@@ -42,6 +43,7 @@ pub(crate) struct Host {
     pub(crate) nic: ProcessLocal<Arc<Nic>>,
     /// Never `auto`.
     pub(crate) device: Device,
+    pub(crate) counters: RegionCounters,
     /// The helper shares it, as that outlasts the host if a callback on its thread drops the host.
     _listing: ProcessLocal<Arc<OnceLock<Listing>>>,
 }
@@ -107,7 +109,8 @@ impl Host {
         let device = Device(choice);
         tagwire_hal::info!("opened {device}, whose port has {}", nic.port().address);
         let (helper, nic) = (ProcessLocal::new(helper), ProcessLocal::new(nic));
-        Ok(Self { helper, default_pd, nic, device, _listing: ProcessLocal::new(listing) })
+        let (counters, _listing) = (RegionCounters::default(), ProcessLocal::new(listing));
+        Ok(Self { helper, default_pd, nic, device, counters, _listing })
     }
 
     /// Has the helper look at its domains now.

@@ -10,12 +10,13 @@ use tagwire_hal::{Access, Device as _, Mapping, ProcessLocal, Span};
 use tagwire_ring::wqe::RemoteSegment;
 
 use crate::backend::Backend;
-use crate::{Buffer, Error, ProtectionDomain, Rejected};
+use crate::counter::RegionCounter;
+use crate::{Buffer, Counter, Error, ProtectionDomain, Rejected};
 
 const ALIGNMENT: u64 = RemoteKey::<Backend>::ALIGNMENT;
 /// A NIC's key has only 8 bits that tell it from an earlier one. So each region
 /// also gets one of this many ranges of addresses, where a stale key finds nothing.
-const GENERATIONS: u64 = (1 << 32) / ALIGNMENT;
+const GENERATIONS: u64 = (1 << 31) / ALIGNMENT;
 const GENERATION_SPAN: u64 = 1 << 48;
 
 /// What peers may do with a [`Region`].
@@ -48,6 +49,12 @@ impl Key {
     /// For an operation that reaches no region.
     pub(crate) const NONE: Self = Self(0);
 
+    /// Whether the region's owner is to be told of each access. Such regions have the upper half of
+    /// the ranges, so the NIC refuses a key from which this bit was taken.
+    pub(crate) fn is_counted(self) -> bool {
+        self.0 >> 63 == 1
+    }
+
     /// Whether any region could have `len` bytes at `offset`.
     pub(crate) fn can_reach(offset: u64, len: usize) -> bool {
         offset.saturating_add(len as u64) <= GENERATION_SPAN - ALIGNMENT
@@ -77,6 +84,7 @@ impl From<Key> for u64 {
 pub struct Region {
     // Fields drop in order: the key goes before the mapping, and both before the memory and the device.
     _grant: ProcessLocal<(RemoteKey<Backend>, Option<Mapping<Backend>>)>,
+    counter: ProcessLocal<Option<RegionCounter>>,
     buffer: Buffer,
     key: Key,
     _domain: ProtectionDomain,
@@ -88,6 +96,7 @@ impl Region {
         buffer: Buffer,
         rights: Rights,
         origin: u64,
+        is_counted: bool,
     ) -> Result<Self, Rejected> {
         static REGIONS: AtomicU64 = AtomicU64::new(0);
         let host = domain.host();
@@ -129,6 +138,7 @@ impl Region {
                 }
             };
             let generation = REGIONS.fetch_add(1, Ordering::Relaxed) % GENERATIONS;
+            let generation = generation + if is_counted { GENERATIONS } else { 0 };
             // The NIC's address for a byte lies as far into a page as the byte does.
             let skew = iova.wrapping_sub(origin) % ALIGNMENT;
             let base = generation * GENERATION_SPAN + (origin + skew) / ALIGNMENT * ALIGNMENT;
@@ -139,7 +149,8 @@ impl Region {
         match grant() {
             Ok((key, grant, mapping)) => {
                 let _grant = ProcessLocal::new((grant, mapping));
-                Ok(Self { _grant, buffer, key, _domain: domain.clone() })
+                let counter = ProcessLocal::new(is_counted.then(|| host.counters.add(key)));
+                Ok(Self { _grant, counter, buffer, key, _domain: domain.clone() })
             }
             Err(error) => Err(Rejected { error: Error::device(error), buffer }),
         }
@@ -148,6 +159,12 @@ impl Region {
     /// What peers give to [`crate::Context::read`] and [`crate::Context::write`].
     pub fn key(&self) -> Key {
         self.key
+    }
+
+    /// The count of peers' writes to it and of their atomic operations other than reads, if it is
+    /// from [`crate::Context::expose_counted`].
+    pub fn counter(&self) -> Option<&Counter> {
+        self.counter.as_ref().map(RegionCounter::counter)
     }
 
     /// Its length in bytes.

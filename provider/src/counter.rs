@@ -57,7 +57,9 @@ pub struct Counter {
     counts: Arc<Counts>,
     /// An operation is counted as its completion leaves its context, for the queue beside it.
     sources: SourceSet,
-    _domain: Arc<Domain>,
+    /// Whether it counts accesses by peers.
+    is_remote: AtomicBool,
+    domain: Arc<Domain>,
 }
 
 // SAFETY: it begins with its header.
@@ -85,8 +87,22 @@ impl Counter {
         self.sources.remove(source);
     }
 
+    /// Adds each later step of `remote`.
+    pub fn follow(&self, remote: &tagwire::Counter) {
+        let counts = self.counts();
+        self.is_remote.store(true, Ordering::Relaxed);
+        remote.follow_under_lock(move || counts.count(true));
+    }
+
+    fn poll_targets(&self, will_sleep: bool) {
+        if self.is_remote.load(Ordering::Relaxed) {
+            self.domain.targets().poll(will_sleep);
+        }
+    }
+
     fn update(&self, waker: Option<&Waker>) -> [u64; 2] {
         self.sources.for_each(|source, queue| queue.collect(source, waker));
+        self.poll_targets(waker.is_some());
         self.counts.read()
     }
 
@@ -94,6 +110,7 @@ impl Counter {
     pub fn prepare_to_sleep(&self) -> bool {
         self.counts.wait.reset();
         self.update(None);
+        self.poll_targets(true);
         self.sources.for_each(|source, _| source.context().hand_over());
         !self.counts.changed.swap(false, Ordering::AcqRel)
     }
@@ -127,7 +144,8 @@ pub unsafe extern "C" fn open(
             head: Head::new(fid_cntr { fid, ops: table(&CALLS) }),
             counts: Arc::new(Counts { values: Default::default(), changed: false.into(), wait }),
             sources: SourceSet::default(),
-            _domain: Domain::share(domain)?,
+            is_remote: false.into(),
+            domain: Domain::share(domain)?,
         };
         counter.publish(place)
     })

@@ -11,6 +11,7 @@ use crate::info::Attributes;
 use crate::job::open_mpi::forbid_bypass;
 use crate::object::{Head, Object, table};
 use crate::sys::*;
+use crate::targets::Targets;
 use crate::{addresses, counter, job, memory, port, queue, settings};
 
 #[repr(C)]
@@ -21,6 +22,9 @@ pub struct Domain {
     protection: OnceLock<ProtectionDomain>,
     /// Whether peers reach a region by its addresses, instead of by offsets.
     virtual_addresses: bool,
+    /// Whether it has `FI_RMA_EVENT`, so that any of its regions may be counted.
+    counts_accesses: bool,
+    targets: Targets,
     fabric: Arc<Fabric>,
 }
 
@@ -51,6 +55,14 @@ impl Domain {
 
     pub fn has_virtual_addresses(&self) -> bool {
         self.virtual_addresses
+    }
+
+    pub fn counts_accesses(&self) -> bool {
+        self.counts_accesses
+    }
+
+    pub fn targets(&self) -> &Targets {
+        &self.targets
     }
 
     /// What peers give as the address of a region that begins at `start`.
@@ -107,6 +119,8 @@ pub unsafe extern "C" fn open(
             builder: settings::builder().inspect_err(forbid_bypass)?,
             protection: OnceLock::new(),
             virtual_addresses: mode & (FI_MR_BASIC as c_int | FI_MR_VIRT_ADDR) != 0,
+            counts_accesses: wanted.caps() & FI_RMA_EVENT != 0,
+            targets: Targets::default(),
             fabric: Fabric::share(fabric)?,
         };
         domain.publish(place)

@@ -23,11 +23,14 @@ const RX_CAPS: u64 = KINDS
     | FI_RECV
     | FI_REMOTE_READ
     | FI_REMOTE_WRITE
+    | FI_RMA_EVENT
     | FI_DIRECTED_RECV
     | FI_MULTI_RECV
     | FI_SOURCE
     | FI_SOURCE_ERR;
 const CAPS: u64 = TX_CAPS | RX_CAPS | REACH;
+/// One turns successes into errors, and the other costs each access a message.
+const ON_REQUEST: u64 = FI_SOURCE_ERR | FI_RMA_EVENT;
 /// A NIC may carry out a READ after requests that follow it. An atomic read is no READ.
 const ONE_SIDED_ORDER: u64 = FI_ORDER_RAW
     | FI_ORDER_WAW
@@ -342,10 +345,10 @@ impl Attributes {
             offered == FI_MR_BASIC as c_int || (version < VERSION_WITH_MR_BITS && offered == 0);
         let suits_rma = basic || offered & RMA_MODES == RMA_MODES;
         let wanted = self.info.caps | self.tx.caps | self.rx.caps;
-        let possible = if suits_rma { CAPS } else { CAPS & !(ONE_SIDED | RMA_DIRECTIONS) };
+        let possible =
+            if suits_rma { CAPS } else { CAPS & !(ONE_SIDED | RMA_DIRECTIONS | FI_RMA_EVENT) };
         meets(wanted & !if wanted & ONE_SIDED == 0 { CAPS } else { possible } == 0)?;
-        // FI_SOURCE_ERR turns successes into errors, so only a caller who asks for it gets it.
-        let caps = if wanted == 0 { possible & !FI_SOURCE_ERR } else { self.caps() };
+        let caps = if wanted == 0 { possible & !ON_REQUEST } else { self.caps() };
         meets(is_paired(caps))?;
         let mr_mode = match offered {
             _ if basic => FI_MR_BASIC as c_int,

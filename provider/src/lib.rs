@@ -25,6 +25,7 @@ mod settings;
 mod source;
 mod source_set;
 mod sys;
+mod targets;
 mod token;
 mod wait;
 

@@ -1,11 +1,12 @@
 //! Registered memory. Only memory that peers may reach needs anything of the NIC.
 
 use std::ffi::{c_int, c_void};
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 
 use tagwire::{Buffer, Region};
 
-use crate::boundary::{Errno, Result, array, give_bytes, given, refuse, require, status};
+use crate::boundary::{Errno, Result, array, give_bytes, given, lock, refuse, require, status};
+use crate::counter::Counter;
 use crate::domain::Domain;
 use crate::info::{NO_AUTH_KEYS, rights};
 use crate::object::{Head, Object};
@@ -20,6 +21,8 @@ struct Memory {
     region: Option<Region>,
     /// What peers give as the address of its first byte.
     origin: u64,
+    /// Those that it is bound to, which cannot be closed first.
+    counters: Mutex<Vec<Arc<Counter>>>,
     _domain: Arc<Domain>,
 }
 
@@ -27,11 +30,15 @@ struct Memory {
 unsafe impl Object for Memory {
     type Header = fid_mr;
 
-    /// Every endpoint of the domain serves it already.
-    unsafe fn bind(&self, other: *mut fid, _flags: u64) -> Result {
+    unsafe fn bind(&self, other: *mut fid, flags: u64) -> Result {
         // SAFETY: as the caller promises.
-        let class = unsafe { given(other) }?.fclass as c_int;
-        require(class != FI_CLASS_CNTR, FI_ENOSYS, "remote accesses are not counted")
+        unsafe {
+            match given(other)?.fclass as c_int {
+                FI_CLASS_CNTR => self.bind_counter(Counter::recognise(other)?, flags),
+                // Every endpoint of the domain serves it already.
+                _ => Ok(()),
+            }
+        }
     }
 
     unsafe fn control(&self, command: c_int, argument: *mut c_void) -> Result {
@@ -45,6 +52,17 @@ unsafe impl Object for Memory {
 }
 
 impl Memory {
+    fn bind_counter(&self, counter: Arc<Counter>, flags: u64) -> Result {
+        require(flags == FI_REMOTE_WRITE, FI_EBADFLAGS, "a region counts only FI_REMOTE_WRITE")?;
+        // Without one there is nothing that peers can reach, and so nothing to count.
+        if let Some(region) = &self.region {
+            let why = "this region is not counted; give FI_RMA_EVENT to fi_mr_reg or in the caps";
+            counter.follow(region.counter().ok_or_else(|| refuse(FI_EINVAL, why))?);
+        }
+        lock(&self.counters).push(counter);
+        Ok(())
+    }
+
     /// # Safety
     /// The contract of `fi_mr_raw_attr`.
     unsafe fn give_raw_key(&self, places: &fi_mr_raw_attr) -> Result {
@@ -93,11 +111,15 @@ unsafe fn expose(
     bytes: &iovec,
     access: u64,
     origin: u64,
+    flags: u64,
 ) -> Result<Option<Region>> {
     let Some(rights) = rights(access).filter(|_| bytes.iov_len > 0) else { return Ok(None) };
     // SAFETY: as the caller promises.
     let buffer = unsafe { Buffer::from_raw_parts(bytes.iov_base.cast(), bytes.iov_len) };
-    Ok(Some(domain.builder()?.expose(buffer, rights, origin)?))
+    Ok(Some(match domain.counts_accesses() || flags & FI_RMA_EVENT != 0 {
+        true => domain.builder()?.expose_counted(buffer, rights, origin)?,
+        false => domain.builder()?.expose(buffer, rights, origin)?,
+    }))
 }
 
 unsafe extern "C" fn register_vector(
@@ -115,15 +137,15 @@ unsafe extern "C" fn register_vector(
     status(|| unsafe {
         require(count <= 1, FI_EINVAL, "a region is one stretch of memory; register each part")?;
         require(offset == 0, FI_EINVAL, "a region's offset must be 0")?;
-        require(flags == 0, FI_EBADFLAGS, "registration takes no flags")?;
+        require(flags & !FI_RMA_EVENT == 0, FI_EBADFLAGS, "registration takes only FI_RMA_EVENT")?;
         let domain = Domain::share(domain)?;
         let bytes = array(parts, count).first();
         let origin = bytes.map_or(0, |bytes| domain.origin_of(bytes.iov_base));
-        let exposed = bytes.map(|bytes| expose(&domain, bytes, access, origin));
+        let exposed = bytes.map(|bytes| expose(&domain, bytes, access, origin, flags));
         let region = exposed.transpose()?.flatten();
         let (fid, mem_desc) = (Memory::fid(FI_CLASS_MR, context), std::ptr::null_mut());
         let head = Head::new(fid_mr { fid, mem_desc, key: key_of(&region) });
-        Memory { head, region, origin, _domain: domain }.publish(place)
+        Memory { head, region, origin, counters: Mutex::default(), _domain: domain }.publish(place)
     })
 }
 

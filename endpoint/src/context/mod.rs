@@ -20,8 +20,8 @@ use crate::engine::{
     Access, Answer, Callback, Completions, ContextId, EAGER_MAX, Engine, Ticket, WeakContext,
 };
 use crate::{
-    Atomic, Buffer, Completion, Envelope, Error, Header, Key, Kind, Limits, Peer, Region, Rejected,
-    Request, Rights, Selector,
+    Atomic, Buffer, Completion, Counter, Envelope, Error, Header, Key, Kind, Limits, Peer, Region,
+    Rejected, Request, Rights, Selector,
 };
 
 /// How long a wait polls before it leaves the work to the helper and sleeps.
@@ -110,8 +110,6 @@ impl Context {
 
     /// A registered buffer of `len` zeros. That takes a system call and a
     /// firmware command, so keep it for many messages.
-    ///
-    /// A peer that was once sent a large message from it can read it for as long as it exists.
     pub fn allocate(&self, len: usize) -> Result<Buffer, Error> {
         Buffer::registered(self.domain.host(), len)
     }
@@ -302,7 +300,28 @@ impl Context {
     /// That takes a firmware command, and for an unregistered buffer a system call.
     /// On a card before Linux 5.9, an unregistered buffer must be whole pages.
     pub fn expose(&self, buffer: impl Into<Buffer>, rights: Rights) -> Result<Region, Rejected> {
-        Region::new(self.domain.protection(), buffer.into(), rights, 0)
+        Region::new(self.domain.protection(), buffer.into(), rights, 0, false)
+    }
+
+    /// Like [`Context::expose`], and peers' accesses are counted: see [`Region::counter`]. A peer
+    /// sends a message after each, so its operation takes two round trips to complete.
+    pub fn expose_counted(
+        &self,
+        buffer: impl Into<Buffer>,
+        rights: Rights,
+    ) -> Result<Region, Rejected> {
+        Region::new(self.domain.protection(), buffer.into(), rights, 0, true)
+    }
+
+    /// The count of peers' reads and fetching atomic operations on any counted region, through this
+    /// context and those that it shares with.
+    pub fn remote_reads(&self) -> Counter {
+        self.domain.with(|engine| engine.remote_counts().reads())
+    }
+
+    /// The same for their writes and other atomic operations.
+    pub fn remote_writes(&self) -> Counter {
+        self.domain.with(|engine| engine.remote_counts().writes())
     }
 
     /// Starts to fill `buffer` from `offset` in a region of `peer`. Its completion carries `token`.
@@ -625,12 +644,35 @@ impl Context {
     /// Like [`Context::poll`], but waits up to `timeout`, asleep after the first half
     /// millisecond. In a task's callback it does not wait.
     pub fn wait(&self, timeout: Duration) -> Option<Completion> {
+        let unwatch = |waker: &_| {
+            self.domain.with(|engine| engine.completions().unwatch(self.id.id(), waker))
+        };
+        self.wait_for(timeout, || self.poll(), |waker| self.next_or_watch(waker), unwatch)
+    }
+
+    /// Like [`Context::wait`], until `counter` is at least `count`. Says whether it is, and reads
+    /// no completion.
+    pub fn wait_for_count(&self, counter: &Counter, count: u64, timeout: Duration) -> bool {
+        let watch = |waker: &_| self.count_or_watch(counter, count, waker);
+        self.wait_for(timeout, || self.poll_count(counter, count), watch, |it| counter.unwatch(it))
+            .is_some()
+    }
+
+    /// Calls `poll` for a while, and then sleeps between calls of `watch`, which looks too.
+    #[inline]
+    fn wait_for<T>(
+        &self,
+        timeout: Duration,
+        poll: impl Fn() -> Option<T>,
+        watch: impl Fn(&Waker) -> Option<T>,
+        unwatch: impl FnOnce(&Waker) -> Option<Waker>,
+    ) -> Option<T> {
         let host = self.domain.host();
         let timeout = if self.in_task { Duration::ZERO } else { timeout };
         let mut start = None;
         loop {
             // The clock costs more than a poll.
-            if let Some(found) = (0..16).find_map(|_| self.poll()) {
+            if let Some(found) = (0..16).find_map(|_| poll()) {
                 return Some(found);
             }
             let now = host.nic.device().now();
@@ -639,26 +681,40 @@ impl Context {
                 return None;
             }
             if waited >= SPIN && host.helper.is_some() {
-                return self.sleep_until(now.saturating_add(timeout - waited));
+                let waker = Waker::from(Arc::new(Unpark(std::thread::current())));
+                let found =
+                    self.sleep_until(now.saturating_add(timeout - waited), || watch(&waker));
+                unwatch(&waker);
+                return found;
             }
         }
     }
 
-    fn sleep_until(&self, deadline: Duration) -> Option<Completion> {
-        let waker = Waker::from(Arc::new(Unpark(std::thread::current())));
-        let found = loop {
-            let found = self.next_or_watch(&waker);
+    fn sleep_until<T>(&self, deadline: Duration, look: impl Fn() -> Option<T>) -> Option<T> {
+        loop {
+            let found = look();
             match deadline.checked_sub(self.domain.host().nic.device().now()) {
                 Some(left) if found.is_none() => {
                     if !self.domain.host().helper.iter().any(|helper| helper.serve_if_current()) {
                         std::thread::park_timeout(left.min(LONGEST_SLEEP));
                     }
                 }
-                _ => break found,
+                _ => return found,
             }
-        };
-        self.domain.with(|engine| engine.completions().unwatch(self.id.id(), &waker));
-        found
+        }
+    }
+
+    fn poll_count(&self, counter: &Counter, count: u64) -> Option<()> {
+        _ = self.look(|_| Ok(()));
+        (counter.read() >= count).then_some(())
+    }
+
+    fn count_or_watch(&self, counter: &Counter, count: u64, waker: &Waker) -> Option<()> {
+        let has_reached = counter.has_reached_or_watch(count, waker);
+        if !has_reached {
+            self.hand_over();
+        }
+        has_reached.then_some(())
     }
 
     fn next_or_watch(&self, waker: &Waker) -> Option<Completion> {
@@ -681,6 +737,16 @@ impl Context {
             found.map_or(Poll::Pending, Poll::Ready)
         })
         .await
+    }
+
+    /// Like [`Context::wait_for_count`], for any executor.
+    pub async fn count_reached(&self, counter: &Counter, count: u64) {
+        std::future::poll_fn(|task| {
+            let found = self.poll_count(counter, count);
+            let found = found.or_else(|| self.count_or_watch(counter, count, task.waker()));
+            found.map_or(Poll::Pending, Poll::Ready)
+        })
+        .await;
     }
 
     /// A descriptor for `epoll` and its like. It becomes readable when a completion comes, and

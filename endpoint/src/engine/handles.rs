@@ -123,8 +123,8 @@ pub(crate) enum WrContext {
     Read(ReceiveId),
     /// This many bytes of the peer's oldest one-sided transfer.
     Transfer(u32),
-    /// The notice that follows this write.
-    WriteNotify(TransferId),
+    /// The notice that follows this transfer.
+    Notice(TransferId),
     /// It has nothing to do but follow the messages before the peer's oldest fence.
     Fence,
     /// A step of taking the connection down.

@@ -44,7 +44,7 @@ use self::protocol::{Control, Eager, Message, Terms, Violation, require};
 pub(crate) use self::receive::Claimed;
 use self::receive::{Incoming, Receiver};
 pub(crate) use self::rma::Access;
-use self::rma::Rma;
+use self::rma::{RemoteCounts, Rma};
 use self::send::Sender;
 use self::transport::{BOUNCE_LEN, JobDone, RemoteEnd, Transport};
 use crate::backend::Nic;
@@ -146,7 +146,7 @@ impl Engine {
             engines.push(Self {
                 sender: Sender::default(),
                 receiver: Receiver::new(&host.nic, list, options.offload, options.max_tag)?,
-                rma: Rma::new(host.nic.capabilities().atomics),
+                rma: Rma::new(host.nic.capabilities().atomics, host.counters.clone()),
                 lower: Lower { transport, memory, peers, completions },
                 nic: Arc::clone(&host.nic),
                 options,
@@ -181,6 +181,10 @@ impl Engine {
     #[inline]
     pub(crate) fn completions(&mut self) -> &mut Completions {
         &mut self.lower.completions
+    }
+
+    pub(crate) fn remote_counts(&self) -> &RemoteCounts {
+        self.rma.remote_counts()
     }
 
     /// Why nothing new may start: the endpoint is closing, or its device has failed.
@@ -1092,6 +1096,9 @@ impl Engine {
             Control::RmaRequest { qpn, psn } => rma.on_request(lower, peer, qpn, psn)?,
             Control::RmaReply { qpn } => rma.on_reply(lower, peer, qpn)?,
             Control::WriteNotify { data, len } => rma.on_write_notify(lower, peer, data, len)?,
+            Control::Accessed { key, fetches, changes } => {
+                rma.remote_counts().count(&mut lower.completions, key.into(), fetches, changes)
+            }
             Control::NotifyAck => rma.on_notify_ack(lower, peer)?,
             Control::Credit { amount, answer } => {
                 lower.peers.on_credit(from, Grant { amount, answer })
@@ -1119,7 +1126,7 @@ impl Engine {
                 WrContext::LastPiece(send) => self.sender.on_pushed(lower, send),
                 WrContext::Offer(key) => lower.transport.on_offer_sent(key),
                 WrContext::Read(receive) => self.receiver.on_read(lower, receive, id),
-                WrContext::WriteNotify(write) => self.rma.finish(lower, write, None),
+                WrContext::Notice(transfer) => self.rma.finish(lower, transfer, None),
                 WrContext::Fence => self.rma.on_messages_followed(lower, id),
                 WrContext::Drain => lower.peers.on_drain_acknowledged(id),
                 WrContext::None

@@ -605,7 +605,8 @@ impl Sender {
             // The first is retracted once it has been offered, and the others are about to end.
             State::RemoteDataSent
             | State::Pushing { .. }
-            | State::Posted | State::Fence
+            | State::Posted
+            | State::Fence
             | State::Revoking { .. } => {}
         }
     }

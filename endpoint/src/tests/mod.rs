@@ -3,6 +3,7 @@
 mod atomics;
 mod comings_and_goings;
 mod contexts;
+mod counters;
 mod endings;
 mod ethernet;
 mod eviction;

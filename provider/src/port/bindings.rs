@@ -2,6 +2,8 @@
 
 use std::sync::Arc;
 
+use tagwire::Context;
+
 use super::RX;
 use crate::boundary::{Result, require};
 use crate::counter::{Counter, Counts};
@@ -9,11 +11,15 @@ use crate::queue::Queue;
 use crate::source::COUNTED;
 use crate::sys::*;
 
+pub const REMOTE: u64 = FI_REMOTE_READ | FI_REMOTE_WRITE;
+
 #[derive(Default)]
 pub struct Bindings {
     /// By direction, each with whether its completions are selective.
     queues: [Option<(Arc<Queue>, bool)>; 2],
     counters: [Option<Arc<Counter>>; COUNTED.len()],
+    /// For peers' reads, and for their writes.
+    remote_counters: [Option<Arc<Counter>>; 2],
 }
 
 impl Bindings {
@@ -23,7 +29,20 @@ impl Bindings {
     }
 
     pub fn bind_counter(&mut self, counter: &Arc<Counter>, flags: u64) -> Result {
-        fill(&mut self.counters, COUNTED, flags, counter)
+        if flags & !REMOTE != 0 || flags == 0 {
+            fill(&mut self.counters, COUNTED, flags & !REMOTE, counter)?;
+        }
+        match flags & REMOTE {
+            0 => Ok(()),
+            own => fill(&mut self.remote_counters, [FI_REMOTE_READ, FI_REMOTE_WRITE], own, counter),
+        }
+    }
+
+    /// Has the counters of remote accesses count those that come through `context`.
+    pub fn follow(&self, context: &Context) {
+        let [reads, writes] = &self.remote_counters;
+        reads.iter().for_each(|counter| counter.follow(&context.remote_reads()));
+        writes.iter().for_each(|counter| counter.follow(&context.remote_writes()));
     }
 
     /// The queue of a direction, and whether its completions are selective.

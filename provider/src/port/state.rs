@@ -5,9 +5,9 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock};
 
 use hashbrown::HashMap;
-use tagwire::Claim;
+use tagwire::{Claim, Context};
 
-use super::bindings::Bindings;
+use super::bindings::{Bindings, REMOTE};
 use super::side::Side;
 use super::{RX, TX};
 use crate::addresses::Addresses;
@@ -141,6 +141,9 @@ impl PortState {
                 }
                 FI_CLASS_CNTR if !is_scalable => {
                     let counter = Counter::recognise(other)?;
+                    let why =
+                        "to count remote accesses, open the domain with FI_RMA_EVENT in its caps";
+                    require(flags & REMOTE == 0 || self.domain.counts_accesses(), FI_EINVAL, why)?;
                     bindings.bind_counter(&counter, flags)
                 }
                 _ => Err(refuse(FI_EINVAL, "that object cannot be bound to this endpoint")),
@@ -166,7 +169,12 @@ impl PortState {
         let has_side = self.sides.iter().any(|side| side.get().is_some());
         let why = "the endpoint has no completion queue; bind one first";
         require(has_side || !needs_side, FI_ENOCQ, why)?;
-        *enabled = true;
+        if !std::mem::replace(enabled, true) {
+            bindings.follow(self.named_context());
+            if self.is_target() {
+                self.domain.targets().insert(&self.directory);
+            }
+        }
         Ok(())
     }
 
@@ -194,16 +202,27 @@ impl PortState {
         Ok(())
     }
 
-    fn new_source(&self, bindings: &Bindings) -> Arc<Source> {
+    fn is_target(&self) -> bool {
+        self.caps & REMOTE != 0 && !matches!(self.role, Role::Context { .. })
+    }
+
+    fn named_context(&self) -> &Context {
         let named = if let Role::Context { named, .. } = self.role { named } else { 0 };
-        let context = self.directory.endpoint().named(named).expect("it was opened with that many");
-        Arc::new(Source::new(context.share(), Arc::clone(&self.directory), bindings.counts()))
+        self.directory.endpoint().named(named).expect("it was opened with that many")
+    }
+
+    fn new_source(&self, bindings: &Bindings) -> Arc<Source> {
+        let context = self.named_context().share();
+        Arc::new(Source::new(context, Arc::clone(&self.directory), bindings.counts()))
     }
 }
 
 impl Drop for PortState {
     fn drop(&mut self) {
         self.claims().clear();
+        if self.is_target() {
+            self.domain.targets().remove(&self.directory);
+        }
         let (bindings, _) = &*lock(&self.bindings);
         let mut closing = Vec::new();
         // Receives are withdrawn before sends are waited for.

@@ -59,6 +59,8 @@ pub(crate) enum Control {
     WriteNotify { data: u64, len: u64 },
     /// I have read another batch of those.
     NotifyAck,
+    /// I have done an operation on your counted region.
+    Accessed { key: u64, fetches: bool, changes: bool },
     /// Give back my `offer`, if no receive has taken it.
     Retract { offer: OfferId },
     /// No receive has taken your `offer`, and none will.
@@ -113,6 +115,7 @@ impl Control {
             Self::CreditRequest { len } => (14, len, 0, 0),
             Self::CreditRecall { share } => (15, share, 0, 0),
             Self::CreditReturn { amount } => (16, amount, 0, 0),
+            Self::Accessed { key, fetches, changes } => (17, fetches.into(), key, changes.into()),
         };
         let (small, first, second) = (small.into(), first.into(), second.into());
         transmute!(Raw { opcode: header_op::NO_TAG, kind, reserved: [0; 2], small, first, second })
@@ -143,6 +146,7 @@ impl Control {
             14 => Self::CreditRequest { len: small },
             15 => Self::CreditRecall { share: small },
             16 => Self::CreditReturn { amount: small },
+            17 => Self::Accessed { key: first, fetches: small != 0, changes: second != 0 },
             _ => return None,
         })
     }

@@ -301,6 +301,7 @@ mod tests {
             Control::RmaReply { qpn: None },
             Control::WriteNotify { data: 1 << 63, len: 2 },
             Control::NotifyAck,
+            Control::Accessed { key: u64::MAX, fetches: false, changes: true },
             Control::Retract { offer: id },
             Control::Retracted { offer: id },
             Control::AckRequest,

@@ -9,6 +9,7 @@
 //! are posted again. An atomic operation never is.
 
 mod arithmetic;
+mod counts;
 mod notify;
 mod update;
 
@@ -19,9 +20,11 @@ use tagwire_hal::Span;
 use tagwire_ring::codes::syndrome;
 use tagwire_ring::wqe::{Operation, Width};
 
+pub(crate) use self::counts::RemoteCounts;
 use self::notify::NotifyWindow;
 use self::update::Update;
 use crate::buffer::{Body, Loan, Purpose};
+use crate::counter::RegionCounters;
 use crate::engine::completions::{Ending, Place, Ticket};
 use crate::engine::handles::{AssociationId, ContextId, TransferId, WrContext};
 use crate::engine::index::{self, KeyIndex, Keyed};
@@ -224,6 +227,7 @@ pub(crate) struct Rma {
     index: KeyIndex,
     channels: Channels,
     atomics: Option<Atomics>,
+    remote_counts: RemoteCounts,
     stats: Stats,
 }
 
@@ -232,9 +236,13 @@ fn send_control(lower: &mut Lower, to: PeerRef, control: Control, context: WrCon
 }
 
 impl Rma {
-    /// For a NIC with these atomic operations.
-    pub(crate) fn new(atomics: Option<Atomics>) -> Self {
-        Self { atomics, ..Self::default() }
+    /// For a NIC with these atomic operations and counted regions.
+    pub(crate) fn new(atomics: Option<Atomics>, regions: RegionCounters) -> Self {
+        Self { atomics, remote_counts: RemoteCounts::new(regions), ..Self::default() }
+    }
+
+    pub(crate) fn remote_counts(&self) -> &RemoteCounts {
+        &self.remote_counts
     }
 
     pub(crate) fn stats(&self) -> Stats {
@@ -560,14 +568,23 @@ impl Rma {
 
     // Notices.
 
-    /// Ends a transfer whose bytes are in place, after its notice if it has one.
+    /// Ends a transfer whose bytes are in place, after any notice and any word to a counter.
     fn finish_or_notify(&mut self, lower: &mut Lower, id: TransferId) {
-        let Transfer { to, access, .. } = self.transfers[id];
-        if access.notice.is_none() {
-            return self.finish(lower, id, None);
+        let Transfer { to, access, ref update, .. } = self.transfers[id];
+        if access.key.is_counted() {
+            let fetches = matches!(access.kind, Kind::Read | Kind::FetchAtomic);
+            let changes =
+                access.kind != Kind::Read && !update.as_ref().is_some_and(Update::is_read);
+            let word = Control::Accessed { key: access.key.into(), fetches, changes }.encode();
+            let context = access.notice.map_or(WrContext::Notice(id), |_| WrContext::None);
+            lower.transport.send_when_ready(to.association, &word, context);
         }
-        self.channels.of(to).notices.push(id);
-        self.send_notices(lower, to);
+        if access.notice.is_some() {
+            self.channels.of(to).notices.push(id);
+            self.send_notices(lower, to);
+        } else if !access.key.is_counted() {
+            self.finish(lower, id, None);
+        }
     }
 
     fn send_notices(&mut self, lower: &mut Lower, to: PeerRef) {
@@ -575,7 +592,7 @@ impl Rma {
             let Transfer { loan, access, .. } = &self.transfers[id];
             let (data, len) = (access.notice.unwrap_or(0), loan.buffer.size() as u64);
             let notice = Control::WriteNotify { data, len }.encode();
-            lower.transport.send_when_ready(to.association, &notice, WrContext::WriteNotify(id));
+            lower.transport.send_when_ready(to.association, &notice, WrContext::Notice(id));
         }
     }
 

@@ -5,7 +5,7 @@ use std::collections::VecDeque;
 use tagwire_ring::wqe::{Atomic as Request, Width};
 
 use super::arithmetic::{compare_swap, in_one_step, looped, width_of};
-use crate::Atomic;
+use crate::{Atomic, AtomicOp};
 
 /// A compare-and-swap for the number at `index`, which is right if it finds `guess`.
 #[derive(Clone, Copy)]
@@ -45,6 +45,10 @@ impl Update {
 
     pub(super) fn size(&self) -> usize {
         self.atomic.size()
+    }
+
+    pub(super) fn is_read(&self) -> bool {
+        self.atomic.op() == AtomicOp::Read
     }
 
     /// Whether it will need no further request. Until then nothing after it is posted, which keeps

@@ -34,7 +34,7 @@ fn selftest_skips_only_what_the_list_is_too_short_for() {
         assert!(succeeded && result["failed"] == 0, "{result}");
         let checks = result["checks"].as_array().unwrap();
         let count = checks.iter().filter(|check| check["verdict"] == "skipped").count();
-        assert_eq!((checks.len(), count), (20, skipped), "{result}");
+        assert_eq!((checks.len(), count), (21, skipped), "{result}");
         let offloaded = checks.iter().find(|check| check["name"] == "traffic_offloaded").unwrap();
         let none_matched = offloaded["observed"].as_str().unwrap().contains(" 0 of them");
         assert_eq!(none_matched, device == "emu:tags=0", "{offloaded}");

@@ -429,6 +429,9 @@ impl Sender {
         if let State::Revoking { was_retracted } = send.state {
             self.end_once_revoked(lower, id, was_retracted);
         }
+        if self.is_at_fence(to) {
+            lower.transport.schedule(to);
+        }
     }
 
     /// Recalls the keys of an association whose queue pairs are gone, and says whether it has any.
@@ -452,9 +455,9 @@ impl Sender {
 
     /// Whether each send before the oldest fence has ended, or waits only for the peer's NIC.
     pub(crate) fn is_at_fence(&self, to: AssociationId) -> bool {
-        let Queues { backlog, offered, pushes, unconfirmed, .. } = &self.queues[to];
+        let Queues { backlog, offered, keys, pushes, unconfirmed, .. } = &self.queues[to];
         backlog.first().is_some_and(|id| self.sends[id].state == State::Fence)
-            && (*offered == 0 && pushes.is_empty() && unconfirmed.is_empty())
+            && (*offered == 0 && *keys == 0 && pushes.is_empty() && unconfirmed.is_empty())
     }
 
     pub(crate) fn lift_fence(&mut self, lower: &mut Lower, to: AssociationId) {

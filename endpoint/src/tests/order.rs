@@ -89,7 +89,10 @@ fn a_message_behind_a_fence_finds_the_write_in_place() {
 #[test]
 fn a_flush_waits_for_every_kind_of_send_and_holds_back_only_its_own_peer() {
     let plain = Header::tag(1);
-    for (header, len) in [(plain, 20_000), (plain.synchronous(), 8), (plain.confirmed(), 20_000)] {
+    // The last is mapped, and so has a key to be revoked.
+    for (header, len) in
+        [(plain, 20_000), (plain.synchronous(), 8), (plain.confirmed(), 20_000), (plain, 200_000)]
+    {
         let mut world = World::of(1, 3, &Endpoint::builder());
         let (counter, peer) = (region(&world.endpoints[1], 8), world.peer(0, 1));
         let endpoint = &world.endpoints[0];

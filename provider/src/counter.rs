@@ -139,7 +139,9 @@ pub unsafe extern "C" fn open(
         let plain = events == FI_CNTR_EVENTS_COMP && flags == 0;
         require(plain, FI_ENOSYS, "a counter counts completions, and takes no flags")?;
         let fid = Counter::fid(FI_CLASS_CNTR, context);
-        let wait = WaitObject::new(wait_obj)?;
+        // Programs wait on counters that they opened with no wait object, and other providers let them.
+        let wait =
+            WaitObject::new(if wait_obj == FI_WAIT_NONE { FI_WAIT_UNSPEC } else { wait_obj })?;
         let counter = Counter {
             head: Head::new(fid_cntr { fid, ops: table(&CALLS) }),
             counts: Arc::new(Counts { values: Default::default(), changed: false.into(), wait }),

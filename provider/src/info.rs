@@ -9,7 +9,7 @@ use crate::boundary::{Errno, Result, refuse, require, status};
 use crate::domain::Domain;
 use crate::job::open_mpi;
 use crate::object::{Object, is_ours};
-use crate::service::{Service, address_in};
+use crate::service::{ANY_ADDRESS, Service, address_in};
 use crate::sys::*;
 
 const ONE_SIDED: u64 = FI_RMA | FI_ATOMIC;
@@ -120,9 +120,14 @@ fn is_paired(caps: u64) -> bool {
     caps & (FI_SOURCE | FI_SOURCE_ERR) != FI_SOURCE_ERR
 }
 
-/// All traffic has one class.
-fn is_best_effort(class: u32) -> bool {
-    matches!(class as c_int, FI_TC_UNSPEC | FI_TC_BEST_EFFORT)
+/// All traffic has one class. That serves a caller who only says what its traffic is like, but not
+/// one who asks for a DSCP or for a share of the network.
+fn offer_class(wanted: u32) -> Result<u32> {
+    match wanted as c_int {
+        FI_TC_UNSPEC => Ok(wanted),
+        FI_TC_BEST_EFFORT | FI_TC_LOW_LATENCY | FI_TC_BULK_DATA => Ok(FI_TC_BEST_EFFORT as u32),
+        _ => Err(Errno(FI_ENODATA)),
+    }
 }
 
 /// The error for attributes that a caller has made up, or changed since `fi_getinfo`.
@@ -142,8 +147,8 @@ fn offer_order(wanted: u64, caps: u64) -> Result<u64> {
 fn offer_tx(wanted: fi_tx_attr, caps: u64) -> Result<fi_tx_attr> {
     meets(wanted.caps & !caps == 0 && wanted.op_flags & !TX_FLAGS == 0)?;
     meets(wanted.comp_order == 0)?;
-    meets(is_best_effort(wanted.tclass))?;
     Ok(fi_tx_attr {
+        tclass: offer_class(wanted.tclass)?,
         caps: narrowed(caps, wanted.caps) & TX_CAPS,
         mode: 0,
         msg_order: offer_order(wanted.msg_order, caps)?,
@@ -307,14 +312,13 @@ impl Attributes {
     fn domain(&self, mr_mode: c_int) -> Result<fi_domain_attr> {
         let wanted = self.domain;
         meets(wanted.caps & !REACH == 0 && wanted.auth_key_size == 0)?;
-        meets(is_best_effort(wanted.tclass))?;
         Ok(fi_domain_attr {
+            tclass: offer_class(wanted.tclass)?,
             name: std::ptr::null_mut(),
             threading: or(wanted.threading, FI_THREAD_SAFE),
             control_progress: or(wanted.control_progress, FI_PROGRESS_AUTO),
             data_progress: or(wanted.data_progress, FI_PROGRESS_AUTO),
             resource_mgmt: FI_RM_ENABLED,
-            av_type: or(wanted.av_type, FI_AV_TABLE),
             mr_mode,
             mr_key_size: up_to(wanted.mr_key_size, size_of::<u64>())?,
             cq_data_size: up_to(wanted.cq_data_size, size_of::<u64>())?,
@@ -369,7 +373,8 @@ impl Attributes {
 
     /// These attributes in memory that libfabric can free.
     fn allocate(&self) -> Result<*mut fi_info> {
-        let (source, destination) = (self.source?, self.destination?);
+        let source = Some(self.source?.map_or(ANY_ADDRESS, |name| name.to_bytes()));
+        let destination = self.destination?.map(|address| address.to_bytes());
         // SAFETY: `fi_dupinfo` gives a zeroed info with all its parts, each at least as long as ours.
         unsafe {
             let info = fi_dupinfo(std::ptr::null()).as_mut().ok_or(Errno(FI_ENOMEM))?;
@@ -388,7 +393,7 @@ impl Attributes {
                 (*place, *len) = (libc::malloc(Address::LEN), Address::LEN);
                 complete &= !place.is_null();
                 if complete {
-                    place.cast::<[u8; Address::LEN]>().write(address.to_bytes());
+                    place.cast::<[u8; Address::LEN]>().write(address);
                 }
             }
             if !complete {

@@ -12,6 +12,9 @@ use crate::sys::*;
 /// What `fi_av_straddr` puts before an address.
 pub const SCHEME: &str = "tagwire://";
 
+/// The source of an endpoint that opens no port. Callers expect there always to be one.
+pub const ANY_ADDRESS: [u8; Address::LEN] = [0; _];
+
 /// An address, or why there is none. `fi_getinfo` logs nothing, as another provider may suit.
 type Parsed = std::result::Result<Address, String>;
 
@@ -100,5 +103,9 @@ pub unsafe fn address_in(start: *const c_void, len: usize) -> Result<Option<Addr
         return Ok(None);
     }
     // SAFETY: as the caller promises.
-    Address::from_bytes(unsafe { array(start.cast(), len) }).map(Some).map_err(|_| Errno(FI_EINVAL))
+    let bytes = unsafe { array(start.cast(), len) };
+    (bytes != ANY_ADDRESS)
+        .then(|| Address::from_bytes(bytes))
+        .transpose()
+        .map_err(|_| Errno(FI_EINVAL))
 }

@@ -2,8 +2,8 @@
 
 use std::ffi::c_void;
 use std::ptr::null_mut;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::{Arc, OnceLock};
 
 use tagwire::{Completion, Context, Error, Kind, Peer};
 
@@ -28,25 +28,28 @@ pub struct Source {
     /// Whether it has `FI_SOURCE_ERR`.
     checks_senders: bool,
     tokens: Tokens,
-    counts: [Option<Arc<Counts>>; COUNTED.len()],
+    counts: [OnceLock<Arc<Counts>>; COUNTED.len()],
     /// Operations whose success is not reported, and whose completions have not been taken.
     silent: AtomicUsize,
 }
 
 impl Source {
-    pub fn new(
-        context: Context,
-        directory: Arc<Directory>,
-        counts: [Option<Arc<Counts>>; COUNTED.len()],
-    ) -> Self {
+    pub fn new(context: Context, directory: Arc<Directory>) -> Self {
         let checks_senders = directory.caps() & FI_SOURCE_ERR != 0;
         Self {
             context,
             directory,
             checks_senders,
             tokens: Tokens::default(),
-            counts,
+            counts: Default::default(),
             silent: 0.into(),
+        }
+    }
+
+    /// Has each kind of operation that has no counter yet counted from now on.
+    pub fn count_with(&self, counts: [Option<Arc<Counts>>; COUNTED.len()]) {
+        for (place, counts) in self.counts.iter().zip(counts) {
+            counts.into_iter().for_each(|counts| _ = place.set(counts));
         }
     }
 
@@ -57,7 +60,7 @@ impl Source {
 
     #[inline]
     pub fn counts_sends(&self) -> bool {
-        self.counts[SENDS].is_some()
+        self.counts[SENDS].get().is_some()
     }
 
     pub fn silent_operations(&self) -> usize {
@@ -130,14 +133,14 @@ impl Source {
         }
         let class = if token & UNTAGGED == 0 { FI_TAGGED } else { FI_MSG };
         let (flags, counts) = match kind {
-            Kind::Receive => (FI_RECV | class, &self.counts[RECEIVES]),
-            Kind::Send => (FI_SEND | class, &self.counts[SENDS]),
-            Kind::Read => (FI_RMA | FI_READ, &self.counts[READS]),
-            Kind::Write => (FI_RMA | FI_WRITE, &self.counts[WRITES]),
-            Kind::FetchAtomic => (FI_ATOMIC | FI_READ, &self.counts[READS]),
-            Kind::Atomic => (FI_ATOMIC | FI_WRITE, &self.counts[WRITES]),
-            Kind::Notice => (FI_RMA | FI_REMOTE_WRITE, &None),
-            _ => (FI_MULTI_RECV, &None),
+            Kind::Receive => (FI_RECV | class, self.counts[RECEIVES].get()),
+            Kind::Send => (FI_SEND | class, self.counts[SENDS].get()),
+            Kind::Read => (FI_RMA | FI_READ, self.counts[READS].get()),
+            Kind::Write => (FI_RMA | FI_WRITE, self.counts[WRITES].get()),
+            Kind::FetchAtomic => (FI_ATOMIC | FI_READ, self.counts[READS].get()),
+            Kind::Atomic => (FI_ATOMIC | FI_WRITE, self.counts[WRITES].get()),
+            Kind::Notice => (FI_RMA | FI_REMOTE_WRITE, None),
+            _ => (FI_MULTI_RECV, None),
         };
         let entry = if kind == Kind::Receive && token & MULTI_RECV != 0 {
             let buf = buffer.as_ptr().cast_mut().cast();

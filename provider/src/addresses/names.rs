@@ -10,6 +10,8 @@ use crate::sys::*;
 
 /// Past this many, the senders that were probed for are forgotten, and cost a probe again.
 const MAX_STRANGERS: usize = 4096;
+/// A server that is up answers within this, and some programs do not try their first call again.
+const FIRST_WAIT: Duration = Duration::from_millis(10);
 
 #[derive(Default)]
 pub struct Names {
@@ -49,8 +51,9 @@ impl Names {
     /// The address behind an unresolved name, which is then resolved.
     pub fn resolve(&mut self, number: u32, timeout: Option<Duration>) -> Result<Address> {
         let lookup = self.unresolved.entry(number).or_default();
+        let patience = if lookup.is_none() { FIRST_WAIT } else { Duration::ZERO };
         let lookup = lookup.get_or_insert_with(|| Lookup::start(self.all[&number], timeout));
-        let address = lookup.outcome().ok_or(Errno(FI_EAGAIN))??;
+        let address = lookup.wait(patience).ok_or(Errno(FI_EAGAIN))??;
         self.end_lookups(number);
         Ok(address)
     }

@@ -2,8 +2,6 @@
 
 use std::sync::Arc;
 
-use tagwire::Context;
-
 use super::RX;
 use crate::boundary::{Result, require};
 use crate::counter::{Counter, Counts};
@@ -18,7 +16,7 @@ pub struct Bindings {
     /// By direction, each with whether its completions are selective.
     queues: [Option<(Arc<Queue>, bool)>; 2],
     counters: [Option<Arc<Counter>>; COUNTED.len()],
-    /// For peers' reads, and for their writes.
+    /// For peers' reads, and for their writes. They are only kept from being closed.
     remote_counters: [Option<Arc<Counter>>; 2],
 }
 
@@ -36,13 +34,6 @@ impl Bindings {
             0 => Ok(()),
             own => fill(&mut self.remote_counters, [FI_REMOTE_READ, FI_REMOTE_WRITE], own, counter),
         }
-    }
-
-    /// Has the counters of remote accesses count those that come through `context`.
-    pub fn follow(&self, context: &Context) {
-        let [reads, writes] = &self.remote_counters;
-        reads.iter().for_each(|counter| counter.follow(&context.remote_reads()));
-        writes.iter().for_each(|counter| counter.follow(&context.remote_writes()));
     }
 
     /// The queue of a direction, and whether its completions are selective.

@@ -128,11 +128,14 @@ impl PortState {
     /// `other` is null or open.
     pub unsafe fn bind(&self, other: *mut fid, flags: u64) -> Result {
         let (bindings, enabled) = &mut *lock(&self.bindings);
-        require(!*enabled, FI_EOPBADSTATE, "bind an endpoint before it is enabled")?;
         let is_scalable = matches!(self.role, Role::Scalable(_));
         // SAFETY: as the caller promises.
         unsafe {
-            match given(other)?.fclass as c_int {
+            let class = given(other)?.fclass as c_int;
+            // OpenSHMEM binds its counters late.
+            let why = "bind an endpoint before it is enabled";
+            require(!*enabled || class == FI_CLASS_CNTR, FI_EOPBADSTATE, why)?;
+            match class {
                 FI_CLASS_EQ => Ok(()),
                 FI_CLASS_AV => self.directory.bind(&Addresses::recognise(other)?),
                 FI_CLASS_CQ if !is_scalable => {
@@ -140,59 +143,80 @@ impl PortState {
                     bindings.bind_queue(queue, flags)
                 }
                 FI_CLASS_CNTR if !is_scalable => {
-                    let counter = Counter::recognise(other)?;
-                    let why =
-                        "to count remote accesses, open the domain with FI_RMA_EVENT in its caps";
-                    require(flags & REMOTE == 0 || self.domain.counts_accesses(), FI_EINVAL, why)?;
-                    bindings.bind_counter(&counter, flags)
+                    self.bind_counter(bindings, &Counter::recognise(other)?, flags)?;
+                    if *enabled { self.enable_sides(bindings) } else { Ok(()) }
                 }
                 _ => Err(refuse(FI_EINVAL, "that object cannot be bound to this endpoint")),
             }
         }
     }
 
-    pub fn enable(&self) -> Result {
-        let (bindings, enabled) = &mut *lock(&self.bindings);
-        let directions: &[usize] = match &self.role {
+    fn bind_counter(&self, bindings: &mut Bindings, counter: &Arc<Counter>, flags: u64) -> Result {
+        let why = "to count remote accesses, open the domain with FI_RMA_EVENT in its caps";
+        require(flags & REMOTE == 0 || self.domain.counts_accesses(), FI_EINVAL, why)?;
+        bindings.bind_counter(counter, flags)?;
+        if flags & FI_REMOTE_READ != 0 {
+            counter.follow(&self.named_context().remote_reads());
+        }
+        if flags & FI_REMOTE_WRITE != 0 {
+            counter.follow(&self.named_context().remote_writes());
+        }
+        Ok(())
+    }
+
+    fn directions(&self) -> &[usize] {
+        match &self.role {
             Role::Plain => &[TX, RX],
             Role::Scalable(_) => &[],
             Role::Context { direction, .. } => std::slice::from_ref(direction),
-        };
+        }
+    }
+
+    pub fn enable(&self) -> Result {
+        let (bindings, enabled) = &mut *lock(&self.bindings);
         if !matches!(self.role, Role::Context { .. }) {
             self.directory.addresses()?;
         }
-        for &direction in directions.iter().filter(|&&own| self.sides[own].get().is_none()) {
-            self.enable_side(bindings, direction)?;
-        }
+        self.enable_sides(bindings)?;
         // The target of reads and writes has no completions, and so needs no queue.
-        let needs_side = directions.iter().any(|&direction| self.caps & LOCAL_CAPS[direction] != 0);
+        let needs_side = self.directions().iter().any(|&own| self.caps & LOCAL_CAPS[own] != 0);
         let has_side = self.sides.iter().any(|side| side.get().is_some());
         let why = "the endpoint has no completion queue; bind one first";
         require(has_side || !needs_side, FI_ENOCQ, why)?;
-        if !std::mem::replace(enabled, true) {
-            bindings.follow(self.named_context());
-            if self.is_target() {
-                self.domain.targets().insert(&self.directory);
+        if !std::mem::replace(enabled, true) && self.is_target() {
+            self.domain.targets().insert(&self.directory);
+        }
+        Ok(())
+    }
+
+    /// Makes each side that has a queue or a counter, and gives it its counters. It can be repeated.
+    fn enable_sides(&self, bindings: &Bindings) -> Result {
+        for &direction in self.directions() {
+            if self.sides[direction].get().is_none() {
+                self.enable_side(bindings, direction)?;
             }
+            let Some(side) = self.sides[direction].get() else { continue };
+            side.source().count_with(bindings.counts());
+            bindings
+                .counters(direction)
+                .try_for_each(|it| it.attach(side.source(), side.queue()))?;
         }
         Ok(())
     }
 
     fn enable_side(&self, bindings: &Bindings, direction: usize) -> Result {
-        let counters = || bindings.counters(direction);
+        let is_counted = bindings.counters(direction).next().is_some();
         let (queue, selective) = match bindings.queue(direction) {
             Some(bound) => bound,
-            None if counters().next().is_some() => (Arc::new(Queue::unread(&self.domain)?), true),
+            None if is_counted => (Arc::new(Queue::unread(&self.domain)?), true),
             None => return Ok(()),
         };
         // One context serves both directions of one queue, so their completions stay in order.
         let shared = self.sides[TX].get().filter(|tx| Arc::ptr_eq(tx.queue(), &queue));
-        let source = shared.map_or_else(|| self.new_source(bindings), |tx| Arc::clone(tx.source()));
-        let attach = || {
-            counters().try_for_each(|counter| counter.attach(&source, &queue))?;
-            if shared.is_none() { queue.attach(&source) } else { Ok(()) }
-        };
-        attach().inspect_err(|_| counters().for_each(|counter| counter.detach(&source)))?;
+        let source = shared.map_or_else(|| self.new_source(), |tx| Arc::clone(tx.source()));
+        if shared.is_none() {
+            queue.attach(&source)?;
+        }
         self.sources.insert(&source, &queue);
         if direction == RX && self.caps & FI_REMOTE_WRITE != 0 {
             source.context().take_notices(0);
@@ -211,9 +235,8 @@ impl PortState {
         self.directory.endpoint().named(named).expect("it was opened with that many")
     }
 
-    fn new_source(&self, bindings: &Bindings) -> Arc<Source> {
-        let context = self.named_context().share();
-        Arc::new(Source::new(context, Arc::clone(&self.directory), bindings.counts()))
+    fn new_source(&self) -> Arc<Source> {
+        Arc::new(Source::new(self.named_context().share(), Arc::clone(&self.directory)))
     }
 }
 

@@ -30,7 +30,7 @@ CASE(what_does_not_work_is_not_offered)
     REFUSED(domain_attr->cq_data_size, 9);
     REFUSED(domain_attr->max_err_data, 513);
     REFUSED(domain_attr->tclass, FI_TC_SCAVENGER);
-    REFUSED(tx_attr->tclass, FI_TC_LOW_LATENCY);
+    REFUSED(tx_attr->tclass, FI_TC_DSCP | 46);
     REFUSED(ep_attr->protocol_version, 2);
     hints->domain_attr->mr_mode = FI_MR_PROV_KEY | FI_MR_VIRT_ADDR;
     REFUSED(caps, FI_RMA); /* without FI_MR_ALLOCATED */
@@ -41,7 +41,16 @@ CASE(what_does_not_work_is_not_offered)
         SAME(info->domain_attr->threading, level);
     }
     SAME(info->mode | info->tx_attr->mode | info->rx_attr->mode | info->domain_attr->mr_mode, 0);
+    SAME(info->domain_attr->av_type, FI_AV_UNSPEC);
     SAME(info->caps & (FI_DIRECTED_RECV | FI_RMA | FI_NAMED_RX_CTX), 0);
+}
+
+CASE(a_class_that_only_describes_traffic_gets_best_effort)
+{
+    hints->tx_attr->tclass = FI_TC_BULK_DATA;
+    hints->domain_attr->tclass = FI_TC_LOW_LATENCY;
+    start();
+    TRUE(info->tx_attr->tclass == FI_TC_BEST_EFFORT && info->domain_attr->tclass == FI_TC_BEST_EFFORT);
 }
 
 CASE(what_is_not_supported_says_so)

@@ -94,7 +94,7 @@ CASE(getinfo_gives_names_before_any_endpoint_exists)
     fi_addr_t number;
 
     TRUE(source->src_addrlen == ADDRESS_LEN && !source->dest_addr);
-    TRUE(destination->dest_addrlen == ADDRESS_LEN && !destination->src_addr);
+    TRUE(destination->dest_addrlen == ADDRESS_LEN && destination->src_addrlen == ADDRESS_LEN);
     open_domain();
     SAME(fi_av_insert(av, destination->dest_addr, 1, &number, 0, NULL), 1);
 
@@ -130,10 +130,14 @@ CASE(nodes_and_services_as_callers_give_them)
         TRUE(number == FI_ADDR_NOTAVAIL && error == FI_EINVAL);
     }
     SAME(fi_getinfo(fi_version(), "localhost", "1", FI_NUMERICHOST, hints, &found), -FI_ENODATA);
-    /* A host alone asks for no port. */
-    TRUE(!info_for(HOST, NULL, FI_SOURCE)->src_addr);
+    /* A host alone asks for no port. What it gets serves as a hint, for any number of endpoints. */
+    char own[ADDRESS_LEN] = {0};
+    found = info_for(HOST, NULL, FI_SOURCE);
+    TRUE(found->src_addrlen == ADDRESS_LEN && !memcmp(found->src_addr, own, ADDRESS_LEN));
+    hints->src_addr = found->src_addr, hints->src_addrlen = ADDRESS_LEN;
+    found = info_for(HOST, "1", 0);
+    open_with(found), open_with(found);
 
-    char own[ADDRESS_LEN];
     OK(fi_getname(&b.ep->fid, own, &(size_t){sizeof own}));
     reach(a, insert_service(text_of(own), NULL), b);
     hints->src_addr = own, hints->src_addrlen = sizeof own;

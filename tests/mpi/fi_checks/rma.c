@@ -92,6 +92,22 @@ CASE(reads_and_injected_writes_are_counted)
     nothing_left(a);
 }
 
+/* OpenSHMEM does the first of these, and fabtests the second. */
+CASE(a_counter_is_bound_late_and_waited_on_with_no_wait_object)
+{
+    uint64_t word = 0;
+
+    ask_for_rma(0);
+    open_domain();
+    struct fid_cntr *counter = open_counter(FI_WAIT_NONE);
+    a = open_port(open_cq());
+    OK(fi_enable(a.ep));
+    OK(fi_ep_bind(a.ep, &counter->fid, FI_WRITE));
+    OK(fi_inject_write(a.ep, "written", 8, a.address, 0, expose(&word, sizeof word, BOTH)));
+    OK(fi_cntr_wait(counter, 1, PATIENCE_MS));
+    OK(memcmp(&word, "written", 8));
+}
+
 CASE(an_access_without_the_right_fails_alone)
 {
     char *pages = mmap(NULL, 4096, PROT_READ, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0), word[8] = "full";

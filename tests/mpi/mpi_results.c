@@ -143,24 +143,14 @@ static void window_updates(void)
     MPI_Win_free(&window);
 }
 
-/* MPICH hands atomic operations to the NIC only with this hint. */
-static MPI_Win window_for_one_operation(long *numbers, int count)
-{
-    MPI_Info hints;
-    MPI_Win window;
-    MPI_Info_create(&hints);
-    MPI_Info_set(hints, "accumulate_ops", "same_op");
-    MPI_Win_create(numbers, count * sizeof(long), sizeof(long), hints, WORLD, &window);
-    MPI_Info_free(&hints);
-    return window;
-}
-
-/* Both ranks add to one counter, which rank 0 holds. */
+/* All ranks add to one counter, which rank 0 holds. */
 static void window_counter(void)
 {
     enum { ADDS = 2000 };
+    int ranks;
     long *counter = calloc(1, sizeof *counter), one = 1, old;
-    MPI_Win window = window_for_one_operation(counter, 1);
+    MPI_Win window;
+    MPI_Win_create(counter, sizeof *counter, 1, MPI_INFO_NULL, WORLD, &window);
     MPI_Win_lock_all(0, window);
     for (int i = 0; i < ADDS; i++) {
         MPI_Fetch_and_op(&one, &old, MPI_LONG, 0, 0, MPI_SUM, window);
@@ -169,7 +159,8 @@ static void window_counter(void)
     MPI_Barrier(WORLD);
     MPI_Fetch_and_op(NULL, &old, MPI_LONG, 0, 0, MPI_NO_OP, window);
     MPI_Win_unlock_all(window);
-    expect(old, 2 * ADDS, "sum");
+    MPI_Comm_size(WORLD, &ranks);
+    expect(old, ranks * ADDS, "sum");
     MPI_Win_free(&window);
 }
 
@@ -206,10 +197,14 @@ static void window_mixed(void)
     enum { LEN = 4096, ADDS = 2000 };
     long *exposed = calloc(LEN, sizeof(long)), *ones = calloc(LEN, sizeof(long));
     int len = rank == 0 ? LEN : 1;
+    MPI_Info hints;
     MPI_Win window;
+    MPI_Info_create(&hints);
+    MPI_Info_set(hints, "accumulate_ops", "same_op");
     for (int i = 0; i < LEN; i++)
         ones[i] = 1;
-    MPI_Win_create(exposed, LEN * sizeof(long), sizeof(long), MPI_INFO_NULL, WORLD, &window);
+    MPI_Win_create(exposed, LEN * sizeof(long), sizeof(long), hints, WORLD, &window);
+    MPI_Info_free(&hints);
     MPI_Win_lock_all(0, window);
     for (int i = 0; i < ADDS; i++) {
         MPI_Accumulate(ones, len, MPI_LONG, 0, 0, len, MPI_LONG, MPI_SUM, window);
@@ -231,7 +226,8 @@ static void window_passive(void)
     volatile long *exposed = calloc(3, sizeof(long));
     long old, copy;
     exposed[0] = exposed[1] = 7;
-    MPI_Win window = window_for_one_operation((long *)exposed, 3);
+    MPI_Win window;
+    MPI_Win_create((long *)exposed, 3 * sizeof(long), sizeof(long), MPI_INFO_NULL, WORLD, &window);
     MPI_Barrier(WORLD);
     if (rank == 0) {
         MPI_Win_lock(MPI_LOCK_SHARED, 1, MPI_MODE_NOCHECK, window);

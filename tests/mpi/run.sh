@@ -98,7 +98,8 @@ counters() { grep -ao '{"matched_hardware"[^}]*}' log | jq --slurp --exit-status
 # Each of so many processes has sent and received through tagwire, under the policy in force.
 went_through() { # PROCESSES
     local sent='.sent_eager + .sent_rendezvous + .sent_announced' received='.matched_hardware + .matched_software'
-    counters "length == $1 and all($sent > 0 and $received > 0)" &&
+    # Open MPI 5 has a second endpoint for windows, which has no messages.
+    counters "map(select($sent > 0 and $received > 0)) | length == $1" &&
         { [ "$TAGWIRE_OFFLOAD" != off ] || counters 'all(.matched_hardware == 0)'; }
 }
 
@@ -132,7 +133,7 @@ mpi_case() { job "$@" && all_ok; }
 
 preposted() {
     mpi_case 2 ./mpi_checks preposted &&
-        { [ "$TAGWIRE_OFFLOAD" = off ] || counters 'all(.matched_hardware > 0)'; }
+        { [ "$TAGWIRE_OFFLOAD" = off ] || counters 'map(select(.matched_hardware > 0)) | length == 2'; }
 }
 
 # The whole queue was tagwire's, and none of it the MPI's.
@@ -149,6 +150,17 @@ mpi4py_suite() {
     job 2 "$python" "$mpi4py_tests/main.py" -q test_p2p_buf test_p2p_buf_matched test_p2p_obj_matched &&
         printed 'Ran 73 tests'
 }
+
+mpi4py_windows() {
+    job 2 "$python" "$mpi4py_tests/main.py" -q test_rma test_rma_nb test_win && printed '^OK' && used reads writes
+}
+
+# Some rank's NIC has done each of these kinds of one-sided operation.
+used() { for kind; do counters "any(.$kind > 0)" || return; done; }
+windows() { # RANKS CASE KIND...
+    MPIR_CVAR_CH4_OFI_ENABLE_ATOMICS=1 mpi_case "$1" ./mpi_results "$2" && used "${@:3}"
+}
+unmixed() { mpi_case 2 ./mpi_results window-mixed && counters 'all(.atomics == 0)'; }
 
 netpipe() { job 2 NPopenmpi -i -u 4194304 && printed 'Integrity check passed' && ! printed 'check failed'; }
 
@@ -175,12 +187,12 @@ misconfigured() { # VARIABLE VALUE
 
 flag_wins() {
     FI_TAGWIRE_DEVICE=emu:tags=1 launch "$prefix/bin/tagwire" run --device emu:tags=3 "$launcher" -n 2 ./mpi_checks sizes &&
-        counters 'map(.device) == ["emu:tags=3", "emu:tags=3"]'
+        counters 'length >= 2 and all(.device == "emu:tags=3")'
 }
 
-# In these, `tagwire run` cannot see which MPI will run.
-results=(./mpi_results offset claimed cancel-send window-reads window-updates window-counter graph)
-right() { routed "$1" && all_ok && printed '^graph result=ok'; }
+results=(./mpi_results offset claimed cancel-send window-reads window-updates window-counter window-contention
+    window-mixed window-constant graph)
+right() { routed "$1" && all_ok && printed '^graph result=ok' && { [ "$flavour" != openmpi ] || used atomics; }; }
 wrapped() { run sh -c 'exec "$@"' sh "$launcher" -n 2 "${results[@]}" && right 2; }
 job_script() (
     eval "$("$prefix/bin/tagwire" run --print-env)"
@@ -189,7 +201,7 @@ job_script() (
 
 # Only Open MPI 5 is sure to send a rank's messages to itself through libfabric.
 singleton() {
-    run ./mpi_results alone && all_ok && counters 'length == 1' &&
+    run ./mpi_results alone && all_ok && counters 'length > 0' &&
         case $flavour in openmpi) routed 1 ;; debian) took_its_route ;; esac
 }
 
@@ -248,6 +260,7 @@ check_network() {
         under="$flavour, two hosts, faults $faults"
         on_two_hosts "net=eth0,faults=$faults" check_programs
         [ "$flavour" = debian ] || on_two_hosts "net=eth0,faults=$faults" check_matching
+        [ "$flavour" = debian ] || on_two_hosts "net=eth0,faults=$faults" check_windows
         under="$flavour, UDP within a host, faults $faults"
         [ "$flavour" != openmpi ] || on_two_hosts "net=eth0,shm=off,faults=$faults" check_probes
     done
@@ -273,6 +286,14 @@ check_programs() {
     check "$under: all-to-all on 8 ranks" mpi_case 8 ./mpi_checks alltoall
     check "$under: mpi4py" mpi4py_suite
     case $flavour in openmpi | debian) check "$under: NetPIPE" netpipe ;; esac
+}
+
+check_windows() {
+    check "$under: the NIC reads a window" windows 2 window-reads reads
+    check "$under: it adds to a counter for 8 ranks" windows 8 window-counter atomics
+    check "$under: an epoch ends while its target computes" windows 2 window-passive reads writes atomics
+    check "$under: mpi4py's windows" mpi4py_windows
+    [ "$flavour" != mpich ] || check "$under: the NIC and the CPU do not both accumulate" unmixed
 }
 
 check_matching() {
@@ -336,6 +357,7 @@ check_all() {
         check_programs
         [ "$flavour" = debian ] || check_matching
     done
+    case $flavour in openmpi | mpich) check_windows ;; esac
     check_starting
 }
 

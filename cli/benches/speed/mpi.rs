@@ -47,7 +47,7 @@ impl Transport {
             output_of(command.env("TAGWIRE_DEVICE", "emu").env("TAGWIRE_STATS", "1"))?;
         let ranks = Vec::from_iter(log.lines().filter_map(|line| serde_json::from_str(line).ok()));
         let took_its_route = match self {
-            Self::Tagwire => ranks.len() == 2 && has_matched_tags(&ranks),
+            Self::Tagwire => has_matched_tags(&ranks),
             Self::Ob1 | Self::Ucx => ranks.is_empty(),
         };
         ensure!(took_its_route, "{command:?} did not leave matching to {}:\n{log}", self.name());
@@ -60,7 +60,8 @@ fn has_matched_tags(ranks: &[Map<String, Value>]) -> bool {
     let counts = |rank: &Map<_, _>, start: &str| {
         rank.iter().any(|(name, count)| name.starts_with(start) && *count != 0)
     };
-    ranks.iter().all(|rank| counts(rank, "matched_"))
+    // Each has a second endpoint, for windows.
+    ranks.iter().filter(|rank| counts(rank, "matched_")).count() == 2
         && ranks.iter().any(|rank| counts(rank, "matched_hardware") || counts(rank, "declined_"))
 }
 

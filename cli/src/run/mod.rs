@@ -40,7 +40,7 @@ pub struct Arguments {
 
 pub fn run(arguments: &Arguments) -> Result<Report> {
     let mut settings = vec![("FI_PROVIDER_PATH", provider_folder()?.into_os_string())];
-    settings.extend(settings::of_mpi(arguments.command.first().map(OsString::as_os_str)));
+    settings.extend(settings::of_mpi());
     settings.extend(flag(arguments.device.as_ref(), ["FI_TAGWIRE_DEVICE", "TAGWIRE_DEVICE"])?);
     settings.extend(flag(arguments.offload.as_ref(), ["FI_TAGWIRE_OFFLOAD", "TAGWIRE_OFFLOAD"])?);
     settings.extend(settings::forwarding(&settings));

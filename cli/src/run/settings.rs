@@ -1,11 +1,7 @@
 //! The variables that put each MPI on the provider.
 
 use std::collections::BTreeSet;
-use std::ffi::{OsStr, OsString};
-use std::fs::File;
-use std::io::Read;
-use std::path::Path;
-use std::process::Command;
+use std::ffi::OsString;
 
 pub type Setting = (&'static str, OsString);
 
@@ -25,7 +21,7 @@ const COMMON: [(&str, &str); 10] = [
 ];
 
 /// Right for any Open MPI, because the provider then offers itself to the one route that suits
-/// each rank's library. Shared memory and TCP are there for windows. The provider knows this
+/// each rank's library. Shared memory and TCP are there for the windows of version 4. The provider knows this
 /// route by the first two values.
 const EITHER_ROUTE: [(&str, &str); 3] = [
     // That leaves `cm` and `ob1`. Given those as a list, Open MPI tries only the first.
@@ -34,33 +30,19 @@ const EITHER_ROUTE: [(&str, &str); 3] = [
     ("OMPI_MCA_btl_ofi_mode", "1"),
 ];
 
-/// Open MPI 5's messages need no `btl/ofi`, so it can have that one-sided, for windows.
-const TAGGED_ROUTE: [(&str, &str); 3] =
-    [("OMPI_MCA_pml", "cm"), ("OMPI_MCA_btl", "^openib,uct,usnic"), ("OMPI_MCA_btl_ofi_mode", "0")];
+/// MPICH gives short, contiguous accumulates to the NIC and the others to the target's CPU. Where
+/// the two meet, an update can be lost. Only the user can know that they never do.
+const NO_NIC_ATOMICS: (&str, &str) = ("MPIR_CVAR_CH4_OFI_ENABLE_ATOMICS", "0");
 
-/// The settings for whichever MPI `program` may start.
-pub fn of_mpi(program: Option<&OsStr>) -> impl Iterator<Item = Setting> + use<> {
-    let is_new = program.and_then(open_mpi_version).is_some_and(|version| version >= 5);
-    let route: &[_] = if is_new { &TAGGED_ROUTE } else { &EITHER_ROUTE };
-    COMMON.iter().chain(route).map(|&(name, value)| (name, value.into()))
-}
-
-/// The major version of the Open MPI whose launcher `program` is.
-fn open_mpi_version(program: &OsStr) -> Option<u32> {
-    let program = Path::new(program);
-    program.file_stem().filter(|&stem| stem == "mpirun" || stem == "mpiexec")?;
-    let launcher = match program.components().count() {
-        1 => std::env::split_paths(&std::env::var_os("PATH")?)
-            .map(|folder| Path::new(".").join(folder).join(program))
-            .find(|path| path.is_file())?,
-        _ => program.to_owned(),
-    };
-    // A script of that name could start the job, whatever it is asked.
-    let mut magic = [0; 4];
-    File::open(&launcher).and_then(|mut file| file.read_exact(&mut magic)).ok()?;
-    (magic == *b"\x7fELF").then_some(())?;
-    let answer = Command::new(launcher).arg("--version").output().ok()?.stdout;
-    str::from_utf8(&answer).ok()?.split_once("(Open MPI) ")?.1.split('.').next()?.parse().ok()
+/// The settings for whichever MPI the command may start.
+pub fn of_mpi() -> impl Iterator<Item = Setting> {
+    let (name, off) = NO_NIC_ATOMICS;
+    let atomics = std::env::var_os(name).filter(|own| !own.is_empty()).unwrap_or(off.into());
+    COMMON
+        .iter()
+        .chain(&EITHER_ROUTE)
+        .map(|&(name, value)| (name, value.into()))
+        .chain([(name, atomics)])
 }
 
 /// Has Open MPI 4 pass our variables on to other hosts, as its tuning files do. Its documented

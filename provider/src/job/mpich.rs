@@ -1,10 +1,11 @@
-//! Keeps MPICH and Intel MPI out of two races of their own.
+//! Keeps MPICH and Intel MPI out of faults of their own.
 
 use std::cell::Cell;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use super::mpi;
 use crate::addresses::NOBODY;
+use crate::settings::variable;
 use crate::sys::*;
 
 static IS_MPICH: AtomicBool = AtomicBool::new(false);
@@ -40,4 +41,14 @@ pub fn hides(peek: &fi_msg_tagged) -> bool {
 /// the request never ends, and `MPI_Win_free` waits for ever.
 pub fn needs_sends_reported_first() -> bool {
     IS_INTEL.load(Ordering::Relaxed)
+}
+
+/// Whether a question about an atomic operation is to be answered for any family of calls.
+///
+/// MPICH 5.0 looks its table of those answers up by the wrong index, so that it finds one missing
+/// and uses none. That also keeps it from mixing them with the CPU's, so only a user who has asked
+/// for them gets this.
+pub fn confuses_atomic_families() -> bool {
+    IS_MPICH.load(Ordering::Relaxed)
+        && variable("MPIR_CVAR_CH4_OFI_ENABLE_ATOMICS").is_some_and(|text| text == "1")
 }

@@ -5,7 +5,7 @@
 //! rank knows for sure which library it has, so `tagwire run` allows both routes, and the
 //! provider is offered to one.
 
-use std::ffi::{c_char, c_int, c_uint, c_void};
+use std::ffi::{CStr, c_char, c_int, c_uint, c_void};
 use std::mem::transmute;
 use std::ptr::{NonNull, null_mut};
 use std::sync::Once;
@@ -24,6 +24,8 @@ const OUR_TRANSPORTS: &str = "self,ofi,vader,tcp";
 const INIT_STARTED: i32 = 1;
 /// A transport's rank. TCP has 100, and `btl/ofi` always 1,024.
 const BETWEEN_TCP_AND_OFI: c_uint = 512;
+/// A value of `btl_ofi_mode`.
+const ONE_SIDED: c_uint = 0;
 /// What Open MPI 4.1's tagged route asks libfabric for.
 const OLD_INTERFACE: u32 = 1 << 16 | 5;
 const OLD_CAPS: u64 = FI_TAGGED | FI_DIRECTED_RECV | FI_LOCAL_COMM | FI_REMOTE_COMM;
@@ -74,6 +76,10 @@ pub fn admit(interface: u32, caps: u64) -> Result {
             );
         });
     }
+    if !is_old && is_tagged && has_our_transports() {
+        // Its messages need no `btl/ofi`, which starts next. So that can be one-sided, for windows.
+        change_setting(c"btl_ofi_mode", ONE_SIDED);
+    }
     let is_wrong = if is_old { is_tagged } else { caps == FI_MSG && has_our_transports() };
     if is_wrong { Err(Errno(FI_ENODATA)) } else { Ok(()) }
 }
@@ -88,7 +94,8 @@ pub fn take_route() {
     if !is_opening_old_route() {
         return;
     }
-    demote_shared_memory();
+    // That leaves shared memory to windows. In Open MPI 5 it would make them crash.
+    change_setting(c"btl_vader_exclusivity", BETWEEN_TCP_AND_OFI);
     let rank = ["OMPI_COMM_WORLD_RANK", "PMIX_RANK", "SLURM_PROCID"].into_iter().find_map(variable);
     if rank.is_none_or(|rank| rank == "0") {
         log::warn!(
@@ -98,22 +105,21 @@ pub fn take_route() {
     }
 }
 
-/// Ranks shared memory below `btl/ofi`, which leaves it to windows. The launcher cannot set
-/// this for all versions, because it makes the windows of Open MPI 5 crash.
-fn demote_shared_memory() -> Option<()> {
+/// For an integer whose right value depends on the version, which the launcher cannot know.
+fn change_setting(name: &CStr, value: c_uint) -> Option<()> {
     type Find = unsafe extern "C" fn(*const c_char, *mut c_int) -> c_int;
     type Locate = unsafe extern "C" fn(c_int, *mut *mut c_uint, *mut c_int, *mut c_void) -> c_int;
     let find = mpi::symbol(c"mca_base_var_find_by_name")?;
     let locate = mpi::symbol(c"mca_base_var_get_value")?;
     let (mut index, mut place) = (0, null_mut());
-    // SAFETY: Open MPI 4 declares the calls so, and the setting as an unsigned integer. It is in
-    // `MPI_Init` on this thread, and reads the setting later, when it meets its peers.
+    // SAFETY: Open MPI declares the calls so, and both settings as integers of this size. It is in
+    // `MPI_Init` on this thread, and reads the setting later.
     unsafe {
         let find = transmute::<NonNull<c_void>, Find>(find);
         let locate = transmute::<NonNull<c_void>, Locate>(locate);
-        let is_found = find(c"btl_vader_exclusivity".as_ptr(), &raw mut index) == 0
+        let is_found = find(name.as_ptr(), &raw mut index) == 0
             && locate(index, &raw mut place, null_mut(), null_mut()) == 0;
-        is_found.then(|| place.write(BETWEEN_TCP_AND_OFI))
+        is_found.then(|| place.write(value))
     }
 }
 

@@ -11,6 +11,7 @@ use super::sending::remote_data;
 use super::{Port, TX};
 use crate::boundary::{Errno, Result, array, given, refuse, require, status};
 use crate::info::{MAX_ATOMIC_COUNT, MAX_PARTS};
+use crate::job::mpich;
 use crate::sys::*;
 use crate::token::SILENT;
 
@@ -98,7 +99,11 @@ unsafe extern "C" fn valid<const FAMILY: u64>(
     count: *mut usize,
 ) -> c_int {
     status(|| {
-        translate(FAMILY, datatype, op).ok_or(Errno(FI_EOPNOTSUPP))?;
+        let is_in = |family| translate(family, datatype, op).is_some();
+        let is_in_any = [FI_FETCH_ATOMIC, FI_COMPARE_ATOMIC].into_iter().any(is_in);
+        if !(is_in(FAMILY) || (is_in_any && mpich::confuses_atomic_families())) {
+            return Err(Errno(FI_EOPNOTSUPP));
+        }
         // SAFETY: by the contract.
         unsafe { count.as_mut() }.into_iter().for_each(|count| *count = MAX_ATOMIC_COUNT);
         Ok(())

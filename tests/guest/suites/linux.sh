@@ -15,6 +15,9 @@ passes "ib_send_bw, 2 B to 8 MiB" "$sizes" all_sizes ib_send_bw
 passes "ib_write_bw, 2 B to 8 MiB" "$sizes" all_sizes ib_write_bw
 passes "ib_read_bw, 2 B to 8 MiB" "$sizes" all_sizes ib_read_bw
 passes "ib_atomic_bw" '^ 8 +100 ' between_nics ib_atomic_bw --iters 100 --CPU-freq
+passes "ib_atomic_lat, fetch-and-add" '^ 8 +100 ' between_nics ib_atomic_lat --iters 100 --CPU-freq
+passes "ib_atomic_lat, compare-and-swap" '^ 8 +100 ' \
+    between_nics ib_atomic_lat --atomic_type CMP_AND_SWAP --iters 100 --CPU-freq
 
 passes "mlx5_core unbinds" '' unbind_both
 passes "mlx5_core and mlx5_ib probe again" mlx5_ probe_again

@@ -10,3 +10,4 @@ passes "test_mlx5_vfio, RC traffic" '^Ran 1 test OK$' rdma_core_tests --pci-dev 
 passes "test_mlx5_mkey, keys that list ranges of others" '^Ran 3 tests OK$' \
     rdma_core_tests --dev mlx5_0 -k '*.test_mkey_list*' tests.test_mlx5_mkey
 passes "test_mr, memory windows of type 1" '^Ran 2 tests OK$' rdma_core_tests --dev mlx5_0 -k _mw_type1 tests.test_mr
+passes "test_atomic" '^Ran 9 tests OK$' rdma_core_tests --dev mlx5_0 tests.test_atomic

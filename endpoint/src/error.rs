@@ -85,10 +85,10 @@ pub enum Error {
     AccessDenied(Peer),
 
     /// An atomic operation has failed after it was sent. Each of its numbers was changed once or
-    /// not at all, and it is never sent again.
+    /// not at all, and it is never sent again. So do writes whose order a repeat could break.
     #[error(
-        "an atomic operation on peer {} may or may not have been applied: its connection failed, \
-         or an access in flight with it was refused; read the number before you repeat it",
+        "an atomic operation or a write on peer {} may or may not have been applied: its connection failed, \
+         or an access in flight with it was refused; read what is there before you repeat it",
         .0.index()
     )]
     InDoubt(Peer),

@@ -108,8 +108,7 @@ impl Context {
         self.domain.with(|engine| engine.completions().receive_room(self.id.id()))
     }
 
-    /// A registered buffer of `len` zeros. That takes a system call and a
-    /// firmware command, so keep it for many messages.
+    /// A registered buffer of `len` zeros. That takes a system call, so keep it for many messages.
     pub fn allocate(&self, len: usize) -> Result<Buffer, Error> {
         Buffer::registered(self.domain.host(), len)
     }
@@ -434,12 +433,12 @@ impl Context {
     /// It does not block, and has no completion. A long or synchronous send ends only once it is
     /// received, so the peer must not wait for anything behind the fence before it receives that.
     pub fn fence(&self, peer: Peer) -> Result<(), Error> {
-        self.domain.try_with(|engine| engine.fence(peer, Ticket::for_nobody(self.id.id())))
+        self.domain.try_with(|engine| engine.fence(peer, None))
     }
 
     /// A [`Context::fence`] that completes with `token`, behind all that it has waited for.
     pub fn flush(&self, peer: Peer, token: u64) -> Result<(), Error> {
-        self.domain.try_with(|engine| engine.fence(peer, self.ticket(token)))
+        self.domain.try_with(|engine| engine.fence(peer, Some(self.ticket(token))))
     }
 
     /// Has peers' notices complete here, with `token`, once no context that this shares with
@@ -548,8 +547,9 @@ impl Context {
 
     /// Like [`Context::flush`], with a future for the completion.
     pub fn flush_async(&self, peer: Peer) -> Result<Operation, Error> {
-        let flush =
-            |engine: &mut Engine, _: &mut _, ticket| engine.fence(peer, ticket).map(|()| None);
+        let flush = |engine: &mut Engine, _: &mut _, ticket| {
+            engine.fence(peer, Some(ticket)).map(|()| None)
+        };
         Ok(self.lend_async(Buffer::default(), flush)?)
     }
 
@@ -739,7 +739,8 @@ impl Context {
         .await
     }
 
-    /// Like [`Context::wait_for_count`], for any executor.
+    /// Like [`Context::wait_for_count`], for any executor. It has no timeout, and a peer's
+    /// failure does not end it.
     pub async fn count_reached(&self, counter: &Counter, count: u64) {
         std::future::poll_fn(|task| {
             let found = self.poll_count(counter, count);

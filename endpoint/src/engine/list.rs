@@ -34,6 +34,10 @@ impl List {
     pub(crate) fn first<H: From<u32>>(&self) -> Option<H> {
         (self.first != NONE).then(|| self.first.into())
     }
+
+    pub(crate) fn last<H: From<u32>>(&self) -> Option<H> {
+        (!self.is_empty()).then(|| self.last.into())
+    }
 }
 
 #[derive(Default)]

@@ -308,7 +308,7 @@ impl Engine {
     ) -> Answer<()> {
         access.check(buffer.size())?;
         let to = self.destination(peer, 0)?;
-        self.rma.start(&mut self.lower, to, (access, None), buffer, ticket)?;
+        self.rma.start(&mut self.lower, to, (access, None), buffer, Some(ticket))?;
         self.flush();
         Ok(())
     }
@@ -323,14 +323,21 @@ impl Engine {
     ) -> Answer<()> {
         self.rma.check_atomic(access, &atomic, buffer.size())?;
         let to = self.destination(peer, 0)?;
-        self.rma.start(&mut self.lower, to, (access, Some(atomic)), buffer, ticket)?;
+        self.rma.start(&mut self.lower, to, (access, Some(atomic)), buffer, Some(ticket))?;
         self.flush();
         Ok(())
     }
 
     /// Messages and transfers have different queue pairs, so each part holds its own back.
-    pub(crate) fn fence(&mut self, peer: Peer, ticket: Ticket) -> Answer<()> {
+    pub(crate) fn fence(&mut self, peer: Peer, ticket: Option<Ticket>) -> Answer<()> {
         let (to, buffer) = (self.destination(peer, 0)?, &mut Buffer::default());
+        // One with no completion is under no limit, so a run of them must not pile up.
+        if ticket.is_none()
+            && self.rma.ends_in_fence(to)
+            && self.sender.ends_in_fence(to.association)
+        {
+            return Ok(());
+        }
         self.rma.start(&mut self.lower, to, (Access::FENCE, None), buffer, ticket)?;
         self.sender.add_fence(&mut self.lower, to);
         self.flush();
@@ -512,6 +519,7 @@ impl Engine {
 
     pub(crate) fn cancel_sends_of(&mut self, context: ContextId) {
         self.sender.cancel_all_of(&mut self.lower, context);
+        self.rma.cancel_fenced_of(&mut self.lower, context);
         self.flush();
     }
 

@@ -453,6 +453,11 @@ impl Sender {
         self.defer(lower, to.association, id);
     }
 
+    /// Whether no message has been held back since the newest fence.
+    pub(crate) fn ends_in_fence(&self, to: AssociationId) -> bool {
+        self.queues[to].backlog.last().is_some_and(|id| self.sends[id].state == State::Fence)
+    }
+
     /// Whether each send before the oldest fence has ended, or waits only for the peer's NIC.
     pub(crate) fn is_at_fence(&self, to: AssociationId) -> bool {
         let Queues { backlog, offered, keys, pushes, unconfirmed, .. } = &self.queues[to];

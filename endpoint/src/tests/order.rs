@@ -2,9 +2,11 @@
 
 use std::time::Duration;
 
+use tagwire_emulator::Fault;
+
 use super::atomics::{nic, region, word};
 use super::{PATIENCE, World, bytes};
-use crate::{Atomic, AtomicOp, Endpoint, Error, Header, Kind, Offload, Selector};
+use crate::{Atomic, AtomicOp, Context, Endpoint, Error, Header, Kind, Offload, Selector};
 
 /// Three endpoints with room for one connection or two, on a link that mistreats packets.
 fn world(seed: u64) -> World {
@@ -150,4 +152,72 @@ fn a_fence_fails_with_its_peer_and_so_does_all_behind_it() {
         ended.len() == 3 && ended.iter().all(|it| matches!(it.result, Err(Error::Peer { .. })))
     );
     assert_eq!(world.endpoints[0].stats().unfinished_sends, 0);
+}
+
+#[test]
+fn a_fence_takes_no_place_and_a_run_of_them_is_one() {
+    let mut world = World::of(1, 2, &Endpoint::builder().send_limit(3));
+    let (endpoint, peer) = (&world.endpoints[0], world.peer(0, 1));
+    for _ in 0..3 {
+        endpoint.send(peer, 0, vec![0; 20_000], 0).unwrap();
+        (0..100).for_each(|_| endpoint.fence(peer).unwrap());
+    }
+    assert!(endpoint.stats().unfinished_sends <= 3 + 2 * 3);
+    (0..3).for_each(|_| _ = world.endpoints[1].receive(Selector::any(), vec![0; 20_000], 0));
+    (0..3).for_each(|_| assert!(world.next(0).result.is_ok()));
+    world.finish("fences");
+}
+
+#[test]
+fn closing_a_context_behind_a_fence_leaves_the_others_their_connection_and_their_order() {
+    let builder = Endpoint::builder().close_timeout(Duration::from_millis(1));
+    let mut world = World::of(1, 2, &builder);
+    let (counter, peer) = (region(&world.endpoints[1], 8), world.peer(0, 1));
+    let (endpoint, closing) = (&world.endpoints[0], world.endpoints[0].share());
+    let add =
+        |on: &Context, n: u64| on.atomic(peer, counter.key(), 0, Atomic::new(AtomicOp::Add, n), n);
+    endpoint.send(peer, 0, vec![0; 20_000], 0).unwrap();
+    closing.flush(peer, 0).unwrap();
+    add(&closing, 1).and(add(endpoint, 2)).unwrap();
+    world.idle();
+    closing.close();
+    for kind in [Kind::Flush, Kind::Atomic] {
+        let done = closing.poll().unwrap();
+        assert!(done.kind == kind && matches!(done.result, Err(Error::Cancelled)), "{done:?}");
+    }
+    world.idle();
+    assert_eq!(word(&counter, 0), 0);
+    world.endpoints[1].receive(Selector::any(), vec![0; 20_000], 0).unwrap();
+    (0..2).for_each(|_| assert!(world.next(0).result.is_ok()));
+    assert_eq!(word(&counter, 0), 2);
+}
+
+#[test]
+fn after_an_outage_no_write_lands_again_behind_a_later_one() {
+    let mut applied_in_doubt = 0;
+    for seed in 0..60 {
+        let (mut world, plan) = (World::new(seed), format!("link-down=0/{}ms", 50 + seed));
+        for _ in 0..2 {
+            let mut nic = nic(true, &plan);
+            nic.net.iter_mut().for_each(|net| net.max_silence = Duration::from_millis(50));
+            world.add(nic, Endpoint::builder().peer_timeout(Duration::from_millis(8))).unwrap();
+        }
+        let (mut region, peer) = (region(&world.endpoints[1], 16), world.peer(0, 1));
+        world.endpoints[0].read(peer, region.key(), 0, vec![0], 0).unwrap();
+        world.next(0).result.unwrap();
+        for offset in [0, 8] {
+            world.endpoints[0].write(peer, region.key(), offset, vec![1], 0).unwrap();
+        }
+        // The owner sees the flag and takes the data, and its acknowledgements are lost.
+        world.until(|| (word(&region, 8) == 1).then_some(()));
+        world.inspectors[0].strike(Fault::LinkDown);
+        region.write(0, &[0]);
+        let turn = |_| {
+            world.simulation.pass(Duration::from_micros(200));
+            world.run(&[0, 1], 20, |world| world.completions[0].len() == 2)
+        };
+        assert!((0..PATIENCE).any(turn) && word(&region, 0) == 0, "seed {seed}");
+        applied_in_doubt += u64::from(matches!(world.next(0).result, Err(Error::InDoubt(_))));
+    }
+    assert!(applied_in_doubt > 0, "no outage cut the acknowledgements off");
 }

@@ -6,14 +6,14 @@
 //!
 //! A peer's transfers are posted in order on that one queue pair, and its NIC carries them out in
 //! order, except that a READ may see later requests. Reads and writes that a failure has cut short
-//! are posted again. An atomic operation never is.
+//! are posted again, unless that could break their order. An atomic operation never is.
 
 mod arithmetic;
 mod counts;
 mod notify;
 mod update;
 
-use std::collections::VecDeque;
+use std::collections::{BTreeSet, VecDeque};
 
 use tagwire_driver::Atomics;
 use tagwire_hal::Span;
@@ -68,7 +68,8 @@ enum Messages {
 /// A read, a write, an atomic operation, or a fence that holds back those behind it.
 struct Transfer {
     loan: Loan,
-    ticket: Ticket,
+    /// A fence may have none.
+    ticket: Option<Ticket>,
     to: PeerRef,
     access: Access,
     /// Its bytes that have been posted, and that are in place.
@@ -145,6 +146,28 @@ impl Transfer {
         *done += len;
         *done == loan.buffer.size()
     }
+
+    /// Gives its completion, if it is to have one. It owns nothing afterwards.
+    fn complete(&mut self, lower: &mut Lower, error: Option<Error>) {
+        let Self { loan, ticket, to, access, update, .. } = self;
+        let Some(ticket) = ticket.take() else { return };
+        let update = update.take();
+        let is_in_doubt = update.as_ref().is_some_and(Update::may_have_run);
+        let error = error.map(|error| if is_in_doubt { Error::InDoubt(to.peer) } else { error });
+        let len = update.map_or(loan.buffer.size(), |update| update.size());
+        lower.memory.release(loan, loan.buffer.size());
+        let (buffer, place) = (loan.end(), Place::Send(to.association));
+        let message = Envelope { peer: to.peer, len, ..Envelope::BLANK }.with_data(access.notice);
+        let ending =
+            Ending { kind: access.kind, place, message, buffer, error: error.map(Box::new) };
+        lower.completions.complete(ticket, ending);
+    }
+
+    /// Whether a request of it that changes the peer's memory may have been carried out.
+    fn may_have_changed(&self) -> bool {
+        let is_begun_write = self.access.kind == Kind::Write && self.posted > 0;
+        is_begun_write || self.update.as_ref().is_some_and(Update::may_have_run)
+    }
 }
 
 impl Default for Transfer {
@@ -156,8 +179,8 @@ impl Default for Transfer {
 
 impl Keyed for Transfer {
     fn keys(&self) -> [Option<index::Key>; 3] {
-        let (context, to) = (self.ticket.context(), self.to.association);
-        [Some(index::Key::Context(context)), Some(index::Key::Association(to)), None]
+        let context = self.ticket.map(|ticket| index::Key::Context(ticket.context()));
+        [context, Some(index::Key::Association(self.to.association)), None]
     }
 }
 
@@ -170,8 +193,11 @@ enum Requester {
     /// The peer has been asked for a responder, which will expect this sequence number.
     Calling(u32),
     Up,
-    /// A request has failed, and the others are being flushed.
-    Broken,
+    /// A request has failed, and the others are being flushed. After a timeout, any of them may have
+    /// been carried out long ago.
+    Broken {
+        has_timed_out: bool,
+    },
 }
 
 /// One association's transfers, in both directions.
@@ -278,9 +304,11 @@ impl Rma {
         to: PeerRef,
         (access, atomic): (Access, Option<Atomic>),
         buffer: &mut Buffer,
-        ticket: Ticket,
+        ticket: Option<Ticket>,
     ) -> Result<(), Box<Error>> {
-        lower.completions.admit(ticket.context(), Place::Send(to.association))?;
+        if let Some(ticket) = ticket {
+            lower.completions.admit(ticket.context(), Place::Send(to.association))?;
+        }
         lower.peers.begin_waiting(to.association);
         self.stats.unfinished_sends += 1;
         let ((id, transfer), len) = (self.transfers.occupy(), buffer.size());
@@ -326,7 +354,7 @@ impl Rma {
         }
         let Some(channel) = self.channels.get(to.association) else { return };
         let is_flushed = lower.transport.transfers_outstanding(to.association) == 0;
-        if channel.requester == Requester::Broken && is_flushed {
+        if matches!(channel.requester, Requester::Broken { .. }) && is_flushed {
             self.close_requester(lower, to);
         }
         let channel = self.channels.of(to);
@@ -354,6 +382,12 @@ impl Rma {
         self.transfers[id].post_next(lower)?;
         channel.posted += usize::from(self.transfers[id].is_wholly_posted());
         Some(())
+    }
+
+    /// Whether no transfer has been held back since the newest fence.
+    pub(crate) fn ends_in_fence(&mut self, to: PeerRef) -> bool {
+        let last = self.channels.get(to.association).and_then(|channel| channel.transfers.back());
+        last.is_some_and(|&id| self.transfers[id].is_fence())
     }
 
     /// Ends the oldest fence if all before it has ended, and says whether it did. The caller knows
@@ -415,7 +449,8 @@ impl Rma {
     #[cold]
     fn recover(&mut self, lower: &mut Lower, to: PeerRef, why: u8, outstanding: usize) -> bool {
         let channel = self.channels.of(to);
-        channel.requester = Requester::Broken;
+        let has_timed_out = why == syndrome::TRANSPORT_RETRY_EXC_ERR;
+        channel.requester = Requester::Broken { has_timed_out };
         let is_refusal =
             matches!(why, syndrome::REMOTE_ACCESS_ERR | syndrome::REMOTE_INVAL_REQ_ERR);
         if is_refusal && outstanding == 1 {
@@ -428,21 +463,26 @@ impl Rma {
         }
         channel.suspects = outstanding;
         // The responder's refusal may have been lost. If the peer is dead, its connection will tell.
-        is_refusal || why == syndrome::TRANSPORT_RETRY_EXC_ERR
+        is_refusal || has_timed_out
     }
 
-    /// What was not done will be posted again, unless it is atomic and may have been done.
+    /// What was not done will be posted again, unless it may have been done and must not be again.
     fn close_requester(&mut self, lower: &mut Lower, to: PeerRef) {
         lower.transport.close_requester(to.association);
         let channel = self.channels.of(to);
         let begun = channel.transfers.len().min(channel.posted + 1);
+        // A write that came again would land behind those that it had gone before.
+        let changes =
+            channel.transfers.range(..begun).filter(|&&id| self.transfers[id].may_have_changed());
+        let would_reorder =
+            channel.requester == Requester::Broken { has_timed_out: true } && changes.count() > 1;
         (channel.requester, channel.posted) = (Requester::Down, 0);
         let mut position = 0;
         for _ in 0..begun {
             let channel = self.channels.of(to);
             let (id, transfer) =
                 (channel.transfers[position], &mut self.transfers[channel.transfers[position]]);
-            if transfer.update.as_ref().is_some_and(Update::may_have_run) {
+            if transfer.may_have_changed() && (transfer.update.is_some() || would_reorder) {
                 channel.remove(position);
                 self.finish(lower, id, Some(Error::InDoubt(to.peer)));
             } else {
@@ -467,19 +507,10 @@ impl Rma {
 
     /// The last step of a transfer is done, or has failed.
     pub(crate) fn finish(&mut self, lower: &mut Lower, id: TransferId, error: Option<Error>) {
-        let Transfer { loan, ticket, to, access, update, .. } = self.transfers.vacate(id);
-        let update = update.take();
-        let is_in_doubt = update.as_ref().is_some_and(Update::may_have_run);
-        let error = error.map(|error| if is_in_doubt { Error::InDoubt(to.peer) } else { error });
-        let len = update.map_or(loan.buffer.size(), |update| update.size());
-        lower.memory.release(loan, loan.buffer.size());
-        lower.peers.end_waiting(to.association);
+        let transfer = self.transfers.vacate(id);
+        lower.peers.end_waiting(transfer.to.association);
         self.stats.unfinished_sends -= 1;
-        let (buffer, place) = (loan.end(), Place::Send(to.association));
-        let message = Envelope { peer: to.peer, len, ..Envelope::BLANK }.with_data(access.notice);
-        let ending =
-            Ending { kind: access.kind, place, message, buffer, error: error.map(Box::new) };
-        lower.completions.complete(*ticket, ending);
+        transfer.complete(lower, error);
     }
 
     // Making the requester and the responder.
@@ -646,6 +677,27 @@ impl Rma {
     pub(crate) fn associations_of(&mut self, context: ContextId) -> Vec<AssociationId> {
         let own = self.index.select(&self.transfers, index::Key::Context(context));
         own.into_iter().map(|id| self.transfers[id].to.association).collect()
+    }
+
+    /// Cancels a context's flushes, and its transfers that a fence holds back. They may be waiting
+    /// for another context's send. The fences stay, for those who came after them.
+    pub(crate) fn cancel_fenced_of(&mut self, lower: &mut Lower, context: ContextId) {
+        for to in BTreeSet::from_iter(self.associations_of(context).into_iter().map(u32::from)) {
+            let Some(channel) = self.channels.get(to.into()) else { continue };
+            let (mut is_fenced, mut cancelled) = (false, Vec::new());
+            channel.transfers.retain(|&id| {
+                let transfer = &mut self.transfers[id];
+                is_fenced |= transfer.is_fence();
+                let is_own = is_fenced && transfer.ticket.is_some_and(|it| it.context() == context);
+                match is_own {
+                    true if transfer.is_fence() => transfer.complete(lower, Some(Error::Cancelled)),
+                    true => cancelled.push(id),
+                    false => {}
+                }
+                !is_own || transfer.is_fence()
+            });
+            cancelled.into_iter().for_each(|id| self.finish(lower, id, Some(Error::Cancelled)));
+        }
     }
 
     pub(crate) fn has_any_of(&mut self, context: ContextId) -> bool {

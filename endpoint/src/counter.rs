@@ -13,7 +13,7 @@ use crate::Key;
 #[derive(Default)]
 struct Watchers {
     wakers: Vec<Waker>,
-    followers: Vec<Box<dyn Fn() + Send>>,
+    followers: HashMap<usize, Box<dyn Fn() + Send>>,
 }
 
 #[derive(Default)]
@@ -36,16 +36,17 @@ impl Counter {
     }
 
     /// For the provider, whose `each` is brief and runs under the lock, for every later operation.
+    /// A follower that comes again under the same `name` is still called only once.
     #[doc(hidden)]
-    pub fn follow_under_lock(&self, each: impl Fn() + Send + 'static) {
-        Locked::new(&self.0.watchers).followers.push(Box::new(each));
+    pub fn follow_under_lock(&self, name: usize, each: impl Fn() + Send + 'static) {
+        Locked::new(&self.0.watchers).followers.insert(name, Box::new(each));
     }
 
     /// Gives the wakers that are due.
     pub(crate) fn increment(&self) -> Vec<Waker> {
         let mut watchers = Locked::new(&self.0.watchers);
         self.0.count.fetch_add(1, Ordering::Release);
-        watchers.followers.iter().for_each(|follower| follower());
+        watchers.followers.values().for_each(|follower| follower());
         std::mem::take(&mut watchers.wakers)
     }
 

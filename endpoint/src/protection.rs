@@ -32,6 +32,11 @@ impl ProtectionDomain {
         Self { pd: Arc::clone(&host.default_pd), host }
     }
 
+    /// Whether its NIC does the operations of [`crate::Context::atomic`].
+    pub fn has_atomics(&self) -> bool {
+        self.host.nic.capabilities().atomics.is_some()
+    }
+
     pub(crate) fn pd(&self) -> &Pd {
         &self.pd
     }

@@ -87,11 +87,11 @@ impl Counter {
         self.sources.remove(source);
     }
 
-    /// Adds each later step of `remote`.
+    /// Adds each later step of `remote`, once, however many bindings lead to it.
     pub fn follow(&self, remote: &tagwire::Counter) {
         let counts = self.counts();
         self.is_remote.store(true, Ordering::Relaxed);
-        remote.follow_under_lock(move || counts.count(true));
+        remote.follow_under_lock(Arc::as_ptr(&counts).addr(), move || counts.count(true));
     }
 
     fn poll_targets(&self, will_sleep: bool) {

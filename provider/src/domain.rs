@@ -70,14 +70,15 @@ impl Domain {
         if self.virtual_addresses { start.addr() as u64 } else { 0 }
     }
 
+    pub fn protection(&self) -> std::result::Result<&ProtectionDomain, Error> {
+        match self.protection.get() {
+            Some(made) => Ok(made),
+            None => self.builder.protection_domain().map(|new| self.protection.get_or_init(|| new)),
+        }
+    }
+
     pub fn builder(&self) -> std::result::Result<Builder, Error> {
-        let protection = match self.protection.get() {
-            Some(made) => made,
-            None => {
-                self.builder.protection_domain().map(|new| self.protection.get_or_init(|| new))?
-            }
-        };
-        Ok(self.builder.clone().within(protection))
+        Ok(self.builder.clone().within(self.protection()?))
     }
 
     pub fn open_endpoint(&self, choose: impl FnOnce(Builder) -> Builder) -> Result<Endpoint> {

@@ -10,8 +10,10 @@ use super::messages::{Bytes, Opaque};
 use super::sending::remote_data;
 use super::{Port, TX};
 use crate::boundary::{Errno, Result, array, given, refuse, require, status};
+use crate::domain::Domain;
 use crate::info::{MAX_ATOMIC_COUNT, MAX_PARTS};
 use crate::job::mpich;
+use crate::object::Object;
 use crate::sys::*;
 use crate::token::SILENT;
 
@@ -71,9 +73,14 @@ fn translate(family: u64, datatype: fi_datatype, op: fi_op) -> Option<(Datatype,
     datatype.supports(op).then_some((datatype, op))
 }
 
+/// Fails unless the domain's NIC has atomic operations. It opens the device.
+fn check_nic(domain: &Domain) -> Result {
+    if domain.protection()?.has_atomics() { Ok(()) } else { Err(Errno(FI_EOPNOTSUPP)) }
+}
+
 /// `fi_query_atomic`. Callers ask about everything, so a no is not logged.
 pub unsafe extern "C" fn query(
-    _domain: *mut fid_domain,
+    domain: *mut fid_domain,
     datatype: fi_datatype,
     op: fi_op,
     place: *mut fi_atomic_attr,
@@ -85,6 +92,8 @@ pub unsafe extern "C" fn query(
         let found = translate(flags, datatype, op).filter(|_| flags & FI_TAGGED == 0);
         let size = found.ok_or(Errno(FI_EOPNOTSUPP))?.0.size();
         // SAFETY: by the contract.
+        check_nic(unsafe { Domain::at(domain)? })?;
+        // SAFETY: by the contract.
         if let Some(place) = unsafe { place.as_mut() } {
             *place = fi_atomic_attr { count: MAX_ATOMIC_COUNT, size };
         }
@@ -93,12 +102,14 @@ pub unsafe extern "C" fn query(
 }
 
 unsafe extern "C" fn valid<const FAMILY: u64>(
-    _port: *mut fid_ep,
+    port: *mut fid_ep,
     datatype: fi_datatype,
     op: fi_op,
     count: *mut usize,
 ) -> c_int {
     status(|| {
+        // SAFETY: by the contract.
+        check_nic(unsafe { Port::at(port)? }.state.domain())?;
         let is_in = |family| translate(family, datatype, op).is_some();
         let is_in_any = [FI_FETCH_ATOMIC, FI_COMPARE_ATOMIC].into_iter().any(is_in);
         if !(is_in(FAMILY) || (is_in_any && mpich::confuses_atomic_families())) {

@@ -101,6 +101,10 @@ impl PortState {
         &self.directory
     }
 
+    pub fn domain(&self) -> &Domain {
+        &self.domain
+    }
+
     pub fn claims(&self) -> MutexGuard<'_, HashMap<usize, Claim>> {
         lock(&self.claims)
     }
@@ -155,6 +159,10 @@ impl PortState {
         let why = "to count remote accesses, open the domain with FI_RMA_EVENT in its caps";
         require(flags & REMOTE == 0 || self.domain.counts_accesses(), FI_EINVAL, why)?;
         bindings.bind_counter(counter, flags)?;
+        // What has ended already is not for this counter.
+        for side in self.sides.iter().filter_map(OnceLock::get) {
+            side.queue().collect(side.source(), None);
+        }
         if flags & FI_REMOTE_READ != 0 {
             counter.follow(&self.named_context().remote_reads());
         }

@@ -42,6 +42,7 @@ CASE(remote_accesses_are_counted_for_a_region_and_for_an_endpoint)
     struct fid_mr *counted = region(0);
     SAME(fi_mr_bind(counted, &changes->fid, FI_REMOTE_READ), -FI_EBADFLAGS);
     OK(fi_mr_bind(counted, &changes->fid, FI_REMOTE_WRITE));
+    OK(fi_mr_bind(counted, &changes->fid, FI_REMOTE_WRITE)); /* and it still counts once */
     SAME(fi_close(&changes->fid), -FI_EBUSY);
 
     OK(fi_inject_write(a.ep, &one, 8, b.address, 0, key));

@@ -24,6 +24,8 @@ const OUR_TRANSPORTS: &str = "self,ofi,vader,tcp";
 const INIT_STARTED: i32 = 1;
 /// A transport's rank. TCP has 100, and `btl/ofi` always 1,024.
 const BETWEEN_TCP_AND_OFI: c_uint = 512;
+/// A priority among the components for windows.
+const BELOW_PT2PT: c_uint = 1;
 /// A value of `btl_ofi_mode`.
 const ONE_SIDED: c_uint = 0;
 /// What Open MPI 4.1's tagged route asks libfabric for.
@@ -96,6 +98,13 @@ pub fn take_route() {
     }
     // That leaves shared memory to windows. In Open MPI 5 it would make them crash.
     change_setting(c"btl_vader_exclusivity", BETWEEN_TCP_AND_OFI);
+    // `osc/rdma` crashes when a rank swaps a number in its own window. But the alternative,
+    // `osc/pt2pt`, refuses programs with threads.
+    // SAFETY: Open MPI has it as a `bool`, which it has set on this thread.
+    let is_set = |flag: NonNull<c_void>| unsafe { flag.cast::<bool>().read() };
+    if !mpi::symbol(c"ompi_mpi_thread_multiple").is_none_or(is_set) {
+        change_setting(c"osc_rdma_priority", BELOW_PT2PT);
+    }
     let rank = ["OMPI_COMM_WORLD_RANK", "PMIX_RANK", "SLURM_PROCID"].into_iter().find_map(variable);
     if rank.is_none_or(|rank| rank == "0") {
         log::warn!(
@@ -112,7 +121,7 @@ fn change_setting(name: &CStr, value: c_uint) -> Option<()> {
     let find = mpi::symbol(c"mca_base_var_find_by_name")?;
     let locate = mpi::symbol(c"mca_base_var_get_value")?;
     let (mut index, mut place) = (0, null_mut());
-    // SAFETY: Open MPI declares the calls so, and both settings as integers of this size. It is in
+    // SAFETY: Open MPI declares the calls so, and these settings as integers of this size. It is in
     // `MPI_Init` on this thread, and reads the setting later.
     unsafe {
         let find = transmute::<NonNull<c_void>, Find>(find);

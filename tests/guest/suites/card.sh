@@ -122,7 +122,7 @@ passes "the doctor's cure for that works" '^""$' follow_the_doctor "$first" env
 passes "bind --user" "chown 65534 /dev/vfio/" tagwire bind "$first" --user nobody
 fails "doctor, with little memory to lock" '^"problem memlock, problem memlock"$' json "$complaints" with_memlock 64 as_user tagwire doctor "$first"
 passes "info, as the user" "^\[\"$first\",\"ConnectX-5\",\"ACTIVE\",127\]$" json '[.device, .model, .port_state, .tags]' as_user tagwire info
-passes "selftest, as the user, under the usual memlock limit" '^\[0,13\]$' json '[.failed, ([.checks[] | select(.verdict == "passed")] | length)]' with_memlock 8192 as_user tagwire selftest
+passes "selftest, as the user, under the usual memlock limit" '^\[0,15\]$' json '[.failed, ([.checks[] | select(.verdict == "passed")] | length)]' with_memlock 8192 as_user tagwire selftest
 
 fails "bind names what shares the group" "$sibling with virtio-pci" tagwire bind "$second" --force
 passes "the doctor's cures work" '^""$' follow_the_doctor "$second" as_user

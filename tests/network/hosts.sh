@@ -37,6 +37,7 @@ export PRTE_MCA_plm_ssh_agent=$RSH PRTE_MCA_prte_default_hostfile=$work/open-mpi
 export PRTE_MCA_rmaps_default_mapping_policy=node PRTE_MCA_hwloc_default_binding_policy=none
 export OMPI_MCA_btl_tcp_if_include=eth0
 export HYDRA_LAUNCHER=ssh HYDRA_LAUNCHER_EXEC=$RSH HYDRA_HOST_FILE=$work/hydra HYDRA_IFACE=eth0
+export I_MPI_HYDRA_IFACE=eth0 I_MPI_PERHOST=1
 
 # In the background, so that a signal is acted on at once.
 ip netns exec "$HOSTS-1" "$@" <&0 &

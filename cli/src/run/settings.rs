@@ -23,11 +23,13 @@ const COMMON: [(&str, &str); 10] = [
 /// Right for any Open MPI, because the provider then offers itself to the one route that suits
 /// each rank's library. Shared memory and TCP are there for the windows of version 4. The provider knows this
 /// route by the first two values.
-const EITHER_ROUTE: [(&str, &str); 3] = [
+const EITHER_ROUTE: [(&str, &str); 4] = [
     // That leaves `cm` and `ob1`. Given those as a list, Open MPI tries only the first.
     ("OMPI_MCA_pml", "^ucx,yalla"),
     ("OMPI_MCA_btl", "self,ofi,vader,tcp"),
     ("OMPI_MCA_btl_ofi_mode", "1"),
+    // The default of version 5. The provider lowers it for version 4.
+    ("OMPI_MCA_osc_rdma_priority", "20"),
 ];
 
 /// MPICH gives short, contiguous accumulates to the NIC and the others to the target's CPU. Where

@@ -24,8 +24,6 @@ const OUR_TRANSPORTS: &str = "self,ofi,vader,tcp";
 const INIT_STARTED: i32 = 1;
 /// A transport's rank. TCP has 100, and `btl/ofi` always 1,024.
 const BETWEEN_TCP_AND_OFI: c_uint = 512;
-/// A priority among the components for windows.
-const BELOW_PT2PT: c_uint = 1;
 /// A value of `btl_ofi_mode`.
 const ONE_SIDED: c_uint = 0;
 /// What Open MPI 4.1's tagged route asks libfabric for.
@@ -98,19 +96,27 @@ pub fn take_route() {
     }
     // That leaves shared memory to windows. In Open MPI 5 it would make them crash.
     change_setting(c"btl_vader_exclusivity", BETWEEN_TCP_AND_OFI);
-    // `osc/rdma` crashes when a rank swaps a number in its own window. But the alternative,
-    // `osc/pt2pt`, refuses programs with threads.
-    // SAFETY: Open MPI has it as a `bool`, which it has set on this thread.
-    let is_set = |flag: NonNull<c_void>| unsafe { flag.cast::<bool>().read() };
-    if !mpi::symbol(c"ompi_mpi_thread_multiple").is_none_or(is_set) {
-        change_setting(c"osc_rdma_priority", BELOW_PT2PT);
-    }
+    demote_rdma_windows();
     let rank = ["OMPI_COMM_WORLD_RANK", "PMIX_RANK", "SLURM_PROCID"].into_iter().find_map(variable);
     if rank.is_none_or(|rank| rank == "0") {
         log::warn!(
             "Open MPI 4 matches messages itself, so the NIC's matching, transfers without copies \
              and progress in the background are lost; Open MPI 5 has them"
         );
+    }
+}
+
+/// Ranks `osc/rdma`, which crashes when a rank swaps a number in its own window, below `osc/pt2pt`.
+/// That refuses programs with threads, so they are left as they are.
+fn demote_rdma_windows() -> Option<()> {
+    // Open MPI has yet to read this one, and so cannot be asked to change it.
+    const PRIORITY: &CStr = c"OMPI_MCA_osc_rdma_priority";
+    let has_threads = mpi::symbol(c"ompi_mpi_thread_multiple")?.cast::<bool>();
+    // SAFETY: Open MPI has set that `bool` on this thread. The launcher has set the variable, so
+    // only its pointer is replaced, and another thread that reads it finds the old text or the new.
+    unsafe {
+        let is_to_change = !has_threads.read() && !libc::getenv(PRIORITY.as_ptr()).is_null();
+        is_to_change.then(|| _ = libc::setenv(PRIORITY.as_ptr(), c"1".as_ptr(), 1))
     }
 }
 
@@ -121,7 +127,7 @@ fn change_setting(name: &CStr, value: c_uint) -> Option<()> {
     let find = mpi::symbol(c"mca_base_var_find_by_name")?;
     let locate = mpi::symbol(c"mca_base_var_get_value")?;
     let (mut index, mut place) = (0, null_mut());
-    // SAFETY: Open MPI declares the calls so, and these settings as integers of this size. It is in
+    // SAFETY: Open MPI declares the calls so, and both settings as integers of this size. It is in
     // `MPI_Init` on this thread, and reads the setting later.
     unsafe {
         let find = transmute::<NonNull<c_void>, Find>(find);

@@ -253,7 +253,8 @@ under_slurm() { # LAUNCHER...
 check_network() {
     # A packet that is lost between the ranks of one host costs an eighth of this, as on a card.
     export TAGWIRE_OFFLOAD=auto TAGWIRE_PEER_TIMEOUT=1s
-    dpkg --status slurm-wlm >/dev/null 2>&1 || apt-get install -y --no-install-recommends slurm-wlm
+    dpkg --status slurm-wlm >/dev/null 2>&1 ||
+        { apt-get update && apt-get install -y --no-install-recommends slurm-wlm; }
     check "$flavour: its launcher under Slurm" under_slurm "$launcher" -n 4
     [ "$flavour" != mpich ] || check "$flavour: srun" under_slurm srun --mpi=pmi2
     for faults in none loss=1%; do

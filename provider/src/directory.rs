@@ -7,7 +7,7 @@ use tagwire::{Address, Endpoint, Error, HostPort, MAX_NAMED_CONTEXTS, Peer};
 
 use crate::addresses::{Addresses, MAX_ADDRESSES, NOBODY, Sender};
 use crate::boundary::{Errno, Result, lock, refuse, require};
-use crate::job::open_mpi;
+use crate::job::{self, mpich, open_mpi};
 use crate::sys::*;
 
 /// Numbers by number, read without a lock. It grows by pages, each as long as all before it.
@@ -68,8 +68,9 @@ pub struct Directory {
     caps: u64,
     cache: PeerCache,
     addresses: OnceLock<Arc<Addresses>>,
-    /// Open MPI 4 takes any refusal of a send to mean that it should try again.
-    is_retried_for_ever: bool,
+    /// Open MPI 4 takes any refusal of a send to mean that it should try again, and Intel MPI
+    /// ignores it.
+    hangs_if_refused: bool,
 }
 
 impl Directory {
@@ -85,7 +86,7 @@ impl Directory {
             caps,
             cache: PeerCache::default(),
             addresses: OnceLock::new(),
-            is_retried_for_ever: open_mpi::is_opening_old_route(),
+            hangs_if_refused: open_mpi::is_opening_old_route() || mpich::is_intel_starting(),
         })
     }
 
@@ -169,7 +170,7 @@ impl Directory {
                 let mut entries = lock(&addresses.entries);
                 let address = entries.resolve(number, self.endpoint.connect_timeout())?;
                 match self.remember(number as usize, &address).map_err(Errno::from) {
-                    Err(_) if self.is_retried_for_ever => open_mpi::end_rank("try for ever"),
+                    Err(_) if self.hangs_if_refused => job::end_rank("wait for ever"),
                     peer => peer?,
                 }
             }

@@ -6,6 +6,7 @@ pub mod mpich;
 pub mod open_mpi;
 
 pub use self::launcher::report_loaded;
+pub use self::mpi::end_rank;
 
 /// Called for each endpoint that has opened.
 pub fn join() {

@@ -1,4 +1,4 @@
-//! Asks the MPI library in this process what it is.
+//! The MPI library in this process: what it is, and ending its job.
 
 use std::ffi::{CStr, CString, c_char, c_int, c_void};
 use std::ptr::NonNull;
@@ -17,6 +17,17 @@ pub fn description() -> Option<String> {
         describe(text.as_mut_ptr().cast(), &raw mut len);
     }
     Some(CStr::from_bytes_until_nul(&text).ok()?.to_string_lossy().into_owned())
+}
+
+/// Whether there is an MPI whose `MPI_Init` has not ended. Open MPI would wait for that to end.
+pub fn is_uninitialised() -> bool {
+    type Ask = unsafe extern "C" fn(*mut c_int) -> c_int;
+    let mut is_initialised = 1;
+    if let Some(symbol) = symbol(c"PMPI_Initialized") {
+        // SAFETY: MPI defines the call so, and allows it at any time.
+        unsafe { std::mem::transmute::<NonNull<c_void>, Ask>(symbol)(&raw mut is_initialised) };
+    }
+    is_initialised == 0
 }
 
 /// Python and Julia load their MPI privately, so the global scope is not enough.
@@ -48,4 +59,11 @@ fn libraries() -> Vec<CString> {
     // SAFETY: `note` takes this list, and only during the call.
     unsafe { libc::dl_iterate_phdr(Some(note), (&raw mut all).cast()) };
     all
+}
+
+/// Ends this process, and with it the job, where the MPI would ignore an error.
+pub fn end_rank(otherwise: &str) -> ! {
+    log::error!("ending this rank, or the MPI would {otherwise}");
+    // SAFETY: it does not return. Exit handlers would meet an MPI that is in the middle of a call.
+    unsafe { libc::_exit(1) }
 }

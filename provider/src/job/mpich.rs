@@ -22,6 +22,11 @@ pub fn recognise() {
     IS_INTEL.store(description.starts_with("Intel(R) MPI"), Ordering::Relaxed);
 }
 
+/// Whether an endpoint that has just opened is Intel MPI's own.
+pub fn is_intel_starting() -> bool {
+    IS_INTEL.load(Ordering::Relaxed) && mpi::is_uninitialised()
+}
+
 /// Whether a peek that has found a message must say that it has not yet.
 ///
 /// `MPI_Dist_graph_create` probes any source for a length, and then receives from any source.

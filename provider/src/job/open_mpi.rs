@@ -141,13 +141,6 @@ fn change_setting(name: &CStr, value: c_uint) -> Option<()> {
 /// Ends a rank that could not open the provider, where `MPI_Init` would go on without it.
 pub fn forbid_bypass(_: &Errno) {
     if is_our_choice() && starting().is_some() {
-        end_rank("take another transport")
+        mpi::end_rank("take another transport")
     }
-}
-
-/// Ends this process, and with it the job, where Open MPI would ignore an error.
-pub fn end_rank(otherwise: &str) -> ! {
-    log::error!("ending this rank, or Open MPI would {otherwise}");
-    // SAFETY: it does not return. Exit handlers would meet an MPI that is in the middle of a call.
-    unsafe { libc::_exit(1) }
 }

@@ -122,6 +122,7 @@ fn each_named_context_gets_its_own_stream_in_order_and_a_probe_sees_past_a_long_
         sender.have(Order::Scatter(COUNT as u64));
         receiver.have(Order::Probe);
         assert_eq!(receiver.counter("waiting_messages"), COUNT as u64);
-        assert_link(&mut receiver, &setups[1]);
+        // The receiver's first context passes handshakes on to its second, within its own NIC.
+        assert_link(&mut sender, &setups[0]);
     }
 }

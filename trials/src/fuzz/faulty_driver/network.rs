@@ -42,7 +42,7 @@ pub fn capture_any_requests(path: &Path) {
     };
     // The file would start afresh if no NIC had it open.
     let _first = run(0);
-    (1..400).map(run).for_each(drop);
+    (1..3000).map(run).for_each(drop);
 }
 
 /// Says whether the ICRC is to be made right again.

@@ -122,7 +122,10 @@ fn each_named_context_gets_its_own_stream_in_order_and_a_probe_sees_past_a_long_
         sender.have(Order::Scatter(COUNT as u64));
         receiver.have(Order::Probe);
         assert_eq!(receiver.counter("waiting_messages"), COUNT as u64);
-        // The receiver's first context passes handshakes on to its second, within its own NIC.
-        assert_link(&mut sender, &setups[0]);
+        // A first context passes handshakes on to the second within their NIC, so that is no guide.
+        assert_eq!(
+            receiver.counter("packets_udp") >= COUNT as u64,
+            setups[1].device.contains("net=")
+        );
     }
 }

@@ -29,7 +29,10 @@ fn run(folder: &Path, device: Option<&str>, case: &str) -> Result<Output> {
     command.args(["--allow-run-as-root", "-n", "2"]).arg(folder.join("mpi_probe")).arg(case);
     let (text, log) = output_of(&mut command)?;
     let endpoints = log.lines().filter_map(|line| serde_json::from_str::<Value>(line).ok());
-    let on_udp = endpoints.filter(|it| it["packets_udp"] != 0 && it["packets_shared_memory"] == 0);
+    // A rank's few operations on its own window stay within its NIC.
+    let on_udp = endpoints.filter(|it| {
+        it["packets_udp"] != 0 && it["packets_shared_memory"].as_u64().is_some_and(|own| own < 100)
+    });
     // Each of the two ranks has an endpoint for messages, and one for windows.
     ensure!(on_udp.count() == device.map_or(0, |_| 4), "{command:?} took another way:\n{log}");
     Ok(Output(text))

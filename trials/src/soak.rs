@@ -163,7 +163,8 @@ pub fn run(seed: u64, mut tell: impl FnMut(&str)) -> Tally {
             || has_had(&world.nics[who], &[Fault::MapError, Fault::Renumber])
             || (long_outages.contains(&who) && has_had(&world.nics[who], &[Fault::LinkDown]))
     };
-    traffic.world.patience = Duration::from_secs(200);
+    // A send may wait out the connect timeout, and then a command that hangs as its peer is let go.
+    traffic.world.patience = Duration::from_secs(150 + 60 + 10);
     traffic.conclude(&harmed, &dead);
 
     let world = &traffic.world;

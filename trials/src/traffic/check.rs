@@ -58,7 +58,7 @@ impl Traffic {
     /// Lets the traffic end, closes the endpoints, and checks every promise. `dead` says whose NICs have failed.
     pub(crate) fn conclude(&mut self, harmed: Harm<'_>, dead: Harm<'_>) {
         self.take_the_rest();
-        assert!(self.finish_sending(), "a send or a transfer hangs");
+        assert!(self.finish_sending(), "a send or a transfer hangs: {:#?}", self.unfinished());
         let is_cut = Vec::from_iter(self.messages.iter().map(|it| self.is_cut(it.from, it.to)));
         let missing =
             |world: &World| missing((&self.messages, &self.receives), world, (harmed, &is_cut));
@@ -93,6 +93,19 @@ impl Traffic {
         let any_harm =
             !self.disconnected.is_empty() || (0..count).any(|who| harmed(&self.world, who));
         assert!(any_harm || results.iter().all(Result::is_ok), "closing gave {results:?}");
+    }
+
+    fn unfinished(&self) -> Vec<String> {
+        let is_open = |token| self.world.record(token).is_none();
+        let messages = self.messages.iter().filter(|it| it.token.is_some_and(is_open));
+        let transfers = self.transfers.iter().filter(|it| is_open(it.token));
+        let flushes = self.flushes.iter().filter(|it| is_open(it.token));
+        let counts = self.world.endpoints.iter().map(|it| it.stats().unfinished_sends);
+        (messages.map(|it| format!("{} bytes from {} to {}", it.len, it.from, it.to)))
+            .chain(transfers.map(|it| format!("a transfer of {} to {}", it.owner, it.target)))
+            .chain(flushes.map(|it| format!("a flush of {} to {}", it.owner, it.target)))
+            .chain([format!("unfinished, by endpoint: {:?}", Vec::from_iter(counts))])
+            .collect()
     }
 
     /// An error needs harm to the endpoint itself or to the one peer that it concerns, or a call

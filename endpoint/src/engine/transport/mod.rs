@@ -198,6 +198,8 @@ pub(crate) struct Transport {
     /// Connections that may have something to post.
     scheduled: Vec<AssociationId>,
     completions_read: u64,
+    /// Whether any queue pair that had a peer has been given up.
+    has_destroyed: bool,
 }
 
 impl Transport {
@@ -245,6 +247,7 @@ impl Transport {
             port_changes: nic.port_changes(),
             scheduled: Vec::new(),
             completions_read: 0,
+            has_destroyed: false,
         };
         transport.add_spares();
         Ok((transport, list))
@@ -262,7 +265,9 @@ impl Transport {
     pub(crate) fn first_psn(&self) -> u32 {
         let psn = match self.nic.device().counter_origin() {
             0 => self.nic.device().random(),
-            origin => origin - fastrand::u32(..8),
+            // Tests start just below the wrap, for as long as no number can have been used before.
+            origin if !self.has_destroyed => origin - fastrand::u32(..8),
+            _ => fastrand::u32(..),
         };
         Psn::new(psn).get()
     }
@@ -403,6 +408,7 @@ impl Transport {
 
     /// It must have no request outstanding, and no job.
     pub(crate) fn close_requester(&mut self, id: AssociationId) {
+        self.has_destroyed = true;
         if let Some(requester) = self.pairs(id).requester.take() {
             self.directory.remove(requester.pair().number(), id);
             self.discard(requester.into_pair());
@@ -416,6 +422,7 @@ impl Transport {
 
     /// [`JobDone::Destroyed`] follows, even if there is no connection, and no other job of it does.
     pub(crate) fn destroy(&mut self, id: AssociationId) {
+        self.has_destroyed = true;
         if let Some(pairs) = &mut self.outlets[id].pairs {
             pairs.all().for_each(QueuePair::begin_destroy);
             if std::mem::replace(&mut pairs.jobs, 1) > 0 {

@@ -81,9 +81,18 @@ impl Domain {
         Ok(self.builder.clone().within(self.protection()?))
     }
 
-    pub fn open_endpoint(&self, choose: impl FnOnce(Builder) -> Builder) -> Result<Endpoint> {
+    /// An MPI can do without one whose `caps` have no messages, and then does its windows otherwise.
+    pub fn open_endpoint(
+        &self,
+        caps: u64,
+        choose: impl FnOnce(Builder) -> Builder,
+    ) -> Result<Endpoint> {
         let opened = self.builder().and_then(|builder| choose(builder).open());
-        let endpoint = opened.map_err(settings::blame).inspect_err(forbid_bypass)?;
+        let endpoint = opened.map_err(settings::blame).inspect_err(|error| {
+            if caps & (FI_MSG | FI_TAGGED) != 0 {
+                forbid_bypass(error);
+            }
+        })?;
         job::join();
         Ok(endpoint)
     }

@@ -135,7 +135,7 @@ impl Port {
             Role::Scalable(counts) if wanted.caps() & FI_NAMED_RX_CTX != 0 => counts[RX],
             _ => 1,
         };
-        let endpoint = domain.open_endpoint(|builder: Builder| {
+        let endpoint = domain.open_endpoint(wanted.caps(), |builder: Builder| {
             builder
                 .send_limit(tx.size)
                 .receive_limit(rx.size)

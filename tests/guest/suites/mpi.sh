@@ -19,6 +19,6 @@ job() ( # MEMLOCK_KIB CONDITION CASE...
 passes "0 B to 4 MiB, also from read-only pages" 'read-only result=ok' \
     job unlimited '.matched_hardware > 0 and .sent_rendezvous > 0 and .declined_mapping == 0' sizes read-only
 passes "the same with too little locked memory to map the buffers" 'read-only result=ok' \
-    job 8192 '.declined_mapping > 0' sizes read-only
+    job 6144 '.declined_mapping > 0' sizes read-only
 passes "windows, which the NIC reads and writes" 'windows result=ok' job unlimited true windows
 passes "their counters" '"writes":[1-9]' cat /tmp/job.log

@@ -9,10 +9,11 @@ use hashbrown::HashMap;
 use tagwire_hal::Locked;
 
 use crate::Key;
+use crate::wakers::Wakers;
 
 #[derive(Default)]
 struct Watchers {
-    wakers: Vec<Waker>,
+    wakers: Wakers,
     followers: HashMap<usize, Box<dyn Fn() + Send>>,
 }
 
@@ -43,7 +44,7 @@ impl Counter {
     }
 
     /// Gives the wakers that are due.
-    pub(crate) fn increment(&self) -> Vec<Waker> {
+    pub(crate) fn increment(&self) -> Wakers {
         let mut watchers = Locked::new(&self.0.watchers);
         self.0.count.fetch_add(1, Ordering::Release);
         watchers.followers.values().for_each(|follower| follower());
@@ -56,15 +57,15 @@ impl Counter {
         let mut waker = Some(waker.clone());
         let wakers = &mut Locked::new(&self.0.watchers).wakers;
         let has_reached = self.read() >= count;
-        let new = waker.take_if(|new| !has_reached && !wakers.iter().any(|old| old.will_wake(new)));
-        wakers.extend(new);
+        if !has_reached {
+            wakers.add(&mut waker);
+        }
         has_reached
     }
 
     /// Gives a waker back if it has not been woken.
     pub(crate) fn unwatch(&self, waker: &Waker) -> Option<Waker> {
-        let wakers = &mut Locked::new(&self.0.watchers).wakers;
-        wakers.iter().position(|old| old.will_wake(waker)).map(|at| wakers.swap_remove(at))
+        Locked::new(&self.0.watchers).wakers.remove(waker)
     }
 }
 

@@ -52,6 +52,7 @@ mod stats;
 pub mod stepped;
 #[cfg(test)]
 mod tests;
+mod wakers;
 
 // For the parts that do no I/O, and so may not name `tagwire_hal`.
 use tagwire_hal::warn;

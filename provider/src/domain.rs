@@ -123,12 +123,12 @@ pub unsafe extern "C" fn open(
     status(|| unsafe {
         let wanted = Attributes::read(info);
         wanted.check_domain()?;
-        let (fid, mode) = (Domain::fid(FI_CLASS_DOMAIN, context), wanted.domain.mr_mode);
+        let fid = Domain::fid(FI_CLASS_DOMAIN, context);
         let domain = Domain {
             head: Head::new(fid_domain { fid, ops: table(&CALLS), mr: table(&memory::CALLS) }),
             builder: settings::builder().inspect_err(forbid_bypass)?,
             protection: OnceLock::new(),
-            virtual_addresses: mode & (FI_MR_BASIC as c_int | FI_MR_VIRT_ADDR) != 0,
+            virtual_addresses: wanted.uses_virtual_addresses(),
             counts_accesses: wanted.caps() & FI_RMA_EVENT != 0,
             targets: Targets::default(),
             fabric: Fabric::share(fabric)?,

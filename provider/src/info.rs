@@ -230,6 +230,11 @@ impl Attributes {
         implied(self.info.caps | sides & !DIRECTIONS) | sides
     }
 
+    /// Whether peers name memory by its address, rather than by an offset in its region.
+    pub fn uses_virtual_addresses(&self) -> bool {
+        self.domain.mr_mode & (FI_MR_BASIC as c_int | FI_MR_VIRT_ADDR) != 0
+    }
+
     /// What peers may do through an endpoint whose receive side has these capabilities.
     pub fn remote_rights(&self, rx_caps: u64) -> Option<Rights> {
         let caps = if self.info.caps == 0 { rx_caps } else { rx_caps & implied(self.info.caps) };
@@ -265,12 +270,10 @@ impl Attributes {
 
     /// Narrows `mr_mode` to that of a domain in which peers use virtual addresses, or offsets.
     fn keep_addressing(&mut self, is_virtual: bool) -> Result {
-        let mode = &mut self.domain.mr_mode;
         if !is_virtual {
-            *mode &= !FI_MR_VIRT_ADDR;
+            self.domain.mr_mode &= !FI_MR_VIRT_ADDR;
         }
-        let wants_virtual = *mode & (FI_MR_BASIC as c_int | FI_MR_VIRT_ADDR) != 0;
-        meets(wants_virtual == is_virtual || self.caps() & ONE_SIDED == 0)
+        meets(self.uses_virtual_addresses() == is_virtual || self.caps() & ONE_SIDED == 0)
     }
 
     /// Has a node and a service stand in for `src_addr` or for `dest_addr`.

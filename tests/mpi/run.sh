@@ -95,11 +95,14 @@ printed() { grep -aqE -- "$1" log; }
 all_ok() { printed 'result=ok$' && ! grep -a result= log | grep -av 'result=ok$'; }
 counters() { grep -ao '{"matched_hardware"[^}]*}' log | jq --slurp --exit-status "$1"; }
 
+# Open MPI 5 has a second endpoint for windows, which has no messages.
+if [ "$flavour" = openmpi ]; then endpoints_per_rank=2; else endpoints_per_rank=1; fi
+
 # Each of so many processes has sent and received through tagwire, under the policy in force.
 went_through() { # PROCESSES
     local sent='.sent_eager + .sent_rendezvous + .sent_announced' received='.matched_hardware + .matched_software'
-    # Open MPI 5 has a second endpoint for windows, which has no messages.
-    counters "map(select($sent > 0 and $received > 0)) | length == $1" &&
+    counters "length <= $1 * $endpoints_per_rank" &&
+        counters "map(select($sent > 0 and $received > 0)) | length == $1" &&
         { [ "$TAGWIRE_OFFLOAD" != off ] || counters 'all(.matched_hardware == 0)'; }
 }
 
@@ -187,7 +190,7 @@ misconfigured() { # VARIABLE VALUE
 
 flag_wins() {
     FI_TAGWIRE_DEVICE=emu:tags=1 launch "$prefix/bin/tagwire" run --device emu:tags=3 "$launcher" -n 2 ./mpi_checks sizes &&
-        counters 'length >= 2 and all(.device == "emu:tags=3")'
+        counters 'length == 4 and all(.device == "emu:tags=3")'
 }
 
 results=(./mpi_results offset claimed cancel-send window-reads window-updates window-counter window-contention
@@ -201,7 +204,7 @@ job_script() (
 
 # Only Open MPI 5 is sure to send a rank's messages to itself through libfabric.
 singleton() {
-    run ./mpi_results alone && all_ok && counters 'length > 0' &&
+    run ./mpi_results alone && all_ok && counters "length == $endpoints_per_rank" &&
         case $flavour in openmpi) routed 1 ;; debian) took_its_route ;; esac
 }
 

@@ -21,8 +21,8 @@ const COMMON: [(&str, &str); 10] = [
 ];
 
 /// Right for any Open MPI, because the provider then offers itself to the one route that suits
-/// each rank's library. Shared memory and TCP are there for the windows of version 4. The provider knows this
-/// route by the first two values.
+/// each rank's library. Shared memory and TCP are there for the windows of version 4. The
+/// provider knows this route by the first two values.
 const EITHER_ROUTE: [(&str, &str); 4] = [
     // That leaves `cm` and `ob1`. Given those as a list, Open MPI tries only the first.
     ("OMPI_MCA_pml", "^ucx,yalla"),

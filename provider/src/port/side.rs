@@ -57,7 +57,7 @@ impl Side {
         if flags & FI_FENCE == 0 {
             return Ok(());
         }
-        self.source.context().fence(peer).map_err(|error| self.refusal(error))
+        Ok(self.source.context().fence(peer)?)
     }
 
     /// Starts an operation, given its token.
@@ -83,18 +83,13 @@ impl Side {
     #[cold]
     fn reject(&self, token: u64, rejected: Rejected) -> Errno {
         self.source.end(token);
-        self.refusal(rejected.error)
-    }
-
-    #[cold]
-    fn refusal(&self, error: Error) -> Errno {
-        if matches!(error, Error::TryAgain(_)) {
+        if matches!(rejected.error, Error::TryAgain(_)) {
             self.siblings.for_each(|source, queue| {
                 if source.silent_operations() > 0 {
                     queue.collect(source, None);
                 }
             });
         }
-        error.into()
+        rejected.error.into()
     }
 }

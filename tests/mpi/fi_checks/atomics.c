@@ -3,8 +3,6 @@
 
 #include <rdma/fi_atomic.h>
 
-enum { BOTH = FI_REMOTE_READ | FI_REMOTE_WRITE };
-
 static uint64_t start_with(void *memory, size_t len)
 {
     ask_for_rma(0);

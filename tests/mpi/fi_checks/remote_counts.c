@@ -6,8 +6,6 @@
 #include <rdma/fi_atomic.h>
 #include <unistd.h>
 
-enum { BOTH = FI_REMOTE_READ | FI_REMOTE_WRITE };
-
 static uint64_t word, key;
 
 static struct fid_mr *region(uint64_t flags)

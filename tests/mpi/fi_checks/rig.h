@@ -19,6 +19,7 @@
 #define OK(call) SAME(call, 0)
 #define CONTEXT(number) ((void *)(uintptr_t)(number))
 #define ANY FI_ADDR_UNSPEC
+#define BOTH (FI_REMOTE_READ | FI_REMOTE_WRITE)
 #define PATIENCE_MS 60000
 
 /* Defines a case, which runs in a process of its own. */

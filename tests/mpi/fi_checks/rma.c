@@ -3,7 +3,7 @@
 
 #include <sys/mman.h>
 
-enum { LEN = 400000, BOTH = FI_REMOTE_READ | FI_REMOTE_WRITE };
+enum { LEN = 400000 };
 
 static void write_and_read_back(int modes)
 {

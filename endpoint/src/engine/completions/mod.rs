@@ -22,6 +22,7 @@ use crate::deferred::Deferred;
 use crate::engine::handles::{AssociationId, ContextId, FutureId, Handle, TaskId, WeakContext};
 use crate::engine::index::Key;
 use crate::engine::table::SideTable;
+use crate::wakers::Wakers;
 use crate::{Buffer, Completion, Envelope, Error, Kind, Limit, Limits, Peer, Stats};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -169,7 +170,7 @@ struct ContextState {
     is_retired: bool,
     /// The task whose own context this is.
     task: Option<TaskId>,
-    wakers: Vec<Waker>,
+    wakers: Wakers,
     signal: Option<Arc<Signal>>,
     is_raised: bool,
     /// Whether it is in line for notices.
@@ -390,7 +391,7 @@ impl Completions {
         state.set_signal(true);
         state.is_watched = state.task.is_some() || state.signal.is_some();
         self.needs_follow_up |= !state.wakers.is_empty();
-        self.deferred.wake(state.wakers.drain(..));
+        self.deferred.wake(state.wakers.drain());
         state.task.into_iter().for_each(|task| self.schedule(task));
     }
 
@@ -509,9 +510,9 @@ impl Completions {
         self.give_up_notices(context);
         self.peer_watchers.remove(&context);
         let state = &mut self.contexts[context.index()];
-        let (mut queue, wakers) =
+        let (mut queue, mut wakers) =
             (std::mem::take(&mut state.queue), std::mem::take(&mut state.wakers));
-        self.defer().wake(wakers);
+        self.defer().wake(wakers.drain());
         while let Some(finished) = queue.pop() {
             self.discard(context, std::mem::take(finished));
         }
@@ -590,15 +591,13 @@ impl Completions {
     /// Takes `waker`, to be woken by the context's next completion, unless it has its like.
     pub(crate) fn watch(&mut self, context: ContextId, waker: &mut Option<Waker>) {
         let state = &mut self.contexts[context.index()];
-        let waker = waker.take_if(|new| !state.wakers.iter().any(|old| old.will_wake(new)));
-        state.wakers.extend(waker);
+        state.wakers.add(waker);
         state.is_watched = true;
     }
 
     /// Gives a waker back if it has not been woken.
     pub(crate) fn unwatch(&mut self, context: ContextId, waker: &Waker) -> Option<Waker> {
-        let wakers = &mut self.contexts[context.index()].wakers;
-        wakers.iter().position(|old| old.will_wake(waker)).map(|at| wakers.swap_remove(at))
+        self.contexts[context.index()].wakers.remove(waker)
     }
 
     // Futures.

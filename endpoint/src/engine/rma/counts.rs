@@ -35,9 +35,9 @@ impl RemoteCounts {
     ) {
         let region = changes.then(|| self.regions.get(key)).flatten();
         for counter in region.iter().chain([if fetches { &self.reads } else { &self.writes }]) {
-            let wakers = counter.increment();
+            let mut wakers = counter.increment();
             if !wakers.is_empty() {
-                completions.defer().wake(wakers);
+                completions.defer().wake(wakers.drain());
             }
         }
         // This may be the last use of a counter, and so of a waker that came just now.

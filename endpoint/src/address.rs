@@ -11,7 +11,7 @@ use zerocopy::{FromBytes, Immutable, IntoBytes, transmute};
 use crate::{AddressError, HostPort};
 
 /// Changes with the protocol, so that releases that cannot talk say so.
-const PROTOCOL: u8 = 3;
+const PROTOCOL: u8 = 4;
 
 /// Tells an endpoint from every earlier one on its port.
 pub(crate) type Nonce = [u8; 6];

@@ -76,7 +76,7 @@ fn setting<T>(
 
 /// An emulated NIC on a network has its host's address and MTU, and the host's kernel routes for it.
 pub(crate) fn fit_to_device(settings: RoceSettings, device: &Backend) -> RoceSettings {
-    let Backend::Emulated(device) = device else { return settings };
+    let Some(device) = device.emulated() else { return settings };
     let Some((port, socket)) = device.ethernet().and_then(|port| Some((port, port.socket?))) else {
         return settings;
     };

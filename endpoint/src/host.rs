@@ -7,15 +7,18 @@ use tagwire_emulator::{Config, EmulatedDevice};
 use tagwire_hal::{Device as _, LockError, Locked, PerProcess, ProcessLocal, Sysfs, Vfio};
 
 use crate::backend::{Backend, Nic};
+use crate::buffer::MappingCache;
 use crate::counter::RegionCounters;
 use crate::domain::Domain;
 use crate::helper::Helper;
 use crate::protection::Pd;
-use crate::settings::Choice;
+use crate::settings::{Choice, or_variable, parse_cache_size};
 use crate::{Device, Error, Stats};
 
 /// How long a wait polls before it begins to pause, and the longest pause.
 const SPIN: Duration = Duration::from_millis(1);
+/// What a device's mapping cache keeps by default.
+const CACHED: usize = 256 << 20;
 
 /// The devices of this process. An entry outlasts its host until the device is closed.
 static OPEN: PerProcess<Mutex<OpenDevices>> = PerProcess::new();
@@ -39,6 +42,7 @@ pub(crate) struct Host {
     // Fields drop in order: the thread stops, the device closes, and only then may it be opened again.
     /// A stepped NIC has no thread.
     pub(crate) helper: ProcessLocal<Option<Helper>>,
+    pub(crate) cache: ProcessLocal<Option<Arc<MappingCache>>>,
     pub(crate) default_pd: Arc<ProcessLocal<Pd>>,
     pub(crate) nic: ProcessLocal<Arc<Nic>>,
     /// Never `auto`.
@@ -54,10 +58,12 @@ impl Host {
             Choice::Auto => Self::candidates(),
             named => vec![named],
         };
-        let mut outcome = Self::share(&candidates[0]);
+        let cached =
+            or_variable(None, "TAGWIRE_MAPPING_CACHE", parse_cache_size)?.unwrap_or(CACHED);
+        let mut outcome = Self::share(&candidates[0], cached);
         for next in &candidates[1..] {
             if let Err(tagwire_driver::Error::Host(tagwire_hal::Error::InUse { .. })) = outcome {
-                outcome = Self::share(next);
+                outcome = Self::share(next, cached);
             }
         }
         outcome.map_err(Error::device)
@@ -76,11 +82,11 @@ impl Host {
         functions
     }
 
-    fn share(choice: &Choice) -> Result<Arc<Self>, tagwire_driver::Error> {
+    fn share(choice: &Choice, cached: usize) -> Result<Arc<Self>, tagwire_driver::Error> {
         loop {
             let mut open = open_devices();
             let Some(position) = open.iter().position(|(other, _)| other == choice) else {
-                let host = Self::start(open_backend(choice)?, choice.clone(), true)?;
+                let host = Self::start(open_backend(choice)?, choice.clone(), true, cached)?;
                 host._listing.get_or_init(|| Listing(choice.clone()));
                 let host = Arc::new(host);
                 open.push((choice.clone(), Arc::downgrade(&host)));
@@ -97,20 +103,25 @@ impl Host {
         }
     }
 
+    /// Its mapping cache is to keep up to `cached` bytes.
     pub(crate) fn start(
         backend: Backend,
         choice: Choice,
         helped: bool,
+        cached: usize,
     ) -> Result<Self, tagwire_driver::Error> {
         let nic = Nic::open(backend)?;
         let (default_pd, listing) = (Arc::new(ProcessLocal::new(Pd::new(&nic)?)), Arc::default());
         let helper = helped.then(|| Helper::spawn(&nic, Arc::clone(&listing))).transpose();
         let helper = helper.map_err(tagwire_hal::Error::system("start the helper thread"))?;
+        // A kernel that hides mapped pages from children would hide them for as long as they are kept.
+        let may_cache = cached > 0 && !nic.device().hides_pages_from_children();
+        let cache = ProcessLocal::new(may_cache.then(|| nic.device().add_cache(cached)));
         let device = Device(choice);
         tagwire_hal::info!("opened {device}, whose port has {}", nic.port().address);
         let (helper, nic) = (ProcessLocal::new(helper), ProcessLocal::new(nic));
         let (counters, _listing) = (RegionCounters::default(), ProcessLocal::new(listing));
-        Ok(Self { helper, default_pd, nic, device, counters, _listing })
+        Ok(Self { helper, cache, default_pd, nic, device, counters, _listing })
     }
 
     /// Has the helper look at its domains now.
@@ -151,8 +162,10 @@ impl Host {
     /// The counters that are kept for the NIC as a whole.
     pub(crate) fn stats(&self) -> Stats {
         let Ok(()) = self.check_process() else { return Stats::default() };
-        let of_any = Stats { firmware_commands: self.nic.commands(), ..Stats::default() };
-        let Backend::Emulated(device) = &**self.nic.device() else { return of_any };
+        let cached_bytes = self.cache.as_ref().map_or(0, |cache| cache.bytes() as u64);
+        let of_any =
+            Stats { firmware_commands: self.nic.commands(), cached_bytes, ..Stats::default() };
+        let Some(device) = self.nic.device().emulated() else { return of_any };
         let traffic = device.traffic();
         Stats {
             packets_shared_memory: traffic.shared_memory,
@@ -175,9 +188,9 @@ impl Host {
 
 fn open_backend(choice: &Choice) -> Result<Backend, tagwire_hal::Error> {
     if let Choice::Pci(address) = *choice {
-        return Ok(Backend::Vfio(Box::new(Vfio::open(address)?)));
+        return Vfio::open(address).map(Backend::from);
     }
     EmulatedDevice::new(choice.config().unwrap_or_default())
-        .map(Backend::Emulated)
+        .map(Backend::from)
         .map_err(tagwire_hal::Error::system("start the emulator"))
 }

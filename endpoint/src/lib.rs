@@ -61,7 +61,7 @@ pub use address::Address;
 pub use atomic::{Atomic, AtomicOp, Datatype, Number};
 pub use buffer::Buffer;
 pub use builder::Builder;
-pub use context::{Claim, Context, Operation};
+pub use context::{Batch, Claim, Context, Operation};
 pub use counter::Counter;
 pub use endpoint::Endpoint;
 pub use error::{AddressError, DeviceError, Error, Limit, PeerFailure, Rejected, SettingError};

@@ -120,12 +120,15 @@ pub struct Header {
     pub(crate) tagged: bool,
     pub(crate) synchronous: bool,
     pub(crate) confirmed: bool,
+    pub(crate) buffered: bool,
+    pub(crate) more: bool,
 }
 
 impl Header {
     /// A message with this tag.
     pub const fn tag(tag: u64) -> Self {
-        Self { tag, data: 0, has_data: false, tagged: true, synchronous: false, confirmed: false }
+        let [has_data, synchronous, confirmed, buffered, more] = [false; _];
+        Self { tag, data: 0, has_data, tagged: true, synchronous, confirmed, buffered, more }
     }
 
     /// A message for the oldest receive of [`Selector::untagged`].
@@ -155,6 +158,19 @@ impl Header {
     /// A receive that was posted in time then holds the bytes. It costs a round trip.
     pub const fn confirmed(self) -> Self {
         Self { confirmed: true, ..self }
+    }
+
+    /// Lets a short send complete as soon as its bytes have been copied, as an MPI's does. If it
+    /// fails after that, it has a second completion, like a failed [`crate::Context::inject`].
+    /// It means nothing for a send that is synchronous or confirmed.
+    pub const fn buffered(self) -> Self {
+        Self { buffered: true, ..self }
+    }
+
+    /// Says that another message follows at once, so that this one may wait for its doorbell. It
+    /// starts with the next message that does not say so, or the next poll. See [`crate::Batch`].
+    pub const fn more(self) -> Self {
+        Self { more: true, ..self }
     }
 
     #[inline]

@@ -135,6 +135,23 @@ pub(crate) fn parse_seconds(text: &str) -> Result<Duration, SettingError> {
 }
 
 /// A NIC cannot retry for ever, and below a millisecond it would give up on a healthy peer.
+/// A number of MiB, or of the unit that follows it, or `off`.
+pub(crate) fn parse_cache_size(text: &str) -> Result<usize, SettingError> {
+    let lower = text.trim().to_ascii_lowercase();
+    let (number, unit) =
+        lower.split_at(lower.find(|it: char| it.is_alphabetic()).unwrap_or(lower.len()));
+    let bytes = |shift: u32| number.trim().parse::<usize>().ok()?.checked_mul(1 << shift);
+    let size = match unit {
+        "off" | "no" | "none" | "false" if number.is_empty() => Some(0),
+        "k" | "kb" | "kib" => bytes(10),
+        "" | "m" | "mb" | "mib" => bytes(20),
+        "g" | "gb" | "gib" => bytes(30),
+        _ => None,
+    };
+    let accepts = "a whole number of MiB, a size such as 512K or 2G, or off";
+    size.ok_or_else(|| SettingError::new("the mapping cache", text, accepts))
+}
+
 pub(crate) fn check_peer_timeout(timeout: Duration) -> Result<Duration, SettingError> {
     let is_possible = (Duration::from_millis(1)..=Duration::from_secs(3600)).contains(&timeout);
     let refusal =
@@ -246,6 +263,16 @@ mod tests {
             let message = format!("emu:{typed}").parse::<Device>().unwrap_err().to_string();
             assert!(message.contains("beside net="), "{message}");
         }
+    }
+
+    #[test]
+    fn a_cache_size_is_in_mib_unless_it_has_a_unit() {
+        for (text, bytes) in
+            [("64", 64 << 20), (" 2 GiB", 2 << 30), ("512k", 512 << 10), ("OFF", 0)]
+        {
+            assert_eq!(parse_cache_size(text).ok(), Some(bytes), "{text}");
+        }
+        assert!(["", "-1", "1 off", "3 T"].into_iter().all(|it| parse_cache_size(it).is_err()));
     }
 
     #[test]

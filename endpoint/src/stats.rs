@@ -40,9 +40,11 @@ counters! {
     atomics,
     /// Entries that the NIC has written to the completion queue.
     nic_completions,
-    /// Unregistered buffers that were mapped for one operation.
+    /// Unregistered buffers that were mapped.
     mappings,
-    /// The time that mapping and unmapping them took.
+    /// Unregistered buffers that the mapping cache had mapped already.
+    mapping_hits,
+    /// The time that mapping and unmapping took.
     mapping_microseconds,
     /// Receives kept in software because there is no tag list, or offload is off.
     declined_no_list,
@@ -82,6 +84,8 @@ counters! {
     unread_completions,
     /// Unregistered memory that is mapped for operations in flight.
     pinned_bytes,
+    /// Unregistered memory that the device's mapping cache keeps mapped, for any of its endpoints.
+    cached_bytes,
     /// Keys that let a receiver read one message, and have not been revoked yet.
     lent_keys,
     /// Endpoints that it knows: those that are inserted, and others until they are forgotten.

@@ -1,8 +1,8 @@
 //! Copies of payload, each for where its bytes come from and go to.
 //!
 //! The C library is tuned for memory that one core owns. It moves short runs with masked
-//! stores, which later loads must wait for, and long ones with a string instruction, which
-//! fetches lines from another core or from memory a few at a time.
+//! stores, which later loads must wait for, and long ones with a string instruction, which is
+//! several times slower on lines that another core has, or that are not aligned.
 //!
 //! A device, a peer or another thread may touch either end meanwhile. In Rust that would be a data
 //! race, and Rust has no atomic copy. So every access here is made in assembly, where it is as
@@ -14,12 +14,9 @@ use std::arch::asm;
 
 const WORD: usize = 8;
 const LINE: usize = 64;
-/// From this length on, the lines are fetched ahead of the copy, by this much.
-const LONG: usize = 2048;
-const AHEAD: usize = 2048;
-/// Below this, the detour through memory adds more to the latency than it saves.
+/// From this length on, the C library may use its string instruction.
 #[cfg(target_arch = "x86_64")]
-const STREAMED: usize = 16 << 10;
+const LONG: usize = 2048;
 
 /// Starts to fetch a cache line, to be read or to be `written`. Any address will do.
 #[inline(always)]
@@ -162,35 +159,51 @@ unsafe fn copy_ends_of_line(from: *const u8, to: *mut u8, start: usize, end: usi
 /// # Safety
 /// As for [`copy`].
 unsafe fn copy_any(from: *const u8, to: *mut u8, len: usize) {
-    let whole = if len < LONG { 0 } else { len - len % LINE };
-    let fetch = |offset| {
-        prefetch(from.wrapping_add(offset), false);
-        prefetch(to.wrapping_add(offset), true);
-    };
-    (0..whole.min(AHEAD)).step_by(LINE).for_each(fetch);
-    // SAFETY: each piece lies within the `len` bytes.
+    // SAFETY: as the caller promises, and the processor has been asked.
     unsafe {
-        for offset in (0..whole).step_by(LINE) {
-            if offset + AHEAD < whole {
-                fetch(offset + AHEAD);
-            }
-            copy_ends_of_line(from, to, offset, offset + LINE);
+        #[cfg(target_arch = "x86_64")]
+        if len >= LONG && is_x86_feature_detected!("avx") {
+            return copy_by_avx(from, to, len);
         }
-        memmove(from.add(whole), to.add(whole), len - whole);
+        memmove(from, to, len);
     }
 }
 
-/// Like [`copy`], for bytes that another core reads next. A long run goes past the caches,
-/// because that core gets it sooner from memory than from this one's.
+/// # Safety
+/// As for [`copy`], `len` is [`LONG`] at least, and the processor has AVX.
+#[cfg(target_arch = "x86_64")]
+unsafe fn copy_by_avx(from: *const u8, to: *mut u8, len: usize) {
+    const STEP: usize = 2 * LINE;
+    let first = to.addr().wrapping_neg() % LINE;
+    let end = len - (len - first) % STEP;
+    // SAFETY: each piece lies within the `len` bytes, and those of the loop are stored aligned.
+    unsafe {
+        copy_ends_of_line(from, to, 0, LINE);
+        asm!(
+            "2:",
+            "vmovups ymm0, [rsi + rdx]", "vmovups ymm1, [rsi + rdx + 32]",
+            "vmovups ymm2, [rsi + rdx + 64]", "vmovups ymm3, [rsi + rdx + 96]",
+            "vmovaps [rdi + rdx], ymm0", "vmovaps [rdi + rdx + 32], ymm1",
+            "vmovaps [rdi + rdx + 64], ymm2", "vmovaps [rdi + rdx + 96], ymm3",
+            "add rdx, {step}", "jnz 2b", "vzeroupper",
+            step = const STEP, in("rsi") from.add(end), in("rdi") to.add(end),
+            in("rdx") first.wrapping_sub(end), clobber_abi("C"), options(nostack),
+        );
+        copy_ends_of_line(from, to, len - STEP, len - LINE);
+        copy_ends_of_line(from, to, len - LINE, len);
+    }
+}
+
+/// Like [`copy`], with streaming stores where the processor has them.
 ///
 /// # Safety
 /// As for [`copy`].
 #[inline(always)]
-pub(crate) unsafe fn copy_away(from: *const u8, to: *mut u8, len: usize) {
+pub(crate) unsafe fn copy_past_caches(from: *const u8, to: *mut u8, len: usize) {
     // SAFETY: as the caller promises.
     unsafe {
         #[cfg(target_arch = "x86_64")]
-        if len >= STREAMED {
+        if len >= LINE {
             return stream(from, to, len);
         }
         copy(from, to, len);
@@ -201,6 +214,7 @@ pub(crate) unsafe fn copy_away(from: *const u8, to: *mut u8, len: usize) {
 /// As for [`copy`], and `len` is a line at least.
 #[cfg(target_arch = "x86_64")]
 unsafe fn stream(from: *const u8, to: *mut u8, len: usize) {
+    const AHEAD: usize = 2048;
     let first = to.addr().wrapping_neg() % LINE;
     let end = len - (len - first) % LINE;
     // SAFETY: each piece lies within the `len` bytes, and those that are streamed to are
@@ -231,7 +245,7 @@ mod tests {
         let source: Vec<u8> = (0..17_000).map(|at| (at % 251 + 1) as u8).collect();
         let lens = (0..=70).chain([2047, 2048, 2111, 4159, 16_383, 16_384, 16_447]);
         for (len, offset) in lens.flat_map(|len| (0..=64).map(move |offset| (len, offset))) {
-            for copy in [super::copy, super::copy_away, super::copy_words] {
+            for copy in [super::copy, super::copy_past_caches, super::copy_words] {
                 let (mut seen, mut wanted) = (vec![0; len + 130], vec![0; len + 130]);
                 // SAFETY: both have the bytes.
                 unsafe { copy(source[3..].as_ptr(), seen[offset..].as_mut_ptr(), len) };

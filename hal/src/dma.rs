@@ -20,9 +20,9 @@ impl<D: Device> Mapping<D> {
     /// Maps the pages that hold `len` bytes at `start`.
     ///
     /// # Safety
-    /// The bytes stay allocated, and allow `access`, until the mapping is
-    /// dropped. The device is never pointed at the rest of their pages, and no
-    /// reference covers them while it may write them.
+    /// The bytes are allocated, and allow `access`, now and whenever the device has an address in
+    /// them. It is never pointed at the rest of their pages, and no reference covers them while it
+    /// may write them.
     pub unsafe fn new(
         device: &Arc<D>,
         start: NonNull<u8>,

@@ -3,6 +3,7 @@
 //!
 //! This crate is a part of `tagwire`, which pins its exact version.
 
+mod areas;
 pub mod barrier;
 mod clock;
 mod copy;
@@ -11,12 +12,14 @@ mod dma_ring;
 mod error;
 mod fifo;
 mod fork;
+mod hand_off;
 mod hand_over;
 mod heap;
 mod iova;
 mod lock;
 pub mod logging;
 mod memory;
+mod monitor;
 mod pci;
 mod signal;
 mod thread;
@@ -31,11 +34,13 @@ pub use dma_ring::DmaRing;
 pub use error::{Error, remedy};
 pub use fifo::Fifo;
 pub use fork::{CloseOnFork, PerProcess, Process, ProcessLocal};
+pub use hand_off::HandOff;
 pub use heap::trim_heap;
 pub use iova::IovaSpace;
 pub use lock::{BiasedLock, LockError};
 pub use logging::Locked;
 pub use memory::{Pages, Span, Window};
+pub use monitor::{Watched, Watcher};
 pub use pci::{Function, KernelPort, MELLANOX, PciAddress, Plan, Sysfs};
 pub use signal::Signal;
 pub use thread::{ask_for_prompt_turns, spawn_without_signals};
@@ -82,9 +87,9 @@ pub trait Device: Send + Sync + 'static {
     /// Lets the device reach `len` bytes at `start`, and gives their IOVA.
     ///
     /// # Safety
-    /// The bytes are whole pages that stay mapped in this process, with
-    /// `access`, until [`Device::unmap`]. No reference covers bytes that the
-    /// device is told to write, while it may write them.
+    /// The bytes are whole pages that are mapped in this process, with `access`, now and whenever
+    /// the device has an address in them. No reference covers bytes that the device is told to
+    /// write, while it may write them.
     unsafe fn map(&self, start: NonNull<u8>, len: usize, access: Access) -> Result<u64, Error>;
 
     /// Undoes one [`Device::map`]. On return, the device cannot reach that memory.

@@ -16,7 +16,7 @@ use std::sync::atomic::{AtomicU32, AtomicU64, Ordering};
 use rustix::mm::{self, Advice, MapFlags, ProtFlags};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
-use crate::copy::{copy, copy_away, copy_words, prefetch, store_word};
+use crate::copy::{copy, copy_past_caches, copy_words, prefetch, store_word};
 use crate::fork::without_forks;
 use crate::{Access, Process, hand_over};
 
@@ -206,12 +206,12 @@ impl<'a> Span<'a> {
         unsafe { copy_words(source.start.as_ptr(), target.start.as_ptr(), source.len) }
     }
 
-    /// Like [`Span::copy_from`], for bytes that another core will read next.
+    /// Like [`Span::copy_from`], with stores that go past the caches.
     #[inline]
-    pub fn copy_for_another_core(self, source: Span<'_>) {
+    pub(crate) fn stream_from(self, source: Span<'_>) {
         let target = self.part(0, source.len);
         // SAFETY: both are mapped, and the target is writable.
-        unsafe { copy_away(source.start.as_ptr(), target.start.as_ptr(), source.len) }
+        unsafe { copy_past_caches(source.start.as_ptr(), target.start.as_ptr(), source.len) }
     }
 }
 

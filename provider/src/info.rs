@@ -42,12 +42,10 @@ const ONE_SIDED_ORDER: u64 = FI_ORDER_RAW
     | FI_ORDER_ATOMIC_WAR
     | FI_ORDER_ATOMIC_WAW;
 
-pub const TX_FLAGS: u64 = FI_COMPLETION
-    | FI_INJECT
-    | FI_INJECT_COMPLETE
-    | FI_TRANSMIT_COMPLETE
-    | FI_DELIVERY_COMPLETE
-    | FI_MATCH_COMPLETE;
+pub const TX_FLAGS: u64 = FI_COMPLETION | FI_INJECT | LEVELS;
+/// When a send completes.
+pub const LEVELS: u64 =
+    FI_INJECT_COMPLETE | FI_TRANSMIT_COMPLETE | FI_DELIVERY_COMPLETE | FI_MATCH_COMPLETE;
 /// A receive completes once its bytes are in place, which meets both of these levels.
 pub const RX_LEVELS: u64 = FI_TRANSMIT_COMPLETE | FI_DELIVERY_COMPLETE;
 pub const RX_FLAGS: u64 = FI_COMPLETION | FI_MULTI_RECV | RX_LEVELS;

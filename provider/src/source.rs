@@ -63,6 +63,13 @@ impl Source {
         self.counts[SENDS].get().is_some()
     }
 
+    /// The flags that a send is to go by. A counter must tell success from failure, so then it
+    /// does not complete before the peer's NIC has it.
+    #[inline]
+    pub fn raise_level(&self, flags: u64) -> u64 {
+        if self.counts_sends() { flags & !FI_INJECT_COMPLETE } else { flags }
+    }
+
     pub fn silent_operations(&self) -> usize {
         self.silent.load(Ordering::Relaxed)
     }

@@ -218,6 +218,8 @@ fn a_thousand_cycles_of_open_traffic_and_close_leave_nothing_behind() {
     alone(|| {
         // It stays throughout, so that what a survivor keeps of each peer is counted too.
         let survivor = open("emu:tags=15");
+        // The survivor would start the memory monitor with its first long message, and keep it.
+        let _monitor = tagwire_hal::Watcher::new();
         let cycles = |count| {
             for _ in 0..count {
                 let endpoint = open("emu");

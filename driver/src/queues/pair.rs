@@ -200,6 +200,11 @@ impl<D: Device, T: Copy + Default> QueuePair<D, T> {
         self.send.has_room()
     }
 
+    /// Whether so many would.
+    pub fn has_room_for(&self, requests: usize) -> bool {
+        self.send.has_room_for(requests)
+    }
+
     /// How many requests have not been retired.
     #[inline]
     pub fn outstanding(&self) -> usize {

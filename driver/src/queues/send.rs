@@ -129,6 +129,10 @@ impl<T: Copy + Default> SendRing<T> {
         self.free_blocks >= Data::MAX_BLOCKS
     }
 
+    pub(super) fn has_room_for(&self, requests: usize) -> bool {
+        self.free_blocks as usize >= requests * Data::MAX_BLOCKS as usize
+    }
+
     pub(super) fn has_room_for_binding(&self) -> bool {
         self.free_blocks >= BINDING_BLOCKS + Data::MAX_BLOCKS
     }

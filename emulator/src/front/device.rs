@@ -188,7 +188,7 @@ impl Device for EmulatedDevice {
                 return Err(Error::TooManyMappings);
             }
             let iova = iovas.allocate(len)?;
-            // SAFETY: the caller keeps the pages, with `access`, until `unmap`.
+            // SAFETY: the caller keeps the pages, with `access`, while the NIC has an address in them.
             let pages = unsafe { Span::from_raw(start, len) };
             if stale_pins && access == Access::Read {
                 let copied = iommu.map_copy(iova, pages).inspect_err(|_| iovas.release(iova, len));

@@ -3,7 +3,7 @@
 use std::cell::Cell;
 use std::hint::cold_path;
 
-use tagwire_hal::{Access, Span};
+use tagwire_hal::{Access, HandOff, Span};
 use tagwire_ring::wqe::{DataSegment, Piece, Width};
 
 use super::iommu::Tlb;
@@ -20,12 +20,19 @@ pub(crate) struct Accessor {
     checked: Cell<(u32, Right)>,
     /// The address of the last local write.
     written: Cell<u64>,
+    hand_off: HandOff,
 }
 
 impl Accessor {
     pub(crate) fn new(domain: u32) -> Self {
         let checked = Cell::new((0, Right::LocalRead));
-        Self { domain, tlb: Tlb::default(), checked, written: Cell::new(0) }
+        Self {
+            domain,
+            tlb: Tlb::default(),
+            checked,
+            written: Cell::new(0),
+            hand_off: HandOff::default(),
+        }
     }
 
     pub(crate) fn domain(&self) -> u32 {
@@ -69,7 +76,7 @@ impl Accessor {
         let Some(memory) = cached.filter(|_| self.checked.get() == (key, right)) else {
             return self.copy_by_pages(translation, (key, right), address, wire);
         };
-        transfer(memory, wire, right);
+        self.transfer(memory, wire, right);
         if right == Right::LocalWrite {
             // Buffers mostly lie evenly apart, each on a page that the processor is slow to find.
             memory.prefetch(address.wrapping_sub(self.written.replace(address)) as usize, true);
@@ -90,10 +97,19 @@ impl Accessor {
         while done < wire.size() {
             let (address, left) = (address + done as u64, wire.size() - done);
             let memory = self.find(translation, (found, key, right), address, left)?;
-            transfer(memory, wire.part(done, memory.size()), right);
+            self.transfer(memory, wire.part(done, memory.size()), right);
             done += memory.size();
         }
         Ok(())
+    }
+
+    /// Copies between two spans of one size, in the direction that `right` is for.
+    #[inline(always)]
+    fn transfer(&self, memory: Span<'_>, wire: Span<'_>, right: Right) {
+        match right.access() {
+            Access::Read | Access::ReadLive => self.hand_off.copy(memory, wire),
+            Access::ReadWrite => memory.copy_from(0, wire),
+        }
     }
 
     /// As many as lie in a row of the `len` bytes at `address`, which the key `found` covers.
@@ -265,15 +281,6 @@ impl Accessor {
 #[inline]
 fn at(address: u64, skip: u32) -> u64 {
     address.saturating_add(skip.into())
-}
-
-/// Copies between two spans of one size, in the direction that `right` is for.
-#[inline(always)]
-fn transfer(memory: Span<'_>, wire: Span<'_>, right: Right) {
-    match right.access() {
-        Access::Read | Access::ReadLive => wire.copy_for_another_core(memory),
-        Access::ReadWrite => memory.copy_from(0, wire),
-    }
 }
 
 /// Lines a packet's payload up with the pieces of its message.

@@ -71,7 +71,7 @@ impl Iommu {
     /// Maps `pages` at `iova`, in place of whatever was there. Partial pages are ignored.
     ///
     /// # Safety
-    /// The pages stay mapped in this process, with `access`, until they are unmapped here.
+    /// The pages are mapped in this process, with `access`, whenever the NIC is to reach them.
     pub(crate) unsafe fn map(&mut self, iova: u64, pages: Span<'_>, access: Access) {
         let (host, len) = (pages.start().as_ptr().expose_provenance(), pages.size() as u64);
         let whole = (iova | len | host as u64).is_multiple_of(PAGE as u64);

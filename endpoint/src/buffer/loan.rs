@@ -8,7 +8,8 @@ use std::time::Duration;
 use tagwire_hal::{Access, Device, Mapping};
 use tagwire_ring::wqe::DataSegment;
 
-use super::{Buffer, Registration};
+use super::cache::Found;
+use super::{Buffer, MappingCache, Registration};
 use crate::backend::{Backend, Nic};
 
 /// Why a buffer is mapped.
@@ -35,12 +36,22 @@ pub(crate) enum Body<'a> {
     Bounced(usize),
 }
 
-/// An unregistered buffer's pages, mapped for one operation.
+/// An unregistered buffer's pages, mapped for an operation.
 struct Pin {
-    mapping: Mapping<Backend>,
-    purpose: Purpose,
-    len: usize,
-    took: Duration,
+    _mapping: Arc<Mapping<Backend>>,
+    iova: u64,
+    about: Unpinned,
+}
+
+/// What is known of a [`Pin`] that has ended.
+#[derive(Clone, Copy)]
+pub(crate) struct Unpinned {
+    pub(crate) purpose: Purpose,
+    pub(crate) len: usize,
+    /// Whether the mapping outlasts it.
+    pub(crate) is_cached: bool,
+    /// How long mapping took, unless the cache had it already.
+    pub(crate) took: Option<Duration>,
 }
 
 /// A buffer for as long as an operation has it.
@@ -58,7 +69,20 @@ impl Loan {
         std::mem::forget(std::mem::replace(&mut self.buffer, buffer.take()));
     }
 
-    /// Maps the first `len` bytes of the buffer, which is not vectored.
+    /// Takes a mapping of the first `len` bytes from `cache`, and says whether that had or made
+    /// one. The buffer is not vectored.
+    pub(crate) fn pin_from(&mut self, cache: &MappingCache, purpose: Purpose, len: usize) -> bool {
+        let (start, len) = (self.buffer.start, len.min(self.buffer.len));
+        // SAFETY: as in `pin`.
+        let Some(Found { mapping, iova, took }) = (unsafe { cache.get(start, len) }) else {
+            return false;
+        };
+        let about = Unpinned { purpose, len, is_cached: true, took };
+        self.pin = Some(Box::new(Pin { _mapping: mapping, iova, about }));
+        true
+    }
+
+    /// Maps them for this operation alone.
     pub(crate) fn pin(
         &mut self,
         nic: &Arc<Nic>,
@@ -70,11 +94,12 @@ impl Loan {
             Purpose::Listing | Purpose::Landing => Access::ReadWrite,
             Purpose::Source => Access::Read,
         };
-        // SAFETY: the loan owns the bytes and drops the mapping first. Only
+        // SAFETY: the loan owns the bytes and lets go of the mapping first. Only
         // writable buffers are landed in, and the NIC is given exact lengths.
         let mapping = unsafe { Mapping::new(nic.device(), start, len, access) }?;
-        let took = nic.device().now() - began;
-        self.pin = Some(Box::new(Pin { mapping, purpose, len, took }));
+        let (iova, took) = (mapping.iova(), Some(nic.device().now() - began));
+        let about = Unpinned { purpose, len, is_cached: false, took };
+        self.pin = Some(Box::new(Pin { _mapping: Arc::new(mapping), iova, about }));
         Ok(())
     }
 
@@ -82,7 +107,7 @@ impl Loan {
     #[inline]
     pub(crate) fn registration(&self, nic: &Arc<Nic>) -> Option<Registration> {
         let Some(pin) = &self.pin else { return self.buffer.registration(nic) };
-        Some(Registration { iova: pin.mapping.iova() })
+        Some(Registration { iova: pin.iova })
     }
 
     #[inline]
@@ -90,9 +115,14 @@ impl Loan {
         self.pin.is_some()
     }
 
-    /// Unmaps the buffer. Says why it was mapped, how much of it, and how long that took.
-    pub(crate) fn unpin(&mut self) -> Option<(Purpose, usize, Duration)> {
-        self.pin.take().map(|pin| (pin.purpose, pin.len, pin.took))
+    /// Lets go of its mapping. The device's `clock` adds any time that unmapping takes.
+    pub(crate) fn unpin(&mut self, clock: impl Fn() -> Duration) -> Option<Unpinned> {
+        let pin = self.pin.take()?;
+        let about = pin.about;
+        let began = (!about.is_cached).then(&clock);
+        drop(pin);
+        let unmapping = began.map_or(Duration::ZERO, |began| clock() - began);
+        Some(Unpinned { took: about.took.map(|took| took + unmapping), ..about })
     }
 
     /// The buffer, for the caller to take, once it is unpinned.

@@ -2,6 +2,8 @@
 
 #![allow(unsafe_code)]
 
+mod backoff;
+mod cache;
 mod loan;
 mod parts;
 
@@ -13,7 +15,9 @@ use std::sync::Arc;
 
 use tagwire_hal::{DmaBuffer, ProcessLocal, Span};
 
-pub(crate) use self::loan::{Body, Loan, Purpose};
+pub(crate) use self::backoff::{Backoff, RETRY_EVERY};
+pub(crate) use self::cache::MappingCache;
+pub(crate) use self::loan::{Body, Loan, Purpose, Unpinned};
 use self::parts::Parts;
 use crate::Error;
 use crate::backend::{Backend, Nic};

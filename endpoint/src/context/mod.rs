@@ -1,5 +1,6 @@
 //! The calls that start operations, and that read their completions.
 
+mod batch;
 mod claim;
 mod future;
 
@@ -13,6 +14,7 @@ use std::time::Duration;
 
 use tagwire_hal::{Device, Signal};
 
+pub use self::batch::Batch;
 pub use self::claim::Claim;
 pub use self::future::Operation;
 use crate::domain::{AfterPoll, Domain};
@@ -132,7 +134,7 @@ impl Context {
             #[inline(always)]
             |engine, buffer| {
                 engine.send(peer, header, buffer, self.ticket(token))?;
-                if is_long {
+                if is_long && !header.more {
                     self.poll_after_long_send(engine);
                 }
                 Ok(())
@@ -158,6 +160,11 @@ impl Context {
             #[inline(always)]
             |engine| engine.inject(peer, header, bytes, self.id),
         )
+    }
+
+    /// Begins some messages that are to share their doorbells.
+    pub fn batch(&self) -> Batch<'_> {
+        Batch::new(self)
     }
 
     /// Posts `buffer` for the first message that fits `selector`. Its completion carries `token`.

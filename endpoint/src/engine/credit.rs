@@ -11,7 +11,8 @@ pub(crate) const IN_RECORD: usize = 22;
 pub(crate) const GRAIN: usize = 64;
 /// What a waiting message takes besides its payload: its record, and its place in the indexes.
 const RECORD: usize = 128;
-const FIRST_WINDOW: usize = 64 << 10;
+/// A sender is topped up at half of this, which then still pays for a fragmented message.
+const FIRST_WINDOW: usize = 128 << 10;
 const MAX_WINDOW: usize = 1 << 20;
 /// A smaller grant is not worth a message.
 const LEAST_AHEAD: usize = 1024;

@@ -47,6 +47,8 @@ handles! {
     FutureId,
     /// Pages for the payloads of waiting messages.
     ChunkId,
+    /// A fragmented message, until a receive has all of it.
+    AssemblyId,
 }
 
 /// A peer, from first contact until a failure, a disconnect or a close. It has one connection at

@@ -1,8 +1,8 @@
-//! Mapping unregistered buffers for one operation each, under a budget, where that pays.
+//! Mapping unregistered buffers for their operations, under a budget, where that pays.
 //!
-//! It only saves copies: whatever is not mapped is copied instead. A mapping takes
-//! microseconds on the emulator, and can take a millisecond through VFIO.
-//! So each is timed, and sizes for which they prove too slow are copied.
+//! It only saves copies: whatever is not mapped is copied instead. Most mappings come from the
+//! device's cache. The others serve one operation, which can take a millisecond through VFIO.
+//! So each of those is timed, and sizes for which they prove too slow are copied.
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -12,77 +12,67 @@ use tagwire_driver::Data;
 use tagwire_hal::Device;
 use tagwire_ring::wqe::DataSegment;
 
-use crate::Stats;
 use crate::backend::Nic;
-use crate::buffer::{Body, Loan, Purpose, Registration};
+use crate::buffer::{
+    Backoff, Body, Loan, MappingCache, Purpose, RETRY_EVERY, Registration, Unpinned,
+};
+use crate::{Buffer, Stats};
 
-/// Below this, mapping is slower than copying even on the emulator.
+/// Below this, copying is quicker than a rendezvous, even with a mapping from the cache.
 const SHORTEST: usize = 64 << 10;
 const BUDGET: usize = 256 << 20;
 /// What one side spends on a payload that goes through bounce buffers.
 const COPIED_PER_MICROSECOND: usize = 4000;
-/// After this many slow mappings in a row, only one buffer in [`RETRY_EVERY`] is mapped.
-const TOLERATED: u32 = 3;
-const RETRY_EVERY: u32 = 256;
-
-/// Slow mappings in a row, and then the buffers that were copied since.
-#[derive(Clone, Copy, Default)]
-struct SlowMappings(u32);
-
-impl SlowMappings {
-    fn allow_another(&mut self) -> bool {
-        if self.0 < TOLERATED {
-            return true;
-        }
-        self.0 = TOLERATED + (self.0 - TOLERATED + 1) % RETRY_EVERY;
-        self.0 == TOLERATED
-    }
-
-    /// It goes by the bytes `moved`: a roomy receive that gets a short message was mapped in vain.
-    fn note(&mut self, moved: usize, took: Duration) {
-        let copying = Duration::from_micros((moved / COPIED_PER_MICROSECOND) as u64);
-        let is_slow = moved < SHORTEST || took > copying;
-        self.0 = if is_slow { self.0 + u32::from(self.0 < TOLERATED) } else { 0 };
-    }
-}
 
 pub(crate) struct Memory {
     nic: Arc<Nic>,
+    cache: Option<Arc<MappingCache>>,
     /// Not if a forked child would lose a buffer's pages, which other allocations share.
     may_map: bool,
     pinned: usize,
     budget: usize,
     /// Buffers that the budget had no room for.
     held_back: u64,
-    /// By purpose, and by the logarithm of the size.
-    slow: Box<[[SlowMappings; usize::BITS as usize]; 3]>,
+    /// One for each purpose.
+    backoffs: Box<[Backoff; 3]>,
     mappings: u64,
+    hits: u64,
     time: Duration,
     /// Where a vectored payload is gathered.
     scratch: Vec<u8>,
 }
 
 impl Memory {
-    pub(crate) fn new(nic: &Arc<Nic>) -> Self {
-        let (pinned, held_back, mappings, time, scratch) = Default::default();
-        let slow = Box::new([[SlowMappings::default(); _]; _]);
+    pub(crate) fn new(nic: &Arc<Nic>, cache: Option<Arc<MappingCache>>) -> Self {
+        let (pinned, held_back, backoffs, mappings, hits, time, scratch) = Default::default();
         Self {
             nic: Arc::clone(nic),
+            cache,
             may_map: !nic.device().hides_pages_from_children(),
             pinned,
             budget: BUDGET,
             held_back,
-            slow,
+            backoffs,
             mappings,
+            hits,
             time,
             scratch,
         }
     }
 
     pub(crate) fn stats(&self) -> Stats {
-        let (mapping_microseconds, pinned_bytes) =
-            (self.time.as_micros() as u64, self.pinned as u64);
-        Stats { mappings: self.mappings, mapping_microseconds, pinned_bytes, ..Stats::default() }
+        Stats {
+            mappings: self.mappings,
+            mapping_hits: self.hits,
+            mapping_microseconds: self.time.as_micros() as u64,
+            pinned_bytes: self.pinned as u64,
+            ..Stats::default()
+        }
+    }
+
+    /// Unpins what the application has freed. To be called about once a second.
+    pub(crate) fn sweep(&self) {
+        self.cache.iter().for_each(|cache| cache.sweep());
     }
 
     /// Where the NIC finds a buffer, if it is registered or mapped already.
@@ -99,14 +89,26 @@ impl Memory {
         part: Range<usize>,
         header: usize,
     ) -> Body<'a> {
-        if header + part.len() <= Data::MAX_INLINE {
-            return Body::Inline(loan.buffer.stretch(part, &mut self.scratch));
+        let is_short = header + part.len() <= Data::MAX_INLINE;
+        match if is_short { None } else { self.registration(loan) } {
+            Some(place) => Body::Registered(self.segment(place, part.start, part.len())),
+            None => self.copy_of(&loan.buffer, part, header),
         }
-        match self.registration(loan) {
-            Some(place) => {
-                Body::Registered(self.nic.segment(place.iova + part.start as u64, part.len()))
-            }
-            None => Body::Unregistered(loan.buffer.stretch(part, &mut self.scratch)),
+    }
+
+    /// The same, for a request after which the NIC has no need of the buffer.
+    #[inline(always)]
+    pub(crate) fn copy_of<'a>(
+        &'a mut self,
+        buffer: &'a Buffer,
+        part: Range<usize>,
+        header: usize,
+    ) -> Body<'a> {
+        let bytes = buffer.stretch(part, &mut self.scratch);
+        if header + bytes.len() <= Data::MAX_INLINE {
+            Body::Inline(bytes)
+        } else {
+            Body::Unregistered(bytes)
         }
     }
 
@@ -120,14 +122,10 @@ impl Memory {
         self.nic.capabilities().max_message as usize
     }
 
-    fn slow(&mut self, purpose: Purpose, len: usize) -> &mut SlowMappings {
-        &mut self.slow[purpose as usize][len.max(1).ilog2() as usize]
-    }
-
-    /// Whether to map an unregistered buffer of `len` bytes, rather than to copy them.
+    /// Whether an unregistered receive of `len` bytes is worth mapping before it has a message.
     #[inline]
-    pub(crate) fn pays(&mut self, purpose: Purpose, len: usize) -> bool {
-        len >= SHORTEST && self.may_map && self.slow(purpose, len).allow_another()
+    pub(crate) fn pays_to_list(&mut self, len: usize) -> bool {
+        len >= SHORTEST && self.may_map && self.backoffs[Purpose::Listing as usize].allows(len)
     }
 
     /// Where the NIC finds a buffer, mapping it first if that pays for the `len` bytes to be moved.
@@ -137,8 +135,10 @@ impl Memory {
         purpose: Purpose,
         len: usize,
     ) -> Option<Registration> {
-        let known = loan.registration(&self.nic);
-        known.or_else(|| self.pays(purpose, len).then(|| self.reach(loan, purpose, len))?)
+        if len < SHORTEST {
+            return self.registration(loan);
+        }
+        self.reach_unless(loan, (purpose, len), |backoff| !backoff.allows(len))
     }
 
     /// Where the NIC finds a buffer, mapping `len` bytes of it first if it can.
@@ -148,22 +148,34 @@ impl Memory {
         purpose: Purpose,
         len: usize,
     ) -> Option<Registration> {
-        let known = loan.registration(&self.nic);
+        self.reach_unless(loan, (purpose, len), |_| false)
+    }
+
+    /// If the cache will not keep the mapping, `is_too_dear` says whether to do without.
+    fn reach_unless(
+        &mut self,
+        loan: &mut Loan,
+        (purpose, len): (Purpose, usize),
+        is_too_dear: impl FnOnce(&mut Backoff) -> bool,
+    ) -> Option<Registration> {
+        let known = self.registration(loan);
         if known.is_some() || !self.may_map || loan.buffer.is_vectored() || !self.has_room(len) {
             return known;
         }
-        match loan.pin(&self.nic, purpose, len) {
-            Ok(()) => {
-                self.pinned += len;
-                self.budget = self.budget.max(self.pinned);
+        if !self.cache.as_ref().is_some_and(|cache| loan.pin_from(cache, purpose, len)) {
+            if is_too_dear(&mut self.backoffs[purpose as usize]) {
+                return None;
             }
-            Err(error) => {
+            if let Err(error) = loan.pin(&self.nic, purpose, len) {
                 tagwire_hal::debug!("copying a buffer instead of mapping it: {error}");
                 // Stay well below the host's limit, which new connections need room under too.
                 self.budget = (self.pinned + len) / 2;
+                return None;
             }
         }
-        loan.registration(&self.nic)
+        self.pinned += len;
+        self.budget = self.budget.max(self.pinned);
+        self.registration(loan)
     }
 
     fn has_room(&mut self, len: usize) -> bool {
@@ -185,36 +197,18 @@ impl Memory {
 
     #[inline(never)]
     fn unpin(&mut self, loan: &mut Loan, moved: usize) {
-        let start = self.nic.device().now();
-        let Some((purpose, len, pinning)) = loan.unpin() else { return };
-        let time = pinning + (self.nic.device().now() - start);
+        let unpinned = loan.unpin(|| self.nic.device().now());
+        let Some(Unpinned { purpose, len, is_cached, took }) = unpinned else { return };
         self.pinned -= len;
-        self.mappings += 1;
-        self.time += time;
-        self.slow(purpose, len).note(moved.min(len), time);
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn slow_mappings_become_rare_until_one_is_quick() {
-        let mut slow = SlowMappings::default();
-        let mut mapped = |buffers, microseconds| {
-            let took = Duration::from_micros(microseconds);
-            let map = |_: &u32| slow.allow_another().then(|| slow.note(1 << 20, took)).is_some();
-            (0..buffers).filter(map).count() as u32
-        };
-        assert_eq!(mapped(1000, 10), 1000);
-        assert_eq!(mapped(TOLERATED + 4 * RETRY_EVERY, 1000), TOLERATED + 4);
-        assert_eq!(mapped(RETRY_EVERY + 1000, 10), 1001);
-    }
-
-    #[test]
-    fn a_retry_is_one_buffer_even_if_many_are_posted_before_it_ends() {
-        let mut slow = SlowMappings(TOLERATED);
-        assert_eq!((0..2 * RETRY_EVERY).filter(|_| slow.allow_another()).count(), 2);
+        *(if took.is_some() { &mut self.mappings } else { &mut self.hits }) += 1;
+        self.time += took.unwrap_or_default();
+        // It goes by the bytes moved: a roomy receive that gets a short message was listed in vain.
+        let moved = moved.min(len);
+        let copying = Duration::from_micros((moved / COPIED_PER_MICROSECOND) as u64);
+        let has_paid = moved >= SHORTEST && (is_cached || took <= Some(copying));
+        // The others' backoffs are only for the buffers that the cache does not keep.
+        if !is_cached || purpose == Purpose::Listing {
+            self.backoffs[purpose as usize].note(len, has_paid);
+        }
     }
 }

@@ -142,7 +142,7 @@ impl Engine {
             );
             engines.iter_mut().take(1).for_each(|first| first.lower.peers.add_sibling(qpn));
             let (memory, completions) =
-                (Memory::new(&host.nic), Completions::new(options.limits()));
+                (Memory::new(&host.nic, host.cache.clone()), Completions::new(options.limits()));
             engines.push(Self {
                 sender: Sender::default(),
                 receiver: Receiver::new(&host.nic, list, options.offload, options.max_tag)?,
@@ -261,6 +261,7 @@ impl Engine {
         if !self.lower.transport.is_short_of_slots()
             && self.sender.try_inject(&mut self.lower, to, header, bytes, context)
         {
+            self.flush_unless(header.more);
             return Ok(());
         }
         self.inject_later(peer, header, bytes, context)
@@ -280,8 +281,8 @@ impl Engine {
         let to = self.destination(peer, header.tag)?;
         if !self.sender.try_inject(&mut self.lower, to, header, bytes, context) {
             self.sender.keep_inject(&mut self.lower, to, header, bytes, context)?;
-            self.flush();
         }
+        self.flush();
         Ok(())
     }
 
@@ -295,7 +296,7 @@ impl Engine {
     ) -> Answer<()> {
         let to = self.destination(peer, header.tag)?;
         self.sender.send(&mut self.lower, to, header, buffer, ticket)?;
-        self.flush();
+        self.flush_unless(header.more);
         Ok(())
     }
 
@@ -693,7 +694,7 @@ impl Engine {
         let lets_device_work =
             is_overdue || (is_devices_turn && !self.lower.transport.has_completion());
         let idle = if lets_device_work { self.nic.device().idle() } else { Idle::Poll };
-        if self.lower.transport.has_completion() || self.awaits_firmware() {
+        if self.lower.transport.has_completion() || self.lower.transport.has_work() {
             self.device_had_turn = self.lower.transport.has_completion();
             self.progress();
         }
@@ -771,7 +772,8 @@ impl Engine {
     /// Frees what peers that have left, and floods that have passed, no longer need.
     fn sweep(&mut self) {
         self.lower.peers.take_lingering().into_iter().for_each(|id| self.retire(id));
-        let Lower { peers, completions, .. } = &mut self.lower;
+        let Lower { peers, completions, memory, .. } = &mut self.lower;
+        memory.sweep();
         if peers.has_departed() {
             let named = completions.named_peers();
             peers.forget_departed(|peer| named.contains(&peer.index()));
@@ -799,10 +801,17 @@ impl Engine {
 
     /// Does what the parts have asked for during this call.
     #[inline]
-    fn flush(&mut self) {
-        let Lower { peers, transport, .. } = &self.lower;
-        if peers.has_actions() | transport.has_scheduled() | transport.has_jobs() {
+    pub(crate) fn flush(&mut self) {
+        if self.lower.peers.has_actions() | self.lower.transport.has_work() {
             self.flush_all();
+        }
+    }
+
+    /// If `more` messages follow, the last of them does it, or else the next poll.
+    #[inline]
+    fn flush_unless(&mut self, more: bool) {
+        if !more {
+            self.flush();
         }
     }
 
@@ -991,6 +1000,7 @@ impl Engine {
             self.sender.fail_all(lower, id, &error);
             self.rma.fail_all(lower, id, &error);
         }
+        self.receiver.abandon_fragments(&mut lower.peers, id);
         lower.peers.end(id, cause);
         self.report_departure(id, self.lower.peers.peer_of(id).peer, &error);
         self.retire(id);
@@ -1076,6 +1086,9 @@ impl Engine {
                 Message::Offer { tag, offer } => {
                     return receiver.on_offer(lower, incoming, tag, offer);
                 }
+                Message::Head { tag, message } => {
+                    return receiver.on_head(lower, incoming, tag, message);
+                }
                 Message::Fin(offer) => return sender.on_fin(lower, from, offer),
                 Message::Control(control) => control,
             };
@@ -1093,6 +1106,11 @@ impl Engine {
                 let len = payload.len as usize - Control::LEN;
                 receiver.on_data(lower, incoming, receive, (offset, len, total))?;
             }
+            Control::Fragment(message) => receiver.on_fragment(
+                lower,
+                incoming,
+                (message, payload.len as usize - Control::LEN),
+            )?,
             Control::RemoteData { offer, data } => {
                 receiver.on_remote_data(lower, from, offer, data)?
             }

@@ -18,10 +18,10 @@ use crate::engine::list::{Links, List};
 use crate::engine::lower::Lower;
 use crate::engine::peers::{Counted, PeerRef, Peers};
 use crate::engine::protocol::{
-    Control, EAGER_MAX, Eager, HEADER, Offer, OfferId, Terms, Violation, require,
+    Control, EAGER_MAX, Eager, Fragmented, HEADER, Offer, OfferId, Terms, Violation, require,
 };
 use crate::engine::table::{SideTable, Table};
-use crate::engine::transport::{Slot, Transport};
+use crate::engine::transport::Transport;
 use crate::{Buffer, Error, Header, Kind, Limit, MAX_INJECT, Stats};
 
 /// Injects that may wait at the sender for one peer.
@@ -118,24 +118,34 @@ pub(crate) struct Sender {
     queues: SideTable<AssociationId, Queues>,
     links: Links<SendId>,
     index: KeyIndex,
+    /// The number of the next fragmented message.
+    fragmented: u32,
     /// Whether the log has said that too many injects wait.
     has_warned: bool,
     stats: Stats,
 }
 
-/// Posts an eager message if there is credit and room, and gives what rings its doorbell.
+/// Posts an eager message if there is credit and room, and says whether it did. Unless `more`
+/// follow, it rings the doorbell.
 #[inline(always)]
-fn post_eager<'a>(
-    (peers, transport): (&mut Peers, &'a mut Transport),
+fn post_eager(
+    (peers, transport): (&mut Peers, &mut Transport),
     to: AssociationId,
-    header: Header,
+    (header, more): (Header, bool),
     (body, len): (Body<'_>, usize),
     context: WrContext,
-) -> Option<Slot<'a>> {
-    let mut slot = transport.reserve(to, body).filter(|_| Eager::can_carry(header))?;
-    let (immediate, head) = Eager::encode(header, peers.spend_credit(to, len)?);
+) -> bool {
+    let slot = transport.reserve(to, body).filter(|_| Eager::can_carry(header));
+    let Some(mut slot) = slot else { return false };
+    let Some(number) = peers.spend_credit(to, [len]) else { return false };
+    let (immediate, head) = Eager::encode(header, number);
     slot.post(Operation::Send(immediate), head.as_bytes(), body, context);
-    Some(slot)
+    if more {
+        transport.schedule(to)
+    } else {
+        slot.ring()
+    }
+    true
 }
 
 impl Sender {
@@ -176,8 +186,10 @@ impl Sender {
         }
         let (below, body) =
             ((&mut lower.peers, &mut lower.transport), (Body::Inline(bytes), bytes.len()));
-        let posted = post_eager(below, to.association, header, body, WrContext::Inject(context));
-        posted.inspect(|_| self.stats.sent_eager += 1).map(Slot::ring).is_some()
+        let context = WrContext::Inject(context);
+        let is_posted = post_eager(below, to.association, (header, header.more), body, context);
+        self.stats.sent_eager += u64::from(is_posted);
+        is_posted
     }
 
     /// Keeps a copy of an inject that could not start.
@@ -212,16 +224,89 @@ impl Sender {
         buffer: &mut Buffer,
         ticket: Ticket,
     ) -> Result<(), Box<Error>> {
-        lower.completions.admit(ticket.context(), Place::Send(to.association))?;
-        let id = self.add(lower, to, header, buffer, Origin::Send(ticket));
-        if self.queues[to.association].backlog.is_empty()
-            && let Some(slot) = self.start_eager(lower, id)
-        {
+        let (place, len) = (Place::Send(to.association), buffer.size());
+        lower.completions.admit(ticket.context(), place)?;
+        let is_next = self.queues[to.association].backlog.is_empty();
+        if is_next && header.buffered && self.start_buffered(lower, to, header, buffer, ticket) {
+            let (kind, message) = (Kind::Send, header.envelope(to.peer, len));
+            lower
+                .completions
+                .complete(ticket, Ending { kind, place, message, buffer, error: None });
+            return Ok(());
+        }
+        self.send_unbuffered(lower, to, header, buffer, ticket);
+        Ok(())
+    }
+
+    /// Starts a send as an inject, if its bytes would be copied anyway, and says whether it could.
+    #[inline(always)]
+    fn start_buffered(
+        &mut self,
+        lower: &mut Lower,
+        to: PeerRef,
+        header: Header,
+        buffer: &Buffer,
+        ticket: Ticket,
+    ) -> bool {
+        let len = buffer.size();
+        if header.synchronous || header.confirmed {
+            return false;
+        }
+        let context = WrContext::Inject(lower.completions.downgrade(ticket.context()));
+        if len > EAGER_MAX {
+            return self.start_fragmented(lower, to.association, header, buffer, context).is_some();
+        }
+        let body = (lower.memory.copy_of(buffer, 0..len, HEADER), len);
+        let below = (&mut lower.peers, &mut lower.transport);
+        let is_posted = post_eager(below, to.association, (header, header.more), body, context);
+        self.stats.sent_eager += u64::from(is_posted);
+        is_posted
+    }
+
+    /// Posts all fragments of a message, or none. The last has `context`.
+    #[inline(never)]
+    fn start_fragmented(
+        &mut self,
+        Lower { peers, transport, memory, .. }: &mut Lower,
+        to: AssociationId,
+        header: Header,
+        buffer: &Buffer,
+        context: WrContext,
+    ) -> Option<()> {
+        let message = Fragmented::new(self.fragmented, header, buffer.size());
+        let message = message.filter(|_| !buffer.is_registered())?;
+        let mut slot = transport.reserve_many(to, 1, message.fragments().len())?;
+        let number = peers.spend_credit(to, message.fragments().map(|it| it.len()).chain([0]))?;
+        let (immediate, head, rest) = message.encode_head(header, number);
+        let (operation, body) = (Operation::Send(Some(immediate)), Body::Inline(rest.as_bytes()));
+        slot.post(operation, head.as_bytes(), body, WrContext::None);
+        for part in message.fragments() {
+            let context = if part.end == message.len() { context } else { WrContext::None };
+            let body = memory.copy_of(buffer, part, Control::LEN);
+            slot.post(SEND, &Control::Fragment(message).encode(), body, context);
+            // So the wire carries one while the next is copied.
             slot.ring();
-        } else {
+        }
+        self.fragmented = self.fragmented.wrapping_add(1);
+        self.stats.sent_eager += 1;
+        Some(())
+    }
+
+    #[inline(always)]
+    fn send_unbuffered(
+        &mut self,
+        lower: &mut Lower,
+        to: PeerRef,
+        header: Header,
+        buffer: &mut Buffer,
+        ticket: Ticket,
+    ) {
+        let id = self.add(lower, to, header, buffer, Origin::Send(ticket));
+        if !(self.queues[to.association].backlog.is_empty()
+            && self.start_eager(lower, id, header.more))
+        {
             self.defer(lower, to.association, id);
         }
-        Ok(())
     }
 
     #[inline(never)]
@@ -251,18 +336,20 @@ impl Sender {
 
     /// Posts a send whole, if it is short enough and there is credit and room.
     #[inline(always)]
-    fn start_eager<'a>(&mut self, lower: &'a mut Lower, id: SendId) -> Option<Slot<'a>> {
+    fn start_eager(&mut self, lower: &mut Lower, id: SendId, more: bool) -> bool {
         let send = &mut self.sends[id];
-        let len = send.loan.buffer.size();
+        let (to, len) = (send.to.association, send.loan.buffer.size());
         if len > EAGER_MAX || send.header.synchronous || send.state != State::Waiting {
-            return None;
+            return false;
         }
         let body = (lower.memory.gather(&send.loan, 0..len, HEADER), len);
         let below = (&mut lower.peers, &mut lower.transport);
-        let slot = post_eager(below, send.to.association, send.header, body, WrContext::Send(id))?;
-        send.state = State::Posted;
-        self.stats.sent_eager += 1;
-        Some(slot)
+        let is_posted = post_eager(below, to, (send.header, more), body, WrContext::Send(id));
+        if is_posted {
+            send.state = State::Posted;
+            self.stats.sent_eager += 1;
+        }
+        is_posted
     }
 
     /// Whether anything waits for a connection.
@@ -274,7 +361,7 @@ impl Sender {
     pub(crate) fn pump(&mut self, lower: &mut Lower, to: AssociationId) {
         while let Some(id) = self.queues[to].backlog.first()
             && self.sends[id].state != State::Fence
-            && (self.start_eager(lower, id).is_some() || self.start_offer(lower, id).is_some())
+            && (self.start_eager(lower, id, true) || self.start_offer(lower, id).is_some())
         {
             self.links.remove(&mut self.queues[to].backlog, id);
             if self.sends[id].is_cancelled {

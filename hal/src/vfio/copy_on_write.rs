@@ -5,12 +5,14 @@
 
 use std::ops::Range;
 
+use crate::areas::Area;
+
 /// Splits `pages` into runs, and says of each whether a write would copy it.
 ///
-/// `maps` is the text of `/proc/self/maps`. What it does not list counts as read-only.
-pub(super) fn runs(maps: &str, pages: Range<usize>) -> Vec<(Range<usize>, bool)> {
+/// What lies in none of the `areas` counts as read-only.
+pub(super) fn runs(areas: &[Area], pages: Range<usize>) -> Vec<(Range<usize>, bool)> {
     let (mut runs, mut next) = (Vec::new(), pages.start);
-    for area in maps.lines().filter_map(private_and_writable) {
+    for Area { range: area, .. } in areas.iter().filter(|it| it.is_private_and_writable) {
         let run = area.start.max(next)..area.end.min(pages.end);
         if !run.is_empty() {
             runs.push((next..run.start, false));
@@ -23,33 +25,25 @@ pub(super) fn runs(maps: &str, pages: Range<usize>) -> Vec<(Range<usize>, bool)>
     runs
 }
 
-fn private_and_writable(line: &str) -> Option<Range<usize>> {
-    let mut words = line.split(' ');
-    let (start, end) = words.next()?.split_once('-')?;
-    let address = |text| usize::from_str_radix(text, 16).ok();
-    let is_copied = matches!(words.next()?.as_bytes(), [_, b'w', _, b'p']);
-    is_copied.then_some(address(start)?..address(end)?)
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::Pages;
+    use crate::{Pages, areas};
 
     #[test]
     fn only_private_writable_pages_are_copied() {
         let maps = "1000-3000 rw-p 0\n3000-4000 r--p 0\n4000-5000 rw-s 0\n5000-9000 rwxp 0 /a b\n";
         assert_eq!(
-            runs(maps, 0x2000..0x6000),
+            runs(&areas::parse(maps), 0x2000..0x6000),
             [(0x2000..0x3000, true), (0x3000..0x5000, false), (0x5000..0x6000, true)]
         );
-        assert_eq!(runs("", 0x2000..0x6000), [(0x2000..0x6000, false)]);
+        assert_eq!(runs(&[], 0x2000..0x6000), [(0x2000..0x6000, false)]);
     }
 
     #[test]
     fn the_kernels_own_list_tells_constants_from_fresh_memory() {
         let fresh = Pages::zeroed(1).unwrap();
-        let maps = std::fs::read_to_string("/proc/self/maps").unwrap();
+        let maps = areas::current();
         for (at, is_copied) in
             [(fresh.span().start().addr().get(), true), ("constant".as_ptr().addr(), false)]
         {

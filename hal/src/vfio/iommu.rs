@@ -22,7 +22,7 @@ use zerocopy::{FromBytes, IntoBytes};
 
 use super::fork_safety::ForkSafety;
 use super::{copy_on_write, request};
-use crate::{Access, Error, IovaSpace, Sysfs};
+use crate::{Access, Error, IovaSpace, Sysfs, areas};
 
 pub(super) struct Iommu {
     container: Arc<VfioContainer>,
@@ -78,8 +78,7 @@ impl Iommu {
     /// # Safety
     /// As for [`crate::Device::map`].
     unsafe fn map_in_runs(&self, pages: Range<usize>, iova: u64) -> io::Result<()> {
-        let maps = std::fs::read("/proc/self/maps").unwrap_or_default();
-        for (run, writable) in copy_on_write::runs(&String::from_utf8_lossy(&maps), pages.clone()) {
+        for (run, writable) in copy_on_write::runs(&areas::current(), pages.clone()) {
             let done = run.start - pages.start;
             // SAFETY: the run is a part of the caller's pages.
             let outcome = unsafe { self.map_run(run, iova + done as u64, writable) };

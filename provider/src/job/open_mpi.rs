@@ -12,6 +12,7 @@ use std::sync::Once;
 
 use super::mpi;
 use crate::boundary::{Errno, Result};
+use crate::info::LEVELS;
 use crate::settings::{start_logging, variable};
 use crate::sys::*;
 
@@ -82,6 +83,13 @@ pub fn admit(interface: u32, caps: u64) -> Result {
     }
     let is_wrong = if is_old { is_tagged } else { caps == FI_MSG && has_our_transports() };
     if is_wrong { Err(Errno(FI_ENODATA)) } else { Ok(()) }
+}
+
+/// The default `flags` of an endpoint that opens now. Open MPI names no completion level for its
+/// messages, and an MPI's send promises only that its buffer is free.
+pub fn with_usual_level(flags: u64) -> u64 {
+    let is_left_to_us = flags & LEVELS == 0 && starting().is_some();
+    if is_left_to_us { flags | FI_INJECT_COMPLETE } else { flags }
 }
 
 /// Whether an endpoint that opens now is for the untagged route of an old Open MPI.

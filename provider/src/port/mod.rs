@@ -36,6 +36,7 @@ use crate::boundary::{Errno, Result, given, refuse, require, status};
 use crate::directory::Directory;
 use crate::domain::Domain;
 use crate::info::{Attributes, RX_FLAGS, TX_FLAGS};
+use crate::job::open_mpi;
 use crate::object::{Head, Object, table};
 use crate::sys::*;
 
@@ -145,7 +146,8 @@ impl Port {
         })?;
         let directory = Arc::new(Directory::new(endpoint, wanted.caps(), source)?);
         let state = PortState::new(role, tx.caps | rx.caps, directory, domain);
-        Ok(Self::new(Arc::new(state), [tx.op_flags, rx.op_flags], None, context))
+        let flags = [open_mpi::with_usual_level(tx.op_flags), rx.op_flags];
+        Ok(Self::new(Arc::new(state), flags, None, context))
     }
 
     /// One context of a scalable endpoint, with its own capabilities and flags if they are given.
@@ -159,6 +161,7 @@ impl Port {
         let mut flags = [TX, RX].map(|direction| self.default_flags(direction));
         let caps;
         (caps, flags[direction]) = own.unwrap_or((self.state.directory().caps(), flags[direction]));
+        flags[TX] = open_mpi::with_usual_level(flags[TX]);
         let state = Arc::new(self.state.context(direction, index, caps)?);
         Ok(Self::new(state, flags, Some(self), context))
     }

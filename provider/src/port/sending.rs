@@ -7,7 +7,7 @@ use tagwire::{Buffer, Header, Peer};
 use super::side::Side;
 use super::{Port, TX, buffers};
 use crate::boundary::{Result, require};
-use crate::info::TX_FLAGS;
+use crate::info::{LEVELS, TX_FLAGS};
 use crate::job::mpich;
 use crate::report::{Report, bare};
 use crate::sys::*;
@@ -34,14 +34,15 @@ impl Label {
     }
 }
 
-/// Has a send complete at the level that `flags` ask for. The lower levels are met by the peer's
-/// NIC having the message.
+/// Has a send complete at the level that `flags` ask for. With none, that is when the peer's NIC
+/// has the message.
 #[inline]
 fn at_level(header: Header, flags: u64) -> Header {
-    match flags & (FI_DELIVERY_COMPLETE | FI_MATCH_COMPLETE) {
-        0 => header,
-        FI_DELIVERY_COMPLETE => header.confirmed(),
-        _ => header.confirmed().synchronous(),
+    match flags & LEVELS {
+        FI_INJECT_COMPLETE => header.buffered(),
+        asked if asked & FI_MATCH_COMPLETE != 0 => header.confirmed().synchronous(),
+        asked if asked & FI_DELIVERY_COMPLETE != 0 => header.confirmed(),
+        _ => header,
     }
 }
 
@@ -68,7 +69,8 @@ pub fn send(
         buffer = if flags & FI_INJECT == 0 { buffer } else { buffers::injected(buffer)? };
         side.fence_if_asked(peer, flags)?;
     }
-    let (header, marks) = (at_level(header, flags), label.marks());
+    let (header, marks) = (at_level(header, side.source().raise_level(flags)), label.marks());
+    let header = if flags & FI_MORE == 0 { header } else { header.more() };
     if label.tag.is_none() && mpich::needs_sends_reported_first() && side.reports(flags) {
         return send_copy(side, peer, header, buffer, context);
     }
@@ -102,7 +104,7 @@ pub fn inject(port: &Port, label: Label, bytes: &[u8]) -> Result {
         return inject_counted(
             side,
             peer,
-            at_level(header, port.default_flags(TX)),
+            at_level(header, side.source().raise_level(port.default_flags(TX))),
             label.marks(),
             bytes,
         );

@@ -61,7 +61,8 @@ impl Side {
     }
 
     /// Starts an operation, given its token.
-    #[inline]
+    // A call would copy the selector and the buffer through memory.
+    #[inline(always)]
     pub fn post<T>(
         &self,
         context: *mut c_void,

@@ -413,6 +413,12 @@ impl Completions {
         self.announce(context, finished);
     }
 
+    /// A name for `context` that may outlast it.
+    #[inline]
+    pub(crate) fn downgrade(&self, context: ContextId) -> WeakContext {
+        WeakContext::new(context, self.contexts[context.index()].generation)
+    }
+
     fn state_of(&self, context: WeakContext) -> Option<&ContextState> {
         let state = self.contexts.get(context.id().index());
         state.filter(|state| WeakContext::new(context.id(), state.generation) == context)

@@ -315,11 +315,16 @@ impl Peers {
 
     // Credit, as a sender.
 
-    /// Spends the credit for an eager message, if one may start. Gives the number for its tag.
+    /// Spends the credit for eager messages of these `lens`, if all may start. Gives the number
+    /// for their tags.
     #[inline(always)]
-    pub(crate) fn spend_credit(&mut self, id: AssociationId, len: usize) -> Option<u8> {
+    pub(crate) fn spend_credit(
+        &mut self,
+        id: AssociationId,
+        lens: impl IntoIterator<Item = usize>,
+    ) -> Option<u8> {
         let connection = self.ready(id)?;
-        connection.tx().spend(cost(len)).then(|| connection.remote().number)
+        connection.tx().spend(lens.into_iter().map(cost).sum()).then(|| connection.remote().number)
     }
 
     /// Whether an eager message of `len` bytes would wait for credit in vain. If that is not

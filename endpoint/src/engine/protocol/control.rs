@@ -4,7 +4,7 @@ use tagwire_ring::codes::header_op;
 use zerocopy::big_endian::{U32, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes, TryFromBytes, transmute, try_transmute};
 
-use super::OfferId;
+use super::{Fragmented, OfferId};
 use crate::engine::handles::ReceiveId;
 
 const MAX_QPN: u32 = 0xff_ffff;
@@ -39,6 +39,8 @@ pub(crate) enum Control {
     Pull { offer: OfferId, receive: ReceiveId, capacity: u64 },
     /// The bytes that follow lie at `offset` in a message of `total`.
     Data { receive: ReceiveId, offset: u64, total: u64 },
+    /// The bytes that follow are the next of this message.
+    Fragment(Fragmented),
     /// More credit. If you had asked, the `answer` says whether that is enough.
     Credit { amount: u32, answer: Option<bool> },
     /// I lack the credit for a message of `len` bytes.
@@ -116,6 +118,7 @@ impl Control {
             Self::CreditRecall { share } => (15, share, 0, 0),
             Self::CreditReturn { amount } => (16, amount, 0, 0),
             Self::Accessed { key, fetches, changes } => (17, fetches.into(), key, changes.into()),
+            Self::Fragment(of) => (18, of.id().0, of.len() as u64, of.data().unwrap_or(0)),
         };
         let (small, first, second) = (small.into(), first.into(), second.into());
         transmute!(Raw { opcode: header_op::NO_TAG, kind, reserved: [0; 2], small, first, second })
@@ -147,6 +150,7 @@ impl Control {
             15 => Self::CreditRecall { share: small },
             16 => Self::CreditReturn { amount: small },
             17 => Self::Accessed { key: first, fetches: small != 0, changes: second != 0 },
+            18 => Self::Fragment(Fragmented::checked(offer, first, second)?),
             _ => return None,
         })
     }

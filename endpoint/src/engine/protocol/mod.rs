@@ -2,7 +2,7 @@
 //!
 //! Every tagged message passes the NIC's list, so that none overtakes another:
 //!
-//! - **Eager**: an EAGER header and the payload. It spends credit.
+//! - **Eager**: an EAGER header and the payload. It spends credit. A longer one is [`Fragmented`].
 //! - **Rendezvous**: an RNDV header. The receiver READs the payload and sends a FIN.
 //! - **Announced**: an EAGER header with one of the immediates from [`ANNOUNCED`] on. The
 //!   receiver answers a match with [`Control::Pull`], and gets [`Control::Data`].
@@ -15,6 +15,7 @@
 //! control message so that the NIC does not match it.
 
 mod control;
+mod fragmented;
 mod hello;
 
 use tagwire_ring::codes::header_op;
@@ -25,6 +26,7 @@ use zerocopy::big_endian::U64;
 use zerocopy::{FromBytes, IntoBytes, transmute};
 
 pub(crate) use self::control::{Control, Parting, Step};
+pub(crate) use self::fragmented::Fragmented;
 pub(crate) use self::hello::{Epochs, Hello, Stage, Terms};
 use crate::engine::handles::SendId;
 use crate::{Header, MAX_TAG};
@@ -51,15 +53,25 @@ pub(crate) fn require(holds: bool, otherwise: &'static str) -> Result<(), Violat
     if holds { Ok(()) } else { Err(Violation(otherwise)) }
 }
 
-/// The sender's number for an offer, and in the top bit whether remote data goes with it.
+/// The sender's number for an offer or a fragmented message. Its top bits say which, and whether
+/// remote data goes with it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct OfferId(u32);
 
 impl OfferId {
     const HAS_DATA: u32 = 1 << 31;
+    const FRAGMENTED: u32 = 1 << 30;
 
     pub(crate) fn new(send: SendId, has_data: bool) -> Self {
         Self(u32::from(send) | if has_data { Self::HAS_DATA } else { 0 })
+    }
+
+    fn fragmented(number: u32, has_data: bool) -> Self {
+        Self::new((number % Self::FRAGMENTED + Self::FRAGMENTED).into(), has_data)
+    }
+
+    pub(crate) fn is_fragmented(self) -> bool {
+        self.0 & Self::FRAGMENTED != 0
     }
 
     /// That of the offer with this header, or of its FIN.
@@ -206,6 +218,7 @@ impl Offer {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Message {
     Offer { tag: Option<u64>, offer: Offer },
+    Head { tag: Option<u64>, message: Fragmented },
     Fin(OfferId),
     Control(Control),
 }
@@ -223,6 +236,11 @@ impl Message {
                 let (len, key, address) =
                     (source.len.get(), source.key.get(), source.address.get());
                 Offer::Rendezvous { id, len, key, address }
+            }
+            (header_op::EAGER, _, Some(LONG)) if id.is_fragmented() => {
+                let [len, data] = <[U64; 2]>::read_from_bytes(rest).map_err(|_| MALFORMED)?;
+                let message = Fragmented::checked(id, len.get(), data.get()).ok_or(MALFORMED)?;
+                return Ok(Self::Head { tag, message });
             }
             (header_op::EAGER, _, Some(LONG)) => {
                 let len = U64::read_from_bytes(rest).map(U64::get);
@@ -279,6 +297,12 @@ mod tests {
                 let read = parse(&[head.as_bytes(), rest], Some(immediate));
                 assert_eq!(read, Ok(Message::Offer { tag, offer }));
             }
+            let message = Fragmented::new(u32::MAX, header.wide_data(u64::MAX), 9000).unwrap();
+            let (immediate, head, rest) = message.encode_head(header, 3);
+            let read = parse(&[head.as_bytes(), rest.as_bytes()], Some(immediate));
+            assert_eq!(read, Ok(Message::Head { tag, message }));
+            let fragment = Control::Fragment(message);
+            assert_eq!(parse(&[&fragment.encode()], None), Ok(Message::Control(fragment)));
             let bytes = Offer::encode_rendezvous(id, (RemoteSegment::new(3, 2), 1), header, 3);
             let offer = Offer::Rendezvous { id, len: 1, key: 2, address: 3 };
             assert_eq!(parse(&[&bytes], None), Ok(Message::Offer { tag, offer }));

@@ -5,6 +5,7 @@
 //! and follows the NIC's reports on those that the NIC has matched itself.
 
 mod offload;
+mod reassembly;
 mod remote_data;
 mod storage;
 #[cfg(test)]
@@ -25,17 +26,20 @@ use tagwire_ring::wqe::RemoteSegment;
 use zerocopy::IntoBytes;
 
 use self::offload::{ListWriter, NicList};
+use self::reassembly::Reassembly;
 use self::remote_data::RemoteData;
 use self::storage::Storage;
 use self::unexpected::Unexpected;
 use crate::backend::{Backend, Nic};
 use crate::buffer::{Cutter, Loan, Purpose};
 use crate::engine::completions::{Ending, Place, Ticket};
-use crate::engine::handles::{AssociationId, ContextId, ReceiveId, WrContext};
+use crate::engine::handles::{AssemblyId, AssociationId, ContextId, ReceiveId, WrContext};
 use crate::engine::index::{Key, KeyIndex, Keyed};
 use crate::engine::lower::Lower;
 use crate::engine::peers::{Counted, PeerRef, Peers};
-use crate::engine::protocol::{Control, Eager, HEADER, Offer, OfferId, Violation, require};
+use crate::engine::protocol::{
+    Control, Eager, Fragmented, HEADER, Offer, OfferId, Violation, require,
+};
 use crate::engine::table::{SideTable, Table};
 use crate::{Buffer, Envelope, Error, Kind, Offload, Peer, Request, Stats};
 
@@ -49,6 +53,8 @@ enum State {
     Posted,
     /// The NIC has matched it, and has more to say.
     Matched { slot: u16, header: TagHeader, how: HardwareMatch },
+    /// Fragments of its message are still to come.
+    Assembling,
     /// The sender has been asked for the payload.
     Pulling { received: u64 },
     /// We are reading the payload.
@@ -160,6 +166,7 @@ pub(crate) struct Receiver {
     receives: Table<ReceiveId, Receive>,
     matcher: Matcher<Unexpected>,
     storage: Storage,
+    reassembly: Reassembly,
     multi: HashMap<ReceiveId, MultiReceive>,
     offers: SideTable<AssociationId, Option<Box<Offers>>>,
     index: KeyIndex,
@@ -190,6 +197,7 @@ impl Receiver {
             receives: Table::default(),
             matcher: Matcher::new(tags).counting_from(nic.device().counter_origin() as u16),
             storage: Storage::new(),
+            reassembly: Reassembly::default(),
             multi: HashMap::new(),
             offers: SideTable::default(),
             index: KeyIndex::default(),
@@ -221,6 +229,7 @@ impl Receiver {
 
     pub(crate) fn add_association(&mut self, id: AssociationId) {
         self.offers.reset(id);
+        self.reassembly.add_association(id);
     }
 
     fn offers(&mut self, from: AssociationId) -> &mut Offers {
@@ -332,6 +341,11 @@ impl Receiver {
         if let Some(offer) = message.offer() {
             return self.fetch(lower, id, Claimed(label, message), offer);
         }
+        if let Some(assembly) = message.assembly() {
+            let peer = lower.peers.on_released(message.sender(), 0);
+            self.receives[id].message = message.envelope(peer, label);
+            return self.assemble(lower, id, (assembly, message.sender()));
+        }
         message.unload(&mut self.storage, &mut self.receives[id].loan.buffer);
         let peer = lower.peers.on_released(message.sender(), message.len());
         self.finish(lower, id, message.envelope(peer, label));
@@ -416,6 +430,51 @@ impl Receiver {
         }
     }
 
+    /// Gives a receive the fragments of its message that have come. It waits for any others.
+    #[inline(never)]
+    fn assemble(&mut self, lower: &mut Lower, id: ReceiveId, of: (AssemblyId, AssociationId)) {
+        let (receive, from) = (&mut self.receives[id], of.1);
+        let (below, into) = ((&mut lower.peers, &mut self.storage), (id, &mut receive.loan.buffer));
+        if let Some(message) = self.reassembly.bind(below, of, into) {
+            self.end_assembled(lower, id, message);
+        } else if lower.peers.has_ended(from) {
+            let error = lower.peers.error_of(from);
+            self.fail(lower, id, error);
+        } else {
+            receive.state = State::Assembling;
+            self.wait_for(lower, id, from);
+        }
+    }
+
+    /// A fragment of `len` bytes has come.
+    pub(crate) fn on_fragment(
+        &mut self,
+        lower: &mut Lower,
+        Incoming { from, buffer, .. }: Incoming,
+        (message, len): (Fragmented, usize),
+    ) -> Result<(), Violation> {
+        let payload = lower.transport.buffer(buffer).part(Control::LEN, len);
+        let (below, tags) = ((&mut lower.peers, &mut self.storage), lower.transport.tags());
+        if let Some((id, offset, whole)) =
+            self.reassembly.on_fragment(below, from, (message, payload), tags)?
+        {
+            self.receives[id].loan.buffer.fill(offset, payload);
+            whole.into_iter().for_each(|message| self.end_assembled(lower, id, message));
+        }
+        Ok(())
+    }
+
+    fn end_assembled(&mut self, lower: &mut Lower, id: ReceiveId, whole: Fragmented) {
+        let message = &mut self.receives[id].message;
+        *message = Envelope { len: whole.len(), ..message.with_data(whole.data()) };
+        self.end(lower, id);
+    }
+
+    /// Forgets the fragments of an association that ends, where no receive can have them now.
+    pub(crate) fn abandon_fragments(&mut self, peers: &mut Peers, from: AssociationId) {
+        self.reassembly.abandon(peers, &mut self.storage, from);
+    }
+
     // Messages that the NIC has not matched.
 
     /// A message's label, and if it is for a receive of many, the receive for its piece.
@@ -458,6 +517,34 @@ impl Receiver {
         } else {
             self.note_unexpected();
             lower.peers.on_stored(from, len);
+        }
+        Ok(())
+    }
+
+    /// The head of a fragmented message, which is charged as an empty one.
+    pub(crate) fn on_head(
+        &mut self,
+        lower: &mut Lower,
+        Incoming { from, counted, .. }: Incoming,
+        tag: Option<u64>,
+        message: Fragmented,
+    ) -> Result<(), Violation> {
+        let (head, tags) = ((message.id(), Some(message)), lower.transport.tags());
+        let (peer, assembly) = self.reassembly.on_head(&mut lower.peers, from, head, tags)?;
+        let (label, piece) = self.identify(lower, peer, tag, message.len());
+        let waiting = Unexpected::fragmented(from, assembly, message);
+        let arrival = match piece {
+            Some(id) => Arrival::Matched(id.into(), waiting),
+            None => self.matcher.arrive(label, waiting, counted, identity, list!(self, lower)),
+        };
+        if let Arrival::Matched(id, waiting) = arrival {
+            self.stats.matched_software += 1;
+            lower.peers.on_delivered(0);
+            self.receives[id.into()].message = waiting.envelope(peer, label);
+            self.assemble(lower, id.into(), (assembly, from));
+        } else {
+            self.note_unexpected();
+            lower.peers.on_stored(from, 0);
         }
         Ok(())
     }
@@ -637,6 +724,20 @@ impl Receiver {
             receive.message = receive.message.with_data(data);
             match lower.peers.charge(from, len) {
                 Ok(_) => lower.peers.on_delivered(len),
+                Err(violation) => lower.peers.blame(from, violation),
+            }
+        } else if offer.is_fragmented() && !is_whole {
+            match self.reassembly.on_head(
+                &mut lower.peers,
+                from,
+                (offer, None),
+                lower.transport.tags(),
+            ) {
+                Ok((_, assembly)) => {
+                    lower.peers.on_delivered(0);
+                    self.assemble(lower, id, (assembly, from));
+                    return Ok(());
+                }
                 Err(violation) => lower.peers.blame(from, violation),
             }
         } else {
@@ -894,7 +995,10 @@ impl Receiver {
                 }
                 // A card need not report on a transfer whose queue pair was destroyed.
                 State::Matched { slot, .. } => _ = self.matcher.release(slot),
-                State::Pulling { .. } | State::Reading(_) | State::Finishing => {}
+                State::Assembling
+                | State::Pulling { .. }
+                | State::Reading(_)
+                | State::Finishing => {}
             }
             self.fail(lower, id, error);
         }

@@ -69,9 +69,7 @@ impl NicList {
         let declined = if len < self.shortest {
             &mut self.too_short
         } else if (len >= EAGER_MAX && loan.buffer.is_vectored())
-            || (is_choosy
-                && memory.registration(loan).is_none()
-                && !memory.pays(Purpose::Listing, len))
+            || (is_choosy && memory.registration(loan).is_none() && !memory.pays_to_list(len))
         {
             &mut self.stats.declined_unregistered
         } else if !knows_source() {

@@ -5,8 +5,8 @@ use tagwire_matching::Label;
 
 use super::storage::{Storage, Stored};
 use crate::engine::credit::IN_RECORD;
-use crate::engine::handles::AssociationId;
-use crate::engine::protocol::{Offer, OfferId};
+use crate::engine::handles::{AssemblyId, AssociationId};
+use crate::engine::protocol::{Fragmented, Offer, OfferId};
 use crate::{Buffer, Envelope, Peer};
 
 #[derive(Clone, Copy, Debug)]
@@ -23,6 +23,7 @@ pub(super) struct Unexpected {
 enum Content {
     Tiny { len: u8, bytes: [u8; IN_RECORD] },
     Stored(Stored),
+    Fragmented { assembly: AssemblyId, len: u32 },
     Announced { id: OfferId, len: u64 },
     Rendezvous { id: OfferId, len: u32, key: u32, address: u64 },
 }
@@ -57,6 +58,14 @@ impl Unexpected {
         Self::new(from, data, content)
     }
 
+    pub(super) fn fragmented(
+        from: AssociationId,
+        assembly: AssemblyId,
+        message: Fragmented,
+    ) -> Self {
+        Self::new(from, message.data(), Content::Fragmented { assembly, len: message.len() as u32 })
+    }
+
     #[inline]
     fn new(from: AssociationId, data: Option<u64>, content: Content) -> Self {
         let Envelope { data, data_high, .. } = Envelope::BLANK.with_data(data);
@@ -74,7 +83,7 @@ impl Unexpected {
             Content::Tiny { len, .. } => len.into(),
             Content::Stored(stored) => stored.len(),
             Content::Announced { len, .. } => len as usize,
-            Content::Rendezvous { len, .. } => len as usize,
+            Content::Rendezvous { len, .. } | Content::Fragmented { len, .. } => len as usize,
         }
     }
 
@@ -88,12 +97,17 @@ impl Unexpected {
     #[inline]
     pub(super) fn offer(&self) -> Option<Offer> {
         match self.content {
-            Content::Tiny { .. } | Content::Stored(_) => None,
+            Content::Tiny { .. } | Content::Stored(_) | Content::Fragmented { .. } => None,
             Content::Announced { id, len } => Some(Offer::Announced { id, len }),
             Content::Rendezvous { id, len, key, address } => {
                 Some(Offer::Rendezvous { id, len, key, address })
             }
         }
+    }
+
+    #[inline]
+    pub(super) fn assembly(&self) -> Option<AssemblyId> {
+        if let Content::Fragmented { assembly, .. } = self.content { Some(assembly) } else { None }
     }
 
     /// Moves a payload that came with the message to `buffer`.
@@ -105,7 +119,8 @@ impl Unexpected {
                 buffer.fill(0, storage.payload(stored));
                 storage.free(stored);
             }
-            Content::Announced { .. } | Content::Rendezvous { .. } => {}
+            Content::Fragmented { .. } | Content::Announced { .. } | Content::Rendezvous { .. } => {
+            }
         }
     }
 }

@@ -146,7 +146,7 @@ pub(crate) struct RemoteEnd {
     pub(crate) psn: u32,
 }
 
-/// Room for one work request.
+/// Room for one work request, or for as many as were asked for.
 pub(crate) struct Slot<'a>(&'a mut SendQueue, &'a mut Pools);
 
 impl Slot<'_> {
@@ -163,7 +163,7 @@ impl Slot<'_> {
     }
 
     #[inline]
-    pub(crate) fn ring(self) {
+    pub(crate) fn ring(&mut self) {
         self.0.pair_mut().ring();
     }
 }
@@ -549,6 +549,18 @@ impl Transport {
         Some(Slot(&mut pairs.sending, &mut self.pools))
     }
 
+    /// Room for so many `inline` messages and so many that are `bounced`, if there is plenty.
+    pub(crate) fn reserve_many(
+        &mut self,
+        id: AssociationId,
+        inline: usize,
+        bounced: usize,
+    ) -> Option<Slot<'_>> {
+        let QueuePairs { sending, pending, .. } = self.outlets[id].pairs.as_deref_mut()?;
+        let has_room = pending.is_empty() && sending.has_room_for(&self.pools, inline, bounced);
+        has_room.then_some(Slot(sending, &mut self.pools))
+    }
+
     /// Whether the shared send-queue slots run so low that it is time to look for completions.
     #[inline]
     pub(crate) fn is_short_of_slots(&self) -> bool {
@@ -685,9 +697,10 @@ impl Transport {
         }
     }
 
+    /// Whether any connection is scheduled, or any job unfinished.
     #[inline]
-    pub(crate) fn has_scheduled(&self) -> bool {
-        !self.scheduled.is_empty()
+    pub(crate) fn has_work(&self) -> bool {
+        !self.scheduled.is_empty() | self.has_jobs()
     }
 
     pub(crate) fn next_scheduled(&mut self) -> Option<AssociationId> {

@@ -23,6 +23,8 @@ const MODEST_SLOTS: usize = 16;
 const SIGNAL_EVERY: usize = 32;
 const SHARED_BOUNCE_BUFFERS: u8 = 128;
 const BOUNCE_BUFFERS_PER_QUEUE: usize = 32;
+/// While the pool is well stocked, a queue asks for its bounce buffers back this many at a time.
+const BOUNCE_BUFFERS_PER_SIGNAL: usize = 8;
 /// Stands for a queue's own bounce buffer, where the number of a shared one would.
 const OWN: u8 = u8::MAX;
 
@@ -50,6 +52,12 @@ impl Pools {
     #[inline]
     fn are_scarce(&self) -> bool {
         self.slots <= SHARED_SLOTS / 2
+    }
+
+    /// If so, an idle queue may sit on a few bounce buffers.
+    #[inline]
+    fn has_spare_bounce(&self) -> bool {
+        self.free_bounce.len() > usize::from(SHARED_BOUNCE_BUFFERS) / 2
     }
 
     /// Whether to look for completions before posting more. Slots stay scarce for as long as there
@@ -123,6 +131,14 @@ impl SendQueue {
             && (matches!(body, Body::Inline(_) | Body::Registered(_)) || has_bounce())
     }
 
+    /// Whether the pools have room for so many `inline` requests and so many that are `bounced`.
+    pub(super) fn has_room_for(&self, pools: &Pools, inline: usize, bounced: usize) -> bool {
+        self.pair.has_room_for(inline + bounced)
+            && pools.slots > SHARED_SLOTS / 4 + inline + bounced
+            && self.shared_bounce + bounced <= BOUNCE_BUFFERS_PER_QUEUE
+            && pools.free_bounce.len() >= bounced
+    }
+
     /// Like [`SendQueue::has_room`], for the two requests of [`SendQueue::post_binding`].
     pub(super) fn has_room_for_binding(&self, pools: &Pools) -> bool {
         let may_borrow_two = pools.slots > SHARED_SLOTS / 4 + 1;
@@ -162,7 +178,9 @@ impl SendQueue {
         let is_short_send = matches!(context, WrContext::Send(_)) && pointer.is_none();
         let is_awaited = match operation {
             Operation::Send(_) if is_short_send => !self.expects_completion(),
-            Operation::Send(_) => bounce.is_some() || context.is_awaited(),
+            Operation::Send(_) => {
+                context.is_awaited() || bounce.is_some_and(|number| self.needs_back(pools, number))
+            }
             _ => true,
         };
         let is_scarce = self.take_slot(pools);
@@ -207,6 +225,13 @@ impl SendQueue {
         true
     }
 
+    /// Whether the request that has just taken this bounce buffer must ask for a completion.
+    fn needs_back(&self, pools: &Pools, number: u8) -> bool {
+        number == OWN
+            || !pools.has_spare_bounce()
+            || self.shared_bounce.is_multiple_of(BOUNCE_BUFFERS_PER_SIGNAL)
+    }
+
     /// Takes a bounce buffer that begins with `bytes`, and names `len` of it.
     fn bounce(
         &mut self,
@@ -214,7 +239,9 @@ impl SendQueue {
         bytes: &[u8],
         len: usize,
     ) -> (&'static [u8], Option<DataSegment>, Option<u8>) {
-        let number = if std::mem::take(&mut self.own_bounce_is_free) {
+        let prefers_shared =
+            pools.has_spare_bounce() && self.shared_bounce < BOUNCE_BUFFERS_PER_QUEUE;
+        let number = if !prefers_shared && std::mem::take(&mut self.own_bounce_is_free) {
             OWN
         } else {
             self.shared_bounce += 1;

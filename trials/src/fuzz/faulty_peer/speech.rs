@@ -24,7 +24,7 @@ const RMA_REPLY: u8 = 7;
 const CREDIT_REQUEST: u8 = 14;
 const CREDIT_RECALL: u8 = 15;
 const CREDIT_RETURN: u8 = 16;
-const KINDS: usize = 18;
+const KINDS: usize = 19;
 
 pub(super) struct Speech {
     pub(super) head: Vec<u8>,

@@ -216,3 +216,19 @@ fn emulate_replaces_a_dead_servers_socket_and_nothing_else() {
     assert_fails(&serve("notes").wait_with_output().unwrap(), "already", "another path");
     assert_eq!(std::fs::read(folder.path().join("notes")).unwrap(), b"precious");
 }
+
+#[test]
+fn emulate_keeps_its_counters_in_a_file() {
+    let folder = tempfile::tempdir().unwrap();
+    let serve = |file: &str| {
+        let mut command = tagwire(&format!("emulate --json --socket nic --counters {file}"));
+        command.current_dir(&folder).spawn().unwrap()
+    };
+    assert_fails(&serve("no/such").wait_with_output().unwrap(), "no/such", "can write to");
+    let mut server = serve("counts");
+    BufReader::new(server.stdout.as_mut().unwrap()).read_line(&mut String::new()).unwrap();
+    let counts = std::fs::read_to_string(folder.path().join("counts"));
+    kill_process(Pid::from_child(&server), Signal::TERM).unwrap();
+    server.wait().unwrap();
+    assert_eq!(counts.unwrap(), "{\"doorbells\":0,\"completions\":0,\"dma_bytes\":0}\n");
+}

@@ -58,6 +58,16 @@ fn a_command_that_never_opens_libfabric_gets_no_warning() {
 }
 
 #[test]
+fn the_mpis_shared_memory_is_off_unless_it_is_asked_for() {
+    for (flags, values) in [(&[][..], "1\nofi\n"), (&["--shared-memory"], "0\nshm:ofi\n")] {
+        let installed = Installed::new();
+        let mut command = installed.run(flags);
+        let output = command.args(["printenv", "MPIR_CVAR_NOLOCAL", "I_MPI_FABRICS"]).output();
+        assert_eq!(String::from_utf8_lossy(&output.unwrap().stdout), values);
+    }
+}
+
+#[test]
 fn a_flag_beats_both_of_its_variables() {
     let installed = Installed::new();
     for (flag, setting, value) in [("--device", "DEVICE", "emu"), ("--offload", "OFFLOAD", "off")] {

@@ -42,16 +42,22 @@ pub(crate) struct Uplink {
     pub(crate) secrets: [u32; 2],
 }
 
-/// How many packets a NIC has had by each kind of link.
+/// How many packets a NIC has had by each kind of link, and what has crossed its bus.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Traffic {
-    /// Those that came through shared memory.
+    /// Packets that came through shared memory.
     pub shared_memory: u64,
     /// Those that came over UDP, acknowledgements among them.
     pub udp: u64,
     /// Those that it had to send, or to ask for, again over UDP.
     pub retransmitted: u64,
+    /// Send doorbells that its host has rung.
+    pub doorbells: u64,
+    /// Completions that it has written.
+    pub completions: u64,
+    /// Bytes of its host's memory that it has read or written, descriptors included.
+    pub dma_bytes: u64,
 }
 
 /// An emulated NIC. Its fronts decide when it runs.
@@ -112,7 +118,9 @@ impl Nic {
     }
 
     pub(crate) fn traffic(&self) -> Traffic {
-        Traffic { retransmitted: self.hardware.transport.retransmitted(), ..self.traffic }
+        let Hardware { host, transport, .. } = &self.hardware;
+        let (completions, dma_bytes) = (host.completions(), host.iommu().dma_bytes());
+        Traffic { retransmitted: transport.retransmitted(), completions, dma_bytes, ..self.traffic }
     }
 
     #[inline]
@@ -201,7 +209,7 @@ impl Nic {
         let Hardware { host, transport, port, .. } = &mut self.hardware;
         match registers::doorbell_at(offset) {
             Some((uar, Doorbell::Send)) => {
-                self.unanswered = 0;
+                (self.unanswered, self.traffic.doorbells) = (0, self.traffic.doorbells + 1);
                 transport.ring(host, port, (uar, Heading::from_bits(value.into())), at_once);
             }
             Some((_, Doorbell::SendBuffer)) => {}

@@ -134,7 +134,6 @@ pub(crate) fn parse_seconds(text: &str) -> Result<Duration, SettingError> {
         .ok_or_else(|| SettingError::new("a timeout", text, accepts))
 }
 
-/// A NIC cannot retry for ever, and below a millisecond it would give up on a healthy peer.
 /// A number of MiB, or of the unit that follows it, or `off`.
 pub(crate) fn parse_cache_size(text: &str) -> Result<usize, SettingError> {
     let lower = text.trim().to_ascii_lowercase();
@@ -152,6 +151,7 @@ pub(crate) fn parse_cache_size(text: &str) -> Result<usize, SettingError> {
     size.ok_or_else(|| SettingError::new("the mapping cache", text, accepts))
 }
 
+/// A NIC cannot retry for ever, and below a millisecond it would give up on a healthy peer.
 pub(crate) fn check_peer_timeout(timeout: Duration) -> Result<Duration, SettingError> {
     let is_possible = (Duration::from_millis(1)..=Duration::from_secs(3600)).contains(&timeout);
     let refusal =

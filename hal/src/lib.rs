@@ -40,7 +40,7 @@ pub use iova::IovaSpace;
 pub use lock::{BiasedLock, LockError};
 pub use logging::Locked;
 pub use memory::{Pages, Span, Window};
-pub use monitor::{Watched, Watcher};
+pub use monitor::{Unwatched, Watched, Watcher};
 pub use pci::{Function, KernelPort, MELLANOX, PciAddress, Plan, Sysfs};
 pub use signal::Signal;
 pub use thread::{ask_for_prompt_turns, spawn_without_signals};

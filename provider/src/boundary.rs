@@ -1,6 +1,6 @@
 //! What crosses to and from C: results, arrays and text.
 
-use std::ffi::{CStr, c_char, c_int};
+use std::ffi::{CStr, c_char, c_int, c_void};
 use std::fmt::Display;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::{Mutex, MutexGuard, PoisonError};
@@ -104,7 +104,7 @@ impl From<std::io::Error> for Errno {
 }
 
 /// Runs a call that returns a count. No panic leaves it.
-#[inline]
+#[inline(always)]
 pub fn counted(call: impl FnOnce() -> Result<usize>) -> isize {
     // The result passes through memory, where a value of several fields would stall its reader.
     let call = || call().map_or_else(|Errno(number)| -(number as isize), |count| count as isize);
@@ -114,6 +114,16 @@ pub fn counted(call: impl FnOnce() -> Result<usize>) -> isize {
 /// Runs a call that returns only whether it worked. No panic leaves it.
 pub fn status(call: impl FnOnce() -> Result) -> c_int {
     counted(|| call().map(|()| 0)) as c_int
+}
+
+/// Where the library that holds `address` is loaded, or null.
+pub fn library_of(address: *const c_void) -> *mut c_void {
+    // SAFETY: all zeros are a valid `Dl_info`, and `dladdr` takes any address.
+    unsafe {
+        let mut found: libc::Dl_info = std::mem::zeroed();
+        libc::dladdr(address, &raw mut found);
+        found.dli_fbase
+    }
 }
 
 pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
@@ -171,7 +181,7 @@ pub unsafe fn give_text(text: &[u8], place: *mut c_char, room: usize) -> usize {
 pub unsafe extern "C" fn explain<Handle>(
     _: *mut Handle,
     number: c_int,
-    data: *const std::ffi::c_void,
+    data: *const c_void,
     place: *mut c_char,
     room: usize,
 ) -> *const c_char {

@@ -12,7 +12,7 @@ use std::sync::Arc;
 
 use tagwire::plumbing::Process;
 
-use crate::boundary::{Errno, Result, given, refuse, require, status, unsupported};
+use crate::boundary::{Errno, Result, given, library_of, refuse, require, status, unsupported};
 use crate::sys::*;
 
 const INHERITED: &str = "this object was opened before a fork, and belongs to the parent; open a \
@@ -138,14 +138,6 @@ pub unsafe trait Object: Send + Sync + Sized {
 
 /// Whether an object's calls are in this library.
 pub fn is_ours(header: &fid) -> bool {
-    let library_of = |address: *const c_void| {
-        // SAFETY: all zeros are a valid `Dl_info`, and `dladdr` takes any address.
-        unsafe {
-            let mut found: libc::Dl_info = std::mem::zeroed();
-            libc::dladdr(address, &raw mut found);
-            found.dli_fbase
-        }
-    };
     library_of(header.ops.cast()) == library_of(crate::NAME.as_ptr().cast())
 }
 

@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # Usage: run.sh TAGWIRE [SUITE...]
 #
-# Runs the named suites, or all but survey and roce-*, against that tagwire program. Each
+# Runs the named suites, or all but survey, versus-ucx and roce-*, against that tagwire program. Each
 # gets two fresh emulated NICs and a fresh QEMU guest. docs/testing.md says how to add one.
 set -euo pipefail
 
@@ -65,11 +65,12 @@ boot() {
         -append "console=ttyS0 quiet panic=-1 no_timer_check nosoftlockup intel_iommu=on" </dev/null
 }
 
+# In an argument, NIC stands for each NIC's name.
 start_nics() {
     servers=()
     trap 'kill "${servers[@]}"' EXIT
     for nic in 0 1; do
-        TAGWIRE_LOG=$emulator_log "${within[@]}" "$tagwire" emulate --socket "$run/nic$nic" "${emulator_arguments[@]}" \
+        TAGWIRE_LOG=$emulator_log "${within[@]}" "$tagwire" emulate --socket "$run/nic$nic" "${emulator_arguments[@]//NIC/nic$nic}" \
             >"$results/nic$nic.log" 2>&1 &
         servers+=($!)
         for _ in $(seq 600); do [ -S "$run/nic$nic" ] || sleep 0.1; done
@@ -113,7 +114,7 @@ run_suite() {
 
 suites=("${@:2}")
 [ ${#suites[@]} != 0 ] ||
-    mapfile -t suites < <(basename -a "$here"/suites/*.sh | cut -d. -f1 | sort -u | grep -vx -e survey -e 'roce-.*')
+    mapfile -t suites < <(basename -a "$here"/suites/*.sh | cut -d. -f1 | sort -u | grep -vx -e survey -e versus-ucx -e 'roce-.*')
 for suite in "${suites[@]}"; do
     if [ ! -f "$here/suites/$suite.sh" ] && [ ! -f "$here/suites/$suite.host.sh" ]; then
         echo "there is no suite '$suite': see $here/suites" >&2

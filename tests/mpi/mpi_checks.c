@@ -23,7 +23,7 @@
 static int rank, ranks, next, previous;
 
 /* Both sides of each change of protocol. */
-static const int sizes[] = {0, 1, 8, 220, 221, 4096, 8192, 8193, 65536, 262143, 262144, 1000003, 4 << 20};
+static const int sizes[] = {0, 1, 8, 220, 221, 4096, 8192, 8193, 65535, 65536, 262143, 262144, 1000003, 4 << 20};
 
 static void fail(int line, const char *condition)
 {
@@ -175,6 +175,19 @@ static void restful_barrier(void)
     MPI_Request request;
     MPI_Ibarrier(WORLD, &request);
     rest_until(&request);
+}
+
+/* Every rank sends before it receives, which the standard does not promise to work. */
+static void case_head_to_head(void)
+{
+    for (int len = 1; len < 65536; len = 2 * len + 1) {
+        unsigned char *bytes = filled(len, rank);
+        MPI_Send(bytes, len, MPI_BYTE, next, 0, WORLD);
+        MPI_Recv(bytes, len, MPI_BYTE, previous, 0, WORLD, MPI_STATUS_IGNORE);
+        EXPECT(holds(bytes, len, previous));
+        free(bytes);
+        MPI_Barrier(WORLD);
+    }
 }
 
 /* Each rank in turn streams to rank 0. Credit that it kept afterwards would be missing for the rest. */
@@ -397,7 +410,7 @@ static const struct {
     {"sizes", case_sizes},       {"read-only", case_read_only},     {"preposted", case_preposted},
     {"alltoall", case_alltoall}, {"collectives", case_collectives}, {"windows", case_windows},
     {"threads", case_threads},   {"datatypes", case_datatypes},     {"cancel", case_cancel},
-    {"finalize", case_finalize}, {"idle-credit", case_idle_credit},
+    {"finalize", case_finalize}, {"idle-credit", case_idle_credit}, {"head-to-head", case_head_to_head},
 };
 
 int main(int argc, char **argv)

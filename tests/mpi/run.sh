@@ -139,6 +139,8 @@ preposted() {
         { [ "$TAGWIRE_OFFLOAD" = off ] || counters 'map(select(.matched_hardware > 0)) | length == 2'; }
 }
 
+buffered() { mpi_case 2 ./mpi_checks head-to-head && counters 'all(.sent_announced + .sent_rendezvous == 0)'; }
+
 # The whole queue was tagwire's, and none of it the MPI's.
 queued() { mpi_case 2 ./mpi_probe "$1" 10000 && counters "any(.$2_peak >= 10000)"; } # CASE COUNTER
 
@@ -230,6 +232,11 @@ by_flag() {
     launch env -u TAGWIRE_DEVICE "$prefix/bin/tagwire" run --device "$TAGWIRE_DEVICE" \
         "$launcher" -n 4 ./mpi_checks sizes alltoall && routed 4 && all_ok
 }
+# The ranks of each host talk without us, so no packet passes between their NICs.
+only_between_hosts() {
+    launch "$prefix/bin/tagwire" run --shared-memory "$launcher" -n 4 ./mpi_checks alltoall && all_ok &&
+        counters 'any(.packets_udp > 0) and all(.packets_shared_memory == 0)'
+}
 needs_net() {
     run "$launcher" -n 2 ./mpi_checks sizes
     case $? in 0 | 124 | 137) return 1 ;; esac # it has run, or hung
@@ -243,6 +250,7 @@ check_two_hosts() {
     fi
     check "$flavour: two hosts, with loss" on_two_hosts net=eth0,faults=loss=1% by_flag
     check "$flavour: two hosts need net=" on_two_hosts '' needs_net
+    [ "$flavour" != mpich ] || check "$flavour: its own shared memory within each" on_two_hosts net=eth0 only_between_hosts
 }
 
 # The job exports nothing unless it is told to, as on clusters that set it so.
@@ -301,6 +309,7 @@ check_windows() {
 }
 
 check_matching() {
+    [ "$flavour" = intel ] || check "$under: sends below 64 KiB wait for no receive" buffered
     for probe in latency rate bandwidth progress flood; do
         check "$under: mpi_probe $probe" mpi_case 2 ./mpi_probe $probe
     done

@@ -7,7 +7,7 @@ use std::time::Instant;
 use anyhow::{Result, ensure};
 
 use crate::engine::{Kind, Queue, STEPS};
-use crate::mpi::output_of;
+use crate::mpi::{Transport, output_of};
 use crate::report::Report;
 use crate::report::Target::{self, AtMost};
 use crate::workloads::{Case, FLAG, MESSAGES, WARM_UP, commands_for_long_send};
@@ -26,22 +26,34 @@ struct Count {
     instructions: f64,
     /// Those of them that are the calling loop's own.
     in_loop: f64,
+    in_emulator: f64,
     doorbells: f64,
     /// What it printed.
     text: String,
 }
 
 fn count(folder: &Path, program: &Path, arguments: &str) -> Result<Count> {
+    count_under(Command::new("valgrind"), folder, program, arguments)
+}
+
+/// `command` ends with valgrind's name.
+fn count_under(
+    mut command: Command,
+    folder: &Path,
+    program: &Path,
+    arguments: &str,
+) -> Result<Count> {
     let profile = folder.join(format!("callgrind.{}", arguments.replace(' ', ".")));
-    let mut command = Command::new("valgrind");
     command.args(["--tool=callgrind", "--toggle-collect=counted", "--compress-strings=no"]);
     command.arg(format!("--callgrind-out-file={}", profile.display()));
     command.env("FI_PROVIDER_PATH", folder.join("lib/libfabric")).env("TAGWIRE_DEVICE", "emu");
     let text = output_of(command.arg(program).args(arguments.split(' ')))?.0;
 
     let profile = std::fs::read_to_string(profile)?;
-    let (mut count, mut lines) =
-        (Count { instructions: 0.0, in_loop: 0.0, doorbells: 0.0, text }, profile.lines());
+    let (mut count, mut lines) = (
+        Count { instructions: 0.0, in_loop: 0.0, in_emulator: 0.0, doorbells: 0.0, text },
+        profile.lines(),
+    );
     let number = |line: Option<&str>, position| -> Result<f64> {
         Ok(line.and_then(|line| line.split([' ', '=']).nth(position)).unwrap_or("0").parse()?)
     };
@@ -54,7 +66,9 @@ fn count(folder: &Path, program: &Path, arguments: &str) -> Result<Count> {
         } else if line.starts_with("cfn=") && (line.ends_with(DOORBELL) || line.ends_with(IDLE)) {
             let calls = number(lines.next(), 1)?;
             count.doorbells += if line.ends_with(DOORBELL) { calls } else { 0.0 };
-            count.instructions -= number(lines.next(), 1)?;
+            let inside = number(lines.next(), 1)?;
+            count.instructions -= inside;
+            count.in_emulator += inside;
         }
     }
     ensure!(count.instructions > 0.0, "callgrind counted nothing in {command:?}");
@@ -109,6 +123,26 @@ pub fn host_cost(folder: &Path, report: &mut Report) -> Result<()> {
     for (what, registered) in [("a registered", true), ("an unregistered", false)] {
         let name = format!("firmware commands for a send of 1 MiB from {what} buffer");
         report.value(&name, [commands_for_long_send(registered)?], AtMost(0.0));
+    }
+    Ok(())
+}
+
+/// What is left without the provider's calls is what one that does nothing would cost.
+pub fn way_in(folder: &Path, report: &mut Report) -> Result<()> {
+    let count_on = |transport: Transport| {
+        let mut command = transport.launcher(folder);
+        command.args(["-n", "1", "valgrind"]);
+        let arguments = format!("{MESSAGES} {}", transport.name());
+        count_under(command, folder, &folder.join("way_in"), &arguments)
+    };
+    let ours = count_on(Transport::Tagwire)?;
+    for (name, instructions) in [
+        ("Open MPI, over a provider that does nothing", ours.in_loop),
+        ("the provider and the library", ours.instructions - ours.in_loop),
+        ("the emulated NIC", ours.in_emulator),
+        ("all of Open MPI and UCX", count_on(Transport::Ucx)?.instructions),
+    ] {
+        report.value(name, [instructions / MESSAGES as f64], Target::None);
     }
     Ok(())
 }

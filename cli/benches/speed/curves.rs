@@ -8,7 +8,7 @@ use plotters::prelude::*;
 use crate::mpi::Transport;
 use crate::report::{Curve, Report, Spread, Target};
 
-const ROUNDS: usize = 5;
+const ROUNDS: usize = 9;
 const DEPTHS: [u32; 5] = [1, 10, 100, 1000, 10_000];
 const COLOURS: [RGBColor; 3] = [RGBColor(213, 94, 0), RGBColor(0, 114, 178), RGBColor(0, 158, 115)];
 
@@ -58,25 +58,38 @@ pub fn measure(folder: &Path, report: &mut Report) -> Result<()> {
         let curves: Vec<_> = Transport::ALL.into_iter().zip(&runs).map(curve).collect();
         draw(plot, &curves, &folder.join(format!("{}.svg", plot.name)))?;
         if plot.name != "depth" {
-            curves.iter().for_each(|curve| report_steepest_step(curve, report));
+            for (curve, runs) in curves.iter().zip(&runs) {
+                report_steepest_step(curve, runs.iter().map(|run| &run[number][..]), report);
+            }
         }
         report.curves.extend(curves);
     }
     Ok(())
 }
 
-/// A cliff is where the time of a message grows faster than its size.
-fn report_steepest_step(Curve { plot, transport, points }: &Curve, report: &mut Report) {
-    let time_per_byte = |(size, spread): (f64, Spread)| match *plot {
-        "latency" => spread.median / size,
-        _ => 1.0 / spread.median,
+/// A cliff is where the time of a message grows faster than its size. The medians say where the
+/// steepest is, and each of the `runs` then gives its height.
+fn report_steepest_step<'a>(
+    Curve { plot, transport, points }: &Curve,
+    runs: impl Iterator<Item = &'a [(f64, f64)]>,
+    report: &mut Report,
+) {
+    let time_per_byte = |(size, value): (f64, f64)| match *plot {
+        "latency" => value / size,
+        _ => 1.0 / value,
     };
-    let steps = points.windows(2).map(|two| (time_per_byte(two[1]) / time_per_byte(two[0]), two));
-    if let Some((step, two)) = steps.max_by(|a, b| a.0.total_cmp(&b.0)) {
-        let name =
-            format!("{transport}'s {plot}: worst step per byte, {} to {}", two[0].0, two[1].0);
-        report.value(&name, [step], Target::None);
-    }
+    let step = |run: &[(f64, f64)], at: usize| time_per_byte(run[at]) / time_per_byte(run[at - 1]);
+    let medians = Vec::from_iter(points.iter().map(|(size, spread)| (*size, spread.median)));
+    let steepest =
+        (1..medians.len()).max_by(|&a, &b| step(&medians, a).total_cmp(&step(&medians, b)));
+    let Some(at) = steepest else { return };
+    let (from, to) = (medians[at - 1].0, medians[at].0);
+    let name = format!("{transport}'s {plot}: worst step per byte, {from} to {to}");
+    let is_ours = *transport == Transport::Tagwire.name();
+    let target = if is_ours { Target::AtMost(1.25) } else { Target::None };
+    report.value(&name, [step(&medians, at)], target);
+    is_ours.then(|| report.aim(Target::AtMost(1.1)));
+    report.value("  that step, run by run", runs.map(|run| step(run, at)), Target::None);
 }
 
 fn short(value: &f64) -> String {

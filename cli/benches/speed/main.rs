@@ -8,6 +8,7 @@ mod counts;
 mod curves;
 mod engine;
 mod guarantees;
+mod heat_map;
 mod mpi;
 mod network;
 mod patterns;
@@ -15,7 +16,9 @@ mod peers;
 #[path = "../../tests/puppet/mod.rs"]
 mod puppet;
 mod report;
+mod threads;
 mod timings;
+mod ucx;
 mod workloads;
 
 use std::path::Path;
@@ -27,14 +30,17 @@ use self::report::Report;
 
 type Section = fn(&Path, &mut Report) -> Result<()>;
 
-const SECTIONS: [(&str, &str, Section); 11] = [
+const SECTIONS: [(&str, &str, Section); 14] = [
     ("cost", "Host cost, by callgrind, without the emulator", counts::host_cost),
+    ("ucx", "Against UCX on the same emulated NICs, in the guest", ucx::measure),
+    ("way-in", "Instructions for a message through Open MPI, by layer", counts::way_in),
     ("scale", "The matching engine alone", counts::scale),
     ("mpi", "Open MPI on tagwire, against the better of ob1 and UCX", timings::through_mpi),
     ("patterns", "Applications' patterns, against the better of ob1 and UCX", patterns::measure),
     ("network", "Open MPI between two hosts, against ob1 on TCP", network::measure),
     ("atomics", "Atomic operations", atomics::measure),
     ("rust", "The Rust API", timings::through_rust),
+    ("threads", "Threads that each exchange with themselves", threads::measure),
     ("guarantees", "The guarantees, in Rust", guarantees::measure),
     ("peers", "Peers that come and go", peers::measure),
     ("mpi-guarantees", "The guarantees, through Open MPI", timings::guarantees_through_mpi),

@@ -24,8 +24,8 @@ impl Transport {
         }
     }
 
-    /// Runs a `job`, which is the name of a program in `folder` and its arguments.
-    pub fn run(self, folder: &Path, job: &str) -> Result<Output> {
+    /// The `mpirun` in `folder`, set to use it.
+    pub fn launcher(self, folder: &Path) -> Command {
         let mpirun = folder.join("openmpi/bin/mpirun");
         let mut command = match self {
             Self::Tagwire => Command::new(folder.join("bin/tagwire")),
@@ -40,9 +40,15 @@ impl Transport {
                     .split(' '),
             ),
         };
+        command.arg("--allow-run-as-root");
+        command
+    }
+
+    /// Runs a `job`, which is the name of a program in `folder` and its arguments.
+    pub fn run(self, folder: &Path, job: &str) -> Result<Output> {
         let (program, arguments) = job.split_once(' ').unwrap_or((job, ""));
-        command.args(["--allow-run-as-root", "-n", "2"]);
-        command.arg(folder.join(program)).args(arguments.split_whitespace());
+        let mut command = self.launcher(folder);
+        command.args(["-n", "2"]).arg(folder.join(program)).args(arguments.split_whitespace());
         let (text, log) =
             output_of(command.env("TAGWIRE_DEVICE", "emu").env("TAGWIRE_STATS", "1"))?;
         let ranks = Vec::from_iter(log.lines().filter_map(|line| serde_json::from_str(line).ok()));

@@ -4,6 +4,7 @@ use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
 
+use crate::heat_map::{self, Tile};
 use crate::mpi::Transport;
 use crate::report::{Report, Spread, Target};
 
@@ -11,7 +12,8 @@ const ROUNDS: usize = 7;
 
 /// One pattern at one size, with its time in each round on each of [`Transport::ALL`].
 struct Cell {
-    name: String,
+    pattern: String,
+    bytes: String,
     times: [Vec<f64>; 3],
 }
 
@@ -34,7 +36,8 @@ fn time_cells(folder: &Path) -> Result<Vec<Cell>> {
             if cells.is_empty() {
                 cells.extend(output.words("pattern").zip(output.words("bytes")).map(
                     |(pattern, bytes)| Cell {
-                        name: format!("{pattern}, {bytes} bytes"),
+                        pattern: pattern.into(),
+                        bytes: bytes.into(),
                         times: Default::default(),
                     },
                 ));
@@ -48,22 +51,29 @@ fn time_cells(folder: &Path) -> Result<Vec<Cell>> {
 }
 
 pub fn measure(folder: &Path, report: &mut Report) -> Result<()> {
-    let mut ratios = Vec::new();
+    let (mut ratios, mut tiles) = (Vec::new(), Vec::new());
+    let median = |ratios: &[f64]| Spread::of(ratios.iter().copied()).median;
     for cell in time_cells(folder)? {
         let (peer, pairs) = cell.against_better_peer();
-        report.ratio(&format!("{}, us: ours / {}", cell.name, peer.name()), &pairs, Target::None);
-        ratios.push((cell.name, Vec::from_iter(pairs.iter().map(|[ours, theirs]| ours / theirs))));
+        let name = format!("{}, {} bytes", cell.pattern, cell.bytes);
+        report.ratio(&format!("{name}, us: ours / {}", peer.name()), &pairs, Target::None);
+        let each = Vec::from_iter(pairs.iter().map(|[ours, theirs]| ours / theirs));
+        tiles.push(Tile { row: cell.pattern, bytes: cell.bytes.parse()?, ratio: median(&each) });
+        ratios.push((name, each));
     }
+    heat_map::draw(&tiles, &folder.join("patterns.svg"))?;
+
     let mean = |round: usize| {
         let sum: f64 = ratios.iter().map(|(_, ratios)| ratios[round].ln()).sum();
         (sum / ratios.len() as f64).exp()
     };
     let name = format!("geometric mean of the {} cells", ratios.len());
-    report.value(&name, (0..ROUNDS).map(mean), Target::None);
+    report.value(&name, (0..ROUNDS).map(mean), Target::AtMost(1.25));
+    report.aim(Target::AtMost(0.9));
 
-    let median = |ratios: &[f64]| Spread::of(ratios.iter().copied()).median;
     let worst = ratios.into_iter().max_by(|a, b| median(&a.1).total_cmp(&median(&b.1)));
     let (name, ratios) = worst.context("there are no cells")?;
-    report.value(&format!("the worst cell: {name}"), ratios, Target::None);
+    report.value(&format!("the worst cell: {name}"), ratios, Target::AtMost(2.0));
+    report.aim(Target::AtMost(1.3));
     Ok(())
 }

@@ -26,17 +26,23 @@ enum Ratio {
 }
 
 pub fn through_mpi(folder: &Path, report: &mut Report) -> Result<()> {
-    for (name, case, key, ratio, target) in [
-        ("8-byte latency, us", "latency", "us", Ratio::Time, AtMost(2.0)),
-        ("8-byte rate, M/s", "rate", "mmsg_per_s", Ratio::Rate, AtLeast(0.5)),
-        ("1 MiB bandwidth, MiB/s", "bandwidth", "mib_per_s", Ratio::Rate, AtLeast(1.2)),
-        ("latency behind 10,000 receives, us", "depth 10000", "us", Ratio::SpeedUp, AtLeast(50.0)),
+    for (name, case, key, ratio, [target, aim]) in [
+        ("8-byte latency, us", "latency", "us", Ratio::Time, [2.0, 1.0].map(AtMost)),
+        ("8-byte rate, M/s", "rate", "mmsg_per_s", Ratio::Rate, [0.5, 1.0].map(AtLeast)),
+        ("1 MiB bandwidth, MiB/s", "bandwidth", "mib_per_s", Ratio::Rate, [1.2, 1.6].map(AtLeast)),
+        (
+            "latency behind 10,000 receives, us",
+            "depth 10000",
+            "us",
+            Ratio::SpeedUp,
+            [50.0, 200.0].map(AtLeast),
+        ),
         (
             "probe miss behind 10,000 messages, us",
             "unexpected 10000",
             "iprobe_miss_us",
             Ratio::SpeedUp,
-            AtLeast(100.0),
+            [100.0, 500.0].map(AtLeast),
         ),
     ] {
         // The last line of `depth` is the one with half of the receives any-source.
@@ -56,6 +62,7 @@ pub fn through_mpi(folder: &Path, report: &mut Report) -> Result<()> {
         };
         let pairs: Vec<_> = runs.iter().map(|run| order.map(|side| run[side])).collect();
         report.ratio(&format!("{name}: {terms}"), &pairs, target);
+        report.aim(aim);
     }
     Ok(())
 }

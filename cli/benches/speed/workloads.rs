@@ -48,6 +48,7 @@ fn counted(work: &mut dyn FnMut()) {
 pub fn run(arguments: &[String]) -> Result<()> {
     match arguments.iter().map(String::as_str).collect::<Vec<_>>()[..] {
         ["peers", ref role @ ..] => crate::peers::play(role)?,
+        ["guest", stack, offload] => crate::ucx::count_in_guest(stack, offload == "on")?,
         ["region", client] => crate::atomics::serve(client)?,
         ["match", kind, depth] => {
             let mut queue = Queue::new(Kind::ALL[kind.parse::<usize>()?], depth.parse()?);

@@ -33,6 +33,9 @@ pub struct Arguments {
     /// Which receives the NIC matches: auto, always or off [default: TAGWIRE_OFFLOAD, or auto]
     #[arg(long)]
     offload: Option<Offload>,
+    /// Leave the shared memory of MPICH and Intel MPI on, so that tagwire carries only what passes between hosts
+    #[arg(long)]
+    shared_memory: bool,
     /// The command and its arguments, such as: mpirun -n 4 ./app
     #[arg(trailing_var_arg = true, required_unless_present = "print_env")]
     command: Vec<OsString>,
@@ -40,7 +43,7 @@ pub struct Arguments {
 
 pub fn run(arguments: &Arguments) -> Result<Report> {
     let mut settings = vec![("FI_PROVIDER_PATH", provider_folder()?.into_os_string())];
-    settings.extend(settings::of_mpi());
+    settings.extend(settings::of_mpi(arguments.shared_memory));
     settings.extend(flag(arguments.device.as_ref(), ["FI_TAGWIRE_DEVICE", "TAGWIRE_DEVICE"])?);
     settings.extend(flag(arguments.offload.as_ref(), ["FI_TAGWIRE_OFFLOAD", "TAGWIRE_OFFLOAD"])?);
     settings.extend(settings::forwarding(&settings));

@@ -6,7 +6,7 @@ use std::ffi::OsString;
 pub type Setting = (&'static str, OsString);
 
 /// Each MPI takes another transport, and says nothing, if one of its settings is missing.
-const COMMON: [(&str, &str); 10] = [
+const COMMON: [(&str, &str); 8] = [
     ("FI_PROVIDER", "tagwire"),
     ("OMPI_MCA_mtl", "ofi"),
     ("OMPI_MCA_mtl_ofi_provider_include", "tagwire"),
@@ -15,9 +15,13 @@ const COMMON: [(&str, &str); 10] = [
     // What Open MPI 5 passes on to other hosts.
     ("PMIX_MCA_pmdl_ompi_include_envars", "OMPI_*,OPAL_*,FI_*,TAGWIRE_*"),
     ("MPIR_CVAR_CH4_NETMOD", "ofi"),
-    ("MPIR_CVAR_NOLOCAL", "1"),
-    ("I_MPI_FABRICS", "ofi"),
     ("I_MPI_OFI_PROVIDER", "tagwire"),
+];
+
+/// How the ranks of one host talk: through the provider, or through the MPI's own shared memory.
+const WITHIN_A_HOST: [[(&str, &str); 2]; 2] = [
+    [("MPIR_CVAR_NOLOCAL", "1"), ("I_MPI_FABRICS", "ofi")],
+    [("MPIR_CVAR_NOLOCAL", "0"), ("I_MPI_FABRICS", "shm:ofi")],
 ];
 
 /// Right for any Open MPI, because the provider then offers itself to the one route that suits
@@ -37,11 +41,12 @@ const EITHER_ROUTE: [(&str, &str); 4] = [
 const NO_NIC_ATOMICS: (&str, &str) = ("MPIR_CVAR_CH4_OFI_ENABLE_ATOMICS", "0");
 
 /// The settings for whichever MPI the command may start.
-pub fn of_mpi() -> impl Iterator<Item = Setting> {
+pub fn of_mpi(keeps_shared_memory: bool) -> impl Iterator<Item = Setting> {
     let (name, off) = NO_NIC_ATOMICS;
     let atomics = std::env::var_os(name).filter(|own| !own.is_empty()).unwrap_or(off.into());
     COMMON
         .iter()
+        .chain(&WITHIN_A_HOST[usize::from(keeps_shared_memory)])
         .chain(&EITHER_ROUTE)
         .map(|&(name, value)| (name, value.into()))
         .chain([(name, atomics)])

@@ -50,6 +50,15 @@ pub struct Audit {
 pub struct Inspector(Arc<Runner>);
 
 impl Inspector {
+    pub(super) fn of(runner: &Arc<Runner>) -> Self {
+        Self(Arc::clone(runner))
+    }
+
+    /// What it has carried so far.
+    pub fn traffic(&self) -> Traffic {
+        self.0.with(|nic| nic.traffic())
+    }
+
     /// The NIC's state now.
     pub fn audit(&self) -> Audit {
         self.0.with(|nic| Audit {
@@ -130,7 +139,7 @@ impl EmulatedDevice {
 
     /// A way to look at this NIC, which keeps it on its subnet.
     pub fn inspector(&self) -> Inspector {
-        Inspector(Arc::clone(&self.runner))
+        Inspector::of(&self.runner)
     }
 
     /// Whether a [`Simulation`] runs it.
@@ -138,7 +147,7 @@ impl EmulatedDevice {
         self.simulation.is_some()
     }
 
-    /// How many packets it has had.
+    /// What it has carried so far.
     pub fn traffic(&self) -> Traffic {
         self.runner.with(|nic| nic.traffic())
     }

@@ -37,6 +37,7 @@ pub(crate) struct Host {
     /// Set when a fault has killed the NIC, which then notices nothing.
     is_dead: bool,
     breaches: u64,
+    completions: u64,
 }
 
 impl Host {
@@ -96,6 +97,7 @@ impl Host {
     #[inline(always)]
     pub(crate) fn complete(&mut self, cqn: u32, entry: RawCqe) {
         let Some(cq) = self.cqs.get_mut(cqn) else { return };
+        self.completions += 1;
         match cq.push(self.translation.iommu(), entry) {
             Ok(false) => {}
             Ok(true) => self.notify(cqn),
@@ -197,6 +199,10 @@ impl Host {
         tagwire_hal::warn!("not emulated: {what}");
     }
 
+    pub(crate) fn completions(&self) -> u64 {
+        self.completions
+    }
+
     pub(crate) fn breaches(&self) -> u64 {
         self.breaches
     }
@@ -215,6 +221,7 @@ impl Host {
     pub(crate) fn reset(&mut self) {
         self.translation.reset();
         let translation = std::mem::take(&mut self.translation);
-        *self = Self { translation, breaches: self.breaches, ..Self::default() };
+        let Self { breaches, completions, .. } = *self;
+        *self = Self { translation, breaches, completions, ..Self::default() };
     }
 }

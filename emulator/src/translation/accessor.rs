@@ -72,6 +72,7 @@ impl Accessor {
         address: u64,
         wire: Span<'_>,
     ) -> Result<(), AccessError> {
+        translation.iommu().count_dma(wire.size());
         let cached = translation.iommu().cached(&self.tlb, address, wire.size(), right.access());
         let Some(memory) = cached.filter(|_| self.checked.get() == (key, right)) else {
             return self.copy_by_pages(translation, (key, right), address, wire);

@@ -65,9 +65,20 @@ pub(crate) struct Iommu {
     /// Changes whenever a cached translation may have become wrong.
     generation: u64,
     bus_master: bool,
+    dma_bytes: Cell<u64>,
 }
 
 impl Iommu {
+    /// How many bytes the NIC has read and written: descriptors, records and payload.
+    pub(crate) fn dma_bytes(&self) -> u64 {
+        self.dma_bytes.get()
+    }
+
+    #[inline(always)]
+    pub(super) fn count_dma(&self, len: usize) {
+        self.dma_bytes.set(self.dma_bytes.get().wrapping_add(len as u64));
+    }
+
     /// Maps `pages` at `iova`, in place of whatever was there. Partial pages are ignored.
     ///
     /// # Safety

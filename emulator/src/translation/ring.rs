@@ -4,6 +4,7 @@ use std::fmt::Debug;
 use std::sync::Arc;
 
 use tagwire_hal::{Access, Span, barrier};
+use tagwire_ring::wqe::BLOCK;
 
 use super::iommu::{AccessError, Extent, Iommu, Tlb};
 
@@ -72,13 +73,14 @@ impl Ring {
         len: usize,
         access: Access,
     ) -> Result<Span<'a>, AccessError> {
+        iommu.count_dma(len);
         match iommu.cached(&self.tlb, offset as u64, len, access) {
             Some(entry) => Ok(entry),
             None => Ok(self.look_up(iommu, offset, len, access)?.part(0, len)),
         }
     }
 
-    /// The `len` bytes from an entry that was just read, if they lie in a row in this process.
+    /// The `len` bytes from a block that was just read, if they lie in a row in this process.
     #[inline]
     pub(crate) fn contiguous<'a>(
         &self,
@@ -86,7 +88,8 @@ impl Ring {
         offset: usize,
         len: usize,
     ) -> Option<Span<'a>> {
-        iommu.cached(&self.tlb, offset as u64, len, Access::Read)
+        let row = iommu.cached(&self.tlb, offset as u64, len, Access::Read);
+        row.inspect(|_| iommu.count_dma(len - BLOCK))
     }
 
     #[cold]
@@ -121,6 +124,7 @@ impl Ring {
                 iommu.look_up_whole(&self.record_tlb, extent, 0, 8, Access::Read)?.part(0, 8)
             }
         };
+        iommu.count_dma(4);
         let value = record.load_be32(4 * word);
         barrier::from_device();
         Ok(value)

@@ -11,7 +11,7 @@ use std::ptr::NonNull;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use tagwire_hal::{Access, Device, Locked, Mapping, Watched, Watcher};
+use tagwire_hal::{Access, Device, Locked, Mapping, Unwatched, Watched, Watcher};
 
 use super::Backoff;
 use crate::backend::Backend;
@@ -137,10 +137,11 @@ impl State {
             Watcher::new().inspect_err(complain).ok()
         };
         let watcher = self.watcher.get_or_insert_with(start).as_ref();
-        let Some(watched) = watcher.and_then(|watcher| watcher.watch(pages.clone())) else {
+        let watched = watcher.map_or(Err(Unwatched::Unfit), |it| it.watch(pages.clone()));
+        if matches!(watched, Err(Unwatched::Unfit)) {
             self.entries.backoff.note(len, false);
-            return None;
-        };
+        }
+        let watched = watched.ok()?;
         self.take_changes();
         self.entries.make_room(pages.len(), self.budget);
         Some(watched)
@@ -213,5 +214,51 @@ impl MappingCache {
         let mut state = Locked::new(&self.state);
         state.take_changes();
         state.budget = state.budget.saturating_add(state.budget / 8 + REGAINED).min(self.limit);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use tagwire_emulator::{Config, EmulatedDevice};
+    use tagwire_hal::{DmaBuffer, Pages};
+
+    use super::*;
+
+    const LEN: usize = 64 << 10;
+
+    /// A cache of four buffers, on a host that lets six be pinned, which has seen ten.
+    fn full() -> Option<(Arc<Backend>, Arc<MappingCache>, Pages)> {
+        if let Err(error) = Watcher::new() {
+            eprintln!("skipped: userfaultfd: {error}");
+            return None;
+        }
+        let mut config = Config::default();
+        config.pin_limit = 6 * LEN;
+        let device = Arc::new(Backend::from(EmulatedDevice::new(config).unwrap()));
+        let (cache, pages) = (device.add_cache(4 * LEN), Pages::zeroed(10 * LEN).unwrap());
+        for number in 0..10 {
+            let start = pages.span().part(number * LEN, LEN).start();
+            // SAFETY: the pages outlast the result, and the NIC is given no address.
+            let is_hit = || unsafe { cache.get(start, LEN) }.is_some_and(|it| it.took.is_none());
+            // It misses while another test frees memory that lies in a watched area.
+            assert!((0..1_000_000).any(|_| is_hit()) && cache.bytes() <= 4 * LEN);
+        }
+        Some((device, cache, pages))
+    }
+
+    #[test]
+    fn it_keeps_to_its_limit_and_gives_way_to_a_mapping_that_the_host_would_refuse() {
+        let Some((device, cache, _pages)) = full() else { return };
+        assert!(cache.bytes() > 0);
+        let _needed = DmaBuffer::new(&device, 6 * LEN).unwrap();
+        assert_eq!(cache.bytes(), 0);
+    }
+
+    #[test]
+    fn a_sweep_unpins_what_has_been_freed() {
+        let Some((_device, cache, pages)) = full() else { return };
+        drop(pages);
+        let is_empty = |_| (cache.sweep(), std::thread::yield_now(), cache.bytes() == 0).2;
+        assert!((0..10_000_000).any(is_empty));
     }
 }

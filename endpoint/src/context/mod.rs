@@ -640,11 +640,11 @@ impl Context {
 
     /// Like [`Context::poll_each`], for the provider, whose `each` is brief and runs under the lock.
     #[doc(hidden)]
-    #[inline]
-    pub fn poll_under_lock(&self, mut each: impl FnMut(Completion) -> bool) {
+    #[inline(always)]
+    pub fn poll_under_lock(&self, each: impl FnMut(Completion) -> bool) {
         self.read_completions(
             #[inline(always)]
-            |completions| while completions.pop(self.id.id(), &mut each) == Some(true) {},
+            |completions| completions.pop_while(self.id.id(), each),
         );
     }
 

@@ -1,6 +1,7 @@
 //! Endpoints on stepped NICs, where one thread and one seed decide everything.
 
 mod atomics;
+mod buffered;
 mod comings_and_goings;
 mod contexts;
 mod counters;

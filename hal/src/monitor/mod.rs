@@ -88,22 +88,32 @@ impl Monitor {
         Ok(Self { shared, thread: Some(thread), registering: Mutex::default() })
     }
 
-    fn is_ours(&self, pages: &Range<usize>) -> bool {
-        let events = &self.shared.events;
-        events.standing(pages) == Standing::Settled && events.register(pages).is_ok()
+    fn check_ours(&self, pages: &Range<usize>) -> Result<(), Unwatched> {
+        match self.shared.events.standing(pages) {
+            // Another userfaultfd may be the one that has them.
+            Standing::Settled => self.shared.events.register(pages).map_err(|_| Unwatched::Unfit),
+            Standing::Unregistered => Err(Unwatched::Unfit),
+            Standing::Unknown => Err(Unwatched::Busy),
+        }
     }
 
     /// Registers all of `area`. To register a part would split it, and `mremap` would then fail.
-    fn register(&self, area: &Area, part: &Range<usize>) -> bool {
+    fn register(&self, area: &Area, part: &Range<usize>) -> Result<(), Unwatched> {
+        // Another process could take the pages of a file away, and no event would say so.
+        if !(area.is_anonymous && area.is_private_and_writable) {
+            return Err(Unwatched::Unfit);
+        }
         let _alone = Locked::new(&self.registering);
         let Shared { events, renewals, .. } = &*self.shared;
-        // Another process could take the pages of a file away, and no event would say so.
-        let is_fit = area.is_anonymous && area.is_private_and_writable;
-        if is_fit && events.standing(part) == Standing::Unregistered {
+        if events.standing(part) == Standing::Unregistered {
             renewals.push(area.range.clone());
-            _ = events.register(&area.range);
+            events.register(&area.range).map_err(|_| Unwatched::Unfit)?;
         }
-        is_fit && self.is_ours(part)
+        // It may have been busy at the first look, and so still be unregistered.
+        self.check_ours(part).map_err(|why| match events.standing(part) {
+            Standing::Settled => why,
+            _ => Unwatched::Busy,
+        })
     }
 }
 
@@ -112,7 +122,7 @@ impl Drop for Monitor {
         let Shared { events, stop, .. } = &*self.shared;
         // A child that was made without `fork`'s handlers keeps the descriptor, and so its areas.
         for Area { range, is_anonymous, .. } in areas::current() {
-            if is_anonymous && self.is_ours(&range) {
+            if is_anonymous && self.check_ours(&range).is_ok() {
                 _ = events.unregister(&range);
             }
         }
@@ -126,6 +136,15 @@ impl Drop for Monitor {
 /// Whole pages that are watched, in one piece for each area that they lie in.
 #[derive(Debug)]
 pub struct Watched(Vec<Range<usize>>);
+
+/// Why some pages are not watched.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Unwatched {
+    /// They are not private anonymous memory, or another userfaultfd has them.
+    Unfit,
+    /// Another thread is changing some watched memory, so a later try may work.
+    Busy,
+}
 
 /// One user's view of this process's memory monitor, which runs while there is any.
 pub struct Watcher {
@@ -149,19 +168,21 @@ impl Watcher {
 
     /// Watches `pages`, which the caller is using, if they are private anonymous memory. Call
     /// [`Watcher::take_changes`] before relying on that, as it reports their areas once.
-    pub fn watch(&self, pages: Range<usize>) -> Option<Watched> {
-        if self.monitor.is_ours(&pages) {
-            return Some(Watched(vec![pages]));
+    pub fn watch(&self, pages: Range<usize>) -> Result<Watched, Unwatched> {
+        match self.monitor.check_ours(&pages) {
+            Err(Unwatched::Unfit) => {}
+            known => return known.map(|()| Watched(vec![pages])),
         }
         let (mut pieces, mut next) = (Vec::new(), pages.start);
         for area in areas::current() {
             if next < pages.end && area.range.contains(&next) {
                 let piece = next..area.range.end.min(pages.end);
-                next = self.monitor.register(&area, &piece).then_some(piece.end)?;
+                self.monitor.register(&area, &piece)?;
+                next = piece.end;
                 pieces.push(piece);
             }
         }
-        (next == pages.end).then_some(Watched(pieces))
+        (next == pages.end).then_some(Watched(pieces)).ok_or(Unwatched::Unfit)
     }
 
     /// Whether [`Watcher::take_changes`] will now report all that has ever happened to `watched`.

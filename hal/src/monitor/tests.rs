@@ -18,6 +18,18 @@ fn map(at: usize, flags: i32) -> Range<usize> {
     start.addr()..start.addr() + LEN
 }
 
+/// A container may forbid the system call. Any other refusal is a failure.
+macro_rules! watcher_or_skip {
+    () => {
+        match Watcher::new() {
+            Err(error) if error.kind() == io::ErrorKind::PermissionDenied => {
+                return eprintln!("skipped: userfaultfd is forbidden here");
+            }
+            watcher => watcher.unwrap(),
+        }
+    };
+}
+
 /// Repeats `attempt`, which fails while another test changes what it watches.
 fn soon<T>(mut attempt: impl FnMut() -> Option<T>) -> Option<T> {
     let start = Instant::now();
@@ -33,7 +45,7 @@ fn has_changed(watcher: &mut Watcher, pages: &Range<usize>) -> bool {
 }
 
 fn watch(watcher: &mut Watcher, pages: &Range<usize>) -> Watched {
-    let watched = soon(|| watcher.watch(pages.clone())).expect("it is private and anonymous");
+    let watched = soon(|| watcher.watch(pages.clone()).ok()).expect("it is private and anonymous");
     has_changed(watcher, pages);
     watched
 }
@@ -67,7 +79,7 @@ fn pages_stay_trusted_until_any_call_replaces_one_of_them() {
             }),
         ]
     };
-    let (mut watcher, page) = (Watcher::new().unwrap(), rustix::param::page_size());
+    let (mut watcher, page) = (watcher_or_skip!(), rustix::param::page_size());
     for (name, change) in changes {
         let pages = map(0, PRIVATE);
         let watched = watch(&mut watcher, &pages);
@@ -85,7 +97,7 @@ fn pages_stay_trusted_until_any_call_replaces_one_of_them() {
 
 #[test]
 fn an_address_that_another_thread_has_just_replaced_is_never_trusted() {
-    let (mut watcher, pages) = (Watcher::new().unwrap(), map(0, PRIVATE));
+    let (mut watcher, pages) = (watcher_or_skip!(), map(0, PRIVATE));
     let word = std::ptr::with_exposed_provenance_mut::<u64>(pages.start);
     for round in 0..300 {
         let watched = watch(&mut watcher, &pages);
@@ -103,15 +115,18 @@ fn an_address_that_another_thread_has_just_replaced_is_never_trusted() {
 
 #[test]
 fn shared_and_read_only_memory_is_not_watched() {
-    let (watcher, page) = (Watcher::new().unwrap(), rustix::param::page_size());
+    let (watcher, page) = (watcher_or_skip!(), rustix::param::page_size());
     let constant = "constant".as_ptr().addr() / page * page;
-    assert!(watcher.watch(map(0, libc::MAP_SHARED | libc::MAP_ANONYMOUS)).is_none());
-    assert!(watcher.watch(constant..constant + page).is_none());
+    for pages in [map(0, libc::MAP_SHARED | libc::MAP_ANONYMOUS), constant..constant + page] {
+        let answer =
+            || Some(watcher.watch(pages.clone()).err()).filter(|it| *it != Some(Unwatched::Busy));
+        assert_eq!(soon(answer), Some(Some(Unwatched::Unfit)));
+    }
 }
 
 #[test]
 fn watching_a_part_leaves_the_whole_free_to_move() {
-    let (mut watcher, pages, to) = (Watcher::new().unwrap(), map(0, PRIVATE), map(0, PRIVATE));
+    let (mut watcher, pages, to) = (watcher_or_skip!(), map(0, PRIVATE), map(0, PRIVATE));
     watch(&mut watcher, &(pages.start + LEN / 4..pages.end - LEN / 4));
     let areas = areas::current();
     assert!(areas.iter().any(|it| it.range.start <= pages.start && pages.end <= it.range.end));
@@ -124,7 +139,7 @@ fn watching_a_part_leaves_the_whole_free_to_move() {
 
 #[test]
 fn a_forked_child_frees_watched_memory_without_a_monitor() {
-    let (mut watcher, pages) = (Watcher::new().unwrap(), map(0, PRIVATE));
+    let (mut watcher, pages) = (watcher_or_skip!(), map(0, PRIVATE));
     let watched = watch(&mut watcher, &pages);
     // SAFETY: the mapping is the child's own copy.
     let unmap = || unsafe { libc::munmap(without_provenance_mut(pages.start), LEN) } == 0;

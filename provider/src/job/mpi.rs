@@ -3,6 +3,8 @@
 use std::ffi::{CStr, CString, c_char, c_int, c_void};
 use std::ptr::NonNull;
 
+use crate::boundary::library_of;
+
 /// The largest `MPI_MAX_LIBRARY_VERSION_STRING`, which is MPICH's.
 const VERSION_ROOM: usize = 8192;
 
@@ -28,6 +30,16 @@ pub fn is_uninitialised() -> bool {
         unsafe { std::mem::transmute::<NonNull<c_void>, Ask>(symbol)(&raw mut is_initialised) };
     }
     is_initialised == 0
+}
+
+/// Whether the call that is running has come from the MPI library, and not from the program.
+pub fn is_calling() -> bool {
+    let mut frames = [std::ptr::null_mut(); 16];
+    // SAFETY: the array has that much room.
+    let count = unsafe { libc::backtrace(frames.as_mut_ptr(), frames.len() as c_int) };
+    symbol(c"PMPI_Get_library_version").is_some_and(|known| {
+        frames.iter().take(count as usize).any(|&it| library_of(it) == library_of(known.as_ptr()))
+    })
 }
 
 /// Python and Julia load their MPI privately, so the global scope is not enough.

@@ -5,6 +5,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 
 use super::mpi;
 use crate::addresses::NOBODY;
+use crate::info::LEVELS;
 use crate::settings::variable;
 use crate::sys::*;
 
@@ -25,6 +26,15 @@ pub fn recognise() {
 /// Whether an endpoint that has just opened is Intel MPI's own.
 pub fn is_intel_starting() -> bool {
     IS_INTEL.load(Ordering::Relaxed) && mpi::is_uninitialised()
+}
+
+/// The default flags for tagged sends, of an endpoint that opens now with these default `flags`.
+///
+/// MPICH asks for `FI_DELIVERY_COMPLETE` because its windows need that, and libfabric has one
+/// default for both. Its sends promise only that their buffers are free.
+pub fn for_tagged_sends(flags: u64) -> u64 {
+    let is_own = IS_MPICH.load(Ordering::Relaxed) && mpi::is_calling();
+    if is_own { flags & !LEVELS | FI_INJECT_COMPLETE } else { flags }
 }
 
 /// Whether a peek that has found a message must say that it has not yet.

@@ -41,6 +41,11 @@ fn starting() -> Option<u32> {
     mpi::description()?.strip_prefix("Open MPI v")?.split('.').next()?.parse().ok()
 }
 
+/// Whether what opens now is Open MPI's own.
+pub fn is_starting() -> bool {
+    starting().is_some()
+}
+
 /// A library that is linked in statically cannot be asked. It is known by what it wants, and by
 /// a variable of its runtime.
 fn is_hidden_old_one(interface: u32, caps: u64) -> bool {
@@ -88,7 +93,7 @@ pub fn admit(interface: u32, caps: u64) -> Result {
 /// The default `flags` of an endpoint that opens now. Open MPI names no completion level for its
 /// messages, and an MPI's send promises only that its buffer is free.
 pub fn with_usual_level(flags: u64) -> u64 {
-    let is_left_to_us = flags & LEVELS == 0 && starting().is_some();
+    let is_left_to_us = flags & LEVELS == 0 && is_starting();
     if is_left_to_us { flags | FI_INJECT_COMPLETE } else { flags }
 }
 
@@ -148,7 +153,7 @@ fn change_setting(name: &CStr, value: c_uint) -> Option<()> {
 
 /// Ends a rank that could not open the provider, where `MPI_Init` would go on without it.
 pub fn forbid_bypass(_: &Errno) {
-    if is_our_choice() && starting().is_some() {
+    if is_our_choice() && is_starting() {
         mpi::end_rank("take another transport")
     }
 }

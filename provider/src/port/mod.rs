@@ -36,7 +36,7 @@ use crate::boundary::{Errno, Result, given, refuse, require, status};
 use crate::directory::Directory;
 use crate::domain::Domain;
 use crate::info::{Attributes, RX_FLAGS, TX_FLAGS};
-use crate::job::open_mpi;
+use crate::job::{mpich, open_mpi};
 use crate::object::{Head, Object, table};
 use crate::sys::*;
 
@@ -49,6 +49,8 @@ pub struct Port {
     head: Head<fid_ep>,
     /// The flags of calls that take none.
     flags: [AtomicU64; 2],
+    /// What stands in for the first of those in a tagged send.
+    tagged_flags: AtomicU64,
     state: Arc<PortState>,
     /// The port that this is a context or an alias of, which cannot be closed first.
     _parent: Option<Arc<Port>>,
@@ -121,7 +123,9 @@ impl Port {
             collective: table(&ABSENT).cast(),
         });
         let context = context.expose_provenance();
-        Self { head, flags: flags.map(AtomicU64::new), state, _parent: parent, context }
+        let tagged_flags = mpich::for_tagged_sends(flags[TX]).into();
+        let flags = flags.map(AtomicU64::new);
+        Self { head, flags, tagged_flags, state, _parent: parent, context }
     }
 
     fn open(
@@ -171,11 +175,19 @@ impl Port {
         self.flags[direction].load(Ordering::Relaxed)
     }
 
+    #[inline]
+    fn default_send_flags(&self, is_tagged: bool) -> u64 {
+        if is_tagged { self.tagged_flags.load(Ordering::Relaxed) } else { self.default_flags(TX) }
+    }
+
     fn set_flags(&self, flags: u64) -> Result {
         let (direction, flags) = (direction_of(flags)?, flags & !(FI_SEND | FI_RECV));
         let known = flags & ![TX_FLAGS, RX_FLAGS][direction] == 0;
         require(known, FI_EBADFLAGS, "one of those flags is not supported")?;
         self.flags[direction].store(flags, Ordering::Relaxed);
+        if direction == TX {
+            self.tagged_flags.store(flags, Ordering::Relaxed);
+        }
         Ok(())
     }
 }

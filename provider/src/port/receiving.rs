@@ -30,7 +30,13 @@ pub fn receive_tagged(
 ) -> Result {
     let (side, selector) = (port.state.side(RX)?, select(port, selector, from)?);
     let flags = flags.unwrap_or_else(|| port.default_flags(RX));
-    side.post(context, flags, 0, |own, token| own.receive(selector, buffer, token))
+    side.post(
+        context,
+        flags,
+        0,
+        #[inline(always)]
+        |own, token| own.receive(selector, buffer, token),
+    )
 }
 
 pub fn receive_untagged(

@@ -63,7 +63,8 @@ pub fn send(
     context: *mut c_void,
     flags: Option<u64>,
 ) -> Result {
-    let (side, flags) = (port.state.side(TX)?, flags.unwrap_or_else(|| port.default_flags(TX)));
+    let side = port.state.side(TX)?;
+    let flags = flags.unwrap_or_else(|| port.default_send_flags(label.tag.is_some()));
     let (peer, header) = (port.state.directory().destination(label.to)?, label.header());
     if flags & (FI_INJECT | FI_FENCE) != 0 {
         buffer = if flags & FI_INJECT == 0 { buffer } else { buffers::injected(buffer)? };

@@ -65,7 +65,10 @@ unsafe extern "C" fn read_from<F: Copy>(
     senders: *mut fi_addr_t,
 ) -> isize {
     // SAFETY: by the contract.
-    counted(|| unsafe { Queue::at(handle)?.read(&mut Output::<F>::new(entries, senders, room)) })
+    counted(
+        #[inline(always)]
+        || unsafe { Queue::at(handle)?.read(&mut Output::<F>::new(entries, senders, room)) },
+    )
 }
 
 unsafe extern "C" fn wait<F: Copy>(

@@ -18,8 +18,9 @@ pub use self::calls::open;
 use self::failures::ErrorWriter;
 use self::output::Output;
 use self::signals::Signals;
-use crate::boundary::{Errno, Result};
+use crate::boundary::{Errno, Result, explanation};
 use crate::domain::Domain;
+use crate::job::{end_rank, open_mpi};
 use crate::object::{Head, Object};
 use crate::report::{Failure, Report};
 use crate::source::Source;
@@ -46,6 +47,8 @@ pub struct Queue {
     signals: Signals,
     /// It stands in where an endpoint was given none, so nobody will read it.
     unread: bool,
+    /// Open MPI follows the context of every failure, and an inject's has none.
+    needs_contexts: bool,
     _domain: Arc<Domain>,
 }
 
@@ -74,6 +77,7 @@ impl Queue {
             wait: WaitObject::new(wait)?,
             signals: Signals::default(),
             unread: head.ops.is_null(),
+            needs_contexts: open_mpi::is_starting(),
             _domain: domain,
         })
     }
@@ -162,37 +166,48 @@ impl Queue {
         self.wait.notify();
     }
 
-    #[inline]
+    #[inline(always)]
     fn read<F: Copy>(&self, output: &mut Output<F>) -> Result<usize> {
-        self.state.with(|state| {
-            if output.is_full() {
-                self.has_entry(state, None);
-            } else if std::mem::take(&mut state.sources_due) || state.backlog.is_empty() {
-                self.read_sources(state, output);
-            }
-            while !output.is_full()
-                && let Some(report) = state.backlog.front_mut()
-                && let sender = report.identify(output.wants_senders())
-                && report.failure.is_none()
-            {
-                output.push(report.entry, sender);
-                self.pop(state);
-            }
-            match state.backlog.front() {
-                _ if output.filled() > 0 => Ok(output.filled()),
-                None => {
-                    self.wait.reset();
-                    Err(Errno(FI_EAGAIN))
+        self.state.with(
+            #[inline(always)]
+            |state| {
+                if output.is_full() {
+                    self.has_entry(state, None);
+                } else if std::mem::take(&mut state.sources_due) || state.backlog.is_empty() {
+                    self.read_sources(state, output);
                 }
-                Some(Report { failure: Some(_), .. }) => Err(Errno(FI_EAVAIL)),
-                Some(_) => Ok(0),
-            }
-        })
+                if !state.backlog.is_empty() {
+                    self.read_backlog(state, output);
+                }
+                match state.backlog.front() {
+                    _ if output.filled() > 0 => Ok(output.filled()),
+                    None => {
+                        self.wait.reset();
+                        Err(Errno(FI_EAGAIN))
+                    }
+                    Some(Report { failure: Some(_), .. }) => Err(Errno(FI_EAVAIL)),
+                    Some(_) => Ok(0),
+                }
+            },
+        )
+    }
+
+    /// Gives the caller the successes at the front of the backlog.
+    #[inline(never)]
+    fn read_backlog<F: Copy>(&self, state: &mut State, output: &mut Output<F>) {
+        while !output.is_full()
+            && let Some(report) = state.backlog.front_mut()
+            && let sender = report.identify(output.wants_senders())
+            && report.failure.is_none()
+        {
+            output.push(report.entry, sender);
+            self.pop(state);
+        }
     }
 
     /// Gives the caller the sources' successes, until it has no room or one must wait, as a
     /// failure does.
-    #[inline]
+    #[inline(always)]
     fn read_sources<F: Copy>(&self, state: &mut State, output: &mut Output<F>) {
         let State { sources, last, backlog, .. } = state;
         let held = backlog.len();
@@ -233,8 +248,15 @@ impl Queue {
             }
             state.backlog.front_mut().map(|next| next.identify(false));
             let next = state.backlog.front().filter(|next| next.failure.is_some());
+            let next = next.ok_or(Errno(FI_EAGAIN))?;
+            if let Some(Failure::Other(error)) = &next.failure
+                && (self.needs_contexts && next.entry.op_context.is_null())
+            {
+                log::error!("a message was not delivered: {}", explanation(error));
+                end_rank("crash on that");
+            }
             // SAFETY: as the caller promises.
-            unsafe { state.errors.write(next.ok_or(Errno(FI_EAGAIN))?, place) };
+            unsafe { state.errors.write(next, place) };
             self.pop(state);
             Ok(1)
         })

@@ -32,6 +32,33 @@ CASE(each_format_fills_only_its_own_words)
     }
 }
 
+CASE(a_send_that_need_only_free_its_buffer_waits_for_no_receive)
+{
+    enum { LEN = 40000 };
+    unsigned char *out = filled(LEN, 1), *in = filled(LEN, 2);
+    struct iovec part = {out, LEN};
+
+    start();
+    flush(a, b);
+    struct fi_msg_tagged message = {.msg_iov = &part, .iov_count = 1, .addr = b.address, .context = CONTEXT(1)};
+    OK(fi_tsendmsg(a.ep, &message, FI_INJECT_COMPLETE));
+    done(a, CONTEXT(1));
+    memset(out, 0, LEN);
+    OK(fi_trecv(b.ep, in, LEN, NULL, ANY, 0, 0, CONTEXT(2)));
+    SAME(done(b, CONTEXT(2)).len, LEN);
+    TRUE(holds(in, LEN, 1));
+}
+
+CASE(a_promise_of_more_that_is_not_kept_strands_nothing)
+{
+    start();
+    flush(a, b);
+    OK(fi_trecv(b.ep, NULL, 0, NULL, ANY, 0, 0, CONTEXT(2)));
+    OK(fi_tsendmsg(a.ep, &(struct fi_msg_tagged){.addr = b.address, .context = CONTEXT(1)}, FI_MORE));
+    done(b, CONTEXT(2));
+    done(a, CONTEXT(1));
+}
+
 CASE(a_failure_keeps_its_place_among_the_entries)
 {
     struct fi_cq_tagged_entry entries[4];

@@ -46,7 +46,8 @@ fn missing(
 ) -> Option<usize> {
     let delivered = deliveries(receives, world);
     messages.iter().enumerate().position(|(id, message)| {
-        let record = message.token.and_then(|token| world.record(token));
+        let token = message.token.filter(|_| message.is_acknowledged);
+        let record = token.and_then(|token| world.record(token));
         let succeeded = record.is_some_and(|record| record.result.is_ok());
         !delivered.contains_key(&id)
             && !harmed(world, message.to)
@@ -142,7 +143,7 @@ impl Traffic {
         let failures = &self.world.ledger.failed_injects;
         for (who, error) in failures {
             self.check_excuse(*who, None, error, harmed);
-            let injects = self.messages.iter().filter(|it| it.from == *who && it.token.is_none());
+            let injects = self.messages.iter().filter(|it| it.from == *who && !it.is_acknowledged);
             let failed = failures.iter().filter(|other| other.0 == *who);
             assert!(failed.count() <= injects.count(), "an inject of {who} failed twice");
         }

@@ -17,7 +17,7 @@ use crate::World;
 
 /// The low bits of a tag are its class, which receives choose by. The rest is the message's number.
 const CLASS_BITS: u32 = 8;
-/// Inline, one packet, several packets, the longest eager, and rendezvous.
+/// Inline, one packet, several packets, the longest eager, and fragments or rendezvous.
 const SIZES: [usize; 9] = [0, 8, 8, 100, 1000, 5000, 8192, 9000, 20_000];
 /// Long enough to be mapped for one operation.
 const PINNED: usize = 270_000;
@@ -33,6 +33,8 @@ struct Message {
     data: Option<u64>,
     /// An inject has none.
     token: Option<u64>,
+    /// Whether its success says that it has arrived. If not, it may fail later, as an inject does.
+    is_acknowledged: bool,
     /// Whether it goes eagerly, if there is credit.
     is_short: bool,
     /// How often its sender had lifted any failure of its receiver by then.
@@ -177,7 +179,10 @@ impl Traffic {
         let (tag, data) = (id << CLASS_BITS | self.rng.u64(..3), self.rng.bool().then_some(!id));
         let header = data.map_or(Header::tag(tag), |data| Header::tag(tag).wide_data(data));
         let (peer, contents) = (self.world.peer(from, to), World::contents(id, len));
-        let is_synchronous = self.rng.u8(..8) == 0;
+        let [is_synchronous, is_buffered, has_more] =
+            [8, 3, 6].map(|one_in| self.rng.u8(..one_in) == 0);
+        let header = if is_buffered { header.buffered() } else { header };
+        let header = if has_more { header.more() } else { header };
         let call = if len <= MAX_INJECT && !is_synchronous && self.rng.bool() {
             self.world.endpoints[from].inject(peer, header, contents).map(|()| None)
         } else {
@@ -190,7 +195,18 @@ impl Traffic {
         let token = self.accepted(from, Some(to), call)?;
         let (is_short, era) =
             (len <= 8192 && !is_synchronous, *self.eras.entry((from, to)).or_default());
-        self.messages.push(Message { from, to, tag, len, data, token, is_short, era });
+        let is_acknowledged = token.is_some() && (is_synchronous || !is_buffered);
+        self.messages.push(Message {
+            from,
+            to,
+            tag,
+            len,
+            data,
+            token,
+            is_acknowledged,
+            is_short,
+            era,
+        });
         Some(())
     }
 

@@ -20,6 +20,7 @@ use vfio_bindings::bindings::vfio::{
 use vfio_user::{IrqInfo, ServerRegion};
 
 use self::client::Client;
+use super::Inspector;
 use super::runner::Runner;
 use crate::clock::Clock;
 use crate::config::Config;
@@ -71,6 +72,11 @@ impl Server {
     /// The NIC's LID on the subnet of this user's emulated NICs.
     pub fn lid(&self) -> u16 {
         self.runner.with(|nic| nic.hardware().port.lid())
+    }
+
+    /// A way to look at the NIC while it is served.
+    pub fn inspector(&self) -> Inspector {
+        Inspector::of(&self.runner)
     }
 
     /// The MAC of its port, if that is Ethernet.

@@ -580,6 +580,24 @@ impl Completions {
         Some(reader(finished.take()))
     }
 
+    /// Hands them to `reader`, for as long as it says to go on.
+    #[inline(always)]
+    pub(crate) fn pop_while(&mut self, context: ContextId, reader: impl FnMut(Completion) -> bool) {
+        // Most polls find nothing, and are spared what the loop has to set up.
+        #[inline(never)]
+        fn pop_all(
+            this: &mut Completions,
+            id: ContextId,
+            mut reader: impl FnMut(Completion) -> bool,
+        ) {
+            while this.pop(id, &mut reader) == Some(true) {}
+        }
+        let state = &self.contexts[context.index()];
+        if !state.queue.is_empty() || state.is_raised {
+            pop_all(self, context, reader);
+        }
+    }
+
     /// The writer of each notice that has been read since the last call.
     pub(crate) fn take_writers(&mut self) -> Vec<AssociationId> {
         std::mem::take(&mut self.writers)

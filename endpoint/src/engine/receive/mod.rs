@@ -807,7 +807,7 @@ impl Receiver {
 
     /// Moves waiting receives up into the NIC's list, and tells the NIC what it must know.
     /// To be called after each batch of arrivals, matches and cancels.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn settle(&mut self, lower: &mut Lower) {
         self.matcher.settle(list!(self, lower));
         self.list.ring();

@@ -11,6 +11,7 @@ use crate::fuzz::script::Script;
 const ANNOUNCED: u32 = 0xa7c3_5e10;
 const LONG_LENGTH: u32 = ANNOUNCED + 8;
 const HAS_DATA: u32 = 1 << 31;
+const FRAGMENTED: u32 = 1 << 30;
 const UNTAGGED: u8 = 0x80;
 
 // The kinds of control message.
@@ -24,6 +25,7 @@ const RMA_REPLY: u8 = 7;
 const CREDIT_REQUEST: u8 = 14;
 const CREDIT_RECALL: u8 = 15;
 const CREDIT_RETURN: u8 = 16;
+const FRAGMENT: u8 = 18;
 const KINDS: usize = 19;
 
 pub(super) struct Speech {
@@ -124,6 +126,15 @@ pub(super) fn message(number: u8, source: RendezvousHeader, script: &mut Script<
     };
     let (eager, len) = (header(header_op::EAGER), source.len.get());
     match kind {
+        // The head of a message in two fragments, and one of those.
+        3 if manner % 2 == 1 => {
+            let head = TagHeader { context: (send | FRAGMENTED).into(), ..eager };
+            let rest = [16_384u64, 0].map(u64::to_be_bytes);
+            Speech { immediate: Some(LONG_LENGTH), ..plain(&[head.as_bytes(), rest.as_bytes()]) }
+        }
+        4 if manner % 4 > 0 => {
+            Speech { len: 8192, ..control(FRAGMENT, send | FRAGMENTED, 16_384, 0) }
+        }
         0 | 1 => {
             let immediate = (kind == 1).then_some(len);
             Speech { immediate, len: len.min(8192) as usize, ..plain(&[eager.as_bytes()]) }

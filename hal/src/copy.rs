@@ -173,7 +173,7 @@ unsafe fn copy_any(from: *const u8, to: *mut u8, len: usize) {
 /// As for [`copy`], `len` is [`LONG`] at least, and the processor has AVX.
 #[cfg(target_arch = "x86_64")]
 unsafe fn copy_by_avx(from: *const u8, to: *mut u8, len: usize) {
-    const STEP: usize = 2 * LINE;
+    const STEP: usize = 4 * LINE;
     let first = to.addr().wrapping_neg() % LINE;
     let end = len - (len - first) % STEP;
     // SAFETY: each piece lies within the `len` bytes, and those of the loop are stored aligned.
@@ -185,12 +185,18 @@ unsafe fn copy_by_avx(from: *const u8, to: *mut u8, len: usize) {
             "vmovups ymm2, [rsi + rdx + 64]", "vmovups ymm3, [rsi + rdx + 96]",
             "vmovaps [rdi + rdx], ymm0", "vmovaps [rdi + rdx + 32], ymm1",
             "vmovaps [rdi + rdx + 64], ymm2", "vmovaps [rdi + rdx + 96], ymm3",
+            "vmovups ymm0, [rsi + rdx + 128]", "vmovups ymm1, [rsi + rdx + 160]",
+            "vmovups ymm2, [rsi + rdx + 192]", "vmovups ymm3, [rsi + rdx + 224]",
+            "vmovaps [rdi + rdx + 128], ymm0", "vmovaps [rdi + rdx + 160], ymm1",
+            "vmovaps [rdi + rdx + 192], ymm2", "vmovaps [rdi + rdx + 224], ymm3",
             "add rdx, {step}", "jnz 2b", "vzeroupper",
             step = const STEP, in("rsi") from.add(end), in("rdi") to.add(end),
             in("rdx") first.wrapping_sub(end), clobber_abi("C"), options(nostack),
         );
-        copy_ends_of_line(from, to, len - STEP, len - LINE);
-        copy_ends_of_line(from, to, len - LINE, len);
+        for done in (end..len).step_by(LINE) {
+            let stop = len.min(done + LINE);
+            copy_ends_of_line(from, to, stop - LINE, stop);
+        }
     }
 }
 

@@ -22,9 +22,10 @@ pub(crate) struct Links(Vec<Link>);
 
 impl Links {
     /// Puts `id` last in the queue that begins at `first`, and gives its beginning.
-    #[inline]
+    #[inline(always)]
     fn push(&mut self, first: Option<u32>, id: u32) -> u32 {
         if self.0.len() <= id as usize {
+            std::hint::cold_path();
             self.0.resize(id as usize + 1, Link::default());
         }
         let Some(first) = first else {

@@ -10,7 +10,7 @@ use crate::engine::{Kind, Queue, STEPS};
 use crate::mpi::{Transport, output_of};
 use crate::report::Report;
 use crate::report::Target::{self, AtMost};
-use crate::workloads::{Case, FLAG, MESSAGES, WARM_UP, commands_for_long_send};
+use crate::workloads::{Case, FLAG, MESSAGES, WARM_UP, pass_long_messages};
 
 /// The two ways into the emulator from a warm endpoint. A card does that work itself.
 const DOORBELL: &str = "EmulatedDevice as tagwire_hal::Device>::write64";
@@ -33,10 +33,16 @@ struct Count {
 }
 
 fn count(folder: &Path, program: &Path, arguments: &str) -> Result<Count> {
-    count_under(Command::new("valgrind"), folder, program, arguments)
+    count_under(callgrind_within(&["counted"]), folder, program, arguments)
 }
 
-/// `command` ends with valgrind's name.
+fn callgrind_within(functions: &[&str]) -> Command {
+    let mut command = Command::new("valgrind");
+    command.args(functions.iter().map(|name| format!("--toggle-collect={name}")));
+    command
+}
+
+/// `command` ends with valgrind, and the functions that it is to count within.
 fn count_under(
     mut command: Command,
     folder: &Path,
@@ -44,7 +50,7 @@ fn count_under(
     arguments: &str,
 ) -> Result<Count> {
     let profile = folder.join(format!("callgrind.{}", arguments.replace(' ', ".")));
-    command.args(["--tool=callgrind", "--toggle-collect=counted", "--compress-strings=no"]);
+    command.args(["--tool=callgrind", "--compress-strings=no"]);
     command.arg(format!("--callgrind-out-file={}", profile.display()));
     command.env("FI_PROVIDER_PATH", folder.join("lib/libfabric")).env("TAGWIRE_DEVICE", "emu");
     let text = output_of(command.arg(program).args(arguments.split(' ')))?.0;
@@ -122,16 +128,25 @@ pub fn host_cost(folder: &Path, report: &mut Report) -> Result<()> {
     }
     for (what, registered) in [("a registered", true), ("an unregistered", false)] {
         let name = format!("firmware commands for a send of 1 MiB from {what} buffer");
-        report.value(&name, [commands_for_long_send(registered)?], AtMost(0.0));
+        report.value(&name, [pass_long_messages(registered)?.commands_each], AtMost(0.0));
     }
     Ok(())
+}
+
+/// To bind a long message's key and to revoke it, without the poll that finds that done.
+pub fn instructions_for_a_key(folder: &Path) -> Result<f64> {
+    let steps =
+        ["*KeyPool::lend", "*::post_key_change", "*KeyPool::revoke", "*KeyPool::on_revoked"];
+    let (command, own) = (callgrind_within(&steps), std::env::current_exe()?);
+    let count = count_under(command, folder, &own, &format!("{FLAG} long"))?;
+    Ok(count.instructions / count.text.trim().parse::<f64>()?)
 }
 
 /// What is left without the provider's calls is what one that does nothing would cost.
 pub fn way_in(folder: &Path, report: &mut Report) -> Result<()> {
     let count_on = |transport: Transport| {
         let mut command = transport.launcher(folder);
-        command.args(["-n", "1", "valgrind"]);
+        command.args(["-n", "1", "valgrind", "--toggle-collect=counted"]);
         let arguments = format!("{MESSAGES} {}", transport.name());
         count_under(command, folder, &folder.join("way_in"), &arguments)
     };

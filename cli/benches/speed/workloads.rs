@@ -49,6 +49,7 @@ pub fn run(arguments: &[String]) -> Result<()> {
     match arguments.iter().map(String::as_str).collect::<Vec<_>>()[..] {
         ["peers", ref role @ ..] => crate::peers::play(role)?,
         ["guest", stack, offload] => crate::ucx::count_in_guest(stack, offload == "on")?,
+        ["long"] => println!("{}", pass_long_messages(true)?.keys),
         ["region", client] => crate::atomics::serve(client)?,
         ["match", kind, depth] => {
             let mut queue = Queue::new(Kind::ALL[kind.parse::<usize>()?], depth.parse()?);
@@ -120,8 +121,14 @@ fn connect(hub: &Endpoint) -> Result<Other> {
     Ok(Other { endpoint, hub: to_hub, peer })
 }
 
-/// The commands at both ends for each message of 1 MiB, from the first on, with four in flight.
-pub fn commands_for_long_send(registered: bool) -> Result<f64> {
+pub struct LongMessages {
+    /// At both ends, from the first message on.
+    pub commands_each: f64,
+    keys: u64,
+}
+
+/// Passes messages of 1 MiB, with four in flight.
+pub fn pass_long_messages(registered: bool) -> Result<LongMessages> {
     const LEN: usize = 1 << 20;
     const ROUNDS: u64 = 64;
     let hub = Endpoint::open()?;
@@ -142,8 +149,9 @@ pub fn commands_for_long_send(registered: bool) -> Result<f64> {
             next(endpoint).result?;
         }
     }
-    ensure!(hub.stats().sent_rendezvous > 0, "no message was offered with a key");
-    Ok((commands() - before) as f64 / (4 * ROUNDS) as f64)
+    let keys = hub.stats().sent_rendezvous;
+    ensure!(keys > 0, "no message was offered with a key");
+    Ok(LongMessages { commands_each: (commands() - before) as f64 / (4 * ROUNDS) as f64, keys })
 }
 
 /// Passes windows of 8-byte messages, each with a new tag, into buffers of `len` bytes.

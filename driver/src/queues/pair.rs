@@ -236,7 +236,7 @@ impl<D: Device, T: Copy + Default> QueuePair<D, T> {
     }
 
     /// Tells the NIC of all requests posted since the last call, with one doorbell.
-    #[inline]
+    #[inline(always)]
     pub fn ring(&mut self) {
         if let Some((blocks, newest)) = self.send.take_unannounced() {
             barrier::to_device();

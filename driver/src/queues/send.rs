@@ -62,6 +62,16 @@ struct Blocks<'a, D: Device> {
     first_block: Span<'a>,
 }
 
+impl<'a, D: Device> Blocks<'a, D> {
+    #[inline(always)]
+    fn block_at(&self, offset: usize) -> Span<'a> {
+        match offset / BLOCK {
+            0 => self.first_block,
+            later => self.ring.entry(self.first + later as u32),
+        }
+    }
+}
+
 /// Writes `bytes` at `offset` from the start of the block `first`.
 #[inline(never)]
 fn write_across<D: Device>(
@@ -80,25 +90,22 @@ fn write_across<D: Device>(
 impl<D: Device> Sink for Blocks<'_, D> {
     #[inline(always)]
     fn word(&mut self, offset: usize, word: [u8; 8]) {
-        match offset + word.len() <= BLOCK {
-            true => self.first_block.write_word(offset, word),
+        match offset % BLOCK + word.len() <= BLOCK {
+            true => self.block_at(offset).write_word(offset % BLOCK, word),
             false => write_across(self.ring, self.first, offset, &word),
         }
     }
 
     #[inline(always)]
     fn count(&mut self, offset: usize, count: u32) {
-        match offset < BLOCK {
-            true => self.first_block.store_be32(offset, count),
-            false => write_across(self.ring, self.first, offset, &count.to_be_bytes()),
-        }
+        self.block_at(offset).store_be32(offset % BLOCK, count);
     }
 
     #[inline(always)]
     fn bytes(&mut self, offset: usize, bytes: &[u8]) {
-        match offset + bytes.len() <= BLOCK {
+        match offset % BLOCK + bytes.len() <= BLOCK {
             true if bytes.is_empty() => {}
-            true => self.first_block.write(offset, bytes),
+            true => self.block_at(offset).write(offset % BLOCK, bytes),
             false => write_across(self.ring, self.first, offset, bytes),
         }
     }
@@ -163,21 +170,30 @@ impl<T: Copy + Default> SendRing<T> {
     pub(super) fn post_binding<D: Device>(
         &mut self,
         (ring, qpn): (&DmaRing<D, BLOCK>, u32),
-        &Binding { change, entry }: &Binding,
+        binding: &Binding,
         request: &Request,
         data: Data<'_>,
         note: T,
+    ) {
+        self.post_key_change((ring, qpn), binding);
+        let mut writer = self.begin(ring, request);
+        writer.small_fence();
+        data.write(&mut writer);
+        self.finish(writer, qpn, note);
+    }
+
+    // Kept out of line, so that a profile shows what a key costs.
+    #[inline(never)]
+    fn post_key_change<D: Device>(
+        &mut self,
+        (ring, qpn): (&DmaRing<D, BLOCK>, u32),
+        &Binding { change, entry }: &Binding,
     ) {
         let operation = Operation::ChangeKey(change);
         let mut writer = self.begin(ring, &Request { operation, signalled: false, fenced: false });
         writer.pointer(entry);
         (1..change.entries).for_each(|_| writer.pointer(DataSegment::new(0, 0, 0)));
         self.finish(writer, qpn, T::default());
-
-        let mut writer = self.begin(ring, request);
-        writer.small_fence();
-        data.write(&mut writer);
-        self.finish(writer, qpn, note);
     }
 
     #[inline(always)]

@@ -691,11 +691,12 @@ impl Engine {
     #[inline(always)]
     fn advance(&mut self, polls: u64, is_devices_turn: bool) -> Idle {
         let is_overdue = polls.is_multiple_of(POLLS_PER_PROGRESS);
-        let lets_device_work =
-            is_overdue || (is_devices_turn && !self.lower.transport.has_completion());
-        let idle = if lets_device_work { self.nic.device().idle() } else { Idle::Poll };
-        if self.lower.transport.has_completion() || self.lower.transport.has_work() {
-            self.device_had_turn = self.lower.transport.has_completion();
+        let (mut idle, mut has_news) = (Idle::Poll, self.lower.transport.has_completion());
+        if is_overdue || (is_devices_turn && !has_news) {
+            (idle, has_news) = (self.nic.device().idle(), self.lower.transport.has_completion());
+        }
+        if has_news || self.lower.transport.has_work() {
+            self.device_had_turn = has_news;
             self.progress();
         }
         if polls.is_multiple_of(POLLS_PER_CLOCK) {
@@ -791,7 +792,7 @@ impl Engine {
     }
 
     /// Does all that a batch of completions, or a withdrawal, has left to be done.
-    #[inline]
+    #[inline(always)]
     fn settle(&mut self) {
         self.flush();
         if !self.has_failed {

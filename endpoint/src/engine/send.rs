@@ -382,6 +382,7 @@ impl Sender {
 
     /// Tells the peer of a message whose payload stays here until it is matched, unless it can
     /// still go eagerly.
+    #[inline(never)]
     fn start_offer(&mut self, lower: &mut Lower, id: SendId) -> Option<()> {
         let Send { loan, header, state, key, to, .. } = &mut self.sends[id];
         let (to, len, offer_id) =
@@ -432,6 +433,7 @@ impl Sender {
     }
 
     /// Sends the next piece of a payload that the peer has pulled.
+    #[inline(never)]
     fn push_piece(&mut self, lower: &mut Lower, id: SendId) -> Option<()> {
         let send = &mut self.sends[id];
         let State::Pushing { receive, sent, wanted } = send.state else { return None };

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 
 use super::stacks::{Side, Stack, Tagwire, Ucx};
 use super::stepper::instructions;
@@ -70,7 +70,7 @@ fn on_the_bus(work: &mut dyn FnMut()) -> [f64; 3] {
     [0, 1, 2].map(|at| after[at] - before[at])
 }
 
-fn of_sender<T>(costs: Vec<(Side, T)>) -> impl DoubleEndedIterator<Item = T> {
+fn of_sender<T>(costs: Vec<(Side, T)>) -> impl Iterator<Item = T> {
     costs.into_iter().filter(|step| step.0 == Side::Sender).map(|step| step.1)
 }
 
@@ -86,18 +86,16 @@ fn count(stack: &mut dyn Stack, case: (usize, bool)) -> Result<String> {
 
     let samples = (0..SAMPLES).map(|_| pass(stack, case, &instructions));
     let samples = samples.collect::<Result<Vec<_>>>()?;
-    let median =
-        |of: fn(Vec<(Side, f64)>) -> f64| Spread::of(samples.iter().cloned().map(of)).median;
     let sum = |costs: &Vec<(Side, f64)>| costs.iter().map(|step| step.1).sum::<f64>();
     words.extend(samples.iter().map(|costs| format!("instructions={}", sum(costs))));
-    words.push(format!("sender={}", median(|costs| of_sender(costs).sum())));
+    let sender = Spread::of(samples.into_iter().map(|costs| of_sender(costs).sum()));
+    words.push(format!("sender={}", sender.median));
     if stack.has_revoked_a_key() {
-        // The poll that finds the FIN asks for the revocation, and the last finds it done.
-        let last_poll = median(|costs| of_sender(costs).next_back().unwrap_or(0.0));
-        let asking = of_sender(pass(stack, case, &on_the_bus)?).nth_back(1);
-        let each = COUNTED.iter().zip(asking.context("the sender never polled")?);
-        words.extend(each.map(|(name, count)| format!("key_{name}={count}")));
-        words.push(format!("key_instructions={last_poll}"));
+        // After its post, the sender's polls give the NIC nothing to do but the revocation.
+        let polls = Vec::from_iter(of_sender(pass(stack, case, &on_the_bus)?).skip(1));
+        for (at, name) in COUNTED.iter().enumerate() {
+            words.push(format!("key_{name}={}", polls.iter().map(|it| it[at]).sum::<f64>()));
+        }
     }
     Ok(words.join(" "))
 }

@@ -12,6 +12,7 @@ use std::process::Command;
 use anyhow::{Result, ensure};
 
 pub use self::messages::count_in_guest;
+use crate::counts::instructions_for_a_key;
 use crate::mpi::{Output, output_of};
 use crate::report::{Report, Target};
 
@@ -25,14 +26,20 @@ pub fn measure(folder: &Path, report: &mut Report) -> Result<()> {
     };
     let (ours, theirs) = (lines_of("tagwire"), lines_of("ucx"));
     ensure!(!ours.is_empty() && ours.len() == theirs.len(), "cases are missing:\n{text}");
-    ours.iter().zip(&theirs).try_for_each(|(ours, theirs)| compare(ours, theirs, report))
+    let key = instructions_for_a_key(folder)?;
+    ours.iter().zip(&theirs).try_for_each(|(ours, theirs)| compare(ours, theirs, key, report))
 }
 
-fn compare(ours: &Output, theirs: &Output, report: &mut Report) -> Result<()> {
+/// A message with a `key` has that many instructions, and its revocation, listed apart.
+fn compare(ours: &Output, theirs: &Output, key: f64, report: &mut Report) -> Result<()> {
     let [offload, bytes, order] =
         ["offload", "bytes", "order"].map(|key| String::from_iter(ours.words(key)));
     let case = format!("{bytes} B, {order}, offload {offload}");
-    let of_key = |what: &str| ours.last(&format!("key_{what}")).unwrap_or(0.0);
+    let has_key = ours.last("key_doorbells").is_ok();
+    let of_key = |what: &str| match what {
+        "instructions" if has_key => key,
+        _ => ours.last(&format!("key_{what}")).unwrap_or(0.0),
+    };
     for (what, target) in [
         ("instructions", Target::AtMost(1.0)),
         ("doorbells", Target::AtMost(1.0)),
@@ -48,7 +55,7 @@ fn compare(ours: &Output, theirs: &Output, report: &mut Report) -> Result<()> {
             report.ratio("  the sender's", &[pair], Target::None);
         }
         if of_key(what) > 0.0 {
-            report.value("  besides, to revoke its key", [of_key(what)], Target::None);
+            report.value("  besides, for its key", [of_key(what)], Target::None);
         }
     }
     Ok(())

@@ -21,7 +21,7 @@ use self::tasks::{Outcome, Tasks};
 use crate::deferred::Deferred;
 use crate::engine::handles::{AssociationId, ContextId, FutureId, Handle, TaskId, WeakContext};
 use crate::engine::index::Key;
-use crate::engine::table::SideTable;
+use crate::engine::table::{SideTable, Table};
 use crate::wakers::Wakers;
 use crate::{Buffer, Completion, Envelope, Error, Kind, Limit, Limits, Peer, Stats};
 
@@ -206,7 +206,7 @@ struct Unread {
 
 pub(crate) struct Completions {
     limits: Limits,
-    contexts: Slab<ContextState>,
+    contexts: Table<ContextId, ContextState>,
     generation: u32,
     unread: SideTable<AssociationId, Unread>,
     futures: Slab<FutureSlot>,
@@ -231,7 +231,7 @@ impl Completions {
     pub(crate) fn new(limits: Limits) -> Self {
         Self {
             limits,
-            contexts: Slab::new(),
+            contexts: Table::default(),
             generation: 0,
             unread: SideTable::default(),
             futures: Slab::new(),
@@ -307,13 +307,13 @@ impl Completions {
     }
 
     pub(crate) fn receive_room(&self, context: ContextId) -> usize {
-        self.limits.receives - self.contexts[context.index()].held.receives
+        self.limits.receives - self.contexts[context].held.receives
     }
 
     /// Gives an operation its place, which it keeps until its completion is read.
     #[inline]
     pub(crate) fn admit(&mut self, context: ContextId, place: Place) -> Result<(), Box<Error>> {
-        let state = &mut self.contexts[context.index()];
+        let state = &mut self.contexts[context];
         match place {
             Place::Receive if state.held.receives == self.limits.receives => {
                 return Err(self.try_again(Limit::Receives));
@@ -335,7 +335,7 @@ impl Completions {
     /// Gives a place back.
     #[inline]
     pub(crate) fn release(&mut self, context: ContextId, place: Place) {
-        self.contexts[context.index()].held.release(place, &mut self.unread);
+        self.contexts[context].held.release(place, &mut self.unread);
     }
 
     #[cold]
@@ -354,7 +354,7 @@ impl Completions {
     /// Ends an operation that has been admitted.
     #[inline(always)]
     pub(crate) fn complete(&mut self, ticket: Ticket, ending: Ending<'_>) {
-        let state = &mut self.contexts[ticket.context.index()];
+        let state = &mut self.contexts[ticket.context];
         if ticket.reader == Reader::Queue && !state.is_watched {
             return state.queue.push().fill(ticket.token, ending);
         }
@@ -383,7 +383,7 @@ impl Completions {
 
     /// Queues a completion, and tells whoever waits for one.
     fn announce(&mut self, context: ContextId, finished: Finished) {
-        let state = &mut self.contexts[context.index()];
+        let state = &mut self.contexts[context];
         if state.is_retired {
             return self.discard(context, finished);
         }
@@ -398,7 +398,7 @@ impl Completions {
     /// Ends an operation whose completion nobody will read. A failure to deliver is still told.
     fn discard(&mut self, context: ContextId, finished: Finished) {
         self.release(context, finished.place);
-        match (finished.loss(), self.contexts[context.index()].task) {
+        match (finished.loss(), self.contexts[context].task) {
             (Some(error), Some(task)) => self.set_outcome(task, Err(error.clone())),
             (Some(_), None) => self.undelivered += 1,
             (None, _) => {}
@@ -409,18 +409,18 @@ impl Completions {
 
     /// Adds a completion that no operation has held a place for.
     fn report(&mut self, context: ContextId, finished: Finished) {
-        self.contexts[context.index()].held.others += 1;
+        self.contexts[context].held.others += 1;
         self.announce(context, finished);
     }
 
     /// A name for `context` that may outlast it.
     #[inline]
     pub(crate) fn downgrade(&self, context: ContextId) -> WeakContext {
-        WeakContext::new(context, self.contexts[context.index()].generation)
+        WeakContext::new(context, self.contexts[context].generation)
     }
 
     fn state_of(&self, context: WeakContext) -> Option<&ContextState> {
-        let state = self.contexts.get(context.id().index());
+        let state = self.contexts.get(context.id());
         state.filter(|state| WeakContext::new(context.id(), state.generation) == context)
     }
 
@@ -448,7 +448,7 @@ impl Completions {
     }
 
     pub(crate) fn take_notices(&mut self, context: WeakContext, token: u64) {
-        if !std::mem::replace(&mut self.contexts[context.id().index()].takes_notices, true) {
+        if !std::mem::replace(&mut self.contexts[context.id()].takes_notices, true) {
             self.notice_readers.push_back((context, token));
         }
         for (from, notice) in std::mem::take(&mut self.early_notices) {
@@ -459,19 +459,19 @@ impl Completions {
 
     /// Passes a context's notices, the unread ones too, to the next in line.
     pub(crate) fn give_up_notices(&mut self, context: ContextId) {
-        if !std::mem::take(&mut self.contexts[context.index()].takes_notices) {
+        if !std::mem::take(&mut self.contexts[context].takes_notices) {
             return;
         }
         // Those that have left the line are taken out when they reach its front, or fill it.
         let mut line = std::mem::take(&mut self.notice_readers);
         let stands = |&(reader, _): &_| self.state_of(reader).is_some_and(|it| it.takes_notices);
         while line.pop_front_if(|reader| !stands(reader)).is_some() {}
-        if line.len() > 2 * self.contexts.len() {
+        if line.len() > 2 * self.contexts.capacity() {
             line.retain(stands);
         }
         self.notice_readers = line;
-        for _ in 0..self.contexts[context.index()].queue.len() {
-            let queue = &mut self.contexts[context.index()].queue;
+        for _ in 0..self.contexts[context].queue.len() {
+            let queue = &mut self.contexts[context].queue;
             let finished = queue.pop().map(std::mem::take).unwrap_or_default();
             if let Place::Notice(from) = finished.place {
                 self.release(context, finished.place);
@@ -507,32 +507,33 @@ impl Completions {
 
     pub(crate) fn add_context(&mut self) -> WeakContext {
         self.generation = self.generation.wrapping_add(1);
-        let state = ContextState { generation: self.generation, ..ContextState::default() };
-        WeakContext::new((self.contexts.insert(state) as u32).into(), self.generation)
+        let (id, state) = self.contexts.occupy();
+        state.generation = self.generation;
+        WeakContext::new(id, self.generation)
     }
 
     /// Throws a context's completions away from now on.
     pub(crate) fn retire_context(&mut self, context: ContextId) {
         self.give_up_notices(context);
         self.peer_watchers.remove(&context);
-        let state = &mut self.contexts[context.index()];
+        let state = &mut self.contexts[context];
         let (mut queue, mut wakers) =
             (std::mem::take(&mut state.queue), std::mem::take(&mut state.wakers));
         self.defer().wake(wakers.drain());
         while let Some(finished) = queue.pop() {
             self.discard(context, std::mem::take(finished));
         }
-        let state = &mut self.contexts[context.index()];
+        let state = &mut self.contexts[context];
         (state.is_retired, state.is_watched, state.signal) = (true, true, None);
         self.remove_if_unused(context);
     }
 
     /// A task completes once its own context has gone.
     fn remove_if_unused(&mut self, context: ContextId) {
-        let state = &self.contexts[context.index()];
+        let state = &self.contexts[context];
         if state.is_retired
             && state.is_idle()
-            && let Some(task) = self.contexts.remove(context.index()).task
+            && let Some(task) = std::mem::take(self.contexts.vacate(context)).task
         {
             let (ticket, outcome) = self.tasks.remove(task);
             let (mut buffer, error) = match outcome {
@@ -549,12 +550,12 @@ impl Completions {
     }
 
     pub(crate) fn has_receives(&self, context: ContextId) -> bool {
-        self.contexts[context.index()].held.receives > 0
+        self.contexts[context].held.receives > 0
     }
 
     #[inline]
     pub(crate) fn is_empty(&self, context: ContextId) -> bool {
-        self.contexts[context.index()].queue.is_empty()
+        self.contexts[context].queue.is_empty()
     }
 
     /// Hands a context's oldest completion to `reader`.
@@ -564,7 +565,7 @@ impl Completions {
         context: ContextId,
         reader: impl FnOnce(Completion) -> R,
     ) -> Option<R> {
-        let state = &mut self.contexts[context.index()];
+        let state = &mut self.contexts[context];
         let Some(finished) = state.queue.pop() else {
             if state.is_raised {
                 state.set_signal(false);
@@ -592,7 +593,7 @@ impl Completions {
         ) {
             while this.pop(id, &mut reader) == Some(true) {}
         }
-        let state = &self.contexts[context.index()];
+        let state = &self.contexts[context];
         if !state.queue.is_empty() || state.is_raised {
             pop_all(self, context, reader);
         }
@@ -605,7 +606,7 @@ impl Completions {
 
     /// Has `signal` raised whenever the context has completions.
     pub(crate) fn watch_with_signal(&mut self, context: ContextId, signal: Arc<Signal>) {
-        let state = &mut self.contexts[context.index()];
+        let state = &mut self.contexts[context];
         (state.signal, state.is_watched) = (Some(signal), true);
         if !state.queue.is_empty() {
             state.set_signal(true);
@@ -614,14 +615,14 @@ impl Completions {
 
     /// Takes `waker`, to be woken by the context's next completion, unless it has its like.
     pub(crate) fn watch(&mut self, context: ContextId, waker: &mut Option<Waker>) {
-        let state = &mut self.contexts[context.index()];
+        let state = &mut self.contexts[context];
         state.wakers.add(waker);
         state.is_watched = true;
     }
 
     /// Gives a waker back if it has not been woken.
     pub(crate) fn unwatch(&mut self, context: ContextId, waker: &Waker) -> Option<Waker> {
-        self.contexts[context.index()].wakers.remove(waker)
+        self.contexts[context].wakers.remove(waker)
     }
 
     // Futures.
@@ -677,9 +678,9 @@ impl Completions {
     pub(crate) fn start_task(&mut self, callback: Callback, ticket: Ticket) {
         let own = self.add_context();
         let task = self.tasks.insert(callback, ticket, own);
-        let state = &mut self.contexts[own.id().index()];
+        let state = &mut self.contexts[own.id()];
         (state.task, state.is_watched) = (Some(task), true);
-        self.contexts[ticket.context.index()].held.others += 1;
+        self.contexts[ticket.context].held.others += 1;
         self.schedule(task);
     }
 
@@ -715,7 +716,7 @@ impl Completions {
     /// Takes back the callback of a task that goes on, or that `must_end` in its next turn.
     pub(crate) fn end_turn(&mut self, task: TaskId, callback: Callback, must_end: bool) {
         let has_missed = self.tasks.end_turn(task, callback);
-        let own = &self.contexts[self.tasks.context_of(task).id().index()];
+        let own = &self.contexts[self.tasks.context_of(task).id()];
         // Unless a completion is what it waits for, only trying again can tell.
         if own.is_idle() || !own.queue.is_empty() || has_missed || must_end {
             self.schedule(task);

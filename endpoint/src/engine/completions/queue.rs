@@ -30,7 +30,7 @@ impl FinishedQueue {
     }
 
     /// A new last entry, which owns nothing yet.
-    #[inline]
+    #[inline(always)]
     pub(super) fn push(&mut self) -> &mut Finished {
         if self.len() == self.entries.len() {
             self.grow();

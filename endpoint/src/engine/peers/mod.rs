@@ -261,7 +261,7 @@ impl Peers {
         self.ready(id).map(|connection| *connection.remote())
     }
 
-    #[inline]
+    #[inline(always)]
     fn ready(&mut self, id: AssociationId) -> Option<&mut Connection> {
         self.roster[id].connection().filter(|connection| connection.phase() == Phase::Ready)
     }

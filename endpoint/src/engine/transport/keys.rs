@@ -103,6 +103,8 @@ impl KeyPool {
     }
 
     /// Lends a key that [`KeyPool::ask`] has just found. The caller posts the binding.
+    // This, `revoke` and `on_revoked` are kept out of line, so that a profile shows what a key costs.
+    #[inline(never)]
     pub(super) fn lend(&mut self, holder: SendId, iova: u64, len: usize) -> (KeyId, Binding) {
         let id = self.free.pop().expect("the caller has asked");
         let key = &mut self.keys[id.index()];
@@ -128,6 +130,7 @@ impl KeyPool {
         }
     }
 
+    #[inline(never)]
     fn revoke(&mut self, id: KeyId) {
         match self.queue.has_room() {
             true => self.queue.revoke(&self.keys[id.index()].window, id),
@@ -144,6 +147,7 @@ impl KeyPool {
     }
 
     /// Takes the completion of a revocation, and says whose key that was.
+    #[inline(never)]
     pub(super) fn on_revoked(&mut self, counter: u16) -> Result<SendId, Error> {
         let id = self.queue.complete(counter)?;
         self.stalled_since = None;

@@ -634,7 +634,9 @@ impl Transport {
     /// Queues that for this connection.
     pub(crate) fn empty_outbox(&mut self, id: AssociationId) {
         if let Outlet { pairs: Some(pairs), outbox, .. } = &mut self.outlets[id] {
-            pairs.pending.append(outbox);
+            while let Some(control) = outbox.pop_front() {
+                pairs.pending.push_back(control);
+            }
         }
     }
 
@@ -661,8 +663,8 @@ impl Transport {
     /// Posts what has been queued, as far as there is room.
     pub(crate) fn post_pending(&mut self, id: AssociationId) {
         let (Some(pairs), pools) = (&mut self.outlets[id].pairs, &mut self.pools) else { return };
-        while pairs.sending.has_room(pools, NO_BODY)
-            && let Some(mut control) = pairs.pending.pop_front()
+        while let Some(mut control) =
+            pairs.pending.pop_front_if(|_| pairs.sending.has_room(pools, NO_BODY))
         {
             // A READ may take long, and sends that have arrived should not wait for it.
             if matches!(control, PendingControl::Read { .. })

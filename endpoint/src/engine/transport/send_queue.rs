@@ -20,7 +20,10 @@ pub(super) const SHARED_SLOTS: usize = 3072;
 pub(super) const RESERVED_SLOTS: usize = 2;
 /// When slots are scarce, only queues with fewer than this get more.
 const MODEST_SLOTS: usize = 16;
+/// A queue asks for a completion this often, or after twice as many if they leave it half empty.
 const SIGNAL_EVERY: usize = 32;
+/// How many of the longest requests fill half a queue.
+const HALF_QUEUE: usize = (SEND_BLOCKS / Data::MAX_BLOCKS / 2) as usize;
 const SHARED_BOUNCE_BUFFERS: u8 = 128;
 const BOUNCE_BUFFERS_PER_QUEUE: usize = 32;
 /// While the pool is well stocked, a queue asks for its bounce buffers back this many at a time.
@@ -184,7 +187,7 @@ impl SendQueue {
             _ => true,
         };
         let is_scarce = self.take_slot(pools);
-        let signalled = is_awaited || is_scarce || self.unsignalled + 1 == SIGNAL_EVERY;
+        let signalled = is_awaited || is_scarce || self.is_signal_due();
         if signalled {
             (self.unsignalled, self.send_is_unsignalled) = (0, false);
         } else {
@@ -193,6 +196,12 @@ impl SendQueue {
         }
         let request = Request { operation, signalled, fenced: false };
         self.pair.post(&request, Data { header, inline, pointer }, Wr { context, bounce });
+    }
+
+    #[inline(always)]
+    fn is_signal_due(&self) -> bool {
+        let count = self.unsignalled + 1;
+        count >= SIGNAL_EVERY && (count == 2 * SIGNAL_EVERY || !self.pair.has_room_for(HALF_QUEUE))
     }
 
     /// Posts a binding, and behind it a SEND of inline `data`, whose completion stands for both.

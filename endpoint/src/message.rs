@@ -160,7 +160,7 @@ impl Header {
         Self { confirmed: true, ..self }
     }
 
-    /// Lets a short send complete as soon as its bytes have been copied, as an MPI's does. If it
+    /// Lets a send below 64 KiB complete as soon as its bytes have been copied, as an MPI's does. If it
     /// fails after that, it has a second completion, like a failed [`crate::Context::inject`].
     /// It means nothing for a send that is synchronous or confirmed.
     pub const fn buffered(self) -> Self {

@@ -17,6 +17,9 @@ const LINE: usize = 64;
 /// From this length on, the C library may use its string instruction.
 #[cfg(target_arch = "x86_64")]
 const LONG: usize = 2048;
+/// How far ahead a long copy fetches its source. The processor stops at the end of each page.
+#[cfg(target_arch = "x86_64")]
+const AHEAD: usize = 2048;
 
 /// Starts to fetch a cache line, to be read or to be `written`. Any address will do.
 #[inline(always)]
@@ -163,16 +166,22 @@ unsafe fn copy_any(from: *const u8, to: *mut u8, len: usize) {
     unsafe {
         #[cfg(target_arch = "x86_64")]
         if len >= LONG && is_x86_feature_detected!("avx") {
-            return copy_by_avx(from, to, len);
+            // After a short source come lines that another core may be about to write.
+            return match len < 8 * AHEAD {
+                true => copy_by_avx::<0>(from, to, len),
+                false => copy_by_avx::<AHEAD>(from, to, len),
+            };
         }
         memmove(from, to, len);
     }
 }
 
+/// It fetches the source `DISTANCE` bytes ahead, unless that is 0.
+///
 /// # Safety
 /// As for [`copy`], `len` is [`LONG`] at least, and the processor has AVX.
 #[cfg(target_arch = "x86_64")]
-unsafe fn copy_by_avx(from: *const u8, to: *mut u8, len: usize) {
+unsafe fn copy_by_avx<const DISTANCE: usize>(from: *const u8, to: *mut u8, len: usize) {
     const STEP: usize = 4 * LINE;
     let first = to.addr().wrapping_neg() % LINE;
     let end = len - (len - first) % STEP;
@@ -181,6 +190,10 @@ unsafe fn copy_by_avx(from: *const u8, to: *mut u8, len: usize) {
         copy_ends_of_line(from, to, 0, LINE);
         asm!(
             "2:",
+            ".if {ahead}",
+            "prefetcht0 [rsi + rdx + {ahead}]", "prefetcht0 [rsi + rdx + {ahead} + 64]",
+            "prefetcht0 [rsi + rdx + {ahead} + 128]", "prefetcht0 [rsi + rdx + {ahead} + 192]",
+            ".endif",
             "vmovups ymm0, [rsi + rdx]", "vmovups ymm1, [rsi + rdx + 32]",
             "vmovups ymm2, [rsi + rdx + 64]", "vmovups ymm3, [rsi + rdx + 96]",
             "vmovaps [rdi + rdx], ymm0", "vmovaps [rdi + rdx + 32], ymm1",
@@ -190,7 +203,7 @@ unsafe fn copy_by_avx(from: *const u8, to: *mut u8, len: usize) {
             "vmovaps [rdi + rdx + 128], ymm0", "vmovaps [rdi + rdx + 160], ymm1",
             "vmovaps [rdi + rdx + 192], ymm2", "vmovaps [rdi + rdx + 224], ymm3",
             "add rdx, {step}", "jnz 2b", "vzeroupper",
-            step = const STEP, in("rsi") from.add(end), in("rdi") to.add(end),
+            ahead = const DISTANCE, step = const STEP, in("rsi") from.add(end), in("rdi") to.add(end),
             in("rdx") first.wrapping_sub(end), clobber_abi("C"), options(nostack),
         );
         for done in (end..len).step_by(LINE) {
@@ -220,7 +233,6 @@ pub(crate) unsafe fn copy_past_caches(from: *const u8, to: *mut u8, len: usize) 
 /// As for [`copy`], and `len` is a line at least.
 #[cfg(target_arch = "x86_64")]
 unsafe fn stream(from: *const u8, to: *mut u8, len: usize) {
-    const AHEAD: usize = 2048;
     let first = to.addr().wrapping_neg() % LINE;
     let end = len - (len - first) % LINE;
     // SAFETY: each piece lies within the `len` bytes, and those that are streamed to are

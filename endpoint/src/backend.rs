@@ -3,7 +3,6 @@
 #![allow(unsafe_code)]
 
 use std::ptr::NonNull;
-use std::sync::{Arc, OnceLock, Weak};
 use std::time::Duration;
 
 use tagwire_emulator::EmulatedDevice;
@@ -13,39 +12,27 @@ use crate::buffer::MappingCache;
 
 pub(crate) type Nic = tagwire_driver::Nic<Backend>;
 
-enum Kind {
+pub(crate) enum Backend {
     Vfio(Box<Vfio>),
     Emulated(EmulatedDevice),
 }
 
-pub(crate) struct Backend {
-    kind: Kind,
-    /// It gives way when the host refuses a mapping.
-    cache: OnceLock<Weak<MappingCache>>,
-}
-
-impl From<Vfio> for Backend {
-    fn from(device: Vfio) -> Self {
-        Self { kind: Kind::Vfio(Box::new(device)), cache: OnceLock::new() }
-    }
-}
-
-impl From<EmulatedDevice> for Backend {
-    fn from(device: EmulatedDevice) -> Self {
-        Self { kind: Kind::Emulated(device), cache: OnceLock::new() }
-    }
-}
-
 impl Backend {
     pub(crate) fn emulated(&self) -> Option<&EmulatedDevice> {
-        if let Kind::Emulated(device) = &self.kind { Some(device) } else { None }
+        if let Self::Emulated(device) = self { Some(device) } else { None }
     }
 
-    /// Makes its mapping cache, which keeps up to `limit` bytes.
-    pub(crate) fn add_cache(self: &Arc<Self>, limit: usize) -> Arc<MappingCache> {
-        let cache = Arc::new(MappingCache::new(self, limit));
-        self.cache.get_or_init(|| Arc::downgrade(&cache));
-        cache
+    /// Whether a mapping of `other` counts towards the limit that made this device give `error`.
+    fn competes_with(&self, other: &Self, error: &Error) -> bool {
+        let is_own = std::ptr::eq(self, other);
+        match error {
+            // The kernel counts locked memory for the whole process.
+            Error::Memlock { .. } => {
+                is_own || matches!((self, other), (Self::Vfio(_), Self::Vfio(_)))
+            }
+            Error::TooManyMappings | Error::OutOfAddresses { .. } => is_own,
+            _ => false,
+        }
     }
 
     /// A number that nobody on the network can guess, unless a simulation has to replay it.
@@ -63,9 +50,9 @@ macro_rules! forward {
     ($($name:ident($($argument:ident: $type:ty),*) $(-> $output:ty)?;)*) => {$(
         #[inline]
         fn $name(&self, $($argument: $type),*) $(-> $output)? {
-            match &self.kind {
-                Kind::Vfio(device) => device.$name($($argument),*),
-                Kind::Emulated(device) => device.$name($($argument),*),
+            match self {
+                Self::Vfio(device) => device.$name($($argument),*),
+                Self::Emulated(device) => device.$name($($argument),*),
             }
         }
     )*};
@@ -91,19 +78,14 @@ impl Device for Backend {
     unsafe fn map(&self, start: NonNull<u8>, len: usize, access: Access) -> Result<u64, Error> {
         // SAFETY: the caller makes the same promises.
         let map = || unsafe {
-            match &self.kind {
-                Kind::Vfio(device) => device.map(start, len, access),
-                Kind::Emulated(device) => device.map(start, len, access),
+            match self {
+                Self::Vfio(device) => device.map(start, len, access),
+                Self::Emulated(device) => device.map(start, len, access),
             }
         };
-        let gives_way = || self.cache.get().and_then(Weak::upgrade).is_some_and(|it| it.give_way());
-        match map() {
-            Err(Error::Memlock { .. } | Error::TooManyMappings | Error::OutOfAddresses { .. })
-                if gives_way() =>
-            {
-                map()
-            }
-            outcome => outcome,
-        }
+        map().or_else(|error| {
+            let has_room = MappingCache::give_way(|other| self.competes_with(other, &error));
+            if has_room { map() } else { Err(error) }
+        })
     }
 }

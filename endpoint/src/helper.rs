@@ -13,6 +13,7 @@ use std::time::Duration;
 use tagwire_hal::{Device, Locked};
 
 use crate::backend::Nic;
+use crate::buffer::MappingCache;
 use crate::deferred::{Deferred, contain};
 use crate::domain::Domain;
 use crate::engine::{Engine, NextTurn};
@@ -20,6 +21,7 @@ use crate::engine::{Engine, NextTurn};
 const TICK: Duration = Duration::from_millis(1);
 /// Timers and health need a look this often, interrupt or not.
 const LONGEST_SLEEP: Duration = Duration::from_millis(100);
+const SWEEP_INTERVAL: Duration = Duration::from_secs(1);
 
 struct Attended {
     domain: Arc<Domain>,
@@ -30,6 +32,8 @@ struct Attended {
 
 struct Shared {
     nic: Arc<Nic>,
+    /// It may outlast every endpoint, so it is swept from here.
+    cache: Option<Arc<MappingCache>>,
     attended: Mutex<Vec<Attended>>,
     stop: AtomicBool,
     /// Dropped after the NIC.
@@ -44,10 +48,12 @@ pub(crate) struct Helper {
 impl Helper {
     pub(crate) fn spawn(
         nic: &Arc<Nic>,
+        cache: Option<Arc<MappingCache>>,
         listing: Arc<impl Send + Sync + 'static>,
     ) -> io::Result<Self> {
         let shared = Arc::new(Shared {
             nic: Arc::clone(nic),
+            cache,
             attended: Mutex::default(),
             stop: false.into(),
             _listing: listing,
@@ -111,7 +117,13 @@ impl Shared {
 
     fn run(&self) {
         tagwire_hal::ask_for_prompt_turns();
+        let mut next_sweep = Duration::ZERO;
         while !self.stop.load(Ordering::Acquire) {
+            let now = self.nic.device().now();
+            if now >= next_sweep {
+                next_sweep = now + SWEEP_INTERVAL;
+                self.cache.iter().for_each(|cache| cache.sweep());
+            }
             match self.serve() {
                 Some(sleep) => self.nic.device().wait_interrupt(sleep),
                 None => std::thread::park_timeout(LONGEST_SLEEP),

@@ -34,6 +34,7 @@ struct Listing(Choice);
 
 impl Drop for Listing {
     fn drop(&mut self) {
+        MappingCache::forget_closed();
         open_devices().retain(|(choice, host)| *choice != self.0 || host.strong_count() > 0);
     }
 }
@@ -112,11 +113,13 @@ impl Host {
     ) -> Result<Self, tagwire_driver::Error> {
         let nic = Nic::open(backend)?;
         let (default_pd, listing) = (Arc::new(ProcessLocal::new(Pd::new(&nic)?)), Arc::default());
-        let helper = helped.then(|| Helper::spawn(&nic, Arc::clone(&listing))).transpose();
-        let helper = helper.map_err(tagwire_hal::Error::system("start the helper thread"))?;
         // A kernel that hides mapped pages from children would hide them for as long as they are kept.
         let may_cache = cached > 0 && !nic.device().hides_pages_from_children();
-        let cache = ProcessLocal::new(may_cache.then(|| nic.device().add_cache(cached)));
+        let cache = may_cache.then(|| MappingCache::new(nic.device(), cached));
+        let helper = helped.then(|| Helper::spawn(&nic, cache.clone(), Arc::clone(&listing)));
+        let helper =
+            helper.transpose().map_err(tagwire_hal::Error::system("start the helper thread"))?;
+        let cache = ProcessLocal::new(cache);
         let device = Device(choice);
         tagwire_hal::info!("opened {device}, whose port has {}", nic.port().address);
         let (helper, nic) = (ProcessLocal::new(helper), ProcessLocal::new(nic));
@@ -188,9 +191,9 @@ impl Host {
 
 fn open_backend(choice: &Choice) -> Result<Backend, tagwire_hal::Error> {
     if let Choice::Pci(address) = *choice {
-        return Vfio::open(address).map(Backend::from);
+        return Vfio::open(address).map(|device| Backend::Vfio(Box::new(device)));
     }
     EmulatedDevice::new(choice.config().unwrap_or_default())
-        .map(Backend::from)
+        .map(Backend::Emulated)
         .map_err(tagwire_hal::Error::system("start the emulator"))
 }

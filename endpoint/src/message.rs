@@ -162,13 +162,14 @@ impl Header {
 
     /// Lets a send below 64 KiB complete as soon as its bytes have been copied, as an MPI's does. If it
     /// fails after that, it has a second completion, like a failed [`crate::Context::inject`].
+    /// One that cannot start at once is an ordinary send, and may wait for its receive.
     /// It means nothing for a send that is synchronous or confirmed.
     pub const fn buffered(self) -> Self {
         Self { buffered: true, ..self }
     }
 
     /// Says that another message follows at once, so that this one may wait for its doorbell. It
-    /// starts with the next message that does not say so, or the next poll. See [`crate::Batch`].
+    /// starts with the next accepted message that does not say so, or the next poll. See [`crate::Batch`].
     pub const fn more(self) -> Self {
         Self { more: true, ..self }
     }

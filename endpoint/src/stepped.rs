@@ -6,6 +6,7 @@ use std::sync::Arc;
 
 use tagwire_emulator::EmulatedDevice;
 
+use crate::backend::Backend;
 use crate::emulator_options::EmulatorOptions;
 use crate::engine::Engine;
 use crate::host::Host;
@@ -17,7 +18,7 @@ pub fn open(builder: Builder, device: EmulatedDevice, tags: u16) -> Result<Endpo
     let ethernet = device.ethernet().is_some();
     let choice = Choice::Emulated(EmulatorOptions { tags, ethernet, ..Default::default() }.into());
     // What a mapping cache holds depends on the allocator, and so would not replay.
-    let host = || Host::start(device.into(), choice, false, 0);
+    let host = || Host::start(Backend::Emulated(device), choice, false, 0);
     builder.open_with(|| Ok(ProtectionDomain::default_of(Arc::new(host().map_err(Error::device)?))))
 }
 

@@ -1,6 +1,6 @@
 //! Replaces the pages behind buffers that the mapping cache has, and checks every message.
 //!
-//! It runs on the device that its argument names, or else on the emulator. Only real VFIO shows
+//! It runs on the functions that its arguments name, or else on the emulator. Only real VFIO shows
 //! stale pages in the bytes, so it also checks in the counters that each change cost a mapping.
 
 #![allow(unsafe_code)]
@@ -10,6 +10,7 @@ use std::ptr::null_mut;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tagwire::{Buffer, Context, Endpoint, Peer, Selector, Stats};
 
 const PAGE: usize = 4096;
@@ -239,6 +240,24 @@ impl Trial {
             libc::munmap(start, LEN);
         });
     }
+
+    /// The kernel has one limit on locked memory for all functions of a process.
+    fn gives_way_to(&mut self, other: &Endpoint) {
+        let (start, hits) = (fresh(), self.endpoint.stats().mapping_hits);
+        while self.endpoint.stats().mapping_hits == hits {
+            // SAFETY: the pages are new, and are never unmapped.
+            unsafe { self.main.check(start) };
+        }
+        let status = std::fs::read_to_string("/proc/self/status").unwrap();
+        let locked = status.split_whitespace().skip_while(|&word| word != "VmLck:").nth(1);
+        let locked = locked.unwrap().parse::<u64>().unwrap() << 10;
+        let limit = getrlimit(Resource::Memlock);
+        setrlimit(Resource::Memlock, Rlimit { current: Some(locked), ..limit }).unwrap();
+        other.allocate(PAGE).expect("the first function's cache makes room");
+        setrlimit(Resource::Memlock, limit).unwrap();
+        assert_eq!(self.endpoint.stats().cached_bytes, 0);
+        println!("the cache gave way to another function");
+    }
 }
 
 /// Interrupts whichever system call is under way. A `period` of zero ends that.
@@ -262,9 +281,9 @@ fn has_monitor() -> bool {
 }
 
 fn main() {
-    let device = std::env::args().nth(1).filter(|word| word.contains(':'));
-    let device = device.as_deref().unwrap_or("emu").parse().unwrap();
-    let endpoint = Endpoint::builder().device(device).open().unwrap();
+    let mut functions = std::env::args().skip(1).filter(|word| word.contains(':'));
+    let open = |name: &str| Endpoint::builder().device(name.parse().unwrap()).open().unwrap();
+    let endpoint = open(functions.next().as_deref().unwrap_or("emu"));
     let has_cache = tagwire_hal::Watcher::new()
         .inspect_err(|error| println!("skipped: the cache, as userfaultfd fails: {error}"))
         .is_ok();
@@ -275,6 +294,7 @@ fn main() {
     trial.a_fork();
     trial.threads_race_for_addresses_under_signals();
     trial.report_shares();
+    functions.for_each(|name| trial.gives_way_to(&open(&name)));
     assert_eq!(has_monitor(), has_cache);
     drop(trial);
     let has_ended = |_| (std::thread::sleep(Duration::from_millis(1)), !has_monitor()).1;

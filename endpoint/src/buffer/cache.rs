@@ -8,10 +8,10 @@
 use std::collections::BTreeMap;
 use std::ops::Range;
 use std::ptr::NonNull;
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, Weak};
 use std::time::Duration;
 
-use tagwire_hal::{Access, Device, Locked, Mapping, Unwatched, Watched, Watcher};
+use tagwire_hal::{Access, Device, Locked, Mapping, PerProcess, Unwatched, Watched, Watcher};
 
 use super::Backoff;
 use crate::backend::Backend;
@@ -20,6 +20,11 @@ use crate::backend::Backend;
 const MAX_ENTRIES: usize = 2048;
 /// What a budget that the host has cut gains with each sweep, beside an eighth of itself.
 const REGAINED: usize = 64 << 10;
+
+fn all_caches() -> Locked<'static, Vec<Weak<MappingCache>>> {
+    static CACHES: PerProcess<Mutex<Vec<Weak<MappingCache>>>> = PerProcess::new();
+    Locked::new(CACHES.get())
+}
 
 /// The mapping of a buffer's pages, and where the NIC finds its first byte.
 pub(crate) struct Found {
@@ -157,9 +162,16 @@ pub(crate) struct MappingCache {
 
 impl MappingCache {
     /// One that keeps up to `limit` bytes pinned.
-    pub(crate) fn new(device: &Arc<Backend>, limit: usize) -> Self {
+    pub(crate) fn new(device: &Arc<Backend>, limit: usize) -> Arc<Self> {
         let state = State { entries: Mappings::default(), budget: limit, watcher: None };
-        Self { state: Mutex::new(state), device: Arc::clone(device), limit }
+        let cache = Arc::new(Self { state: Mutex::new(state), device: Arc::clone(device), limit });
+        all_caches().push(Arc::downgrade(&cache));
+        cache
+    }
+
+    /// On return, [`MappingCache::give_way`] no longer keeps a device open that has no other user.
+    pub(crate) fn forget_closed() {
+        all_caches().retain(|cache| cache.strong_count() > 0);
     }
 
     pub(crate) fn bytes(&self) -> usize {
@@ -197,9 +209,16 @@ impl MappingCache {
         Some(Found { mapping, iova, took: Some(self.device.now() - began) })
     }
 
-    /// The host has refused a mapping. Drops all entries, keeps to half as much from now on, and
-    /// says whether there were any.
-    pub(crate) fn give_way(&self) -> bool {
+    /// The host has refused a mapping. Empties the cache of each device that `competes` with it,
+    /// and says whether that has made any room.
+    pub(crate) fn give_way(competes: impl Fn(&Backend) -> bool) -> bool {
+        let caches = all_caches();
+        let rivals = caches.iter().filter_map(Weak::upgrade).filter(|it| competes(&it.device));
+        rivals.filter(|cache| cache.shrink()).count() > 0
+    }
+
+    /// Drops all entries, keeps to half as much from now on, and says whether there were any.
+    fn shrink(&self) -> bool {
         let mut state = Locked::new(&self.state);
         let held = state.entries.bytes;
         if held > 0 {
@@ -234,8 +253,9 @@ mod tests {
         }
         let mut config = Config::default();
         config.pin_limit = 6 * LEN;
-        let device = Arc::new(Backend::from(EmulatedDevice::new(config).unwrap()));
-        let (cache, pages) = (device.add_cache(4 * LEN), Pages::zeroed(10 * LEN).unwrap());
+        let device = Arc::new(Backend::Emulated(EmulatedDevice::new(config).unwrap()));
+        let (cache, pages) =
+            (MappingCache::new(&device, 4 * LEN), Pages::zeroed(10 * LEN).unwrap());
         for number in 0..10 {
             let start = pages.span().part(number * LEN, LEN).start();
             // SAFETY: the pages outlast the result, and the NIC is given no address.

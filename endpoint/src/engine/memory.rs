@@ -70,11 +70,6 @@ impl Memory {
         }
     }
 
-    /// Unpins what the application has freed. To be called about once a second.
-    pub(crate) fn sweep(&self) {
-        self.cache.iter().for_each(|cache| cache.sweep());
-    }
-
     /// Where the NIC finds a buffer, if it is registered or mapped already.
     #[inline]
     pub(crate) fn registration(&self, loan: &Loan) -> Option<Registration> {

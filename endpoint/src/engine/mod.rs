@@ -680,6 +680,8 @@ impl Engine {
     #[inline(always)]
     pub(crate) fn poll_for(&mut self, polls: u64, context: ContextId) -> Idle {
         if !self.lower.completions.is_empty(context) && !polls.is_multiple_of(POLLS_PER_PROGRESS) {
+            // This may be the last poll, and a message that promised more may still wait.
+            self.flush();
             return Idle::Poll;
         }
         // After news or a probe, callers read until they find nothing before they act. The
@@ -773,8 +775,7 @@ impl Engine {
     /// Frees what peers that have left, and floods that have passed, no longer need.
     fn sweep(&mut self) {
         self.lower.peers.take_lingering().into_iter().for_each(|id| self.retire(id));
-        let Lower { peers, completions, memory, .. } = &mut self.lower;
-        memory.sweep();
+        let Lower { peers, completions, .. } = &mut self.lower;
         if peers.has_departed() {
             let named = completions.named_peers();
             peers.forget_departed(|peer| named.contains(&peer.index()));

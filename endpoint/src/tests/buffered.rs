@@ -183,9 +183,16 @@ fn a_batch_has_one_doorbell_and_keeps_its_order() {
 fn a_message_that_promises_more_leaves_with_the_next_poll() {
     let (mut world, peer) = connected(Offload::Auto);
     world.settle();
-    world.endpoints[1].receive(Selector::any(), vec![0; 4], 0).unwrap();
-    world.endpoints[0].inject(peer, Header::tag(1).more(), b"last").unwrap();
-    assert!(!world.run(&[1], 1000, |world| !world.completions[1].is_empty()));
-    world.poll(0);
-    assert!(world.run(&[1], 1000, |world| !world.completions[1].is_empty()));
+    for is_inject in [true, false, false] {
+        world.endpoints[1].receive(Selector::any(), vec![0; 4], 0).unwrap();
+        let (sender, header) = (&world.endpoints[0], Header::tag(1).more());
+        match is_inject {
+            true => sender.inject(peer, header, b"last").unwrap(),
+            false => sender.send(peer, header.buffered(), b"last".to_vec(), 0).unwrap(),
+        }
+        assert!(!world.run(&[1], 1000, |world| !world.completions[1].is_empty()));
+        assert_eq!(world.endpoints[0].poll().is_none(), is_inject);
+        assert!(world.run(&[1], 1000, |world| !world.completions[1].is_empty()));
+        world.completions[1].clear();
+    }
 }

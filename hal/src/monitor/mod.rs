@@ -32,6 +32,8 @@ struct Shared {
     events: Userfaultfd,
     stop: Signal,
     has_started: AtomicBool,
+    /// A read of the closed `events` can swallow `stop`, which has taken their number.
+    is_stopping: AtomicBool,
     /// Set from before an event is read until it is in the log.
     is_reading: AtomicBool,
     changes: Log,
@@ -44,7 +46,7 @@ impl Shared {
     fn run(&self) {
         ask_for_prompt_turns();
         self.has_started.store(true, SeqCst);
-        loop {
+        while !self.is_stopping.load(SeqCst) {
             let mut watched = [self.events.as_fd(), self.stop.as_fd()]
                 .map(|descriptor| PollFd::from_borrowed_fd(descriptor, PollFlags::IN));
             _ = poll(&mut watched, None);
@@ -75,9 +77,10 @@ impl Monitor {
         if events.standing(&(start..start + unwatched.span().size())) != Standing::Unregistered {
             return Err(io::ErrorKind::Unsupported.into());
         }
-        let (has_started, is_reading, changes, renewals) = Default::default();
+        let (has_started, is_stopping, is_reading, changes, renewals) = Default::default();
+        let stop = Signal::new()?;
         let shared =
-            Shared { events, stop: Signal::new()?, has_started, is_reading, changes, renewals };
+            Shared { events, stop, has_started, is_stopping, is_reading, changes, renewals };
         let shared = Arc::new(shared);
         let theirs = Arc::clone(&shared);
         let thread = spawn_without_signals("tagwire-monitor", move || theirs.run())?;
@@ -119,7 +122,7 @@ impl Monitor {
 
 impl Drop for Monitor {
     fn drop(&mut self) {
-        let Shared { events, stop, .. } = &*self.shared;
+        let Shared { events, stop, is_stopping, .. } = &*self.shared;
         // A child that was made without `fork`'s handlers keeps the descriptor, and so its areas.
         for Area { range, is_anonymous, .. } in areas::current() {
             if is_anonymous && self.check_ours(&range).is_ok() {
@@ -128,6 +131,7 @@ impl Drop for Monitor {
         }
         // No event may be left waiting for a thread that has stopped reading.
         events.replace_with(stop.as_fd());
+        is_stopping.store(true, SeqCst);
         stop.raise();
         _ = self.thread.take().map(JoinHandle::join);
     }

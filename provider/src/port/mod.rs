@@ -7,7 +7,9 @@ macro_rules! data_calls {
             // SAFETY: by the contract, which keeps a buffer until its operation completes.
             $crate::boundary::counted(|| unsafe {
                 let $port = <$crate::port::Port as $crate::object::Object>::at(handle)?;
-                $body.map(|()| 0)
+                #[allow(clippy::redundant_closure_call)]
+                let outcome: $crate::boundary::Result = (|| $body)();
+                outcome.map(|()| 0).inspect_err(|_| $port.start_delayed_sends())
             })
         }
     )*};
@@ -178,6 +180,12 @@ impl Port {
     #[inline]
     fn default_send_flags(&self, is_tagged: bool) -> u64 {
         if is_tagged { self.tagged_flags.load(Ordering::Relaxed) } else { self.default_flags(TX) }
+    }
+
+    /// A call that fails must start the sends that came with `FI_MORE`.
+    #[cold]
+    fn start_delayed_sends(&self) {
+        drop(self.state.enabled_side(TX).map(|side| side.source().context().batch()));
     }
 
     fn set_flags(&self, flags: u64) -> Result {

@@ -5,7 +5,7 @@ use std::time::Duration;
 use anyhow::{Result, ensure};
 
 use super::stacks::{Side, Stack, Tagwire, Ucx};
-use super::stepper::instructions;
+use super::stepper::{instructions, system_calls};
 use crate::report::Spread;
 
 const SIZES: [usize; 3] = [8, 4096, 1 << 20];
@@ -90,6 +90,8 @@ fn count(stack: &mut dyn Stack, case: (usize, bool)) -> Result<String> {
     words.extend(samples.iter().map(|costs| format!("instructions={}", sum(costs))));
     let sender = Spread::of(samples.into_iter().map(|costs| of_sender(costs).sum()));
     words.push(format!("sender={}", sender.median));
+    let calls = pass(stack, case, &system_calls)?;
+    words.push(format!("system_calls={}", sum(&calls)));
     if stack.has_revoked_a_key() {
         // After its post, the sender's polls give the NIC nothing to do but the revocation.
         let polls = Vec::from_iter(of_sender(pass(stack, case, &on_the_bus)?).skip(1));

@@ -53,6 +53,10 @@ fn compare(ours: &Output, theirs: &Output, key: f64, report: &mut Report) -> Res
             report.aim(Target::AtMost(0.7));
             let pair = [ours.last("sender")? - of_key(what), theirs.last("sender")?];
             report.ratio("  the sender's", &[pair], Target::None);
+            for (name, stack) in [("ours", ours), ("UCX's", theirs)] {
+                let calls = [stack.last("system_calls")?];
+                report.value(&format!("  system calls among {name}"), calls, Target::None);
+            }
         }
         if of_key(what) > 0.0 {
             report.value("  besides, for its key", [of_key(what)], Target::None);

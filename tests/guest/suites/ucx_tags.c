@@ -68,8 +68,6 @@ void tags_open(bool offload)
     ucp_address_t *address;
     size_t len;
 
-    /* Both stacks then list a receive of unregistered memory from the same size on. */
-    setenv("UCX_TM_THRESH", "64k", 1);
     setenv("UCX_RC_MLX5_TM_ENABLE", offload ? "y" : "n", 1);
     workers[0] = open_worker("mlx5_0:1");
     workers[1] = open_worker("mlx5_1:1");

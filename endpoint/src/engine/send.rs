@@ -234,7 +234,10 @@ impl Sender {
                 .complete(ticket, Ending { kind, place, message, buffer, error: None });
             return Ok(());
         }
-        self.send_unbuffered(lower, to, header, buffer, ticket);
+        let id = self.add(lower, to, header, buffer, Origin::Send(ticket));
+        if !(is_next && self.start_eager(lower, id, header.more)) {
+            self.defer(lower, to.association, id);
+        }
         Ok(())
     }
 
@@ -290,23 +293,6 @@ impl Sender {
         self.fragmented = self.fragmented.wrapping_add(1);
         self.stats.sent_eager += 1;
         Some(())
-    }
-
-    #[inline(always)]
-    fn send_unbuffered(
-        &mut self,
-        lower: &mut Lower,
-        to: PeerRef,
-        header: Header,
-        buffer: &mut Buffer,
-        ticket: Ticket,
-    ) {
-        let id = self.add(lower, to, header, buffer, Origin::Send(ticket));
-        if !(self.queues[to.association].backlog.is_empty()
-            && self.start_eager(lower, id, header.more))
-        {
-            self.defer(lower, to.association, id);
-        }
     }
 
     #[inline(never)]

@@ -142,8 +142,14 @@ fn a_sender_that_dies_between_fragments_fails_the_receive_and_leaves_nothing_hel
         (!is_expected).then(|| post(&world));
         assert!(world.run(&[1], PATIENCE, |world| !world.completions[1].is_empty()));
         match world.completions[1][0].bytes() {
-            Ok(whole) => outcomes[0] += (assert!(whole == bytes(1, LONGEST)), 1).1,
-            Err(error) => outcomes[1] += (assert!(matches!(error, Error::Peer { .. })), 1).1,
+            Ok(whole) => {
+                assert!(whole == bytes(1, LONGEST));
+                outcomes[0] += 1;
+            }
+            Err(error) => {
+                assert!(matches!(error, Error::Peer { .. }));
+                outcomes[1] += 1;
+            }
         }
         assert_eq!(world.endpoints[1].stats().held_bytes, 0, "after {steps} steps");
     }

@@ -12,6 +12,7 @@ OPEN_MPI := openmpi-bin libopenmpi-dev
 JUDGES := iproute2 python3-scapy tshark
 
 PREFIX ?= /usr/local
+SHARE = $(DESTDIR)$(PREFIX)/share
 
 # Given a program and its Debian packages, installs them if it is missing.
 need = command -v $(1) || { apt-get update && apt-get install -y $(2); }
@@ -26,16 +27,22 @@ test:
 	cargo test
 	tests/outside.sh
 
-# Needs a C++ compiler, and installs cargo-fuzz. FUZZ_TARGETS picks some targets.
+# Needs a C++ compiler, and installs cargo-fuzz. FUZZ_TARGETS picks some targets. The search runs
+# without AddressSanitizer, which would cut its speed to a third, and all that it keeps is then
+# run again with it. `descriptors` is quick enough to search with it, and with comparisons traced.
 FUZZ_SECONDS ?= 60
 FUZZ_TARGETS ?= $(basename $(notdir $(wildcard fuzz/fuzz_targets/*.rs)))
+FUZZ_FLAGS := -max_len=1024 -timeout=60 -entropic=0 -print_final_stats=1
+fuzz: export RUSTC_BOOTSTRAP=1
 fuzz:
 	$(call need,c++,g++)
 	cargo fuzz --version 2>/dev/null || cargo install --locked cargo-fuzz --version '^0.13'
 	set -e; for target in $(FUZZ_TARGETS); do \
-		mkdir -p fuzz/corpus/$$target; \
-		RUSTC_BOOTSTRAP=1 cargo fuzz run $$target fuzz/corpus/$$target fuzz/seeds/$$target -- \
-			-max_total_time=$(FUZZ_SECONDS) -max_len=1024 -timeout=60 -entropic=0 -print_final_stats=1; \
+		inputs="fuzz/corpus/$$target fuzz/seeds/$$target"; mkdir -p $$inputs; \
+		quick='--target-dir fuzz/target/quick --sanitizer none --no-trace-compares'; \
+		[ $$target != descriptors ] || quick=; \
+		cargo fuzz run $$quick $$target $$inputs -- $(FUZZ_FLAGS) -max_total_time=$(FUZZ_SECONDS); \
+		cargo fuzz run $$target $$inputs -- $(FUZZ_FLAGS) -runs=0; \
 	done
 
 # 10,000 seeded runs under fault plans. It keeps the checks of overflow that a release build drops.
@@ -51,6 +58,11 @@ release:
 install: release
 	install -D -m 755 $(RELEASE)/tagwire "$(DESTDIR)$(PREFIX)/bin/tagwire"
 	install -D -m 644 $(RELEASE)/libtagwire_fi.so "$(DESTDIR)$(PREFIX)/lib/libfabric/libtagwire-fi.so"
+	$(RELEASE)/tagwire man-pages "$(SHARE)/man/man1"
+	install -d "$(SHARE)/bash-completion/completions" "$(SHARE)/zsh/site-functions" "$(SHARE)/fish/vendor_completions.d"
+	$(RELEASE)/tagwire completions bash >"$(SHARE)/bash-completion/completions/tagwire"
+	$(RELEASE)/tagwire completions zsh >"$(SHARE)/zsh/site-functions/_tagwire"
+	$(RELEASE)/tagwire completions fish >"$(SHARE)/fish/vendor_completions.d/tagwire.fish"
 
 # Needs shellcheck.
 lint:

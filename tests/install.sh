@@ -13,6 +13,10 @@ export CARGO_PROFILE_DEV_OPT_LEVEL=0 CARGO_PROFILE_DEV_DEBUG=false CARGO_INCREME
 try() { # NAME INSTALL_ARGUMENT...
     cargo install --quiet --debug --root "$work/$1" "${@:2}"
     (cd / && "$work/$1/bin/tagwire" exchange --messages 200 --json) | grep '"errors":0'
+    # It has no provider, and says in one line how to get that.
+    if "$work/$1/bin/tagwire" run true 2>"$work/said"; then exit 1; fi
+    [ "$(wc -l <"$work/said")" = 1 ]
+    grep -F "make install PREFIX='$work/$1'" "$work/said"
     echo "ok: installed from $1"
 }
 

@@ -5,6 +5,8 @@ mod buffers;
 mod card;
 mod emulate;
 mod exchange;
+mod help;
+mod inspect;
 mod line;
 mod pair;
 mod patience;
@@ -15,7 +17,7 @@ use std::io::Write;
 use std::process::ExitCode;
 
 use anyhow::Result;
-use clap::{Parser, Subcommand};
+use clap::{CommandFactory, Parser, Subcommand};
 
 use crate::report::Report;
 
@@ -40,6 +42,12 @@ enum Command {
     Bench(bench::Arguments),
     /// Run an MPI job, or any libfabric program, on tagwire
     Run(run::Arguments),
+    /// Show what running processes wait for, and name the likely cause of a hang
+    ///
+    /// It lists each endpoint's posted receives, unexpected messages, sends in flight, sessions and
+    /// counters, but no payload. The processes need no preparation, and are not held up. Only their
+    /// own user and root can ask them.
+    Inspect(inspect::Arguments),
     /// Serve one emulated NIC over vfio-user, for a virtual machine to attach
     Emulate(Box<emulate::Arguments>),
     /// Show this host's ConnectX functions, and whether each can be used
@@ -54,6 +62,12 @@ enum Command {
     Info(card::Choice),
     /// Check traffic in loopback, then observe how the NIC's tag list behaves
     Selftest(Box<card::selftest::Arguments>),
+    /// Print the completions for a shell
+    ///
+    /// For bash, add this to ~/.bashrc: source <(tagwire completions bash)
+    Completions(help::Completions),
+    /// Write the manual pages
+    ManPages(help::ManPages),
 }
 
 fn main() -> ExitCode {
@@ -68,6 +82,9 @@ fn main() -> ExitCode {
         Command::Bench(arguments) => bench::run(&arguments, &second),
         Command::Emulate(arguments) => emulate::run(&arguments, json),
         Command::Run(arguments) => run::run(&arguments),
+        Command::Inspect(arguments) => inspect::run(&arguments),
+        Command::Completions(arguments) => help::completions(&arguments, Arguments::command()),
+        Command::ManPages(arguments) => help::man_pages(&arguments, Arguments::command()),
         Command::List => Ok(card::list::run()),
         Command::Bind(arguments) => card::binding::bind(&arguments),
         Command::Unbind(arguments) => card::binding::unbind(&arguments),

@@ -23,6 +23,12 @@ impl Report {
         Self::default().cut_short(error)
     }
 
+    /// The report of a command whose JSON `object` and `text` are made already.
+    pub fn of(object: Value, text: String) -> Self {
+        let object = if let Value::Object(object) = object { object } else { Map::new() };
+        Self { object, paragraphs: vec![text], ..Self::default() }
+    }
+
     /// Keeps what a command had found before it could not go on.
     pub fn cut_short(mut self, error: &anyhow::Error) -> Self {
         let message = format!("{error:#}");

@@ -232,3 +232,20 @@ fn emulate_keeps_its_counters_in_a_file() {
     server.wait().unwrap();
     assert_eq!(counts.unwrap(), "{\"doorbells\":0,\"completions\":0,\"dma_bytes\":0}\n");
 }
+
+#[test]
+fn completions_and_manual_pages_know_every_command() {
+    for shell in ["bash", "ZSH", "fish"] {
+        let script = tagwire(&format!("completions {shell}")).output().unwrap().stdout;
+        assert!(
+            ["inspect", "shared-memory"]
+                .iter()
+                .all(|it| str::from_utf8(&script).unwrap().contains(it))
+        );
+    }
+    assert_fails(&tagwire("completions csh").output().unwrap(), "csh", "bash");
+    let folder = tempfile::tempdir().unwrap();
+    assert!(tagwire("man-pages").arg(folder.path().join("man1")).status().unwrap().success());
+    let page = |name: &str| std::fs::read_to_string(folder.path().join("man1").join(name)).unwrap();
+    assert!(page("tagwire.1").contains("inspect") && page("tagwire-run.1").contains("print\\-env"));
+}

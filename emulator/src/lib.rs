@@ -50,3 +50,4 @@ pub use nic::Traffic;
 pub use port::is_emulated_subnet;
 #[doc(hidden)]
 pub use translation::OpenWindow;
+pub use udp::Conditions;

@@ -26,19 +26,15 @@ impl AllReduce {
         while self.distance < self.peers.len() {
             if !std::mem::replace(&mut self.round_has_begun, true) {
                 let (partner, tag) = (self.peers[self.rank ^ self.distance], self.distance as u64);
-                context.inject(partner, tag, &self.sum.to_le_bytes())?;
+                context.inject(partner, tag, &self.sum.to_ne_bytes())?;
                 context.receive(Selector::tag(tag).from(partner), vec![0; 8], 0)?;
             }
             let Some(completion) = context.poll() else { return Poll::Pending };
-            self.sum += number(completion.bytes()?);
+            self.sum += completion.number::<u64>()?;
             (self.distance, self.round_has_begun) = (2 * self.distance, false);
         }
-        Poll::Ready(Ok(self.sum.to_le_bytes().to_vec().into()))
+        Poll::Ready(Ok(Buffer::from_values(vec![self.sum])))
     }
-}
-
-fn number(bytes: &[u8]) -> u64 {
-    u64::from_le_bytes(bytes.try_into().expect("every rank sends 8 bytes"))
 }
 
 fn main() -> Result<(), Box<dyn std::error::Error>> {
@@ -54,7 +50,7 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
 
     for (rank, endpoint) in ranks.iter().enumerate() {
         let completion = endpoint.wait(Duration::from_secs(60)).ok_or("a rank is late")?;
-        let sum = number(completion.bytes()?);
+        let sum: u64 = completion.number()?;
         assert_eq!((completion.kind, completion.token, sum), (Kind::Task, SUM, 1111));
         println!("rank {rank} has the sum {sum}");
     }

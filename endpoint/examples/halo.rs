@@ -1,16 +1,18 @@
 //! A halo exchange with a context for each thread: `cargo run --example halo`.
 //!
 //! Each of two ranks has four threads, and each thread a strip of a ring of cells. In every
-//! step a strip trades its edges with its neighbours, and then shifts by one cell.
+//! step a strip trades its edges with its neighbours, and then shifts by one cell. The edges are
+//! sent from the strip's own memory, and received into it.
 
 use std::time::Duration;
 
-use tagwire::{Context, Endpoint, Kind, Peer, Selector};
+use tagwire::{Buffer, Context, Endpoint, Peer, Selector};
 
 const RANKS: usize = 2;
 const THREADS: usize = 4;
 const STRIPS: usize = RANKS * THREADS;
 const WIDTH: usize = 16;
+const CELL: usize = size_of::<f64>();
 const STEPS: usize = 40;
 
 type Result<T> = std::result::Result<T, Box<dyn std::error::Error + Send + Sync>>;
@@ -21,28 +23,31 @@ fn tag(strip: usize, side: usize) -> u64 {
     (2 * strip + side) as u64
 }
 
-fn run_strip(context: &Context, ranks: &[Peer], strip: usize) -> Result<Vec<u8>> {
-    let mut cells: Vec<u8> = (0..WIDTH).map(|cell| (strip * WIDTH + cell) as u8).collect();
+fn run_strip(context: &Context, ranks: &[Peer], strip: usize) -> Result<Vec<f64>> {
+    // It has a ghost cell at each end.
+    let cells = (0..WIDTH + 2).map(|cell| (strip * WIDTH + cell) as f64 - 1.0);
+    let mut cells = Buffer::from_values(cells.collect());
     let neighbours = [(strip + STRIPS - 1) % STRIPS, (strip + 1) % STRIPS];
     for _ in 0..STEPS {
-        let edges = [cells[0], cells[WIDTH - 1]];
-        for (side, neighbour) in neighbours.into_iter().enumerate() {
-            let rank = ranks[neighbour / THREADS];
-            context.receive(Selector::tag(tag(strip, side)).from(rank), vec![0], side as u64)?;
-            context.send(rank, tag(neighbour, 1 - side), vec![edges[side]], 0)?;
+        let [left_ghost, left, inner, right, right_ghost] =
+            cells.into_pieces([CELL, CELL, (WIDTH - 2) * CELL, CELL, CELL]);
+        for (side, (ghost, edge)) in
+            [(left_ghost, left), (right_ghost, right)].into_iter().enumerate()
+        {
+            let rank = ranks[neighbours[side] / THREADS];
+            context.receive(Selector::tag(tag(strip, side)).from(rank), ghost, 0)?;
+            context.send(rank, tag(neighbours[side], 1 - side), edge, 0)?;
         }
-        let mut halo = [0; 2];
+        let mut pieces = vec![inner];
         for _ in 0..4 {
             let completion = context.wait(Duration::from_secs(60)).ok_or("a neighbour is late")?;
-            let edge = completion.bytes()?[0];
-            if completion.kind == Kind::Receive {
-                halo[completion.token as usize] = edge;
-            }
+            completion.result?;
+            pieces.push(completion.buffer);
         }
-        cells.rotate_left(1);
-        cells[WIDTH - 1] = halo[1];
+        cells = Buffer::rejoin(pieces).expect("every piece is back");
+        cells.values_mut::<f64>()?.rotate_left(1);
     }
-    Ok(cells)
+    Ok(cells.values()?[1..=WIDTH].to_vec())
 }
 
 fn main() -> Result<()> {
@@ -60,7 +65,7 @@ fn main() -> Result<()> {
         ring.extend(thread.join().expect("no strip panics")?);
     }
     ring.rotate_right(STEPS);
-    assert!(ring.iter().enumerate().all(|(place, &cell)| usize::from(cell) == place));
+    assert!(ring.iter().enumerate().all(|(place, &cell)| cell == place as f64));
     println!("{STRIPS} strips shifted {} cells by {STEPS} places", ring.len());
     Ok(())
 }

@@ -4,7 +4,7 @@
 
 use std::time::Duration;
 
-use tagwire::{Address, Endpoint, Selector};
+use tagwire::{Address, Buffer, Endpoint, Selector};
 
 const GREETING: u64 = 7;
 
@@ -13,7 +13,7 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
     let bobs_address: [u8; Address::LEN] = bob.address().to_bytes();
     let to_bob = alice.insert(&Address::from_bytes(&bobs_address)?)?;
 
-    bob.receive(Selector::tag(GREETING), vec![0; 64], 0)?;
+    bob.receive(Selector::tag(GREETING), Buffer::sized_on_arrival::<u8>(), 0)?;
     alice.send(to_bob, GREETING, b"hello, Bob".to_vec(), 0)?;
 
     let received = bob.wait(Duration::from_secs(10)).ok_or("nothing arrived")?;

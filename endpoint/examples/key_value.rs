@@ -12,12 +12,11 @@ use std::collections::HashMap;
 use std::process::Command;
 use std::time::Duration;
 
-use tagwire::{Endpoint, Error, Kind, Selector};
+use tagwire::{Buffer, Endpoint, Error, Kind, Selector};
 
 /// A request is `KEY` to get, or `KEY=VALUE` to put. The answer is the value that the key had.
 const REQUEST: u64 = 1;
 const ANSWER: u64 = 2;
-const LONGEST: usize = 64 << 10;
 const PATIENCE: Duration = Duration::from_secs(60);
 
 type Result<T> = std::result::Result<T, Box<dyn std::error::Error + Send + Sync>>;
@@ -27,7 +26,7 @@ type Result<T> = std::result::Result<T, Box<dyn std::error::Error + Send + Sync>
 fn serve(endpoint: &Endpoint, mut clients: usize) -> Result<()> {
     let mut store = HashMap::<String, String>::new();
     endpoint.watch_peers(0);
-    endpoint.receive(Selector::tag(REQUEST), vec![0; LONGEST], 0)?;
+    endpoint.receive(Selector::tag(REQUEST), Buffer::sized_on_arrival::<u8>(), 0)?;
     while clients > 0 {
         let Some(completion) = endpoint.wait(PATIENCE) else { continue };
         match (completion.kind, &completion.result) {
@@ -52,20 +51,17 @@ fn serve(endpoint: &Endpoint, mut clients: usize) -> Result<()> {
             _ => {}
         }
         if completion.kind == Kind::Receive {
-            endpoint.receive(Selector::tag(REQUEST), completion.buffer, 0)?;
+            endpoint.receive(Selector::tag(REQUEST), Buffer::sized_on_arrival::<u8>(), 0)?;
         }
     }
     Ok(())
 }
 
 fn ask(name: &str, request: String) -> Result<()> {
-    if request.len() > LONGEST {
-        return Err(format!("a key and its value may have {LONGEST} bytes").into());
-    }
     let endpoint = Endpoint::open()?;
     // If the server has yet to start, this waits for it.
     let server = endpoint.insert(&name.parse()?)?;
-    endpoint.receive(Selector::tag(ANSWER).from(server), vec![0; LONGEST], 0)?;
+    endpoint.receive(Selector::tag(ANSWER).from(server), Buffer::sized_on_arrival::<u8>(), 0)?;
     endpoint.send(server, REQUEST, request.into_bytes(), 0)?;
     for _ in 0..2 {
         let completion = endpoint.wait(PATIENCE).ok_or("the server is late")?;

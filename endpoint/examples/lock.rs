@@ -3,7 +3,7 @@
 
 use std::time::Duration;
 
-use tagwire::{Address, Atomic, AtomicOp, Completion, Endpoint, Key, Peer, Rights};
+use tagwire::{Address, Atomic, AtomicOp, Buffer, Completion, Endpoint, Key, Peer, Rights};
 
 const WORKERS: u64 = 4;
 const TURNS: u64 = 25;
@@ -59,7 +59,7 @@ impl Worker {
         endpoint.read(*owner, *key, LENGTH, vec![0; 8], AWAITED)?;
         let length: u64 = self.wait()?.number()?;
         for (offset, number) in [(ENTRIES + 8 * length, entry), (LENGTH, length + 1)] {
-            endpoint.write(*owner, *key, offset, number.to_ne_bytes().to_vec(), 0)?;
+            endpoint.write(*owner, *key, offset, Buffer::from_values(vec![number]), 0)?;
         }
         Ok(())
     }
@@ -90,9 +90,9 @@ fn main() -> Result<()> {
     }
 
     let memory = region.revoke();
-    let entries = memory[ENTRIES as usize..].as_chunks().0.iter().copied().map(u64::from_ne_bytes);
+    let entries = &memory.values::<u64>()?[ENTRIES as usize / 8..];
     for number in 1..=WORKERS {
-        assert_eq!(entries.clone().filter(|&entry| entry == number).count() as u64, TURNS);
+        assert_eq!(entries.iter().filter(|&&entry| entry == number).count() as u64, TURNS);
     }
     println!("{WORKERS} workers have each appended {TURNS} entries, and none is lost");
     Ok(owner.close()?)

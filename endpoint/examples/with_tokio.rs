@@ -5,7 +5,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use tagwire::{Endpoint, Error, Header, Peer, Selector};
+use tagwire::{Endpoint, Error, Header, Peer, Received, Selector};
 
 const QUESTION: u64 = 0;
 const CLIENTS: u32 = 50;
@@ -13,9 +13,9 @@ const CLIENTS: u32 = 50;
 /// Answers each question under the tag that its remote data names.
 async fn serve(server: Endpoint) -> Result<(), Error> {
     for _ in 0..CLIENTS {
-        let question = server.receive_async(Selector::tag(QUESTION), vec![0; 64])?.await;
-        let answer = question.bytes()?.to_ascii_uppercase();
-        let envelope = question.result?;
+        let Received { envelope, buffer, .. } =
+            server.receive_whole(Selector::tag(QUESTION)).await?;
+        let answer = buffer.to_ascii_uppercase();
         let tag = u64::from(envelope.data.expect("each client names a tag"));
         server.send_async(envelope.peer, tag, answer)?.await.result?;
     }
@@ -23,10 +23,10 @@ async fn serve(server: Endpoint) -> Result<(), Error> {
 }
 
 async fn ask(client: Arc<Endpoint>, server: Peer, number: u32) -> Result<(), Error> {
-    let answer = client.receive_async(Selector::tag(number.into()), vec![0; 64])?;
     let question = format!("client {number}").into_bytes();
     client.send_async(server, Header::tag(QUESTION).data(number), question)?.await.result?;
-    assert_eq!(answer.await.bytes()?, format!("CLIENT {number}").as_bytes());
+    let answer = client.receive_whole(Selector::tag(number.into())).await?;
+    assert_eq!(*answer.buffer, *format!("CLIENT {number}").as_bytes());
     Ok(())
 }
 
@@ -45,7 +45,7 @@ async fn main() -> Result<(), Box<dyn std::error::Error>> {
     }
 
     // A timeout drops the future, which withdraws the receive.
-    let never = client.receive_async(Selector::any(), vec![0; 64])?;
+    let never = client.receive_whole(Selector::any());
     assert!(tokio::time::timeout(Duration::from_millis(10), never).await.is_err());
     println!("{CLIENTS} clients got their answers");
     Ok(())

@@ -11,18 +11,10 @@ use zerocopy::{FromBytes, Immutable, IntoBytes, transmute};
 use crate::{AddressError, HostPort};
 
 /// Changes with the protocol, so that releases that cannot talk say so.
-const PROTOCOL: u8 = 4;
+const PROTOCOL: u8 = 5;
 
 /// Tells an endpoint from every earlier one on its port.
 pub(crate) type Nonce = [u8; 6];
-
-/// It comes from the kernel: a generator in the process may be seeded, or copied by a fork.
-pub(crate) fn new_nonce() -> Result<Nonce, tagwire_hal::Error> {
-    let mut nonce = Nonce::default();
-    rustix::rand::getrandom(&mut nonce, rustix::rand::GetRandomFlags::empty())
-        .map(|_| nonce)
-        .map_err(tagwire_hal::Error::system("get random bytes"))
-}
 
 #[derive(Clone, Copy, PartialEq, Eq, Hash, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]

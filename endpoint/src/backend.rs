@@ -8,6 +8,7 @@ use std::time::Duration;
 use tagwire_emulator::EmulatedDevice;
 use tagwire_hal::{Access, Device, Error, Idle, Vfio};
 
+use crate::address::Nonce;
 use crate::buffer::MappingCache;
 
 pub(crate) type Nic = tagwire_driver::Nic<Backend>;
@@ -35,14 +36,27 @@ impl Backend {
         }
     }
 
-    /// A number that nobody on the network can guess, unless a simulation has to replay it.
-    pub(crate) fn random(&self) -> u32 {
-        let mut bytes = fastrand::u32(..).to_ne_bytes();
-        if !self.emulated().is_some_and(EmulatedDevice::is_stepped) {
-            // No endpoint opens unless this call works.
-            let _ = rustix::rand::getrandom(&mut bytes, rustix::rand::GetRandomFlags::empty());
+    /// Bytes that nobody on the network can guess, unless a simulation has to replay them. They
+    /// come from the kernel: a generator in the process may be seeded, or copied by a fork.
+    pub(crate) fn nonce(&self) -> Result<Nonce, Error> {
+        let mut nonce = Nonce::default();
+        match self.emulated().and_then(EmulatedDevice::simulation) {
+            Some(simulation) => {
+                nonce.copy_from_slice(&simulation.random().to_le_bytes()[..size_of::<Nonce>()]);
+            }
+            None => {
+                rustix::rand::getrandom(&mut nonce, rustix::rand::GetRandomFlags::empty())
+                    .map_err(Error::system("get random bytes"))?;
+            }
         }
-        u32::from_ne_bytes(bytes)
+        Ok(nonce)
+    }
+
+    /// The same, as a number.
+    pub(crate) fn random(&self) -> u32 {
+        // No endpoint opens unless this call works.
+        let [a, b, c, d, ..] = self.nonce().unwrap_or_default();
+        u32::from_le_bytes([a, b, c, d])
     }
 }
 

@@ -8,6 +8,7 @@ use tagwire_driver::Path;
 use crate::engine::{DEFAULT_SEND_LIMIT, Options};
 use crate::ethernet::{self, Chosen};
 use crate::host::Host;
+use crate::inspect::TagField;
 use crate::settings::{
     check_peer_timeout, or_variable, parse_partition, parse_peer_timeout, parse_seconds,
     parse_switch, partition_of,
@@ -42,6 +43,8 @@ pub struct Builder {
     wide_tags: bool,
     protection: Option<ProtectionDomain>,
     remote_rights: Option<Rights>,
+    rank: Option<u32>,
+    tag_fields: Vec<TagField>,
 }
 
 impl Builder {
@@ -62,6 +65,8 @@ impl Builder {
             wide_tags: false,
             protection: None,
             remote_rights: Some(Rights::ReadWrite),
+            rank: None,
+            tag_fields: Vec::new(),
         }
     }
 
@@ -178,6 +183,16 @@ impl Builder {
         Self { wide_tags: wide, ..self }
     }
 
+    /// The endpoint's number in its job. `tagwire inspect` calls it by that, at its peers too.
+    pub fn rank(self, rank: u32) -> Self {
+        Self { rank: Some(rank), ..self }
+    }
+
+    /// What the bits of its tags mean, so that `tagwire inspect` can show them by name.
+    pub fn tag_fields(self, fields: impl IntoIterator<Item = TagField>) -> Self {
+        Self { tag_fields: fields.into_iter().collect(), ..self }
+    }
+
     /// Makes a new protection domain, on the device that an endpoint would have.
     pub fn protection_domain(&self) -> Result<ProtectionDomain, Error> {
         ProtectionDomain::new(self.chosen_domain()?.host().clone())
@@ -243,13 +258,25 @@ impl Builder {
         Ok(or_variable(self.device.clone(), "TAGWIRE_DEVICE", str::parse)?.unwrap_or_default())
     }
 
+    /// The device that the program itself has chosen.
+    pub(crate) fn own_device(&self) -> Option<&Device> {
+        self.device.as_ref()
+    }
+
+    /// The connect timeout, unless that is for ever, and the peer timeout.
+    pub(crate) fn timeouts(&self) -> Result<(Option<Duration>, Duration), Error> {
+        let connect = or_variable(self.connect_timeout, "TAGWIRE_CONNECT_TIMEOUT", parse_seconds)?;
+        let connect = Some(connect.unwrap_or(DEFAULT_CONNECT_TIMEOUT)).filter(|it| !it.is_zero());
+        let peer = self.peer_timeout.map(check_peer_timeout).transpose()?;
+        let peer = or_variable(peer, "TAGWIRE_PEER_TIMEOUT", parse_peer_timeout)?;
+        Ok((connect, peer.unwrap_or(Path::PEER_TIMEOUT)))
+    }
+
     pub(crate) fn open_with(
         self,
         domain: impl FnOnce() -> Result<ProtectionDomain, Error>,
     ) -> Result<Endpoint, Error> {
-        let timeout = or_variable(self.connect_timeout, "TAGWIRE_CONNECT_TIMEOUT", parse_seconds)?;
-        let peer_timeout = self.peer_timeout.map(check_peer_timeout).transpose()?;
-        let peer_timeout = or_variable(peer_timeout, "TAGWIRE_PEER_TIMEOUT", parse_peer_timeout)?;
+        let (connect_timeout, peer_timeout) = self.timeouts()?;
         let partition = self.pkey.map(partition_of).transpose()?;
         let partition =
             or_variable(partition.map(Some), "TAGWIRE_PKEY", parse_partition)?.flatten();
@@ -265,13 +292,12 @@ impl Builder {
         let domain = domain()?;
         let host = domain.host();
         let path = |port| {
-            Path::new(port, partition, peer_timeout.unwrap_or(Path::PEER_TIMEOUT))?
+            Path::new(port, partition, peer_timeout)?
                 .with_roce(&host.nic, ethernet::fit_to_device(roce, host.nic.device()))
         };
         let options = Options {
             offload,
-            connect_timeout: Some(timeout.unwrap_or(DEFAULT_CONNECT_TIMEOUT))
-                .filter(|time| !time.is_zero()),
+            connect_timeout,
             path: host.nic.current_port().and_then(path).map_err(Error::device)?,
             send_limit,
             receive_limit,
@@ -280,9 +306,10 @@ impl Builder {
             max_tag: if self.wide_tags { u64::MAX } else { MAX_TAG },
             named_contexts,
             remote_rights: self.remote_rights,
+            rank: self.rank,
             helped: host.helper.is_some(),
         };
-        Endpoint::on_host(&domain, options, self.close_timeout, prints_stats)
+        Endpoint::on_host(&domain, options, self.close_timeout, prints_stats, self.tag_fields)
     }
 }
 

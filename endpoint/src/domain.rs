@@ -10,6 +10,7 @@ use tagwire_hal::{BiasedLock, Idle, LockError};
 use crate::deferred::{Deferred, contain};
 use crate::engine::{Answer, Engine, Turn};
 use crate::host::Host;
+use crate::inspect::Snapshot;
 use crate::{Context, Error, Limits, ProtectionDomain};
 
 pub(crate) struct Domain {
@@ -159,6 +160,17 @@ impl Domain {
         action: impl FnOnce(&mut Engine) -> R,
     ) -> Option<(R, Deferred)> {
         self.engine.with_or(|engine| Some((action(engine), engine.take_deferred())), |_| None)
+    }
+
+    /// Whether no thread seems to hold the lock.
+    pub(crate) fn seems_free(&self) -> bool {
+        self.engine.seems_free()
+    }
+
+    /// Adds what it holds to a snapshot. That runs none of the user's code.
+    pub(crate) fn describe(&self, snapshot: &mut Snapshot) {
+        let refusal = self.engine.with_or(|engine| (engine.describe(snapshot), None).1, Some);
+        snapshot.refusal = refusal.map(|it| it.explain().into()).or(snapshot.refusal.take());
     }
 
     /// Makes progress, and then looks for something.

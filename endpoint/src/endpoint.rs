@@ -11,6 +11,7 @@ use tagwire_hal::{LockError, Locked, ProcessLocal};
 use crate::domain::Domain;
 use crate::engine::{AddressTable, Engine, Options};
 use crate::host::Host;
+use crate::inspect::{Registration, Snapshot, Subject, TagField};
 use crate::names::Listener;
 use crate::{
     Address, Builder, Context, Device, Error, HostPort, Lookup, Peer, ProtectionDomain, Stats,
@@ -29,6 +30,9 @@ pub struct Endpoint {
     addresses: Arc<AddressTable>,
     connect_timeout: Option<Duration>,
     listeners: ProcessLocal<Mutex<Vec<Listener>>>,
+    subject: Arc<Subject>,
+    /// While it has this, `tagwire inspect` finds it.
+    registration: ProcessLocal<Option<Registration>>,
     is_open: bool,
     prints_stats: bool,
 }
@@ -49,6 +53,7 @@ impl Endpoint {
         options: Options,
         close_timeout: Duration,
         prints_stats: bool,
+        tag_fields: Vec<TagField>,
     ) -> Result<Self, Error> {
         let host = protection.host();
         let (engines, addresses) = Engine::family(protection, options).map_err(Error::device)?;
@@ -58,6 +63,10 @@ impl Endpoint {
             Context::new(domain)
         };
         let mut others: Vec<_> = engines.into_iter().map(attended).collect();
+        let domains = others.iter().map(|context| Arc::clone(context.domain())).collect();
+        let subject = Arc::new(Subject::new(domains, Arc::clone(&addresses), &options, tag_fields));
+        let registration = host.simulation.is_none().then(|| Registration::new(&subject));
+        let registration = ProcessLocal::new(registration.flatten());
         let (first, connect_timeout) = (others.remove(0), options.connect_timeout);
         let listeners = ProcessLocal::new(Mutex::default());
         Ok(Self {
@@ -66,6 +75,8 @@ impl Endpoint {
             addresses,
             connect_timeout,
             listeners,
+            subject,
+            registration,
             is_open: true,
             prints_stats,
         })
@@ -73,6 +84,10 @@ impl Endpoint {
 
     pub(crate) fn domains(&self) -> impl Iterator<Item = &Arc<Domain>> {
         std::iter::once(&self.first).chain(&self.others).map(Context::domain)
+    }
+
+    pub(crate) fn subject(&self) -> &Arc<Subject> {
+        &self.subject
     }
 
     pub(crate) fn host(&self) -> &Arc<Host> {
@@ -90,6 +105,7 @@ impl Endpoint {
     /// It returns the IP address and the port that it got. Whoever reaches them is answered.
     pub fn listen(&self, name: &str) -> Result<HostPort, Error> {
         self.host().check_process()?;
+        self.host().check_names()?;
         let listener = Listener::open(name.parse()?, &self.address())?;
         let name = listener.name();
         Locked::new(&self.listeners).push(listener);
@@ -116,7 +132,12 @@ impl Endpoint {
     /// Its counters.
     pub fn stats(&self) -> Stats {
         let each = self.domains().map(|domain| domain.with(|engine| engine.stats()));
-        each.fold(Stats { peers: self.addresses.len() as u64, ..self.host().stats() }, Stats::plus)
+        each.fold(self.subject.shared_stats(), Stats::plus)
+    }
+
+    /// What it waits for now, as `tagwire inspect` shows it. See [`crate::inspect`].
+    pub fn snapshot(&self) -> Snapshot {
+        self.subject.snapshot()
     }
 
     /// The peer with this address, the same one each time and on every context.
@@ -127,6 +148,7 @@ impl Endpoint {
     pub fn insert(&self, address: &Address) -> Result<Peer, Error> {
         self.host().check_process()?;
         if let Some(name) = address.name() {
+            self.host().check_names()?;
             return self.insert(&Lookup::start(name, self.connect_timeout).finish()?);
         }
         self.addresses.own().check_reach(address)?;
@@ -172,6 +194,25 @@ impl Endpoint {
         self.shut_down()
     }
 
+    /// The first step of [`Endpoint::close`], for a test that takes the steps itself.
+    #[doc(hidden)]
+    pub fn begin_close(&self) {
+        self.domains().for_each(|domain| domain.with(Engine::begin_close));
+    }
+
+    /// Goes on with closing, and says whether that has ended.
+    #[doc(hidden)]
+    pub fn advance_close(&self) -> bool {
+        // Domains may be each other's peers, so each gets its turn.
+        self.domains().filter(|domain| !domain.advance_close()).count() == 0
+    }
+
+    /// Gives up on the peers that are left, and counts the messages that may not have arrived.
+    #[doc(hidden)]
+    pub fn finish_close(&self) -> u64 {
+        self.domains().map(Domain::finish_close).sum()
+    }
+
     fn shut_down(&mut self) -> Result<(), Error> {
         // The endpoint is the parent's, and a forked child leaves it as it is.
         if !std::mem::take(&mut self.is_open) || self.host().check_process().is_err() {
@@ -181,13 +222,11 @@ impl Endpoint {
         let mut undelivered = 0;
         let poisoned = self.domains().any(|domain| domain.is_poisoned());
         if !poisoned {
-            self.domains().for_each(|domain| domain.with(Engine::begin_close));
-            let domains: Vec<_> = self.domains().collect();
-            // Domains may be each other's peers, so each gets its turn.
-            let all_closed =
-                || domains.iter().filter(|domain| !domain.advance_close()).count() == 0;
-            self.host().wait_until(&domains, self.domain().close_timeout(), all_closed);
-            undelivered = self.domains().map(Domain::finish_close).sum();
+            self.begin_close();
+            let (domains, timeout) =
+                (Vec::from_iter(self.domains()), self.domain().close_timeout());
+            self.host().wait_until(&domains, timeout, || self.advance_close());
+            undelivered = self.finish_close();
             if self.prints_stats {
                 self.print_stats();
             }
@@ -195,6 +234,7 @@ impl Endpoint {
         if let Some(helper) = &*self.host().helper {
             self.domains().for_each(|domain| helper.dismiss(domain));
         }
+        *self.registration = None;
         match undelivered {
             _ if poisoned => Err(Error::locked_out(LockError::Poisoned)),
             0 => Ok(()),

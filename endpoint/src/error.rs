@@ -145,7 +145,10 @@ pub enum Limit {
 }
 
 /// What became of a peer.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+#[derive(
+    Clone, Copy, Debug, PartialEq, Eq, thiserror::Error, serde::Serialize, serde::Deserialize,
+)]
+#[serde(rename_all = "snake_case")]
 #[non_exhaustive]
 pub enum PeerFailure {
     /// It had no connection, and was silent for the connect timeout.

@@ -1,5 +1,6 @@
 //! One open device, which all endpoints of a process that name it share.
 
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, OnceLock, Weak};
 use std::time::Duration;
 
@@ -13,6 +14,7 @@ use crate::domain::Domain;
 use crate::helper::Helper;
 use crate::protection::Pd;
 use crate::settings::{Choice, or_variable, parse_cache_size};
+use crate::simulation::WorldId;
 use crate::{Device, Error, Stats};
 
 /// How long a wait polls before it begins to pause, and the longest pause.
@@ -41,7 +43,7 @@ impl Drop for Listing {
 
 pub(crate) struct Host {
     // Fields drop in order: the thread stops, the device closes, and only then may it be opened again.
-    /// A stepped NIC has no thread.
+    /// A simulated NIC has no thread, and its `simulation` does that work.
     pub(crate) helper: ProcessLocal<Option<Helper>>,
     pub(crate) cache: ProcessLocal<Option<Arc<MappingCache>>>,
     pub(crate) default_pd: Arc<ProcessLocal<Pd>>,
@@ -49,6 +51,8 @@ pub(crate) struct Host {
     /// Never `auto`.
     pub(crate) device: Device,
     pub(crate) counters: RegionCounters,
+    pub(crate) simulation: Option<WorldId>,
+    regions: AtomicU64,
     /// The helper shares it, as that outlasts the host if a callback on its thread drops the host.
     _listing: ProcessLocal<Arc<OnceLock<Listing>>>,
 }
@@ -87,7 +91,7 @@ impl Host {
         loop {
             let mut open = open_devices();
             let Some(position) = open.iter().position(|(other, _)| other == choice) else {
-                let host = Self::start(open_backend(choice)?, choice.clone(), true, cached)?;
+                let host = Self::start(open_backend(choice)?, choice.clone(), None, cached)?;
                 host._listing.get_or_init(|| Listing(choice.clone()));
                 let host = Arc::new(host);
                 open.push((choice.clone(), Arc::downgrade(&host)));
@@ -108,7 +112,7 @@ impl Host {
     pub(crate) fn start(
         backend: Backend,
         choice: Choice,
-        helped: bool,
+        simulation: Option<WorldId>,
         cached: usize,
     ) -> Result<Self, tagwire_driver::Error> {
         let nic = Nic::open(backend)?;
@@ -116,7 +120,8 @@ impl Host {
         // A kernel that hides mapped pages from children would hide them for as long as they are kept.
         let may_cache = cached > 0 && !nic.device().hides_pages_from_children();
         let cache = may_cache.then(|| MappingCache::new(nic.device(), cached));
-        let helper = helped.then(|| Helper::spawn(&nic, cache.clone(), Arc::clone(&listing)));
+        let helper =
+            simulation.is_none().then(|| Helper::spawn(&nic, cache.clone(), Arc::clone(&listing)));
         let helper =
             helper.transpose().map_err(tagwire_hal::Error::system("start the helper thread"))?;
         let cache = ProcessLocal::new(cache);
@@ -124,7 +129,19 @@ impl Host {
         tagwire_hal::info!("opened {device}, whose port has {}", nic.port().address);
         let (helper, nic) = (ProcessLocal::new(helper), ProcessLocal::new(nic));
         let (counters, _listing) = (RegionCounters::default(), ProcessLocal::new(listing));
-        Ok(Self { helper, cache, default_pd, nic, device, counters, _listing })
+        let regions = u64::from(nic.device().random()).into();
+        Ok(Self { helper, cache, default_pd, nic, device, counters, simulation, regions, _listing })
+    }
+
+    /// Counts from a random start, so that a key of an earlier process is unlikely to fit.
+    pub(crate) fn number_region(&self) -> u64 {
+        self.regions.fetch_add(1, Ordering::Relaxed)
+    }
+
+    /// Fails in a simulation, where a real port would be out of its control.
+    pub(crate) fn check_names(&self) -> Result<(), Error> {
+        let why = "a simulation has no HOST:PORT names; get the address from `Node::find`";
+        self.simulation.map_or(Ok(()), |_| Err(Error::Invalid(why)))
     }
 
     /// Has the helper look at its domains now.
@@ -154,7 +171,8 @@ impl Host {
             }
             if waited >= SPIN {
                 domains.iter().for_each(|domain| domain.hand_over());
-                if !self.helper.iter().any(Helper::serve_if_current) {
+                let is_served = self.simulation.is_some_and(WorldId::take_turn);
+                if !(is_served || self.helper.iter().any(Helper::serve_if_current)) {
                     device.pause((waited / 8).min(SPIN));
                 }
             }

@@ -25,6 +25,7 @@
 //!
 //! [`Endpoint`] opens and closes, and knows the peers. [`Context`], which it
 //! dereferences to, has the calls that start operations and wait for them.
+//! [`inspect`] shows what a job waits for, and [`Simulation`] tests a protocol against faults.
 
 mod address;
 mod atomic;
@@ -42,14 +43,14 @@ mod error;
 mod ethernet;
 mod helper;
 mod host;
+pub mod inspect;
 mod message;
 mod names;
 mod protection;
 mod region;
 mod settings;
+pub mod simulation;
 mod stats;
-#[doc(hidden)]
-pub mod stepped;
 #[cfg(test)]
 mod tests;
 mod wakers;
@@ -59,17 +60,19 @@ use tagwire_hal::warn;
 
 pub use address::Address;
 pub use atomic::{Atomic, AtomicOp, Datatype, Number};
-pub use buffer::Buffer;
+pub use buffer::{Buffer, Plain};
 pub use builder::Builder;
-pub use context::{Batch, Claim, Context, Operation};
+pub use context::{Batch, Claim, Context, Messages, Operation};
 pub use counter::Counter;
 pub use endpoint::Endpoint;
 pub use error::{AddressError, DeviceError, Error, Limit, PeerFailure, Rejected, SettingError};
-pub use message::{Completion, Envelope, Header, Kind, Limits, Peer, Request, Selector};
+pub use message::{Completion, Envelope, Header, Kind, Limits, Peer, Received, Request, Selector};
 pub use names::{HostPort, Lookup, NameError, NameFailure};
 pub use protection::ProtectionDomain;
 pub use region::{Key, Region, Rights};
 pub use settings::{Device, Offload};
+#[doc(inline)]
+pub use simulation::Simulation;
 pub use stats::Stats;
 
 /// What the provider and the program share with the library. It may change in any release.

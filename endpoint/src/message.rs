@@ -5,7 +5,7 @@ use std::hash::{Hash, Hasher};
 
 use tagwire_matching::{Label, Pattern};
 
-use crate::{Buffer, Error, MAX_NAMED_CONTEXTS, Number};
+use crate::{Buffer, Error, MAX_NAMED_CONTEXTS, Number, Plain};
 
 /// Another endpoint, or one of its named contexts, as one endpoint knows it.
 ///
@@ -331,6 +331,8 @@ pub enum Kind {
     Arrival,
     /// A peer has left. The result is an [`Error::Peer`], which says who and why.
     Departure,
+    /// A [`crate::Context::probe_async`]. The result's envelope is that of the message that waits.
+    Probe,
 }
 
 /// The end of an operation. Each one that was accepted has exactly one.
@@ -361,6 +363,11 @@ impl Completion {
         self.buffer.get(..message.len).ok_or(misuse)
     }
 
+    /// Like [`Completion::bytes`], as values. See [`Buffer::values`].
+    pub fn values<T: Plain>(&self) -> Result<&[T], Error> {
+        self.buffer.values_in(self.bytes()?.len())
+    }
+
     /// The one number that a [`crate::Context::fetch_atomic`] found, or that a read has brought.
     pub fn number<T: Number>(&self) -> Result<T, Error> {
         match (self.bytes()?.as_chunks(), T::DATATYPE.size()) {
@@ -368,6 +375,22 @@ impl Completion {
             (([], &[a, b, c, d]), 4) => Ok(T::of_bits(u32::from_ne_bytes([a, b, c, d]).into())),
             _ => Err(Error::Invalid("the bytes are not one number of that type; use `bytes`")),
         }
+    }
+}
+
+/// A whole message, from [`crate::Context::receive_whole`] or [`crate::Context::messages`].
+#[derive(Debug)]
+#[non_exhaustive]
+pub struct Received {
+    /// Its sender and its tag.
+    pub envelope: Envelope,
+    /// Its bytes, and no more.
+    pub buffer: Buffer,
+}
+
+impl Received {
+    pub(crate) fn of(Completion { result, buffer, .. }: Completion) -> Result<Self, Error> {
+        result.map(|envelope| Self { envelope, buffer })
     }
 }
 

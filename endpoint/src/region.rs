@@ -3,7 +3,6 @@
 #![allow(unsafe_code)]
 
 use std::fmt;
-use std::sync::atomic::{AtomicU64, Ordering};
 
 use tagwire_driver::RemoteKey;
 use tagwire_hal::{Access, Device as _, Mapping, ProcessLocal, Span};
@@ -98,8 +97,7 @@ impl Region {
         origin: u64,
         is_counted: bool,
     ) -> Result<Self, Rejected> {
-        static REGIONS: AtomicU64 = AtomicU64::new(0);
-        let host = domain.host();
+        let (host, buffer) = (domain.host(), Buffer::writable(buffer));
         if let Err(error) = host.check_process() {
             return Err(Rejected { error, buffer });
         }
@@ -137,7 +135,7 @@ impl Region {
                     (Some(mapping), iova)
                 }
             };
-            let generation = REGIONS.fetch_add(1, Ordering::Relaxed) % GENERATIONS;
+            let generation = host.number_region() % GENERATIONS;
             let generation = generation + if is_counted { GENERATIONS } else { 0 };
             // The NIC's address for a byte lies as far into a page as the byte does.
             let skew = iova.wrapping_sub(origin) % ALIGNMENT;

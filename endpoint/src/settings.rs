@@ -191,6 +191,15 @@ pub(crate) fn parse_switch(text: &str) -> Result<bool, SettingError> {
     }
 }
 
+/// The one seed that `TAGWIRE_SEED` asks simulations to run.
+pub(crate) fn chosen_seed() -> Result<Option<u64>, SettingError> {
+    let parse = |text: &str| {
+        let refusal = |_| SettingError::new("the seed", text, "the number that a failure printed");
+        text.parse().map_err(refusal)
+    };
+    or_variable(None, "TAGWIRE_SEED", parse)
+}
+
 /// How much `TAGWIRE_LOG` asks to be logged.
 pub fn log_level() -> Result<log::LevelFilter, SettingError> {
     let parse = |text: &str| match text.to_lowercase().as_str() {

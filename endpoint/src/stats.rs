@@ -5,7 +5,8 @@ macro_rules! counters {
         /// What an endpoint has done since it was opened, and what it holds now.
         ///
         /// With named contexts, each figure is the sum over all of them.
-        #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, serde::Serialize)]
+        #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
+        #[serde(default)]
         #[non_exhaustive]
         pub struct Stats {
             $($(#[$doc])* pub $name: u64,)*
@@ -50,7 +51,8 @@ counters! {
     declined_no_list,
     /// Receives kept in software as too small to gain.
     declined_small,
-    /// Receives kept in software as vectored, or as unregistered and quicker to copy than to map.
+    /// Receives kept in software as vectored, as sized on arrival, or as unregistered and quicker
+    /// to copy than to map.
     declined_unregistered,
     /// Receives kept in software because their buffer could not be mapped.
     declined_mapping,

@@ -4,11 +4,17 @@ use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
 /// Records and their tables, which every part may use.
-const COMMON: [&str; 4] = ["handles", "table", "list", "index"];
+const COMMON: [&str; 5] = ["handles", "table", "list", "index", "stamp"];
 const LOWER: [&str; 7] =
     ["lower", "peers", "credit", "transport", "memory", "completions", "protocol"];
 /// Each module of the engine, and the others that it may import.
-const MODULES: [(&str, &[&str]); 15] = [
+const MODULES: [(&str, &[&str]); 19] = [
+    (
+        "dispatch",
+        &["actions", "parts", "receive", "lower", "peers", "credit", "transport", "protocol"],
+    ),
+    ("actions", &["parts", "lower", "peers", "transport", "protocol"]),
+    ("parts", &["send", "receive", "rma", "lower"]),
     ("options", &["send", "peers", "transport", "protocol"]),
     ("send", &LOWER),
     ("receive", &LOWER),
@@ -20,6 +26,7 @@ const MODULES: [(&str, &[&str]); 15] = [
     ("memory", &[]),
     ("completions", &[]),
     ("protocol", &[]),
+    ("stamp", &[]),
     ("index", &[]),
     ("list", &[]),
     ("table", &[]),

@@ -20,3 +20,4 @@ mod young;
 
 pub use matcher::{Arrival, Cancel, Declines, ListOp, Matcher, Offloader, OutOfStep};
 pub use pattern::{Label, Pattern};
+pub use posted::Posted;

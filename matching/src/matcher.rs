@@ -152,6 +152,18 @@ impl<M> Matcher<M> {
         self.unexpected.len()
     }
 
+    /// The posted receives: those in the NIC, and then the others, each oldest first.
+    pub fn receives(&self) -> impl Iterator<Item = (u32, Pattern)> {
+        let receive_in = |slot: u32| self.slots.get(slot as u16)?.receive;
+        let in_nic = self.in_nic.iter().filter_map(move |(slot, it)| Some((receive_in(slot)?, it)));
+        in_nic.chain(self.in_software.iter())
+    }
+
+    /// The waiting messages, oldest first.
+    pub fn messages(&self) -> impl Iterator<Item = &(Label, M)> {
+        self.unexpected.iter()
+    }
+
     /// The oldest receive in software that fits, which stays posted.
     pub fn oldest_in_software(&mut self, label: Label) -> Option<u32> {
         self.in_software.find(label)

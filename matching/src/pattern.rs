@@ -59,6 +59,11 @@ impl Pattern {
         self.mask.tag
     }
 
+    /// Whether it is for messages that have a tag.
+    pub fn is_tagged(&self) -> bool {
+        self.value.source & Label::UNTAGGED == 0
+    }
+
     /// The one sender that will do, if there is one.
     #[inline]
     pub fn source(&self) -> Option<u32> {

@@ -46,7 +46,7 @@ struct Class {
 
 /// Receives under numbers that the caller chooses, and keeps dense.
 #[derive(Debug, Default)]
-pub(crate) struct Posted {
+pub struct Posted {
     receives: Vec<Receive>,
     posts: u64,
     /// All of these are newer than any that is indexed.
@@ -71,8 +71,15 @@ impl Posted {
         self.old.len() == 0 && self.young.first().is_none()
     }
 
+    /// Each with its number, oldest first.
+    pub fn iter(&self) -> impl Iterator<Item = (u32, Pattern)> {
+        let old = self.old.iter().map(|id| (id, self.receives[id as usize].pattern));
+        old.chain(self.young.iter().map(|entry| (entry.id, entry.pattern)))
+    }
+
+    /// Adds the newest, under a number that is not in use.
     #[inline]
-    pub(crate) fn push(&mut self, id: u32, pattern: Pattern) {
+    pub fn push(&mut self, id: u32, pattern: Pattern) {
         if self.young.is_full() {
             self.index_oldest();
         }
@@ -123,7 +130,7 @@ impl Posted {
     }
 
     /// Takes out `id`, and says whether it was posted.
-    pub(crate) fn remove(&mut self, id: u32) -> bool {
+    pub fn remove(&mut self, id: u32) -> bool {
         self.locate(id).map(|(found, _)| self.remove_found(found)).is_some()
     }
 
@@ -164,7 +171,7 @@ impl Posted {
 
     /// Takes the oldest receive that fits `label`.
     #[inline]
-    pub(crate) fn take(&mut self, label: Label) -> Option<u32> {
+    pub fn take(&mut self, label: Label) -> Option<u32> {
         self.search(label).map(|found| self.remove_found(found))
     }
 

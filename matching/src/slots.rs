@@ -41,6 +41,10 @@ impl Slots {
         self.slots[usize::from(slot)] = Slot { receive: Some(receive), ..Slot::default() };
     }
 
+    pub(crate) fn get(&self, slot: u16) -> Option<&Slot> {
+        self.slots.get(usize::from(slot))
+    }
+
     pub(crate) fn get_mut(&mut self, slot: u16) -> Option<&mut Slot> {
         self.slots.get_mut(usize::from(slot))
     }

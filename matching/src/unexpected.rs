@@ -45,6 +45,10 @@ impl<M> Unexpected<M> {
         self.order.len()
     }
 
+    pub(crate) fn iter(&self) -> impl Iterator<Item = &(Label, M)> {
+        self.order.iter().map(|id| &self.messages[id as usize])
+    }
+
     #[inline(always)]
     pub(crate) fn push(&mut self, label: Label, message: M) -> u32 {
         let id = self.messages.insert((label, message)) as u32;

@@ -87,7 +87,7 @@ impl Domain {
         caps: u64,
         choose: impl FnOnce(Builder) -> Builder,
     ) -> Result<Endpoint> {
-        let opened = self.builder().and_then(|builder| choose(builder).open());
+        let opened = self.builder().and_then(|builder| choose(job::describe(builder)).open());
         let endpoint = opened.map_err(settings::blame).inspect_err(|error| {
             if caps & (FI_MSG | FI_TAGGED) != 0 {
                 forbid_bypass(error);

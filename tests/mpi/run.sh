@@ -1,10 +1,11 @@
 #!/usr/bin/env bash
-# Usage: run.sh PREFIX openmpi | debian | mpich | intel [crowds | network]
+# Usage: run.sh PREFIX openmpi | debian | mpich | intel [crowds | hangs | network]
 #
 # Runs libfabric and MPI programs on the tagwire that is installed in PREFIX, on
 # emulated NICs. The MPI is conda-forge's Open MPI 5, Debian 12's Open MPI 4,
 # conda-forge's MPICH 5, or PyPI's Intel MPI. What it fetches is kept beside PREFIX.
 # With `crowds`, it runs only the jobs of about a hundred ranks.
+# With `hangs`, it runs only the jobs that `tagwire inspect` has to explain.
 # With `network`, the MPI programs run on two network namespaces, without loss and with it.
 set -euo pipefail
 
@@ -65,7 +66,7 @@ build_programs() {
     esac
     "${cc[@]}" "$here/fi_probe.c" -lfabric -o fi_probe
     "${cc[@]}" "$here"/fi_checks/*.c -lfabric -o fi_checks
-    for program in mpi_probe mpi_checks mpi_results; do "${cc[@]}" "$here/$program.c" "${mpi[@]}" -o $program; done
+    for program in mpi_probe mpi_checks mpi_results mpi_hangs; do "${cc[@]}" "$here/$program.c" "${mpi[@]}" -o $program; done
     "${cc[@]}" "$here/mpi_fabric.c" "${mpi[@]}" -lfabric -o mpi_fabric
     "${cc[@]}" "$here/mpi_static.c" -lfabric -o mpi_static
 }
@@ -328,6 +329,34 @@ check_crowds() {
     check "$flavour: all-to-all on 128 ranks with 16 connections each" evicting 128 16
 }
 
+# The likeliest cause of a job that hangs is CAUSE, with a text that fits PATTERN.
+diagnosed() { # MISTAKE CAUSE PATTERN
+    LD_LIBRARY_PATH=${libraries:-} "$prefix/bin/tagwire" run "$launcher" -n 3 ./mpi_hangs "$1" >ranks 2>&1 &
+    local job=$! pids='' is_found=false
+    for _ in $(seq 120); do
+        sleep 0.5
+        pids=$(sed -n 's/^pid //p' ranks)
+        [ "$(wc -w <<<"$pids")" = 3 ] || continue
+        "$prefix/bin/tagwire" inspect --json "$pids" |
+            jq --exit-status --arg cause "$2" --arg text "$3" '.findings[0] | .cause == $cause and (.text | test($text))' &&
+            is_found=true && break
+    done
+    cat ranks
+    "$prefix/bin/tagwire" inspect "$pids"
+    kill $job
+    wait $job
+    $is_found
+}
+check_hangs() {
+    local receive='^rank 1 .* has a receive from rank 2 .*, communicator MPI_COMM_WORLD, tag 77, and'
+    check "$flavour: a wrong tag is found" diagnosed tag near_match "$receive .* tag 1234: .* in the tag$"
+    check "$flavour: a wrong communicator is found" diagnosed communicator near_match "$receive .* in the communicator$"
+    check "$flavour: a cycle of sends is found" diagnosed cycle cycle 'rank 2 [^;]* send to rank 0 [^;]*MPI_COMM_WORLD, tag 9,'
+}
+installed() { # FILE PATTERN
+    grep -q -- "$2" "$prefix/share/$1"
+}
+
 check_starting() {
     check "$flavour: a wrapper script" wrapped
     check "$flavour: a job script" job_script
@@ -345,6 +374,8 @@ check_starting() {
     case $flavour in
     openmpi)
         check "$flavour: fi_info" described
+        check "$flavour: the manual pages are installed" installed man/man1/tagwire-inspect.1 SYNOPSIS
+        check "$flavour: so are the completions" installed bash-completion/completions/tagwire inspect
         check "$flavour: another provider is pointed out" bypassed
         check "$flavour: so is another transport" untagged
         check "$flavour: a flag beats its variable" flag_wins
@@ -370,7 +401,7 @@ check_all() {
         check_programs
         [ "$flavour" = debian ] || check_matching
     done
-    case $flavour in openmpi | mpich) check_windows ;; esac
+    case $flavour in openmpi | mpich) check_windows; check_hangs ;; esac
     check_starting
 }
 
@@ -379,8 +410,9 @@ build_programs
 case $scope in
 '') check_all; check_two_hosts ;;
 crowds) check_crowds ;;
+hangs) check_hangs ;;
 network) check_network ;;
-*) echo "there is no part called $scope; give crowds, network, or nothing" >&2 && exit 2 ;;
+*) echo "there is no part called $scope; give crowds, hangs, network, or nothing" >&2 && exit 2 ;;
 esac
 
 echo "$passed passed, $failed failed"

@@ -5,10 +5,11 @@ use std::collections::BTreeMap;
 use std::sync::LazyLock;
 use std::time::Duration;
 
+use tagwire::simulation::Node;
 use tagwire::{
-    Buffer, Builder, Endpoint, Envelope, Error, Peer, Rejected, Request, Selector, stepped,
+    Buffer, Builder, Endpoint, Envelope, Error, Peer, Rejected, Request, Selector, Simulation,
 };
-use tagwire_emulator::{Config, Inspector, Simulation};
+use tagwire_emulator::{Config, Inspector};
 
 use crate::ledger::{Ledger, Record};
 
@@ -31,6 +32,8 @@ struct Closing {
 pub struct World {
     /// Its NICs and its clock.
     pub simulation: Simulation,
+    /// The host of each endpoint.
+    pub nodes: Vec<Node>,
     /// Each has a NIC of its own.
     pub endpoints: Vec<Endpoint>,
     /// Those NICs.
@@ -39,6 +42,8 @@ pub struct World {
     pub patience: Duration,
     /// Whether a NIC may report what it has not done.
     pub(crate) may_lie: bool,
+    /// Endpoints that were to be added, whether they opened or not.
+    attempts: usize,
     closing: Vec<Closing>,
     /// The endpoint that each one has meant by a peer, which it may have forgotten since.
     names: RefCell<BTreeMap<(usize, Peer), usize>>,
@@ -48,11 +53,21 @@ pub struct World {
 impl World {
     /// A world with no endpoint yet.
     pub fn new(seed: u64) -> Self {
-        // Endpoints draw their sequence numbers from this thread's generator.
-        fastrand::seed(seed);
-        let (endpoints, nics, may_lie, closing, names, ledger) = Default::default();
+        let (nodes, endpoints, nics, may_lie, attempts, closing, names, ledger) =
+            Default::default();
         let (simulation, patience) = (Simulation::new(seed), Duration::from_secs(400));
-        Self { simulation, endpoints, nics, patience, may_lie, closing, names, ledger }
+        Self {
+            simulation,
+            nodes,
+            endpoints,
+            nics,
+            patience,
+            may_lie,
+            attempts,
+            closing,
+            names,
+            ledger,
+        }
     }
 
     /// The first `len` bytes of message number `id`, of up to 512 KiB. Messages differ all along.
@@ -76,13 +91,17 @@ impl World {
         builder: Builder,
         prepare: impl FnOnce(&Inspector),
     ) -> Result<usize, (Error, Inspector)> {
-        let (tags, device) = (config.tags, self.simulation.add_nic(config).expect("an eventfd"));
+        let (tags, device) =
+            (config.tags, self.simulation.nics().add_nic(config).expect("an eventfd"));
         let nic = device.inspector();
         prepare(&nic);
-        match stepped::open(builder, device, tags) {
+        self.attempts += 1;
+        let node = self.simulation.add_node(&format!("node {}", self.attempts));
+        match node.open_on(builder, device, tags) {
             Ok(endpoint) => self.endpoints.push(endpoint),
             Err(error) => return Err((error, nic)),
         }
+        self.nodes.push(node);
         self.nics.push(nic);
         Ok(self.nics.len() - 1)
     }
@@ -180,15 +199,15 @@ impl World {
     pub fn turn(&mut self) -> bool {
         let busy = (0..STEPS_PER_TURN).take_while(|_| self.simulation.step()).count() > 0;
         for who in 0..self.endpoints.len() {
-            stepped::attend(&self.endpoints[who]);
+            self.nodes[who].make_progress();
             while self.endpoints[who].stats().unread_completions > 0 && self.poll(who) {}
         }
         for Closing { who, turns, done } in &mut self.closing {
             *turns = turns.saturating_sub(1);
             if *turns == 0 {
-                stepped::give_up_closing(&self.endpoints[*who]);
+                self.endpoints[*who].finish_close();
             }
-            *done = stepped::advance_close(&self.endpoints[*who]);
+            *done = self.endpoints[*who].advance_close();
         }
         busy
     }
@@ -215,7 +234,7 @@ impl World {
     /// Has an endpoint begin to close, with a deadline of so many `turns`.
     pub(crate) fn begin_close(&mut self, who: usize, turns: usize) {
         if !self.is_closing(who) {
-            stepped::begin_close(&self.endpoints[who]);
+            self.endpoints[who].begin_close();
             self.closing.push(Closing { who, turns, done: false });
         }
     }

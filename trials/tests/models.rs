@@ -201,6 +201,7 @@ macro_rules! lock_model {
 
             use loom::cell::UnsafeCell;
 
+            #[expect(dead_code, reason = "`seems_free` promises nothing that could be checked")]
             mod bias;
 
             mod sync {

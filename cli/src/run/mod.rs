@@ -94,16 +94,17 @@ fn flag<T: FromStr<Err = SettingError> + ToString>(
 /// Where `make install` puts the provider, or else beside this program, as Cargo does.
 fn provider_folder() -> Result<PathBuf> {
     let program = std::env::current_exe().context("cannot tell where this program is")?;
-    let installed =
-        program.ancestors().nth(2).unwrap_or(&program).join("lib/libfabric/libtagwire-fi.so");
+    let prefix = program.ancestors().nth(2).unwrap_or(&program);
+    let installed = prefix.join("lib/libfabric/libtagwire-fi.so");
     let library = [&installed, &program.with_file_name("libtagwire_fi.so")]
         .into_iter()
         .find(|library| library.is_file())
         .cloned()
         .ok_or_else(|| {
             anyhow!(
-                "the provider is not at {}; install both with `make install`",
-                installed.display()
+                "MPI jobs need the libfabric provider, which `cargo install` cannot install; in a \
+                 clone of tagwire's source, run: make install PREFIX={}",
+                quoted(&prefix.to_string_lossy())
             )
         })?;
     Ok(library.parent().unwrap_or(&library).to_owned())
@@ -113,10 +114,15 @@ fn print(settings: &[Setting]) -> Result<Report> {
     let (mut object, mut script) = (Map::new(), String::new());
     for (name, value) in settings {
         let value = value.to_str().with_context(|| format!("{name} is not UTF-8: {value:?}"))?;
-        script += &format!("export {name}='{}'\n", value.replace('\'', r"'\''"));
+        script += &format!("export {name}={}\n", quoted(value));
         object.insert((*name).into(), value.into());
     }
     Ok(Report::default().paragraph("environment", object, script))
+}
+
+/// Text that a shell takes as it is.
+fn quoted(text: &str) -> String {
+    format!("'{}'", text.replace('\'', r"'\''"))
 }
 
 /// Waits for the command, and passes signals on to it.

@@ -77,7 +77,7 @@ impl Command {
         }
         let mut input = entry.input.inline.to_vec();
         for mailbox in chain(iommu, &entry.input, entry.token, Access::Read)? {
-            input.extend(mailbox.load::<[u8; MAILBOX_DATA]>(0));
+            input.extend_from_slice(&mailbox.load::<[u8; MAILBOX_DATA]>(0));
         }
         input.truncate(entry.input.len as usize);
         chain(iommu, &entry.output, entry.token, Access::ReadWrite)?;

@@ -142,9 +142,9 @@ impl EmulatedDevice {
         Inspector::of(&self.runner)
     }
 
-    /// Whether a [`Simulation`] runs it.
-    pub fn is_stepped(&self) -> bool {
-        self.simulation.is_some()
+    /// What steps it, unless it is free-running.
+    pub fn simulation(&self) -> Option<&Simulation> {
+        self.simulation.as_ref()
     }
 
     /// What it has carried so far.

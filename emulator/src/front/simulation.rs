@@ -1,6 +1,7 @@
 //! NICs that a seed steps, on a virtual clock and a subnet of their own.
 
 use std::io;
+use std::net::Ipv4Addr;
 use std::sync::{Arc, Mutex, Weak};
 use std::time::Duration;
 
@@ -14,7 +15,7 @@ use crate::clock::Clock;
 use crate::config::{Config, Net};
 use crate::nic::{Nic, Uplink};
 use crate::subnet::{PrivateSubnet, Switch};
-use crate::udp::{SteppedNetwork, SteppedSocket};
+use crate::udp::{Conditions, SteppedNetwork, SteppedSocket};
 
 const STEP_TIME: Duration = Duration::from_micros(1);
 /// Time flies while nothing can happen, so that timeouts are cheap.
@@ -23,6 +24,8 @@ const STEPS_PER_PAUSE: usize = 8;
 
 struct World {
     rng: Rng,
+    /// For the NICs' hosts, so that what they draw leaves the interleaving as it is.
+    hosts_rng: Rng,
     nics: Vec<Weak<Runner>>,
 }
 
@@ -42,13 +45,20 @@ pub struct Simulation {
 impl Simulation {
     /// An empty world.
     pub fn new(seed: u64) -> Self {
-        let world = Arc::new(Mutex::new(World { rng: Rng::with_seed(seed), nics: Vec::new() }));
-        Self {
-            world,
-            switch: Arc::default(),
-            network: Arc::default(),
-            clock: Clock::Virtual(Arc::default()),
-        }
+        let (clock, mut hosts_rng) = (Clock::Virtual(Arc::default()), Rng::with_seed(!seed));
+        let network = Arc::new(Mutex::new(SteppedNetwork::new(clock.clone(), hosts_rng.fork())));
+        let world = World { rng: Rng::with_seed(seed), hosts_rng, nics: Vec::new() };
+        Self { world: Arc::new(Mutex::new(world)), switch: Arc::default(), network, clock }
+    }
+
+    /// The virtual time since it began.
+    pub fn now(&self) -> Duration {
+        self.clock.now()
+    }
+
+    /// A number for a host, which the seed decides.
+    pub fn random(&self) -> u64 {
+        self.world().hosts_rng.u64(..)
     }
 
     /// Adds a NIC. To the others, dropping it is its host's death.
@@ -69,6 +79,24 @@ impl Simulation {
         Ok(Uplink { socket: Box::new(socket), mtu, secrets })
     }
 
+    /// Sets what the network does to the packets that leave the host `sender` from now on.
+    pub fn set_conditions(&self, sender: Ipv4Addr, conditions: Conditions) {
+        Locked::new(&self.network).set_conditions(sender, conditions);
+    }
+
+    /// Has the network lose all packets between two hosts, or no longer.
+    pub fn set_partitioned(&self, hosts: [Ipv4Addr; 2], is_partitioned: bool) {
+        Locked::new(&self.network).set_cut(hosts, is_partitioned);
+    }
+
+    /// How long until a packet arrives or a NIC's timer ends, if either is to come.
+    pub fn time_to_next_event(&self) -> Option<Duration> {
+        let arrival = Locked::new(&self.network).time_to_next_arrival();
+        let nics = Vec::from_iter(self.world().nics.iter().filter_map(Weak::upgrade));
+        let timers = nics.iter().filter_map(|runner| runner.with(|nic| nic.time_to_next_timer()));
+        timers.chain(arrival).min()
+    }
+
     /// Lets `change` rewrite the datagrams that wait for NICs on the network. One that it
     /// changes gets a right ICRC again if `change` says so.
     #[doc(hidden)]
@@ -78,7 +106,7 @@ impl Simulation {
 
     /// Has one NIC do one small thing, and says whether any had something to do.
     pub fn step(&self) -> bool {
-        let World { rng, nics } = &mut *self.world();
+        let World { rng, nics, .. } = &mut *self.world();
         let (mut progress, mut untried) = (false, nics.len());
         // It draws only as many as it needs to find one with work.
         while !progress && untried > 0 {

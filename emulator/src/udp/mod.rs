@@ -15,6 +15,7 @@ use tagwire_hal::Span;
 use self::inbox::Inbox;
 pub(crate) use self::interface::HostInterface;
 pub(crate) use self::kernel::{KernelSocket, Readiness};
+pub use self::stepped::Conditions;
 pub(crate) use self::stepped::{SteppedNetwork, SteppedSocket};
 use crate::capture::Capture;
 use crate::clock::Clock;

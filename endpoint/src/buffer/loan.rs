@@ -89,6 +89,7 @@ impl Loan {
         purpose: Purpose,
         len: usize,
     ) -> Result<(), tagwire_driver::Error> {
+        debug_assert!(purpose == Purpose::Source || !self.buffer.is_read_only());
         let (start, len, began) = (self.buffer.start, len.min(self.buffer.len), nic.device().now());
         let access = match purpose {
             Purpose::Listing | Purpose::Landing => Access::ReadWrite,

@@ -47,6 +47,6 @@ impl<'a> Batch<'a> {
 
 impl Drop for Batch<'_> {
     fn drop(&mut self) {
-        self.0.domain.if_usable(|engine| engine.flush());
+        self.0.start_delayed();
     }
 }

@@ -3,7 +3,7 @@
 use std::fmt;
 use std::sync::Arc;
 
-use super::Context;
+use super::{Context, Operation};
 use crate::domain::Domain;
 use crate::engine::{Claimed, ContextId, Ticket};
 use crate::{Buffer, Envelope};
@@ -31,10 +31,21 @@ impl Claim {
     /// Receives the message into `buffer`. Its completion carries `token`, and
     /// comes on the context that claimed it.
     pub fn receive(mut self, buffer: impl Into<Buffer>, token: u64) {
-        let (mut buffer, ticket) = (buffer.into(), Ticket::new(self.context, token));
+        let (mut buffer, ticket) = (Buffer::writable(buffer), Ticket::new(self.context, token));
         if let Some(claimed) = self.claimed.take() {
             self.domain.with(|engine| engine.receive_claimed(claimed, &mut buffer, ticket));
         }
+    }
+
+    /// Like [`Claim::receive`], with a future for the completion.
+    pub fn receive_async(mut self, buffer: impl Into<Buffer>) -> Operation {
+        let (mut buffer, claimed) = (Buffer::writable(buffer), self.claimed.take());
+        let future = self.domain.with(|engine| {
+            let (future, ticket) = engine.completions().add_future(self.context);
+            claimed.map(|claimed| engine.receive_claimed(claimed, &mut buffer, ticket));
+            future
+        });
+        Operation::new(&self.domain, future, None)
     }
 }
 

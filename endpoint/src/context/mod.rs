@@ -3,6 +3,7 @@
 mod batch;
 mod claim;
 mod future;
+mod messages;
 
 use std::fmt;
 use std::mem::ManuallyDrop;
@@ -17,13 +18,14 @@ use tagwire_hal::{Device, Signal};
 pub use self::batch::Batch;
 pub use self::claim::Claim;
 pub use self::future::Operation;
+pub use self::messages::Messages;
 use crate::domain::{AfterPoll, Domain};
 use crate::engine::{
     Access, Answer, Callback, Completions, ContextId, EAGER_MAX, Engine, Ticket, WeakContext,
 };
 use crate::{
-    Atomic, Buffer, Completion, Counter, Envelope, Error, Header, Key, Kind, Limits, Peer, Region,
-    Rejected, Request, Rights, Selector,
+    Atomic, Buffer, Completion, Counter, Envelope, Error, Header, Key, Kind, Limits, Peer,
+    Received, Region, Rejected, Request, Rights, Selector,
 };
 
 /// How long a wait polls before it leaves the work to the helper and sleeps.
@@ -167,6 +169,11 @@ impl Context {
         Batch::new(self)
     }
 
+    /// Starts the messages that wait because they were sent with [`Header::more`].
+    pub fn start_delayed(&self) {
+        self.domain.if_usable(Engine::flush);
+    }
+
     /// Posts `buffer` for the first message that fits `selector`. Its completion carries `token`.
     #[inline]
     pub fn receive(
@@ -176,7 +183,7 @@ impl Context {
         token: u64,
     ) -> Result<Request, Rejected> {
         self.lend(
-            buffer.into(),
+            Buffer::writable(buffer),
             #[inline(always)]
             |engine, buffer| engine.receive(selector, buffer, self.ticket(token)),
         )
@@ -194,7 +201,7 @@ impl Context {
         least: usize,
         token: u64,
     ) -> Result<Request, Rejected> {
-        self.lend(buffer.into(), |engine, buffer| {
+        self.lend(Buffer::writable(buffer), |engine, buffer| {
             engine.receive_many(buffer, least, self.ticket(token))
         })
     }
@@ -243,7 +250,7 @@ impl Context {
             || !domain.poll(|engine| (engine.end_connections_of(id), engine.has_traffic_of(id)).1);
         domain.host().wait_until(&[domain], Duration::MAX, has_ended);
         if !step(Engine::withdraw_receives_of, GRACE) {
-            domain.with(Engine::stop_device_now);
+            domain.with(|it| it.stop_device_now("it does not give up the receives in its list"));
         }
     }
 
@@ -344,7 +351,7 @@ impl Context {
         token: u64,
     ) -> Result<(), Rejected> {
         let access = Access { kind: Kind::Read, key, offset, notice: None };
-        self.lend(buffer.into(), |engine, buffer| {
+        self.lend(Buffer::writable(buffer), |engine, buffer| {
             engine.transfer(peer, access, buffer, self.ticket(token))
         })
     }
@@ -429,7 +436,7 @@ impl Context {
         token: u64,
     ) -> Result<(), Rejected> {
         let access = Access { kind: Kind::FetchAtomic, key, offset, notice: None };
-        self.lend(buffer.into(), |engine, buffer| {
+        self.lend(Buffer::writable(buffer), |engine, buffer| {
             engine.atomic(peer, (access, atomic), buffer, self.ticket(token))
         })
     }
@@ -504,9 +511,62 @@ impl Context {
         selector: Selector,
         buffer: impl Into<Buffer>,
     ) -> Result<Operation, Rejected> {
-        self.lend_async(buffer.into(), |engine, buffer, ticket| {
+        self.lend_async(Buffer::writable(buffer), |engine, buffer, ticket| {
             engine.receive(selector, buffer, ticket).map(Some)
         })
+    }
+
+    /// Awaits the first message that fits `selector`, however long it is.
+    ///
+    /// When it is first polled, it posts a receive with [`Buffer::sized_on_arrival`].
+    ///
+    /// ```
+    /// # tagwire::Simulation::test(0..1, |simulation| { simulation.spawn("a", async |node| {
+    /// # let endpoint = node.open()?;
+    /// # let peer = endpoint.insert(&endpoint.address())?;
+    /// endpoint.send(peer, 7, vec![1; 100_000], 0)?;
+    /// let message = endpoint.receive_whole(tagwire::Selector::tag(7)).await?;
+    /// assert_eq!((message.envelope.peer, message.buffer.len()), (peer, 100_000));
+    /// # Ok(()) }); Ok(simulation.run()?) });
+    /// ```
+    pub async fn receive_whole(&self, selector: Selector) -> Result<Received, Error> {
+        Received::of(self.receive_async(selector, Buffer::sized_on_arrival::<u8>())?.await)
+    }
+
+    /// All messages that fit `selector`, in order and however long, as a stream.
+    ///
+    /// ```
+    /// # tagwire::Simulation::test(0..1, |simulation| { simulation.spawn("a", async |node| {
+    /// # let endpoint = node.open()?;
+    /// # let peer = endpoint.insert(&endpoint.address())?;
+    /// # endpoint.inject(peer, 7, b"stop")?;
+    /// let mut requests = endpoint.messages(tagwire::Selector::tag(7));
+    /// while let Some(request) = requests.recv().await {
+    ///     if *request?.buffer == *b"stop" {
+    ///         break;
+    ///     }
+    /// }
+    /// # Ok(()) }); Ok(simulation.run()?) });
+    /// ```
+    pub fn messages(&self, selector: Selector) -> Messages<'_> {
+        Messages::new(self, selector)
+    }
+
+    /// Awaits a message that fits `selector` and that no receive has taken, and leaves it waiting.
+    /// The completion's result is its envelope. It counts as a receive, and fails as one does.
+    pub fn probe_async(&self, selector: Selector) -> Result<Operation, Error> {
+        let probe = |engine: &mut Engine, _: &mut _, ticket| engine.await_probe(selector, ticket);
+        Ok(self.lend_async(Buffer::default(), probe)?)
+    }
+
+    /// Like [`Context::probe_async`], but takes the message, so that no other receive can.
+    pub async fn claim_async(&self, selector: Selector) -> Result<Claim, Error> {
+        loop {
+            match self.claim(selector)? {
+                Some(claim) => return Ok(claim),
+                None => _ = self.probe_async(selector)?.await.result?,
+            }
+        }
     }
 
     /// Like [`Context::read`], with a future for the completion.
@@ -518,7 +578,7 @@ impl Context {
         buffer: impl Into<Buffer>,
     ) -> Result<Operation, Rejected> {
         let access = Access { kind: Kind::Read, key, offset, notice: None };
-        self.lend_async(buffer.into(), |engine, buffer, ticket| {
+        self.lend_async(Buffer::writable(buffer), |engine, buffer, ticket| {
             engine.transfer(peer, access, buffer, ticket).map(|()| None)
         })
     }
@@ -547,7 +607,7 @@ impl Context {
         buffer: impl Into<Buffer>,
     ) -> Result<Operation, Rejected> {
         let access = Access { kind: Kind::FetchAtomic, key, offset, notice: None };
-        self.lend_async(buffer.into(), |engine, buffer, ticket| {
+        self.lend_async(Buffer::writable(buffer), |engine, buffer, ticket| {
             engine.atomic(peer, (access, atomic), buffer, ticket).map(|()| None)
         })
     }
@@ -687,7 +747,9 @@ impl Context {
             if waited >= timeout {
                 return None;
             }
-            if waited >= SPIN && host.helper.is_some() {
+            if let Some(simulation) = host.simulation.filter(|_| waited >= SPIN) {
+                simulation.serve_wait();
+            } else if waited >= SPIN {
                 let waker = Waker::from(Arc::new(Unpark(std::thread::current())));
                 let found =
                     self.sleep_until(now.saturating_add(timeout - waited), || watch(&waker));

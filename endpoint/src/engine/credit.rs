@@ -129,6 +129,11 @@ impl RxCredits {
         self.granted
     }
 
+    /// Whether the sender has asked for credit that the budget had no room for.
+    pub(crate) fn is_denied(&self) -> bool {
+        self.is_denied
+    }
+
     /// Whether it is time for [`RxCredits::top_up`].
     #[inline]
     pub(crate) fn is_low(&self) -> bool {
@@ -234,6 +239,10 @@ impl TxCredits {
     /// No message waits. The receiver may have caught up before the next, so that one asks again.
     pub(crate) fn forget_denial(&mut self) {
         self.is_denied = false;
+    }
+
+    pub(crate) fn is_asking(&self) -> bool {
+        self.is_asking
     }
 
     pub(crate) fn was_denied(&self) -> bool {

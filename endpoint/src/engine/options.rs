@@ -24,6 +24,7 @@ pub(crate) struct Options {
     pub(crate) max_tag: u64,
     pub(crate) named_contexts: usize,
     pub(crate) remote_rights: Option<Rights>,
+    pub(crate) rank: Option<u32>,
     /// Whether the device has a helper thread.
     pub(crate) helped: bool,
 }
@@ -66,6 +67,7 @@ impl Options {
             unexpected_budget: self.unexpected_budget / self.named_contexts,
             // No sender with our limit, or the default one, can have more than this unfinished.
             max_offers: (self.send_limit.max(DEFAULT_SEND_LIMIT) + MAX_KEPT_INJECTS) as u32,
+            rank: self.rank,
             seed,
         }
     }

@@ -20,8 +20,10 @@ use crate::engine::peers::{Counted, PeerRef, Peers};
 use crate::engine::protocol::{
     Control, EAGER_MAX, Eager, Fragmented, HEADER, Offer, OfferId, Terms, Violation, require,
 };
+use crate::engine::stamp::Stamp;
 use crate::engine::table::{SideTable, Table};
 use crate::engine::transport::Transport;
+use crate::inspect::{Outgoing, OutgoingKind, Wait};
 use crate::{Buffer, Error, Header, Kind, Limit, MAX_INJECT, Stats};
 
 /// Injects that may wait at the sender for one peer.
@@ -68,6 +70,7 @@ struct Send {
     key: Option<KeyId>,
     /// Whether the application has asked to take it back.
     is_cancelled: bool,
+    began: Stamp,
 }
 
 // With the table's slack and a short payload, 65,536 kept injects stay within 16 MiB.
@@ -75,9 +78,9 @@ const _: () = assert!(size_of::<Send>() <= 160);
 
 impl Default for Send {
     fn default() -> Self {
-        let (loan, to, state, key, is_cancelled) = Default::default();
+        let (loan, to, state, key, is_cancelled, began) = Default::default();
         let (origin, header) = (Origin::Send(Ticket::default()), Header::untagged());
-        Self { loan, origin, to, header, state, key, is_cancelled }
+        Self { loan, origin, to, header, state, key, is_cancelled, began }
     }
 }
 
@@ -151,6 +154,30 @@ fn post_eager(
 impl Sender {
     pub(crate) fn stats(&self) -> Stats {
         self.stats
+    }
+
+    /// Each message that has not ended, and what it waits for.
+    pub(crate) fn describe(&self, peers: &Peers) -> impl Iterator<Item = Outgoing> {
+        let all = self.sends.iter().take(self.stats.unfinished_sends as usize);
+        all.filter(|(_, send)| send.state != State::Fence).map(|(_, send)| {
+            let (to, Send { header, .. }) = (send.to.association, send);
+            let first = self.queues[to].backlog.first().map(|first| self.sends[first].state);
+            Outgoing {
+                kind: OutgoingKind::Send,
+                peer: peers.party(to),
+                tag: header.tagged.then_some(header.tag),
+                len: send.loan.buffer.size(),
+                age_seconds: send.began.age(peers.stamp()),
+                waits_for: match send.state {
+                    State::Offered => Wait::Receive,
+                    State::Posted if header.confirmed => Wait::Confirmation,
+                    State::Posted | State::Pushing { .. } => Wait::Acknowledgement,
+                    State::Revoking { .. } => Wait::Revocation,
+                    _ if first == Some(State::Fence) => Wait::Fence,
+                    _ => peers.obstacle(to).unwrap_or(Wait::SendQueue),
+                },
+            }
+        })
     }
 
     pub(crate) fn add_association(&mut self, id: AssociationId) {
@@ -315,7 +342,7 @@ impl Sender {
         let (id, send) = self.sends.occupy();
         send.loan.begin(buffer);
         (send.origin, send.to, send.header) = (origin, to, header);
-        (send.state, send.is_cancelled) = (State::Waiting, false);
+        (send.state, send.is_cancelled, send.began) = (State::Waiting, false, lower.peers.stamp());
         self.index.note(&self.sends, id);
         id
     }

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use super::{World, buffer, bytes};
-use crate::{Completion, Endpoint, Error, Kind, Peer, PeerFailure, Selector, stepped};
+use crate::{Completion, Endpoint, Error, Kind, Peer, PeerFailure, Selector};
 
 const SECOND: Duration = Duration::from_secs(1);
 const EVENT: u64 = 1000;
@@ -82,8 +82,8 @@ fn an_evicted_peer_is_missed_within_one_and_a_half_connect_timeouts_unless_it_an
     });
     assert_eq!((events(&mut world, 0).len(), holdings(&world.endpoints[0])), (4, [4, 4, 1, 0]));
     world.kill(1);
-    stepped::begin_close(&world.endpoints[2]);
-    world.until(|| stepped::advance_close(&world.endpoints[2]).then_some(()));
+    world.endpoints[2].begin_close();
+    world.until(|| world.endpoints[2].advance_close().then_some(()));
     world.pass(&[0, 3, 4], SECOND);
     assert_eq!(events(&mut world, 0), [(peers[1], Some(PeerFailure::Closed))]);
     world.pass(&[0, 3, 4], 15 * SECOND);
@@ -296,4 +296,16 @@ fn an_arrival_comes_before_the_first_message_and_a_late_watcher_hears_who_is_the
         let heard = late.poll().map(|it| (it.token, it.result.unwrap().peer));
         assert!(heard == Some((5, world.peer(0, 1))) && late.poll().is_none());
     }
+}
+
+#[test]
+fn a_failed_inject_keeps_its_peer_known_until_it_is_read() {
+    let mut world = World::of(1, 2, &Endpoint::builder().connect_timeout(SECOND));
+    let peer = world.peer(0, 1);
+    world.kill(1);
+    world.endpoints[0].inject(peer, 0, b"lost").unwrap();
+    world.endpoints[0].remove(peer).unwrap();
+    world.pass(&[0], 10 * SECOND);
+    let Err(Error::Peer { peer, .. }) = world.completions[0].remove(0).result else { panic!() };
+    assert_eq!(world.endpoints[0].address_of(peer).unwrap(), world.endpoints[1].address());
 }

@@ -115,8 +115,8 @@ fn a_confirmed_send_succeeds_although_its_peer_closes_as_soon_as_it_has_it() {
     world.endpoints[0].receive(Selector::any(), vec![0; 8], 0).unwrap();
     world.endpoints[1].send(world.peer(1, 0), Header::tag(1).confirmed(), vec![1], 0).unwrap();
     assert!(world.run(&[0], 3000, |world| !world.completions[0].is_empty()));
-    crate::stepped::begin_close(&world.endpoints[0]);
-    (0..1000).for_each(|_| _ = crate::stepped::advance_close(&world.endpoints[0]));
+    world.endpoints[0].begin_close();
+    (0..1000).for_each(|_| _ = world.endpoints[0].advance_close());
     world.next(1).result.unwrap();
     world.finish("confirmed and closed");
 }
@@ -164,6 +164,7 @@ fn a_closed_context_has_all_its_buffers_back_even_from_a_peer_that_does_not_answ
         context.receive(Selector::any(), large(), 0).unwrap();
         context.send(peer, 1, vec![1], 1).unwrap();
         context.send(peer, 2, large(), 2).unwrap();
+        world.nodes[0].stop();
         context.close();
         assert_eq!(world.endpoints[1].stats().unread_completions, 3);
         let mut ended = Vec::from_iter(std::iter::from_fn(|| context.poll()));

@@ -6,7 +6,7 @@ use std::time::Duration;
 use tagwire_emulator::{Config, OpenWindow};
 
 use super::{World, buffer, bytes, config};
-use crate::{Endpoint, Error, Header, Offload, Selector, stepped};
+use crate::{Endpoint, Error, Header, Offload, Selector};
 
 const SENDER: usize = 0;
 const RECEIVER: usize = 1;
@@ -50,7 +50,7 @@ fn a_key_covers_its_message_alone_and_is_revoked_before_the_send_ends_in_any_way
             |world| assert!(world.endpoints[SENDER].cancel_send(1)),
             |result| matches!(result, Err(Error::Cancelled)),
         ),
-        (|world| stepped::begin_close(&world.endpoints[RECEIVER]), is_peers),
+        (|world| world.endpoints[RECEIVER].begin_close(), is_peers),
         (|world| world.kill(RECEIVER), is_peers),
     ];
     for (end, is_expected) in endings {

@@ -24,11 +24,10 @@ mod transfers;
 
 use std::time::Duration;
 
-use tagwire_emulator::{Audit, Config, Inspector, Simulation};
-use tagwire_hal::Device;
+use tagwire_emulator::{Audit, Config, Inspector};
 
-use crate::engine::Engine;
-use crate::{Buffer, Builder, Completion, Endpoint, Error, Offload, Peer, Selector, stepped};
+use crate::simulation::Node;
+use crate::{Buffer, Builder, Completion, Endpoint, Error, Offload, Peer, Selector, Simulation};
 
 /// Turns after which something that has not happened never will.
 const PATIENCE: usize = 200_000;
@@ -71,6 +70,8 @@ fn contents(buffer: &Buffer) -> Vec<u8> {
 
 pub(crate) struct World {
     simulation: Simulation,
+    /// Each has one endpoint.
+    nodes: Vec<Node>,
     pub(crate) endpoints: Vec<Endpoint>,
     /// What each endpoint has completed, and the test has not taken.
     completions: Vec<Vec<Completion>>,
@@ -79,8 +80,8 @@ pub(crate) struct World {
 
 impl World {
     fn new(seed: u64) -> Self {
-        let (endpoints, completions, inspectors) = Default::default();
-        Self { simulation: Simulation::new(seed), endpoints, completions, inspectors }
+        let (nodes, endpoints, completions, inspectors) = Default::default();
+        Self { simulation: Simulation::new(seed), nodes, endpoints, completions, inspectors }
     }
 
     /// Two endpoints with the default NIC. To each, `peer(own, other)` is the other.
@@ -96,10 +97,11 @@ impl World {
 
     /// Adds an endpoint on a NIC of its own.
     fn add(&mut self, config: Config, builder: Builder) -> Result<(), Error> {
-        let (tags, device) = (config.tags, self.simulation.add_nic(config).unwrap());
+        let (tags, device) = (config.tags, self.simulation.nics().add_nic(config).unwrap());
         self.inspectors.push(device.inspector());
-        let endpoint = stepped::open(builder, device, tags)?;
-        self.endpoints.push(endpoint);
+        let node = self.simulation.add_node(&format!("node {}", self.inspectors.len()));
+        self.endpoints.push(node.open_on(builder, device, tags)?);
+        self.nodes.push(node);
         self.completions.push(Vec::new());
         Ok(())
     }
@@ -167,10 +169,9 @@ impl World {
 
     /// Lets `time` pass quickly, with the endpoints in `who` attended as by their helpers.
     fn pass(&mut self, who: &[usize], time: Duration) {
-        let device = std::sync::Arc::clone(self.endpoints[who[0]].host().nic.device());
-        let end = device.now() + time;
-        while device.now() < end {
-            who.iter().for_each(|&who| stepped::attend(&self.endpoints[who]));
+        let end = self.simulation.now() + time;
+        while self.simulation.now() < end {
+            who.iter().for_each(|&who| self.nodes[who].make_progress());
             if (0..16).take_while(|_| self.simulation.step()).count() == 0 {
                 self.simulation.pass(Duration::from_millis(10));
             }
@@ -196,16 +197,15 @@ impl World {
 
     /// Ends an endpoint as the death of its process would, without a word.
     fn kill(&self, who: usize) {
-        self.endpoints[who].host().nic.device().reset().unwrap();
+        self.nodes[who].kill();
     }
 
     /// Closes all endpoints together, and checks that the drivers left nothing and broke no rule.
     fn finish(mut self, context: &str) {
         self.completions.clear();
-        let domains = || self.endpoints.iter().flat_map(Endpoint::domains);
-        domains().for_each(|domain| domain.with(Engine::begin_close));
-        let mut open = Vec::from_iter(domains());
-        let all_closed = |_| (open.retain(|domain| !domain.advance_close()), open.is_empty()).1;
+        self.endpoints.iter().for_each(Endpoint::begin_close);
+        let mut open = Vec::from_iter(&self.endpoints);
+        let all_closed = |_| (open.retain(|endpoint| !endpoint.advance_close()), open.is_empty()).1;
         assert!((0..PATIENCE).any(all_closed), "{context}: closing never ended");
         for endpoint in self.endpoints {
             endpoint.close().unwrap_or_else(|error| panic!("{context}: {error}"));

@@ -100,7 +100,7 @@ fn a_dead_peer_fails_at_once_and_soon_if_another_nic_has_its_port() {
         world.inspectors.remove(1).strike(Fault::Vanish);
         world.endpoints.truncate(1);
         let successor =
-            has_successor.then(|| world.simulation.add_nic(host(2, "", |_| ())).unwrap());
+            has_successor.then(|| world.simulation.nics().add_nic(host(2, "", |_| ())).unwrap());
         let waited = time_to_fail(&mut world, peer);
         assert!(waited.as_secs_f64() < limit, "{waited:?}");
         assert!(successor.is_none_or(|nic| nic.traffic().udp > 0));

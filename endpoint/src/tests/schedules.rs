@@ -16,7 +16,7 @@ use super::atomics::{region, word};
 use super::{PATIENCE, World, buffer, bytes, config, contents, vectored};
 use crate::{
     Atomic, AtomicOp, Builder, Completion, Endpoint, Error, Header, Kind, MAX_INJECT, Offload,
-    Peer, PeerFailure, Region, Request, Selector, Stats, stepped,
+    Peer, PeerFailure, Region, Request, Selector, Stats,
 };
 
 const RECEIVER: usize = 0;
@@ -61,8 +61,6 @@ struct Schedule {
 
 impl Schedule {
     fn new(seed: u64) -> Self {
-        // Endpoints draw their sequence numbers from this thread's generator.
-        fastrand::seed(seed);
         let (mut rng, mut world) = (Rng::with_seed(seed), World::new(seed));
         let config = config(|config| {
             config.tags = [0, 1, 4, 127][seed as usize % 4];
@@ -144,7 +142,7 @@ impl Schedule {
         }
         self.has_parted = true;
         match closes {
-            true => stepped::begin_close(&world.endpoints[sender]),
+            true => world.endpoints[sender].begin_close(),
             false => world.endpoints[sender].disconnect(peers[1]).unwrap(),
         }
         world.run_until(|world| world.endpoints[sender].stats().associations == 0);

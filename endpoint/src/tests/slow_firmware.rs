@@ -6,7 +6,7 @@ use tagwire_emulator::Config;
 use tagwire_hal::Device;
 
 use super::{World, bytes, config};
-use crate::{Endpoint, Rights, Selector, stepped};
+use crate::{Endpoint, Rights, Selector};
 
 const COMMAND: Duration = Duration::from_millis(5);
 const SERVER: usize = 0;
@@ -29,7 +29,7 @@ impl Server {
         let before = self.now();
         match self.polls {
             true => self.world.poll(SERVER),
-            false => stepped::attend(&self.world.endpoints[SERVER]),
+            false => self.world.nodes[SERVER].make_progress(),
         }
         assert!(self.now() - before < COMMAND / 10, "the server waited for firmware");
         (REGULAR..VISITORS.end).for_each(|who| self.world.poll(who));
@@ -73,9 +73,9 @@ fn making_and_ending_connections_holds_up_no_poll_and_no_other_peer() {
         server.serve_until(|world| { VISITORS }.all(|who| !world.completions[who].is_empty()));
         VISITORS
             .for_each(|who| assert_eq!(server.world.completions[who][0].bytes().unwrap(), [7; 8]));
-        VISITORS.for_each(|who| stepped::begin_close(&server.world.endpoints[who]));
+        VISITORS.for_each(|who| server.world.endpoints[who].begin_close());
         server.serve_until(|world| {
-            VISITORS.for_each(|who| _ = stepped::advance_close(&world.endpoints[who]));
+            VISITORS.for_each(|who| _ = world.endpoints[who].advance_close());
             world.endpoints[SERVER].stats().associations == 1
         });
         // Each visitor takes at least four commands to connect, four for its read, and five to end.

@@ -61,6 +61,12 @@ impl Bias {
         self.holder.load(Ordering::Relaxed) == thread || self.slot_of(thread).is_some_and(has_flag)
     }
 
+    /// Whether no thread seems to be inside. That may change at once.
+    pub(super) fn seems_free(&self) -> bool {
+        self.holder.load(Ordering::Relaxed) == NOBODY
+            && !self.inside.iter().any(|inside| inside.load(Ordering::Relaxed))
+    }
+
     /// Enters by the slow path, which ends any bias. It fails if this thread is inside already.
     pub(super) fn enter(&self) -> Option<MutexGuard<'_, Streak>> {
         if self.is_inside() {

@@ -107,6 +107,11 @@ impl<T> BiasedLock<T> {
         self.poisoned.load(Ordering::Relaxed)
     }
 
+    /// Whether no thread seems to be inside. It disturbs no holder, and may be out of date at once.
+    pub fn seems_free(&self) -> bool {
+        self.bias.seems_free()
+    }
+
     /// Runs `action` on the value, alone, even if the lock is poisoned.
     ///
     /// # Panics
@@ -255,6 +260,7 @@ mod tests {
         let lock = BiasedLock::new(());
         for _ in 0..2 * STREAK {
             assert_eq!(lock.with(|()| try_lock(&lock)), Err(LockError::Reentered));
+            assert!(lock.seems_free() && !lock.with(|()| lock.seems_free()));
         }
         assert_eq!(is_owned(&lock), can_bias());
     }

@@ -1,9 +1,16 @@
-//! Tells `tagwire run` how far its command came, so that it can point out a bypass.
+//! What passes between a rank and its launchers. `tagwire run` is told how far its command came,
+//! so that it can point out a bypass.
 
 use std::os::linux::net::SocketAddrExt;
 use std::os::unix::net::{SocketAddr, UnixDatagram};
 
 use crate::settings::variable;
+
+/// This process's rank in `MPI_COMM_WORLD`. The innermost launcher is asked first.
+pub fn rank() -> Option<u32> {
+    let names = ["OMPI_COMM_WORLD_RANK", "PMIX_RANK", "PMI_RANK", "SLURM_PROCID"];
+    names.into_iter().find_map(variable)?.parse().ok()
+}
 
 pub fn report_loaded() {
     report("loaded");

@@ -3,6 +3,8 @@
 use std::cell::Cell;
 use std::sync::atomic::{AtomicBool, Ordering};
 
+use tagwire::inspect::TagField;
+
 use super::mpi;
 use crate::addresses::NOBODY;
 use crate::info::LEVELS;
@@ -21,6 +23,22 @@ pub fn recognise() {
     let description = mpi::description().unwrap_or_default();
     IS_MPICH.store(description.contains("MPICH"), Ordering::Relaxed);
     IS_INTEL.store(description.starts_with("Intel(R) MPI"), Ordering::Relaxed);
+}
+
+/// The layout of the tags on an endpoint that opens now, if that is MPICH's own. Intel MPI's is
+/// not public.
+pub fn tag_fields() -> Option<Vec<TagField>> {
+    let is_own = mpi::description()?.starts_with("MPICH") && mpi::is_calling();
+    let communicator = TagField::new("communicator", 35..51);
+    is_own.then(|| {
+        vec![
+            communicator.naming(0, "MPI_COMM_WORLD").naming(1, "MPI_COMM_SELF"),
+            TagField::new("tag", 0..31),
+            TagField::new("traffic", 31..32).unless_zero().naming(1, "of a collective"),
+            TagField::new("subcommunicator", 32..35).unless_zero(),
+            TagField::new("protocol", 51..56).unless_zero(),
+        ]
+    })
 }
 
 /// Whether an endpoint that has just opened is Intel MPI's own.

@@ -10,7 +10,9 @@ use std::mem::transmute;
 use std::ptr::{NonNull, null_mut};
 use std::sync::Once;
 
-use super::mpi;
+use tagwire::inspect::TagField;
+
+use super::{launcher, mpi};
 use crate::boundary::{Errno, Result};
 use crate::info::LEVELS;
 use crate::settings::{start_logging, variable};
@@ -44,6 +46,22 @@ fn starting() -> Option<u32> {
 /// Whether what opens now is Open MPI's own.
 pub fn is_starting() -> bool {
     starting().is_some()
+}
+
+/// The layout of the tags on an endpoint that opens now, if that is Open MPI's own.
+pub fn tag_fields() -> Option<Vec<TagField>> {
+    // Its collectives use negative tags, and a communicator's number is its Fortran handle.
+    let communicator = TagField::new("communicator", 34..64);
+    is_starting().then(|| {
+        vec![
+            communicator.naming(0, "MPI_COMM_WORLD").naming(1, "MPI_COMM_SELF"),
+            TagField::new("tag", 0..32).signed(),
+            TagField::new("protocol", 32..34)
+                .unless_zero()
+                .naming(1, "MPI_Ssend")
+                .naming(2, "MPI_Ssend's answer"),
+        ]
+    })
 }
 
 /// A library that is linked in statically cannot be asked. It is known by what it wants, and by
@@ -110,8 +128,7 @@ pub fn take_route() {
     // That leaves shared memory to windows. In Open MPI 5 it would make them crash.
     change_setting(c"btl_vader_exclusivity", BETWEEN_TCP_AND_OFI);
     demote_rdma_windows();
-    let rank = ["OMPI_COMM_WORLD_RANK", "PMIX_RANK", "SLURM_PROCID"].into_iter().find_map(variable);
-    if rank.is_none_or(|rank| rank == "0") {
+    if launcher::rank().is_none_or(|rank| rank == 0) {
         log::warn!(
             "Open MPI 4 matches messages itself, so the NIC's matching, transfers without copies \
              and progress in the background are lost; Open MPI 5 has them"

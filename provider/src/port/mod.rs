@@ -185,7 +185,7 @@ impl Port {
     /// A call that fails must start the sends that came with `FI_MORE`.
     #[cold]
     fn start_delayed_sends(&self) {
-        drop(self.state.enabled_side(TX).map(|side| side.source().context().batch()));
+        self.state.enabled_side(TX).inspect(|side| side.source().context().start_delayed());
     }
 
     fn set_flags(&self, flags: u64) -> Result {

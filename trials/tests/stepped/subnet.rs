@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use tagwire::{Builder, Endpoint, Error, PeerFailure, stepped};
+use tagwire::{Builder, Endpoint, Error, PeerFailure};
 use tagwire_emulator::{Config, Fault};
 use tagwire_trials::World;
 
@@ -95,7 +95,8 @@ fn a_peer_is_lost_only_when_an_outage_outlasts_the_peer_timeout() {
 fn an_endpoint_that_opens_after_a_renumbering_publishes_the_new_address() {
     let mut world = world_of(1, [nic(""), nic("")], &Endpoint::builder());
     world.nics[0].strike(Fault::Renumber);
-    world.endpoints[0] = stepped::open_beside(Endpoint::builder(), &world.endpoints[0]).unwrap();
+    world.endpoints[0] =
+        world.nodes[0].open_beside(Endpoint::builder(), &world.endpoints[0]).unwrap();
     pass(&mut world, 1, 0, 1, 20_000);
     pass(&mut world, 0, 0, 2, 20_000);
     close(world);

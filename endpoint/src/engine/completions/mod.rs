@@ -126,6 +126,14 @@ impl Finished {
         Completion { kind: self.kind, token: self.token, result, buffer: self.buffer.take() }
     }
 
+    /// Whom it names. An inject or a receive that has failed has no message to say so.
+    fn peer(&self) -> Peer {
+        match self.error.as_deref() {
+            Some(&Error::Peer { peer, .. }) => peer,
+            _ => self.message.peer,
+        }
+    }
+
     /// The error by which a message of the application's may not have arrived.
     fn loss(&self) -> Option<&Error> {
         self.error.as_deref().filter(|error| match self.kind {
@@ -268,7 +276,7 @@ impl Completions {
 
     /// The indexes of the peers that unread completions name.
     pub(crate) fn named_peers(&self) -> HashSet<usize> {
-        self.all_unread().map(|finished| finished.message.peer.index()).collect()
+        self.all_unread().map(|finished| finished.peer().index()).collect()
     }
 
     #[inline]

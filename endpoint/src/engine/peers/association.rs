@@ -10,6 +10,7 @@ use super::pool::Standing;
 use crate::engine::credit::RxCredits;
 use crate::engine::handles::{AssociationId, Handle, WrContext};
 use crate::engine::protocol::{Epochs, Hello, Parting, Stage, Step, Terms, Violation};
+use crate::inspect::{Party, Session, SessionState};
 use crate::{Address, Peer, PeerFailure};
 
 /// How long a silent peer's handshake keeps a place that another could use. For our own calls it
@@ -57,6 +58,7 @@ pub(super) struct Association {
     /// may be in the NIC's list bears it.
     number: u8,
     address: Address,
+    rank: Option<u32>,
     epoch: u64,
     /// It is 0 until a connection has been ready, and the association is then *established*.
     remote_epoch: u64,
@@ -96,6 +98,7 @@ impl Association {
             offers: 0,
             number: 0,
             address,
+            rank: None,
             epoch: local.epochs.u64(1..),
             remote_epoch: 0,
             is_named: false,
@@ -191,6 +194,45 @@ impl Association {
         }
     }
 
+    // What a snapshot shows.
+
+    pub(super) fn party(&self) -> Party {
+        let Self { peer: PeerRef { peer, .. }, address, rank, .. } = *self;
+        Party { address: address.to_string(), rank, index: peer.index(), context: peer.context() }
+    }
+
+    /// Whether anything waits for it, or any message of its own waits.
+    pub(super) fn is_involved(&self) -> bool {
+        self.awaited > 0 || self.is_probed || self.held > 0 || self.offers > 0
+    }
+
+    pub(super) fn is_asking_for_credit(&self) -> bool {
+        self.connection.as_ref().is_some_and(|connection| connection.credits().0.is_asking())
+    }
+
+    pub(super) fn session(&self, now: Duration) -> Session {
+        let credits = self.connection.as_deref().map(Connection::credits);
+        let silence = self.liveness.unanswered_since().map(|since| now.saturating_sub(since));
+        Session {
+            peer: self.party(),
+            state: match self.phase() {
+                _ if self.failure.is_some() => SessionState::Failing,
+                Some(Phase::Ready) => SessionState::Connected,
+                Some(Phase::Draining | Phase::Ending) => SessionState::Disconnecting,
+                None if self.demand == Demand::None => SessionState::Idle,
+                _ => SessionState::Connecting,
+            },
+            silent_seconds: silence.map(|silence| silence.as_secs_f64()),
+            awaited_by: self.awaited,
+            is_probed: self.is_probed,
+            send_credit: credits.map_or(0, |(tx, _)| tx.credit()),
+            granted_credit: credits.map_or(0, |(_, rx)| rx.granted()),
+            held_bytes: self.held,
+            is_denied_credit: credits.is_some_and(|(tx, _)| tx.was_denied()),
+            denies_credit: credits.is_some_and(|(_, rx)| rx.is_denied()),
+        }
+    }
+
     // What refers to it.
 
     #[inline]
@@ -273,7 +315,8 @@ impl Association {
         self.take_number(numbers);
         let (rx, credit) = RxCredits::open(&mut local.budget, self.held);
         let (credit, max_offers) = (credit.into(), local.config.max_offers.into());
-        let terms = Terms { number: self.number, credit, max_offers, ..Terms::default() };
+        let rank = local.config.rank.map_or(0, |rank| rank.wrapping_add(1)).into();
+        let terms = Terms { number: self.number, credit, max_offers, rank, ..Terms::default() };
         let connection = Connection::new(local.epochs.u64(1..), terms, rx, is_answer);
         (self.connection, self.demand) = (Some(Box::new(connection)), Demand::None);
         self.liveness = Liveness::default();
@@ -308,6 +351,7 @@ impl Association {
             local.actions.push_back(Action::Connect { id, address: self.address, remote, psn });
         } else if phase == Phase::Ready {
             self.remote_epoch = connection.remote_epochs().association.get();
+            self.rank = connection.remote().rank.get().checked_sub(1);
             (self.withdrawals, self.must_connect) = (0, false);
             self.announce(local);
             local.actions.push_back(Action::Resume(id));

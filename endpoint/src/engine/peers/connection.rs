@@ -105,6 +105,10 @@ impl Connection {
         &mut self.rx
     }
 
+    pub(super) fn credits(&self) -> (&TxCredits, &RxCredits) {
+        (&self.tx, &self.rx)
+    }
+
     pub(super) fn drain(&mut self) -> &mut Drain {
         &mut self.drain
     }
@@ -122,8 +126,8 @@ impl Connection {
 
     /// `terms` has what the queue pairs are like.
     pub(super) fn on_created(&mut self, terms: Terms, now: Duration) {
-        let Terms { number, credit, max_offers, .. } = self.local;
-        self.local = Terms { number, credit, max_offers, ..terms };
+        let Terms { number, credit, max_offers, rank, .. } = self.local;
+        self.local = Terms { number, credit, max_offers, rank, ..terms };
         self.end_firmware_wait(Phase::Creating, Phase::Calling, now);
     }
 

@@ -36,6 +36,10 @@ impl Liveness {
         self.unanswered_since.is_some()
     }
 
+    pub(super) fn unanswered_since(&self) -> Option<Duration> {
+        self.unanswered_since
+    }
+
     /// For a time when there is nothing to ask, such as while our own firmware is at work.
     pub(super) fn pause(&mut self) {
         self.due = None;

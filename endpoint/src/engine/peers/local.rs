@@ -61,6 +61,7 @@ pub(crate) struct Config {
     pub(crate) unexpected_budget: usize,
     /// How many offers of one peer may wait for their receives.
     pub(crate) max_offers: u32,
+    pub(crate) rank: Option<u32>,
     /// For epochs, which a third party should not know.
     pub(crate) seed: u64,
 }

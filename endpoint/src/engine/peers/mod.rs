@@ -42,10 +42,14 @@ use crate::engine::handles::{AssociationId, WrContext};
 use crate::engine::protocol::{
     Control, EAGER_MAX, Hello, Parting, Stage, Step, Terms, Violation, require,
 };
+use crate::engine::stamp::Stamp;
+use crate::inspect::{Departure, Party, Sample, Session, Wait};
 use crate::{Address, Error, MAX_NAMED_CONTEXTS, MAX_TAG, Peer, PeerFailure, Stats};
 
 /// A program that removes all its peers mostly closes next, and then needs no connection to them.
 const RELEASE_DELAY: Duration = Duration::from_secs(1);
+/// A snapshot shows so many of the peers that have left.
+const REMEMBERED_DEPARTURES: usize = 16;
 
 /// What an association's connection is good for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -75,6 +79,8 @@ pub(crate) struct Peers {
     parting: VecDeque<AssociationId>,
     /// Those that have ended, and that a message or a completion still names.
     lingering: Vec<AssociationId>,
+    departures: VecDeque<(Party, PeerFailure, Stamp)>,
+    stamp: Stamp,
     stats: Stats,
 }
 
@@ -99,6 +105,8 @@ impl Peers {
             stale_numbers: Vec::new(),
             parting: VecDeque::new(),
             lingering: Vec::new(),
+            departures: VecDeque::new(),
+            stamp: Stamp::default(),
             stats: Stats::default(),
         }
     }
@@ -118,7 +126,13 @@ impl Peers {
 
     /// To be called before anything that is not done for every message.
     pub(crate) fn set_time(&mut self, now: Duration) {
-        self.local.now = now;
+        (self.local.now, self.stamp) = (now, Stamp::at(now));
+    }
+
+    /// The time that was last set.
+    #[inline]
+    pub(crate) fn stamp(&self) -> Stamp {
+        self.stamp
     }
 
     #[inline]
@@ -162,6 +176,42 @@ impl Peers {
             self.roster.set_failure(peer, None);
             self.roster.show(id);
         }
+    }
+
+    // What a snapshot shows.
+
+    /// Which of its endpoint's named contexts this is.
+    pub(crate) fn context(&self) -> usize {
+        self.local.config.context.into()
+    }
+
+    pub(crate) fn party(&self, id: AssociationId) -> Party {
+        self.roster[id].party()
+    }
+
+    /// What keeps a message to this peer from starting, if it is the connection or the credit.
+    pub(crate) fn obstacle(&self, id: AssociationId) -> Option<Wait> {
+        match self.is_ready(id) {
+            true => self.roster[id].is_asking_for_credit().then_some(Wait::Credit),
+            false => Some(Wait::Connection),
+        }
+    }
+
+    /// Those that something waits for come first.
+    pub(crate) fn sessions(&self) -> Sample<Session> {
+        let those = |is_involved| {
+            self.roster.all().filter(move |it| !it.has_ended() && it.is_involved() == is_involved)
+        };
+        let sessions = those(true).chain(those(false)).map(|it| it.session(self.local.now));
+        Sample::of(self.stats.associations as usize, sessions)
+    }
+
+    pub(crate) fn departures(&self) -> impl Iterator<Item = Departure> {
+        self.departures.iter().map(|(peer, cause, when)| Departure {
+            peer: peer.clone(),
+            cause: *cause,
+            age_seconds: when.age(self.stamp),
+        })
     }
 
     // Looking peers up.
@@ -785,6 +835,10 @@ impl Peers {
                 (&self.roster[id], self.roster.addresses().is_inserted(peer));
             let (is_ours, ends_on_insert) = (ended.has_loss(), ended.is_removed() && !is_inserted);
             self.roster.set_failure(peer, Some(Failure { cause, is_ours, ends_on_insert }));
+        }
+        if self.roster[id].matters() {
+            self.departures.truncate(REMEMBERED_DEPARTURES - 1);
+            self.departures.push_front((self.party(id), cause, self.stamp));
         }
         self.tell(id, |association, _| association.end(cause));
         self.roster.unlink(id);

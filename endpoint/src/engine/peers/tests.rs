@@ -38,6 +38,7 @@ impl Net {
     fn new(seed: u64, max_tags: &[u64]) -> Self {
         let side = |(number, &max_tag)| {
             let config = Config {
+                rank: None,
                 context: 0,
                 max_connections: LIMIT,
                 hard_cap: HARD_CAP,

@@ -114,4 +114,6 @@ pub(crate) struct Terms {
     pub(crate) credit: U32,
     /// How many of your offers may wait here.
     pub(crate) max_offers: U32,
+    /// One more than its rank in its job, or 0. It is only ever shown.
+    pub(crate) rank: U32,
 }

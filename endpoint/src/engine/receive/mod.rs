@@ -4,8 +4,10 @@
 //! part gets the payload into the buffer: it copies an eager one, READs or pulls an offered one,
 //! and follows the NIC's reports on those that the NIC has matched itself.
 
+mod describe;
 mod offload;
 mod reassembly;
+mod record;
 mod remote_data;
 mod storage;
 #[cfg(test)]
@@ -18,7 +20,7 @@ use std::sync::Arc;
 use hashbrown::HashMap;
 use tagwire_driver::TagList;
 use tagwire_hal::{Device, Span};
-use tagwire_matching::{Arrival, Cancel, Label, Matcher, OutOfStep, Pattern};
+use tagwire_matching::{Arrival, Cancel, Label, Matcher, OutOfStep, Pattern, Posted};
 use tagwire_ring::codes::{header_op, tag_op};
 use tagwire_ring::cqe::{Payload, Stage};
 use tagwire_ring::tag_header::TagHeader;
@@ -27,104 +29,28 @@ use zerocopy::IntoBytes;
 
 use self::offload::{ListWriter, NicList};
 use self::reassembly::Reassembly;
+use self::record::{HardwareMatch, Receive, Role, State};
 use self::remote_data::RemoteData;
 use self::storage::Storage;
 use self::unexpected::Unexpected;
 use crate::backend::{Backend, Nic};
-use crate::buffer::{Cutter, Loan, Purpose};
+use crate::buffer::{Cutter, Purpose};
 use crate::engine::completions::{Ending, Place, Ticket};
 use crate::engine::handles::{AssemblyId, AssociationId, ContextId, ReceiveId, WrContext};
-use crate::engine::index::{Key, KeyIndex, Keyed};
+use crate::engine::index::{Key, KeyIndex};
 use crate::engine::lower::Lower;
 use crate::engine::peers::{Counted, PeerRef, Peers};
 use crate::engine::protocol::{
     Control, Eager, Fragmented, HEADER, Offer, OfferId, Violation, require,
 };
 use crate::engine::table::{SideTable, Table};
+use crate::inspect::{PostedReceive, Sample, WaitingMessage};
 use crate::{Buffer, Envelope, Error, Kind, Offload, Peer, Request, Stats};
 
 /// Room for this many waiting offers of one peer is kept.
 const KEPT_OFFERS: usize = 1024;
-
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-enum State {
-    /// It has no message. If it has an error, the NIC is being asked to give it up.
-    #[default]
-    Posted,
-    /// The NIC has matched it, and has more to say.
-    Matched { slot: u16, header: TagHeader, how: HardwareMatch },
-    /// Fragments of its message are still to come.
-    Assembling,
-    /// The sender has been asked for the payload.
-    Pulling { received: u64 },
-    /// We are reading the payload.
-    Reading(OfferId),
-    /// It has all but its remote data, or it is for many messages and waits for the last of them.
-    Finishing,
-}
-
-/// What the NIC is doing with a message that it has matched.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-enum HardwareMatch {
-    Eager,
-    Rendezvous,
-    LeftToHost,
-}
-
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-enum Role {
-    #[default]
-    Single,
-    /// It stays posted, while each message gets a receive of its own for a piece of its buffer.
-    Multi,
-    /// It takes one message, into a piece of the buffer of that receive.
-    PieceOf(ReceiveId),
-}
-
-struct Receive {
-    loan: Loan,
-    ticket: Ticket,
-    /// Tells it from a later receive with the same handle.
-    serial: u64,
-    state: State,
-    role: Role,
-    /// The source that it names, as the matcher knows it.
-    source: Option<u32>,
-    /// That source while it lasts, and once it waits for a payload, the sender.
-    waits_for: Option<AssociationId>,
-    /// As much as is known of its message.
-    message: Envelope,
-    error: Option<Box<Error>>,
-}
-
-impl Default for Receive {
-    fn default() -> Self {
-        let (loan, ticket, serial, state, role, source, waits_for, error) = Default::default();
-        Self {
-            loan,
-            ticket,
-            serial,
-            state,
-            role,
-            source,
-            waits_for,
-            message: Envelope::BLANK,
-            error,
-        }
-    }
-}
-
-impl Keyed for Receive {
-    fn keys(&self) -> [Option<Key>; 3] {
-        let can_cancel = self.state == State::Posted && self.error.is_none();
-        let context = Key::Context(self.ticket.context());
-        [
-            self.ticket.token().filter(|_| can_cancel),
-            Some(context),
-            self.waits_for.map(Key::Association),
-        ]
-    }
-}
+/// A snapshot looks through so many records for the receives that wait for a payload.
+const SEARCHED: u32 = 1 << 16;
 
 /// One peer's offers. It is made on first use.
 #[derive(Default)]
@@ -165,6 +91,8 @@ pub(crate) struct Receiver {
     list: NicList,
     receives: Table<ReceiveId, Receive>,
     matcher: Matcher<Unexpected>,
+    /// Those with [`Role::Probe`]. It is made on first use.
+    probes: Option<Box<Posted>>,
     storage: Storage,
     reassembly: Reassembly,
     multi: HashMap<ReceiveId, MultiReceive>,
@@ -196,6 +124,7 @@ impl Receiver {
             list: NicList::new(nic, list, tags, policy)?,
             receives: Table::default(),
             matcher: Matcher::new(tags).counting_from(nic.device().counter_origin() as u16),
+            probes: None,
             storage: Storage::new(),
             reassembly: Reassembly::default(),
             multi: HashMap::new(),
@@ -220,6 +149,25 @@ impl Receiver {
             ..self.stats
         };
         own.plus(self.list.stats())
+    }
+
+    pub(crate) fn describe_receives(&self, peers: &Peers) -> Sample<PostedReceive> {
+        let probes = || self.probes.iter().flat_map(|probes| probes.iter());
+        let posted = probes().chain(self.matcher.receives());
+        // Once the NIC has failed, the matcher names receives that have ended.
+        let posted = posted.take(SEARCHED as usize).filter_map(|(id, it)| {
+            Some(describe::posted(self.receives.get(id.into())?, it, peers))
+        });
+        let records = (0..SEARCHED.min(self.receives.capacity() as u32)).map(ReceiveId::from);
+        let matched =
+            records.filter_map(|id| self.receives.get(id)).filter(|it| it.state != State::Posted);
+        let total = self.matcher.posted() + probes().count() + matched.clone().count();
+        Sample::of(total, matched.map(|it| describe::matched(it, peers)).chain(posted))
+    }
+
+    pub(crate) fn describe_messages(&self, peers: &Peers) -> Sample<WaitingMessage> {
+        let messages = self.matcher.messages().map(|it| describe::waiting(it, peers));
+        Sample::of(self.matcher.waiting(), messages)
     }
 
     /// Changes whenever a receive is posted.
@@ -280,7 +228,7 @@ impl Receiver {
         buffer: &mut Buffer,
         ticket: Ticket,
     ) -> Request {
-        let id = self.add(buffer, ticket, Role::Single, None);
+        let id = self.add(lower, buffer, ticket, Role::Single, None);
         self.give(lower, id, claimed);
         Request { index: id.into(), serial: self.serial }
     }
@@ -296,7 +244,7 @@ impl Receiver {
         ticket: Ticket,
     ) -> Request {
         source.into_iter().for_each(|source| lower.peers.begin_waiting(source.association));
-        let id = self.add(buffer, ticket, Role::Single, source);
+        let id = self.add(lower, buffer, ticket, Role::Single, source);
         let knows_source = || source.is_none_or(|it| lower.peers.give_number(it.association));
         let offload =
             tagged && self.list.wants(&self.receives[id].loan, &mut lower.memory, knows_source);
@@ -307,9 +255,40 @@ impl Receiver {
         self.note_posted(id)
     }
 
+    /// Starts a probe that has been admitted, and that has `found` its message or waits for one.
+    pub(crate) fn post_probe(
+        &mut self,
+        lower: &mut Lower,
+        (pattern, found): (Pattern, Option<Envelope>),
+        source: Option<PeerRef>,
+        ticket: Ticket,
+    ) -> Request {
+        source.into_iter().for_each(|source| lower.peers.begin_waiting(source.association));
+        let id = self.add(lower, &mut Buffer::default(), ticket, Role::Probe, source);
+        match found {
+            Some(message) => self.end_probe(lower, id, message),
+            None => self.probes.get_or_insert_default().push(id.into(), pattern),
+        }
+        Request { index: id.into(), serial: self.serial }
+    }
+
+    /// Ends the probes that a message fits which has begun to wait.
+    #[inline(never)]
+    fn answer_probes(&mut self, lower: &mut Lower, label: Label, message: Envelope) {
+        while let Some(id) = self.probes.as_mut().and_then(|probes| probes.take(label)) {
+            self.end_probe(lower, id.into(), message);
+        }
+    }
+
+    fn end_probe(&mut self, lower: &mut Lower, id: ReceiveId, message: Envelope) {
+        self.receives[id].message = message;
+        self.end(lower, id);
+    }
+
     #[inline]
     fn add(
         &mut self,
+        lower: &Lower,
         buffer: &mut Buffer,
         ticket: Ticket,
         role: Role,
@@ -322,6 +301,7 @@ impl Receiver {
             (ticket, self.serial, State::Posted, role);
         receive.source = source.map(|source| source.peer.source());
         receive.waits_for = source.map(|source| source.association);
+        receive.began = lower.peers.stamp();
         self.index.note(&self.receives, id);
         id
     }
@@ -363,6 +343,7 @@ impl Receiver {
         }
         self.wait_for(lower, id, from);
         let receive = &mut self.receives[id];
+        receive.loan.buffer.size_for(message.len);
         let wanted = message.len.min(receive.loan.buffer.size());
         if let Offer::Rendezvous { key, address, .. } = offer
             && (wanted > 0 && message.len <= lower.memory.max_message())
@@ -434,6 +415,7 @@ impl Receiver {
     #[inline(never)]
     fn assemble(&mut self, lower: &mut Lower, id: ReceiveId, of: (AssemblyId, AssociationId)) {
         let (receive, from) = (&mut self.receives[id], of.1);
+        receive.loan.buffer.size_for(receive.message.len);
         let (below, into) = ((&mut lower.peers, &mut self.storage), (id, &mut receive.loan.buffer));
         if let Some(message) = self.reassembly.bind(below, of, into) {
             self.end_assembled(lower, id, message);
@@ -504,7 +486,8 @@ impl Receiver {
         let peer = lower.peers.charge(from, len)?;
         let (label, piece) = self.identify(lower, peer, tag, len);
         let payload = lower.transport.buffer(buffer).part(HEADER, len);
-        let keep = |payload: Span<'_>| Unexpected::eager(from, (payload, data), &mut self.storage);
+        let (peers, storage) = (&lower.peers, &mut self.storage);
+        let keep = |it: Span<'_>| Unexpected::eager((from, peers.stamp()), (it, data), storage);
         let arrival = match piece {
             Some(id) => Arrival::Matched(id.into(), payload),
             None => self.matcher.arrive(label, payload, counted, keep, list!(self, lower)),
@@ -515,8 +498,8 @@ impl Receiver {
             lower.peers.on_delivered(len);
             self.finish(lower, id.into(), Envelope::new(peer, label, len, data));
         } else {
-            self.note_unexpected();
             lower.peers.on_stored(from, len);
+            self.note_unexpected(lower, label, || Envelope::new(peer, label, len, data));
         }
         Ok(())
     }
@@ -532,7 +515,7 @@ impl Receiver {
         let (head, tags) = ((message.id(), Some(message)), lower.transport.tags());
         let (peer, assembly) = self.reassembly.on_head(&mut lower.peers, from, head, tags)?;
         let (label, piece) = self.identify(lower, peer, tag, message.len());
-        let waiting = Unexpected::fragmented(from, assembly, message);
+        let waiting = Unexpected::fragmented((from, lower.peers.stamp()), assembly, message);
         let arrival = match piece {
             Some(id) => Arrival::Matched(id.into(), waiting),
             None => self.matcher.arrive(label, waiting, counted, identity, list!(self, lower)),
@@ -543,8 +526,8 @@ impl Receiver {
             self.receives[id.into()].message = waiting.envelope(peer, label);
             self.assemble(lower, id.into(), (assembly, from));
         } else {
-            self.note_unexpected();
             lower.peers.on_stored(from, 0);
+            self.note_unexpected(lower, label, || waiting.envelope(peer, label));
         }
         Ok(())
     }
@@ -563,7 +546,7 @@ impl Receiver {
         require(!offers.waiting.contains_key(&offer.id()), "it makes an offer twice")?;
         lower.peers.admit_offer(from)?;
         lower.peers.count(from, Counted::OfferSettled);
-        let message = Unexpected::offered(from, offer, data);
+        let message = Unexpected::offered((from, lower.peers.stamp()), offer, data);
         let (label, piece) = self.identify(lower, peer, tag, offer.len());
         let arrival = match piece {
             Some(id) => Arrival::Matched(id.into(), message),
@@ -576,7 +559,7 @@ impl Receiver {
             }
             Arrival::Queued(number) => {
                 self.offers(from).waiting.insert(offer.id(), number);
-                self.note_unexpected();
+                self.note_unexpected(lower, label, || message.envelope(peer, label));
             }
         }
         // A sender that had no credit may have announced this, and there may be some by now.
@@ -590,9 +573,12 @@ impl Receiver {
     }
 
     #[inline]
-    fn note_unexpected(&mut self) {
+    fn note_unexpected(&mut self, lower: &mut Lower, label: Label, message: impl Fn() -> Envelope) {
         self.stats.unexpected += 1;
         self.recent_peak = self.recent_peak.max(self.matcher.waiting());
+        if self.probes.is_some() {
+            self.answer_probes(lower, label, message());
+        }
     }
 
     /// The sender wants an offer back.
@@ -827,13 +813,14 @@ impl Receiver {
         receive.waits_for.into_iter().for_each(|source| lower.peers.end_waiting(source));
         lower.memory.release(&mut receive.loan, message.len);
         let (role, buffer, mut error) = (receive.role, receive.loan.end(), receive.error.take());
-        if message.len > buffer.size() {
+        if message.len > buffer.size() && role != Role::Probe {
             error = error.or_else(|| Some(truncation(message, buffer.size())));
         }
         let (kind, place) = match role {
             Role::Single => (Kind::Receive, Place::Receive),
             Role::Multi => (Kind::Release, Place::Receive),
             Role::PieceOf(_) => (Kind::Receive, Place::Unlimited),
+            Role::Probe => (Kind::Probe, Place::Receive),
         };
         lower.completions.complete(receive.ticket, Ending { kind, place, message, buffer, error });
         if let Role::PieceOf(whole) = role {
@@ -871,8 +858,8 @@ impl Receiver {
         least: usize,
         ticket: Ticket,
     ) -> Request {
-        let (cutter, pattern) = (Cutter::new(buffer.take()), Pattern::untagged(None));
-        let id = self.add(&mut cutter.stub(), ticket, Role::Multi, None);
+        let (mut cutter, pattern) = (Cutter::new(buffer.take()), Pattern::untagged(None));
+        let id = self.add(lower, &mut cutter.stub(), ticket, Role::Multi, None);
         self.multi.insert(id, MultiReceive { cutter, least: least.max(1), unfinished: 0 });
         self.matcher.post(id.into(), pattern, false, list!(self, lower));
         let request = self.note_posted(id);
@@ -900,7 +887,7 @@ impl Receiver {
             let is_full = !fits || multi.cutter.left() < multi.least;
             let piece = buffer.map(|mut buffer| {
                 _ = lower.completions.admit(ticket.context(), Place::Unlimited);
-                self.add(&mut buffer, ticket, Role::PieceOf(id), None)
+                self.add(lower, &mut buffer, ticket, Role::PieceOf(id), None)
             });
             if is_full {
                 self.matcher.cancel(id.into(), list!(self, lower));
@@ -961,7 +948,12 @@ impl Receiver {
 
     /// Takes back a receive unless it has a message. It then fails with `error`.
     fn withdraw(&mut self, lower: &mut Lower, id: ReceiveId, error: Error) {
-        let outcome = self.matcher.cancel(id.into(), list!(self, lower));
+        let is_probe = self.probes.as_mut().is_some_and(|probes| probes.remove(id.into()));
+        let outcome = if is_probe {
+            Cancel::Done
+        } else {
+            self.matcher.cancel(id.into(), list!(self, lower))
+        };
         if outcome != Cancel::TooLate {
             self.receives[id].error = Some(Box::new(error));
         }
@@ -1007,6 +999,7 @@ impl Receiver {
     /// Fails every receive, once the NIC has been stopped. The matcher's receives mean nothing
     /// afterwards, but its messages can still be looked at.
     pub(crate) fn fail_with_device(&mut self, lower: &mut Lower, error: &Error) {
+        self.probes = None;
         for id in self.receives.select(|receive| receive.state == State::Posted) {
             self.receives[id].error = Some(Box::new(error.clone()));
             self.end_without_message(lower, id);

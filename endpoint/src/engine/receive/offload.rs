@@ -7,7 +7,7 @@ use tagwire_hal::{DmaBuffer, Span};
 use tagwire_matching::{ListOp, Offloader, Pattern};
 use tagwire_ring::wqe::{DataSegment, ListAction};
 
-use super::Receive;
+use super::record::Receive;
 use crate::backend::{Backend, Nic};
 use crate::buffer::{Buffer, Loan, Purpose};
 use crate::engine::handles::ReceiveId;
@@ -69,6 +69,7 @@ impl NicList {
         let declined = if len < self.shortest {
             &mut self.too_short
         } else if (len >= EAGER_MAX && loan.buffer.is_vectored())
+            || loan.buffer.is_unsized()
             || (is_choosy && memory.registration(loan).is_none() && !memory.pays_to_list(len))
         {
             &mut self.stats.declined_unregistered

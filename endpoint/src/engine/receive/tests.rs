@@ -12,9 +12,9 @@ fn with_a_listed_receive(
     let (endpoint, peer) = (&world.endpoints[0], world.peer(0, 1));
     endpoint.receive(Selector::tag(1).from(peer), vec![0; 64], 0).unwrap();
     endpoint.domain().with(|engine| {
-        let from = engine.lower.peers.find(peer).unwrap().association;
-        test(&mut engine.receiver, &mut engine.lower, from);
-        engine.lower.completions.pop(0.into(), |it| it)
+        let from = engine.parts.lower.peers.find(peer).unwrap().association;
+        test(&mut engine.parts.receiver, &mut engine.parts.lower, from);
+        engine.parts.lower.completions.pop(0.into(), |it| it)
     })
 }
 

@@ -7,14 +7,17 @@ use super::storage::{Storage, Stored};
 use crate::engine::credit::IN_RECORD;
 use crate::engine::handles::{AssemblyId, AssociationId};
 use crate::engine::protocol::{Fragmented, Offer, OfferId};
+use crate::engine::stamp::Stamp;
 use crate::{Buffer, Envelope, Peer};
 
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Unexpected {
     from: AssociationId,
     /// The halves of its remote data, which would not fit as one number.
-    data: Option<u32>,
+    data: u32,
     data_high: u32,
+    /// Its flag says whether there is remote data.
+    arrived: Stamp,
     content: Content,
 }
 
@@ -34,7 +37,7 @@ impl Unexpected {
     /// Copies an eager payload.
     #[inline]
     pub(super) fn eager(
-        from: AssociationId,
+        from: (AssociationId, Stamp),
         (payload, data): (Span<'_>, Option<u64>),
         storage: &mut Storage,
     ) -> Self {
@@ -48,7 +51,7 @@ impl Unexpected {
         Self::new(from, data, content)
     }
 
-    pub(super) fn offered(from: AssociationId, offer: Offer, data: Option<u64>) -> Self {
+    pub(super) fn offered(from: (AssociationId, Stamp), offer: Offer, data: Option<u64>) -> Self {
         let content = match offer {
             Offer::Announced { id, len } => Content::Announced { id, len },
             Offer::Rendezvous { id, len, key, address } => {
@@ -59,7 +62,7 @@ impl Unexpected {
     }
 
     pub(super) fn fragmented(
-        from: AssociationId,
+        from: (AssociationId, Stamp),
         assembly: AssemblyId,
         message: Fragmented,
     ) -> Self {
@@ -67,9 +70,13 @@ impl Unexpected {
     }
 
     #[inline]
-    fn new(from: AssociationId, data: Option<u64>, content: Content) -> Self {
-        let Envelope { data, data_high, .. } = Envelope::BLANK.with_data(data);
-        Self { from, data, data_high, content }
+    fn new((from, now): (AssociationId, Stamp), data: Option<u64>, content: Content) -> Self {
+        let (arrived, data) = (now.with_flag(data.is_some()), data.unwrap_or(0));
+        Self { from, data: data as u32, data_high: (data >> 32) as u32, arrived, content }
+    }
+
+    pub(super) fn arrived(&self) -> Stamp {
+        self.arrived
     }
 
     #[inline]
@@ -89,7 +96,7 @@ impl Unexpected {
 
     #[inline]
     pub(super) fn envelope(&self, peer: Peer, label: Label) -> Envelope {
-        let Self { data, data_high, .. } = *self;
+        let (data, data_high) = (self.arrived.has_flag().then_some(self.data), self.data_high);
         Envelope { data, data_high, ..Envelope::new(peer, label, self.len(), None) }
     }
 

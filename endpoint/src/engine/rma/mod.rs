@@ -29,10 +29,12 @@ use crate::engine::completions::{Ending, Place, Ticket};
 use crate::engine::handles::{AssociationId, ContextId, TransferId, WrContext};
 use crate::engine::index::{self, KeyIndex, Keyed};
 use crate::engine::lower::Lower;
-use crate::engine::peers::PeerRef;
+use crate::engine::peers::{PeerRef, Peers};
 use crate::engine::protocol::{Control, Violation, require};
+use crate::engine::stamp::Stamp;
 use crate::engine::table::{SideTable, Table};
 use crate::engine::transport::BOUNCE_LEN;
+use crate::inspect::{Outgoing, OutgoingKind, Wait};
 use crate::{Atomic, Buffer, Envelope, Error, Key, Kind, PeerFailure, Stats};
 
 /// What a caller asks to be moved.
@@ -79,6 +81,7 @@ struct Transfer {
     update: Option<Update>,
     /// Only for a fence.
     messages: Messages,
+    began: Stamp,
 }
 
 impl Transfer {
@@ -172,8 +175,8 @@ impl Transfer {
 
 impl Default for Transfer {
     fn default() -> Self {
-        let (loan, ticket, to, posted, done, update, messages) = Default::default();
-        Self { loan, ticket, to, access: Access::FENCE, posted, done, update, messages }
+        let (loan, ticket, to, posted, done, update, messages, began) = Default::default();
+        Self { loan, ticket, to, access: Access::FENCE, posted, done, update, messages, began }
     }
 }
 
@@ -275,6 +278,42 @@ impl Rma {
         self.stats
     }
 
+    /// Each transfer that has not ended, and what it waits for.
+    pub(crate) fn describe(&self, peers: &Peers) -> impl Iterator<Item = Outgoing> {
+        self.transfers.iter().take(self.stats.unfinished_sends as usize).map(|(_, transfer)| {
+            let to = transfer.to.association;
+            let channel = self.channels.0[to].as_deref();
+            let first = channel.and_then(|channel| channel.transfers.front());
+            let is_in_place = transfer.done == transfer.loan.buffer.size();
+            Outgoing {
+                kind: match transfer.access.kind {
+                    Kind::Read => OutgoingKind::Read,
+                    Kind::Write => OutgoingKind::Write,
+                    Kind::Flush => OutgoingKind::Fence,
+                    _ => OutgoingKind::Atomic,
+                },
+                peer: peers.party(to),
+                tag: None,
+                len: transfer.update.as_ref().map_or(transfer.loan.buffer.size(), Update::size),
+                age_seconds: transfer.began.age(peers.stamp()),
+                waits_for: match channel {
+                    Some(it)
+                        if is_in_place
+                            && transfer.access.notice.is_some()
+                            && it.notices.has_waiting() =>
+                    {
+                        Wait::Notices
+                    }
+                    _ if first.is_some_and(|&first| self.transfers[first].is_fence()) => {
+                        Wait::Fence
+                    }
+                    Some(Channel { requester: Requester::Up, .. }) => Wait::Acknowledgement,
+                    _ => Wait::Connection,
+                },
+            }
+        })
+    }
+
     pub(crate) fn add_association(&mut self, id: AssociationId) {
         self.channels.0.reset(id);
     }
@@ -312,8 +351,8 @@ impl Rma {
         lower.peers.begin_waiting(to.association);
         self.stats.unfinished_sends += 1;
         let ((id, transfer), len) = (self.transfers.occupy(), buffer.size());
-        let update = atomic.map(Update::new);
-        *transfer = Transfer { ticket, to, access, update, ..Transfer::default() };
+        let (update, began) = (atomic.map(Update::new), lower.peers.stamp());
+        *transfer = Transfer { ticket, to, access, update, began, ..Transfer::default() };
         transfer.loan.begin(buffer);
         match access.kind {
             Kind::Read => {

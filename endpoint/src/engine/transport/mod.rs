@@ -264,10 +264,9 @@ impl Transport {
     /// It is random, so that a queue pair takes no packet of an earlier one with its number.
     pub(crate) fn first_psn(&self) -> u32 {
         let psn = match self.nic.device().counter_origin() {
-            0 => self.nic.device().random(),
             // Tests start just below the wrap, for as long as no number can have been used before.
-            origin if !self.has_destroyed => origin - fastrand::u32(..8),
-            _ => fastrand::u32(..),
+            origin @ 1.. if !self.has_destroyed => origin - self.nic.device().random() % 8,
+            _ => self.nic.device().random(),
         };
         Psn::new(psn).get()
     }

@@ -40,7 +40,7 @@ const HELLO_STAGE: usize = 41;
 const HELLO_EPOCHS: usize = 42;
 const HELLO_NUMBER: usize = 74;
 const HELLO_WORDS: usize = 77;
-const HELLO_LEN: usize = 97;
+const HELLO_LEN: usize = 101;
 /// The stage that lets the victim send, and the last of the stages that have queue pairs.
 const COMMITTED: u8 = 2;
 const READY: u8 = 3;
@@ -69,7 +69,7 @@ struct Impostor {
 
 impl Impostor {
     fn new(world: &World) -> Result<Self, tagwire_driver::Error> {
-        let device = world.simulation.add_nic(Config::default()).expect("an eventfd");
+        let device = world.simulation.nics().add_nic(Config::default()).expect("an eventfd");
         let inspector = device.inspector();
         let nic = Nic::open(device)?;
         let cq = CompletionQueue::new(&nic, 1000)?;
@@ -114,7 +114,7 @@ impl Impostor {
         // Mostly it keeps to one association and one connection.
         let epochs: [u64; 2] = script.pick(&[[1, 1], [1, 1], [1, 1], [1, 2], [2, 2], [0, 0]]);
         let (credit, max_offers) = script.pick(&[(1 << 20, 1000), (300, 1000), (0, 1), (0, 0)]);
-        let words = [self.sending.number(), self.receiving.number(), 0, credit, max_offers];
+        let words = [self.sending.number(), self.receiving.number(), 0, credit, max_offers, 1];
         let mut hello = [
             &self.address(nonce)[..],
             &self.victim[6..12],

@@ -1,0 +1,41 @@
+//! What a snapshot shows of receives and of waiting messages.
+
+use tagwire_matching::{Label, Pattern};
+
+use super::record::{Receive, Role};
+use super::unexpected::Unexpected;
+use crate::engine::peers::Peers;
+use crate::inspect::{PostedReceive, ReceiveKind, WaitingMessage};
+
+/// A receive that has no message yet.
+pub(super) fn posted(receive: &Receive, pattern: Pattern, peers: &Peers) -> PostedReceive {
+    PostedReceive {
+        kind: if receive.role == Role::Probe { ReceiveKind::Probe } else { ReceiveKind::Posted },
+        tag: pattern.is_tagged().then_some(pattern.tag()),
+        ignore: !pattern.mask(),
+        ..matched(receive, peers)
+    }
+}
+
+/// One that waits for the payload of its message.
+pub(super) fn matched(receive: &Receive, peers: &Peers) -> PostedReceive {
+    PostedReceive {
+        kind: ReceiveKind::Matched,
+        peer: receive.waits_for.map(|source| peers.party(source)),
+        tag: receive.message.tagged.then_some(receive.message.tag),
+        ignore: 0,
+        len: receive.loan.buffer.size(),
+        age_seconds: receive.began.age(peers.stamp()),
+        context: peers.context(),
+    }
+}
+
+pub(super) fn waiting((label, message): &(Label, Unexpected), peers: &Peers) -> WaitingMessage {
+    WaitingMessage {
+        peer: peers.party(message.sender()),
+        tag: (label.source & Label::UNTAGGED == 0).then_some(label.tag),
+        len: message.len(),
+        age_seconds: message.arrived().age(peers.stamp()),
+        context: peers.context(),
+    }
+}

@@ -1,0 +1,304 @@
+//! The public simulation, as a user's tests would use it.
+
+use std::cell::RefCell;
+use std::rc::Rc;
+use std::time::Duration;
+
+use tagwire::inspect::{Cause, Report};
+use tagwire::simulation::{Failure, Node, Outcome, Reason};
+use tagwire::{Endpoint, Error, Header, Peer, PeerFailure, Rights, Selector, Simulation};
+
+const SECOND: Duration = Duration::from_secs(1);
+
+async fn meet(node: &Node, other: &str) -> Result<(Endpoint, Peer), Error> {
+    let endpoint = node.open()?;
+    let peer = endpoint.insert(&node.find(other).await?)?;
+    Ok((endpoint, peer))
+}
+
+async fn echo(node: Node) -> Outcome {
+    let endpoint = node.open()?;
+    loop {
+        let question = endpoint.receive_whole(Selector::any()).await?;
+        drop(endpoint.send_async(question.envelope.peer, 0, question.buffer));
+    }
+}
+
+async fn ping(endpoint: &Endpoint, peer: Peer, len: usize) -> Result<(), Error> {
+    endpoint.send_async(peer, 0, vec![7; len])?.await.result?;
+    assert!(*endpoint.receive_whole(Selector::any().from(peer)).await?.buffer == vec![7; len]);
+    Ok(())
+}
+
+/// How long ten round trips take, once `fault` has been given the server and the client.
+fn time_with(fault: impl Fn(&Node, &Node) + 'static) -> Result<Duration, Error> {
+    let (simulation, outcome) = (Simulation::new(1), Rc::new(RefCell::new(None)));
+    let (server, result) = (simulation.spawn_server("server", echo), Rc::clone(&outcome));
+    simulation.spawn("client", async move |node| {
+        let (endpoint, peer) = meet(&node, "server").await?;
+        ping(&endpoint, peer, 8).await?;
+        fault(&server, &node);
+        let (began, mut outcome) = (node.now(), Ok(()));
+        for _ in 0..10 {
+            outcome = outcome.and(ping(&endpoint, peer, 8).await);
+        }
+        result.replace(Some(outcome.map(|()| node.now() - began)));
+        Ok(())
+    });
+    simulation.run().unwrap();
+    outcome.take().unwrap()
+}
+
+fn later(node: &Node, time: Duration, action: impl FnOnce() + 'static) {
+    let sleep = node.sleep(time);
+    node.spawn(async move {
+        sleep.await;
+        action();
+        Ok(())
+    });
+}
+
+#[test]
+fn a_seed_gives_the_same_addresses_keys_times_and_order_again() {
+    let trace = |seed| {
+        let (simulation, trace) = (Simulation::new(seed), Rc::new(RefCell::new(Vec::new())));
+        simulation.set_loss(0.05);
+        simulation.spawn_server("server", echo);
+        for name in ["a", "b", "c"] {
+            let trace = Rc::clone(&trace);
+            let client = simulation.spawn(name, async move |node| {
+                let (endpoint, peer) = meet(&node, "server").await?;
+                let key = endpoint.expose(vec![0; 8], Rights::Read)?;
+                for len in [0, 5000, 100_000] {
+                    ping(&endpoint, peer, len).await?;
+                    let key = u64::from(key.key()) as u32;
+                    trace.borrow_mut().push((endpoint.address(), key, node.now()));
+                }
+                Ok(())
+            });
+            simulation.run_for(Duration::from_millis(simulation.random(0..9))).unwrap();
+            client.restart();
+        }
+        simulation.run().unwrap();
+        trace.take()
+    };
+    for seed in 0..10 {
+        let elsewhere = std::thread::spawn(move || trace(seed)).join().unwrap();
+        assert!(elsewhere.len() >= 9 && trace(seed) == elsewhere, "seed {seed}");
+        assert_ne!(trace(seed + 1), elsewhere);
+    }
+}
+
+#[test]
+fn each_fault_has_its_effect() {
+    let usual = time_with(|_, _| ()).unwrap();
+    assert!(usual < SECOND / 10, "{usual:?}");
+    let delayed = time_with(|server, _| server.set_delay(SECOND / 10..=SECOND / 10)).unwrap();
+    assert!((SECOND..3 * SECOND).contains(&delayed), "{delayed:?}");
+    assert!(time_with(|server, _| server.set_loss(0.4)).unwrap() > 2 * usual);
+
+    let paused = time_with(|server, client| {
+        let server = server.clone();
+        server.stop();
+        later(client, 200 * SECOND, move || server.resume());
+    });
+    assert!((200 * SECOND..201 * SECOND).contains(&paused.unwrap()));
+    let healed = time_with(|server, client| {
+        let (server, other) = (server.clone(), client.clone());
+        server.partition(client);
+        later(client, 2 * SECOND, move || server.heal(&other));
+    });
+    assert!((2 * SECOND..8 * SECOND).contains(&healed.unwrap()));
+
+    let deadly: [fn(&Node, &Node); 3] =
+        [Node::partition, |server, _| server.kill(), |server, _| server.restart()];
+    for fault in deadly {
+        let outcome = time_with(fault);
+        assert!(
+            matches!(outcome, Err(Error::Peer { cause: PeerFailure::Lost, .. })),
+            "{outcome:?}"
+        );
+    }
+}
+
+#[test]
+fn a_node_that_kills_itself_runs_no_further() {
+    let simulation = Simulation::new(1);
+    let node = simulation.spawn("a", async |node| {
+        let _endpoint = node.open()?;
+        if node.restarts() < 3 {
+            node.restart();
+            node.sleep(SECOND).await;
+            return Err("it has outlived its death".into());
+        }
+        Ok(())
+    });
+    simulation.run().unwrap();
+    assert_eq!(node.restarts(), 3);
+}
+
+/// Each rank sends to the last, which is late, and then closes.
+fn close_early(ranks: u64, awaits_sends: bool) -> Result<(), Failure> {
+    let simulation = Simulation::new(1);
+    for rank in 0..ranks {
+        simulation.spawn(&rank.to_string(), async move |node| {
+            let (endpoint, last) = meet(&node, &(ranks - 1).to_string()).await?;
+            let sent = endpoint.send_async(last, Header::tag(0).synchronous(), vec![])?;
+            if rank == ranks - 1 {
+                node.sleep(SECOND).await;
+                for _ in 0..ranks {
+                    endpoint.receive_whole(Selector::any()).await?;
+                }
+            }
+            if awaits_sends {
+                sent.await.result?;
+            }
+            Ok(endpoint.close()?)
+        });
+    }
+    simulation.run()
+}
+
+#[test]
+fn closing_lets_the_other_programs_run_up_to_a_limit_that_is_named() {
+    close_early(40, false).unwrap();
+    close_early(100, true).unwrap();
+    assert!(close_early(100, false).unwrap_err().to_string().contains("await their sends"));
+}
+
+#[test]
+fn the_program_that_failed_first_is_named_first() {
+    let simulation = Simulation::new(1);
+    simulation.spawn("a", async |node| {
+        let (endpoint, peer) = meet(&node, "b").await?;
+        endpoint.send_async(peer, 0, vec![])?.await.result?;
+        endpoint.send(peer, 0, vec![0; 100_000], 0)?;
+        Err("the cause".into())
+    });
+    simulation.spawn("b", async |node| {
+        let endpoint = node.open()?;
+        node.sleep(SECOND).await;
+        Err(format!("a consequence at {}", endpoint.device()).into())
+    });
+    let text = simulation.run().unwrap_err().to_string();
+    assert!(text.starts_with("a failed") && text.contains("b failed too: a consequence"), "{text}");
+}
+
+#[test]
+fn a_failure_says_who_failed_and_which_seed_replays_it() {
+    let text_of = |program: fn(&Endpoint) -> Outcome| {
+        let run = |simulation: &Simulation| {
+            let is_bad = simulation.seed() == 3;
+            simulation
+                .spawn("a", async move |node| if is_bad { program(&node.open()?) } else { Ok(()) });
+            Ok(simulation.run()?)
+        };
+        let panic = std::panic::catch_unwind(|| Simulation::test(0..9, run)).unwrap_err();
+        let text = *panic.downcast::<String>().unwrap();
+        assert!(text.starts_with("a failed") && text.contains("TAGWIRE_SEED=3"), "{text}");
+        text
+    };
+    assert!(text_of(|_| Err("no good".into())).contains("no good"));
+    assert!(text_of(|_| panic!("worse")).contains("panicked: worse"));
+    assert!(
+        text_of(|endpoint| endpoint.wait(SECOND).map(drop).ok_or("late".into()))
+            .contains("await `next`")
+    );
+    assert!(text_of(|endpoint| Ok(endpoint.listen("0").map(drop)?)).contains("Node::find"));
+}
+
+#[test]
+fn a_test_can_call_its_endpoints_itself() {
+    let simulation = Simulation::new(1);
+    simulation.spawn_server("server", echo);
+    simulation.run_for(SECOND).unwrap();
+    let address = simulation.report().processes[0].endpoints[0].address.parse().unwrap();
+    let endpoint = simulation.add_node("client").open().unwrap();
+    endpoint.inject(endpoint.insert(&address).unwrap(), 0, b"hello").unwrap();
+    endpoint.receive(Selector::any(), vec![0; 9], 0).unwrap();
+    assert_eq!(endpoint.wait(SECOND).unwrap().bytes().unwrap(), b"hello");
+    assert!(endpoint.wait(100 * SECOND).is_none());
+    endpoint.close().unwrap();
+}
+
+#[test]
+fn a_program_that_never_ends_meets_the_time_limit() {
+    let simulation = Simulation::new(1);
+    simulation.spawn("a", async |node| {
+        loop {
+            node.sleep(SECOND).await;
+        }
+    });
+    let failure = simulation.run().unwrap_err();
+    assert!(matches!(failure.reason, Reason::TimeLimit { ref waiting, .. } if waiting == &["a"]));
+    assert!((600 * SECOND..602 * SECOND).contains(&failure.time));
+}
+
+/// The report of the deadlock that two programs come to. Each is given its number.
+fn deadlock(
+    program: impl AsyncFn(&Node, &Endpoint, Peer, usize) -> Outcome + Copy + 'static,
+) -> Report {
+    let simulation = Simulation::new(1);
+    for (number, [name, other]) in [["a", "b"], ["b", "a"]].into_iter().enumerate() {
+        simulation.spawn(name, async move |node| {
+            let endpoint = node.open_with(Endpoint::builder().unexpected_budget(1 << 20))?;
+            let peer = endpoint.insert(&node.find(other).await?)?;
+            program(&node, &endpoint, peer, number).await
+        });
+    }
+    let failure = simulation.run().unwrap_err();
+    let Reason::Deadlock { report, .. } = failure.reason else { panic!("{failure}") };
+    *report
+}
+
+#[track_caller]
+fn assert_first(report: &Report, cause: Cause, text: &str) {
+    let first = report.findings.first();
+    assert!(first.is_some_and(|it| it.cause == cause && it.text.contains(text)), "{report}");
+}
+
+#[test]
+fn a_deadlock_is_reported_with_its_cause() {
+    let both_send = deadlock(async |_, endpoint, peer, _| {
+        Ok(endpoint
+            .send_async(peer, Header::tag(1).synchronous(), vec![])?
+            .await
+            .result
+            .map(drop)?)
+    });
+    assert_first(&both_send, Cause::Cycle, "a waits with its send to b, tag 1, for a receive");
+
+    let both_probe = deadlock(async |_, endpoint, peer, number| {
+        let selector = [Selector::any(), Selector::tag(4).from(peer)][number];
+        Ok(endpoint.probe_async(selector)?.await.result.map(drop)?)
+    });
+    assert_first(&both_probe, Cause::Cycle, "b waits for a message from a, tag 4");
+
+    let wrong_tag = deadlock(async |_, endpoint, peer, number| {
+        endpoint.inject(peer, 1000 * number as u64 + 8, &[])?;
+        Ok(endpoint.receive_whole(Selector::tag(7).from(peer)).await.map(drop)?)
+    });
+    assert_first(&wrong_tag, Cause::NearMatch, "b has a receive from a, tag 7, and a message");
+    assert_eq!(wrong_tag.findings.iter().filter(|it| it.cause == Cause::NearMatch).count(), 1);
+
+    let died = deadlock(async |node, endpoint, peer, number| {
+        endpoint.send_async(peer, 0, vec![])?.await.result?;
+        (number == 1).then(|| node.kill());
+        node.sleep(SECOND).await;
+        Ok(endpoint.receive_whole(Selector::tag(77_777)).await.map(drop)?)
+    });
+    assert_first(&died, Cause::DeadPeer, "a waits for a message from anyone, and peer 0 died");
+
+    let stopped = deadlock(async |node, endpoint, peer, number| {
+        endpoint.send_async(peer, 0, vec![])?.await.result?;
+        (number == 1).then(|| node.stop());
+        Ok(endpoint.receive_whole(Selector::tag(1).from(peer)).await.map(drop)?)
+    });
+    assert_first(&stopped, Cause::Stopped, "b is stopped, and a waits for it");
+
+    let busy = deadlock(async |_, endpoint, peer, number| match number {
+        0 => Ok(endpoint.receive_whole(Selector::tag(1).from(peer)).await.map(drop)?),
+        _ => std::future::pending().await,
+    });
+    assert_first(&busy, Cause::Waiting, "b waits for no peer");
+}

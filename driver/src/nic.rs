@@ -16,7 +16,7 @@ use crate::{Capabilities, Error, Port, RoceSettings};
 
 /// A ConnectX function with running firmware.
 ///
-/// Only the control path takes its lock: queues ring their own doorbells.
+/// Only the control path takes its locks: queues ring their own doorbells.
 pub struct Nic<D: Device> {
     hca: Hca<D>,
     device: Arc<D>,
@@ -86,8 +86,14 @@ impl<D: Device> Nic<D> {
         Locked::new(vport).apply(self.firmware(), settings, port)
     }
 
+    /// What to give to [`Self::poll_pkey_index`], for the table as it is from now on.
+    pub(crate) fn begin_pkey_lookup(&self) -> u64 {
+        self.port_cache().forget_failure();
+        self.port_changes()
+    }
+
     /// Where the partition of `pkey` is in the port's table, once the table has been read since
-    /// [`Firmware::port_changes`] gave `changes`.
+    /// [`Self::begin_pkey_lookup`] gave `changes`.
     pub(crate) fn poll_pkey_index(&self, pkey: Pkey, changes: u64) -> Poll<Result<u16, Error>> {
         // A port that is not active yet has no partition, and can still be examined.
         if pkey.partition() == 0 {

@@ -95,6 +95,11 @@ impl PortCache {
         port
     }
 
+    /// For one who begins to wait. The last query may have failed long ago, with nobody to tell.
+    pub(crate) fn forget_failure(&mut self) {
+        self.failure = None;
+    }
+
     /// The port, once it has been read since [`Firmware::port_changes`] gave `changes`.
     pub(crate) fn poll_since(
         &mut self,

@@ -27,7 +27,7 @@ counters! {
     matched_software,
     /// Messages that had to wait for their receive.
     unexpected,
-    /// Messages sent whole, at once.
+    /// Messages sent without waiting for a receive: whole, or in fragments.
     sent_eager,
     /// Messages left for the receiver's NIC to read.
     sent_rendezvous,

@@ -5,8 +5,9 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::task::Waker;
 
-use crate::boundary::{Errno, Result, given, require, status};
+use crate::boundary::{given, status};
 use crate::domain::Domain;
+use crate::errno::{Errno, Result, require};
 use crate::object::{Head, Object, table};
 use crate::queue::Queue;
 use crate::source::Source;

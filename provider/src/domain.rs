@@ -5,7 +5,8 @@ use std::sync::{Arc, OnceLock};
 
 use tagwire::{Builder, Endpoint, Error, ProtectionDomain};
 
-use crate::boundary::{Errno, Result, given, require, status, unsupported};
+use crate::boundary::{given, status, unsupported};
+use crate::errno::{Errno, Result, require};
 use crate::fabric::Fabric;
 use crate::info::Attributes;
 use crate::job::open_mpi::forbid_bypass;

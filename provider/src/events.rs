@@ -4,7 +4,8 @@
 use std::ffi::{c_int, c_void};
 use std::sync::Arc;
 
-use crate::boundary::{Errno, Result, counted, explain, given, require, status, unsupported};
+use crate::boundary::{counted, explain, given, status, unsupported};
+use crate::errno::{Errno, Result, require};
 use crate::fabric::Fabric;
 use crate::object::{Head, Object, table};
 use crate::sys::*;

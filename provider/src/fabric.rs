@@ -2,14 +2,15 @@
 
 use std::ffi::{c_int, c_void};
 
-use crate::boundary::{Errno, array, given, refuse, status, unsupported};
+use crate::boundary::{array, given, status, unsupported};
 use crate::counter::Counter;
+use crate::errno::{Errno, refuse};
 use crate::events::Events;
 use crate::job::open_mpi::forbid_bypass;
 use crate::object::{Head, Object, table};
 use crate::queue::Queue;
 use crate::sys::*;
-use crate::{domain, events, settings};
+use crate::{domain, events, logging};
 
 #[repr(C)]
 pub struct Fabric {
@@ -40,7 +41,7 @@ pub unsafe extern "C" fn open(
 ) -> c_int {
     // SAFETY: by the contract.
     status(|| unsafe {
-        settings::start_logging().inspect_err(forbid_bypass)?;
+        logging::start_logging().inspect_err(forbid_bypass)?;
         let (fid, version) =
             (Fabric::fid(FI_CLASS_FABRIC, context), given(attributes)?.api_version);
         let head = Head::new(fid_fabric { fid, ops: table(&CALLS), api_version: version });

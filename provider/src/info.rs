@@ -5,8 +5,9 @@ use std::ffi::{CStr, c_char, c_int};
 use tagwire::{Address, HostPort, MAX_INJECT, MAX_NAMED_CONTEXTS, MAX_TAG, Rights};
 
 use crate::NAME;
-use crate::boundary::{Errno, Result, refuse, require, status};
+use crate::boundary::status;
 use crate::domain::Domain;
+use crate::errno::{Errno, Result, refuse, require};
 use crate::job::open_mpi;
 use crate::object::{Object, is_ours};
 use crate::service::{ANY_ADDRESS, Service, address_in};

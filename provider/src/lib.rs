@@ -7,14 +7,17 @@
 #![allow(unsafe_code)]
 
 mod addresses;
+mod atomic_map;
 mod boundary;
 mod counter;
 mod directory;
 mod domain;
+mod errno;
 mod events;
 mod fabric;
 mod info;
 mod job;
+mod logging;
 mod memory;
 mod object;
 mod port;

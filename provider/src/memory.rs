@@ -5,9 +5,10 @@ use std::sync::{Arc, Mutex};
 
 use tagwire::{Buffer, Region};
 
-use crate::boundary::{Errno, Result, array, give_bytes, given, lock, refuse, require, status};
+use crate::boundary::{array, give_bytes, given, lock, status};
 use crate::counter::Counter;
 use crate::domain::Domain;
+use crate::errno::{Errno, Result, refuse, require};
 use crate::info::{NO_AUTH_KEYS, rights};
 use crate::object::{Head, Object};
 use crate::sys::*;

@@ -12,7 +12,8 @@ use std::sync::Arc;
 
 use tagwire::plumbing::Process;
 
-use crate::boundary::{Errno, Result, given, library_of, refuse, require, status, unsupported};
+use crate::boundary::{given, library_of, status, unsupported};
+use crate::errno::{Errno, Result, refuse, require};
 use crate::sys::*;
 
 const INHERITED: &str = "this object was opened before a fork, and belongs to the parent; open a \

@@ -6,7 +6,8 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
 use tagwire::{Address, HostPort};
 
-use crate::boundary::{Errno, Result, array};
+use crate::boundary::array;
+use crate::errno::{Errno, Result};
 use crate::sys::*;
 
 /// What `fi_av_straddr` puts before an address.

@@ -1,11 +1,11 @@
-//! The variables and the log.
+//! The `FI_TAGWIRE_` variables.
 
 use std::ffi::CString;
 use std::time::Duration;
 
 use tagwire::{Builder, Endpoint, Error};
 
-use crate::boundary::{Errno, Result, refuse};
+use crate::errno::{Errno, Result, refuse};
 use crate::sys::*;
 
 struct Variable {
@@ -20,7 +20,7 @@ const VARIABLES: [Variable; 5] = [
     Variable {
         name: "DEVICE",
         meaning: "The NIC (default: TAGWIRE_DEVICE, or auto)",
-        accepts: "auto, emu, emu:tags=N, emu:faults=PLAN or a PCI address",
+        accepts: "auto, emu, emu:net=INTERFACE, emu:tags=N, emu:faults=PLAN or a PCI address",
         apply: |builder, text| Some(builder.device(text.parse().ok()?)),
     },
     Variable {
@@ -99,30 +99,4 @@ pub fn blame(error: Error) -> Errno {
         }
         _ => error.into(),
     }
-}
-
-/// It takes no lock, which a thread of the parent might hold for ever in a forked child.
-struct StandardError;
-
-impl log::Log for StandardError {
-    fn enabled(&self, _: &log::Metadata<'_>) -> bool {
-        true
-    }
-
-    fn log(&self, record: &log::Record<'_>) {
-        let line = format!("tagwire: {}\n", record.args());
-        _ = rustix::io::retry_on_intr(|| rustix::io::write(std::io::stderr(), line.as_bytes()));
-    }
-
-    fn flush(&self) {}
-}
-
-/// Sends the log to standard error.
-pub fn start_logging() -> Result {
-    let level = tagwire::plumbing::log_level();
-    // It is set already if this is not the first fabric.
-    if log::set_logger(&StandardError).is_ok() {
-        log::set_max_level(*level.as_ref().unwrap_or(&log::LevelFilter::Warn));
-    }
-    level.map(drop).map_err(|error| refuse(FI_EINVAL, error))
 }

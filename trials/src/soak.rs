@@ -3,10 +3,11 @@
 use std::time::Duration;
 
 use fastrand::Rng;
+use tagwire::Error;
 use tagwire_emulator::{Fault, Inspector, Net};
 
 use crate::World;
-use crate::traffic::{Traffic, any_setup};
+use crate::traffic::{Traffic, any_setup, conclude};
 
 /// After these a NIC is of no more use.
 const DEADLY: [Fault; 4] = [Fault::CommandHang, Fault::CqError, Fault::Fatal, Fault::Vanish];
@@ -16,9 +17,9 @@ const DEADLY: [Fault; 4] = [Fault::CommandHang, Fault::CqError, Fault::Fatal, Fa
 pub struct Tally {
     /// How often each of [`Fault::ALL`] struck.
     pub injected: [u64; Fault::ALL.len()],
-    /// Operations that were accepted.
+    /// Operations that were accepted, flushes aside.
     pub operations: u64,
-    /// Those that failed because of a fault.
+    /// Operations that failed because their peer or their NIC had.
     pub failures: u64,
     /// Runs in which no fault may have been noticed, and none was.
     pub invisible: u64,
@@ -33,7 +34,7 @@ pub struct Tally {
 }
 
 impl Tally {
-    /// Adds what other runs have done.
+    /// Adds the counts of other runs.
     pub fn add(&mut self, other: &Self) {
         self.injected.iter_mut().zip(other.injected).for_each(|(sum, count)| *sum += count);
         self.operations += other.operations;
@@ -42,7 +43,6 @@ impl Tally {
         self.evictions += other.evictions;
         self.partings += other.partings;
         self.restarts += other.restarts;
-        self.digest ^= other.digest;
     }
 
     fn count(&mut self, nic: &Inspector) {
@@ -165,7 +165,7 @@ pub fn run(seed: u64, mut tell: impl FnMut(&str)) -> Tally {
     };
     // A send may wait out the connect timeout, and then a command that hangs as its peer is let go.
     traffic.world.patience = Duration::from_secs(150 + 60 + 10);
-    traffic.conclude(&harmed, &dead);
+    conclude(&mut traffic, &harmed, &dead);
 
     let world = &traffic.world;
     for (who, nic) in world.nics.iter().enumerate() {
@@ -180,10 +180,7 @@ pub fn run(seed: u64, mut tell: impl FnMut(&str)) -> Tally {
         // How many pages are mapped depends on where the heap has put each buffer.
         outcome.truncate(outcome.find("Memlock").unwrap_or(outcome.len()));
         digest.update(format!("{token} {outcome}").as_bytes());
-        tally.failures += u64::from(matches!(
-            result,
-            Err(tagwire::Error::Peer { .. } | tagwire::Error::Device(_))
-        ));
+        tally.failures += u64::from(matches!(result, Err(Error::Peer { .. } | Error::Device(_))));
     }
     let invisible = (tally.failures == 0 && (0..count).all(|who| !harmed(world, who))).into();
     Tally { operations: traffic.operations() as u64, invisible, digest: digest.finalize(), ..tally }

@@ -110,8 +110,12 @@ struct Other {
     peer: Peer,
 }
 
+fn open() -> Result<Endpoint> {
+    Ok(Endpoint::builder().device(tagwire::Device::emulated()).open()?)
+}
+
 fn connect(hub: &Endpoint) -> Result<Other> {
-    let endpoint = Endpoint::open()?;
+    let endpoint = open()?;
     let (peer, to_hub) = (hub.insert(&endpoint.address())?, endpoint.insert(&hub.address())?);
     hub.inject(peer, 0, &[])?;
     endpoint.receive(Selector::tag(0), Vec::new(), 0)?;
@@ -131,7 +135,7 @@ pub struct LongMessages {
 pub fn pass_long_messages(registered: bool) -> Result<LongMessages> {
     const LEN: usize = 1 << 20;
     const ROUNDS: u64 = 64;
-    let hub = Endpoint::open()?;
+    let hub = open()?;
     let Other { endpoint: other, peer, .. } = connect(&hub)?;
     other.set_background_progress(true);
     // Queue pairs are still being made for the next peer.
@@ -157,7 +161,7 @@ pub fn pass_long_messages(registered: bool) -> Result<LongMessages> {
 /// Passes windows of 8-byte messages, each with a new tag, into buffers of `len` bytes.
 /// Gives the number of completions that the NIC wrote for the counted endpoint.
 fn pass_messages(case: Case, window: usize, len: usize) -> Result<u64> {
-    let hub = Endpoint::open()?;
+    let hub = open()?;
     let others = (0..PEERS).map(|_| connect(&hub)).collect::<Result<Vec<_>>>()?;
     hub.set_background_progress(false);
     let other = |tag: u64| &others[tag as usize % PEERS];

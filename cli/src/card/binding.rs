@@ -42,12 +42,12 @@ struct Change {
 
 pub fn bind(Bind { change, user, force }: &Bind) -> Result<Report> {
     let sysfs = Sysfs::default();
-    change.make(&sysfs, &sysfs.plan_bind(&change.addresses, *user, *force)?)
+    change.make(&sysfs, &Plan::bind(&sysfs, &change.addresses, *user, *force)?)
 }
 
 pub fn unbind(Unbind { change, force }: &Unbind) -> Result<Report> {
     let sysfs = Sysfs::default();
-    change.make(&sysfs, &sysfs.plan_unbind(&change.addresses, *force)?)
+    change.make(&sysfs, &Plan::unbind(&sysfs, &change.addresses, *force)?)
 }
 
 impl Change {

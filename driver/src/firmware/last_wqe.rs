@@ -43,7 +43,7 @@ pub(super) struct LastWqeEvents<D: Device> {
     device: Arc<D>,
     queue: Option<EventQueue<D>>,
     growth: Option<Growth<D>>,
-    /// Why the last growth failed.
+    /// Why the last growth failed. New demand clears it, as its cause may be long gone.
     failure: Option<Error>,
     /// By the number of the completion queue.
     demands: HashMap<u32, Demand>,
@@ -95,6 +95,7 @@ impl<D: Device> LastWqeEvents<D> {
         let mut demand = self.demands.remove(&cqn).unwrap_or_default();
         let (before, result) = (demand.events(), change(&mut demand));
         self.needed = self.needed - before + demand.events();
+        self.failure.take_if(|_| demand.events() > before);
         self.demands.extend((demand.events() > 0).then_some((cqn, demand)));
         result
     }

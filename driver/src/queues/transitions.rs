@@ -159,7 +159,7 @@ impl Transitions {
             Step::Create(command) => (Posted::Create, command),
             Step::Initialise { command, pkey, port_changes } => {
                 // The count is taken once, so that a port that keeps changing cannot hold it up.
-                let changes = port_changes.unwrap_or_else(|| firmware.port_changes());
+                let changes = port_changes.unwrap_or_else(|| nic.begin_pkey_lookup());
                 let Poll::Ready(index) = nic.poll_pkey_index(pkey, changes)? else {
                     let port_changes = Some(changes);
                     return self.put_back(Step::Initialise { command, pkey, port_changes });

@@ -3,13 +3,14 @@
 
 mod burst;
 mod datagram;
+mod fifo;
 mod retransmitter;
 mod send_queue;
 
 use std::hint::cold_path;
 use std::time::Duration;
 
-use tagwire_hal::{Fifo, Span};
+use tagwire_hal::Span;
 use tagwire_ring::codes::{header_op, syndrome, work};
 use tagwire_ring::counter::{Psn, WorkCounter};
 use tagwire_ring::cqe::Outcome;
@@ -22,6 +23,7 @@ use zerocopy::IntoBytes;
 
 pub(crate) use self::burst::Burst;
 use self::datagram::Datagram;
+use self::fifo::Fifo;
 pub(crate) use self::retransmitter::{Retransmitter, Retry};
 use self::send_queue::{Fetched, SendQueue};
 pub(crate) use self::send_queue::{Scratch, SendRing, WqeError};

@@ -23,7 +23,8 @@ const MAX_WAITING: usize = 184;
 /// What a simulated network does to the packets that one host sends to others.
 #[derive(Clone, Debug)]
 pub struct Conditions {
-    /// How long each takes. None overtakes an earlier one to the same port.
+    /// How long each takes. Most are quick and a few slow, which is what shows races. None
+    /// overtakes an earlier one to the same port.
     pub delay: RangeInclusive<Duration>,
     /// The chance that each is lost, from 0 to 1.
     pub loss: f64,
@@ -89,7 +90,8 @@ impl SteppedNetwork {
             _ if self.cuts.contains(&(from, to)) => None,
             None => Some(Duration::ZERO),
             Some(Conditions { delay, loss }) => (self.rng.f64() >= *loss).then(|| {
-                *delay.start() + delay.end().saturating_sub(*delay.start()).mul_f64(self.rng.f64())
+                let share = self.rng.f64() * self.rng.f64() * self.rng.f64();
+                *delay.start() + delay.end().saturating_sub(*delay.start()).mul_f64(share)
             }),
         }
     }

@@ -8,6 +8,7 @@ use super::{
     Outgoing, OutgoingKind, Party, PostedReceive, Process, ProcessState, ReceiveKind, Report,
     Sample, Session, Snapshot, Wait, WaitingMessage,
 };
+use crate::MAX_TAG;
 
 /// A list shows so many lines. A longer one is grouped, and shows so many groups.
 const LINES: usize = 8;
@@ -68,10 +69,8 @@ pub(super) fn tag(snapshot: &Snapshot, tag: Option<u64>, ignored: u64) -> String
         let fields = snapshot.tag_fields.iter().filter_map(|field| field.show(tag, ignored));
         return Vec::from_iter(fields).join(", ");
     }
-    // A receive always ignores the bits that tags do not have.
-    let ignored = ignored & crate::MAX_TAG;
     match tag {
-        _ if ignored == crate::MAX_TAG => "any tag".into(),
+        _ if ignored & MAX_TAG == MAX_TAG => "any tag".into(),
         _ if ignored != 0 => format!("tag {tag:#x} ignoring {ignored:#x}"),
         ..0x10_0000 => format!("tag {tag}"),
         _ => format!("tag {tag:#x}"),

@@ -60,7 +60,7 @@ pub struct Simulation {
 }
 
 impl Simulation {
-    /// A network with no host yet, on which a packet takes up to 200 µs and none is lost.
+    /// A network with no host yet, on which a packet takes up to 2 ms and none is lost.
     pub fn new(seed: u64) -> Self {
         Self { world: World::new(seed) }
     }
@@ -121,7 +121,8 @@ impl Simulation {
         Node::add(&self.world, name, None, false)
     }
 
-    /// Has each packet between hosts take a time in this range, from now on.
+    /// Has each packet between hosts take a time in this range, from now on. Most are near its
+    /// short end.
     pub fn set_delay(&self, delay: RangeInclusive<Duration>) {
         self.world.change_conditions(None, |conditions| conditions.delay = delay.clone());
     }

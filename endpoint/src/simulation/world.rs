@@ -22,7 +22,7 @@ use crate::engine::{Engine, NextTurn};
 use crate::inspect::{Process, ProcessState, Report, Subject};
 use crate::wakers::Wakers;
 
-const DELAY: Duration = Duration::from_micros(200);
+const DELAY: Duration = Duration::from_millis(2);
 const TIME_LIMIT: Duration = Duration::from_secs(600);
 /// While nothing happens, time passes in steps that double from the first of these to the second,
 /// which is the longest that a helper thread sleeps.

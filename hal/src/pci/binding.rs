@@ -113,19 +113,19 @@ pub struct Plan {
     steps: Vec<(Step, Option<Step>)>,
 }
 
-impl Sysfs {
+impl Plan {
     /// How to hand `addresses` to vfio-pci, and their groups to `user`.
     ///
     /// `force` takes functions that the host uses. Nothing makes an unviable group usable.
-    pub fn plan_bind(
-        &self,
+    pub fn bind(
+        sysfs: &Sysfs,
         addresses: &[PciAddress],
         user: Option<u32>,
         force: bool,
-    ) -> Result<Plan, Error> {
-        let functions = self.distinct(addresses)?;
-        let mut plan = Plan::default();
-        for module in self.missing_modules() {
+    ) -> Result<Self, Error> {
+        let functions = distinct(sysfs, addresses)?;
+        let mut plan = Self::default();
+        for module in sysfs.missing_modules() {
             plan.add_once(Step::Load(module.into()), None);
         }
         for function in &functions {
@@ -139,7 +139,7 @@ impl Sysfs {
             if !uses.is_empty() && !force {
                 return Err(Error::Busy { address: function.address, uses: joined(uses, ", ") });
             }
-            let (now, file) = (Holder::of(function), self.record_file(function));
+            let (now, file) = (Holder::of(function), record_file(function));
             // After a run that was killed half-way, only the record knows the old driver.
             if !(now.driver.is_empty() && file.exists()) {
                 plan.steps
@@ -161,10 +161,10 @@ impl Sysfs {
     /// How to give `addresses` back to the drivers that they had.
     ///
     /// `force` takes functions that a process has open, for which the kernel then waits.
-    pub fn plan_unbind(&self, addresses: &[PciAddress], force: bool) -> Result<Plan, Error> {
-        let mut plan = Plan::default();
-        for function in &self.distinct(addresses)? {
-            let (now, file) = (Holder::of(function), self.record_file(function));
+    pub fn unbind(sysfs: &Sysfs, addresses: &[PciAddress], force: bool) -> Result<Self, Error> {
+        let mut plan = Self::default();
+        for function in &distinct(sysfs, addresses)? {
+            let (now, file) = (Holder::of(function), record_file(function));
             let record = text(&file);
             let stranded =
                 now.driver.is_empty() && (record.is_some() || now.driver_override == VFIO_PCI);
@@ -178,7 +178,7 @@ impl Sysfs {
                 .as_deref()
                 .and_then(Holder::parse)
                 .unwrap_or(Holder { driver: KERNEL_DRIVER.into(), driver_override: String::new() });
-            if !before.driver.is_empty() && !self.driver_folder(&before.driver).exists() {
+            if !before.driver.is_empty() && !sysfs.driver_folder(&before.driver).exists() {
                 plan.add_once(Step::Load(before.driver.clone()), None);
             }
             plan.hand_over(function, &now, &before);
@@ -189,17 +189,6 @@ impl Sysfs {
         Ok(plan)
     }
 
-    fn distinct(&self, addresses: &[PciAddress]) -> Result<Vec<Function<'_>>, Error> {
-        let addresses = BTreeSet::from_iter(addresses);
-        addresses.into_iter().map(|&address| self.function(address)).collect()
-    }
-
-    fn record_file(&self, function: &Function<'_>) -> PathBuf {
-        self.root.join(RECORDS).join(function.address.to_string())
-    }
-}
-
-impl Plan {
     /// The steps, as shell commands.
     pub fn steps(&self) -> Vec<String> {
         self.steps.iter().map(|(step, _)| step.to_string()).collect()
@@ -258,4 +247,12 @@ impl Plan {
             self.steps.push((bind(to), Some(unbind(to))));
         }
     }
+}
+
+fn distinct<'a>(sysfs: &'a Sysfs, addresses: &[PciAddress]) -> Result<Vec<Function<'a>>, Error> {
+    BTreeSet::from_iter(addresses).into_iter().map(|&address| sysfs.function(address)).collect()
+}
+
+fn record_file(function: &Function<'_>) -> PathBuf {
+    function.sysfs.root.join(RECORDS).join(function.address.to_string())
 }

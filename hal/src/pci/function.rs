@@ -6,6 +6,7 @@ use rustix::fs::{Access, AtFlags, CWD, accessat};
 
 use super::{
     MELLANOX, PciAddress, Sysfs, VFIO_PCI, addresses_in, joined, link_name, names_in, number, text,
+    usage,
 };
 use crate::Error;
 
@@ -116,6 +117,16 @@ impl<'a> Function<'a> {
             ethernet: text(&port.join("link_layer"))? == "Ethernet",
             state: text(&port.join("state"))?.split(':').next()?.parse().ok()?,
         })
+    }
+
+    /// Each use that the host makes of it, in words. Only root sees other users' processes.
+    pub fn uses(&self) -> Vec<String> {
+        let mut uses = usage::of_interfaces(self);
+        if let Some(count @ 1..) = self.number("sriov_numvfs") {
+            uses.push(format!("it has {count} virtual functions"));
+        }
+        uses.extend(usage::of_verbs(self));
+        uses
     }
 
     /// Fails with the first thing that must be set up before this user can open it.

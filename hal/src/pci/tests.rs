@@ -103,11 +103,11 @@ impl Host {
 
     fn bind(&self, addresses: &[&str]) -> Result<(), Error> {
         let addresses: Vec<_> = addresses.iter().copied().map(at).collect();
-        self.run(self.sysfs.plan_bind(&addresses, None, false), |_| false)
+        self.run(Plan::bind(&self.sysfs, &addresses, None, false), |_| false)
     }
 
     fn unbind(&self, address: &str) -> Result<(), Error> {
-        self.run(self.sysfs.plan_unbind(&[at(address)], false), |_| false)
+        self.run(Plan::unbind(&self.sysfs, &[at(address)], false), |_| false)
     }
 
     /// Each function's driver and override, and the records that are kept.
@@ -192,7 +192,7 @@ fn an_unviable_group_names_each_blocker_and_a_cure_that_works() {
         "(0000:3b:00.1 with mlx5_core, 0000:3c:00.0 with nvme)",
         "0000:3c:00.0/driver/unbind && sudo tagwire bind 0000:3b:00.0 0000:3b:00.1`",
     ];
-    assert_says(host.sysfs.plan_bind(&[at(A)], None, true), &refusal);
+    assert_says(Plan::bind(&host.sysfs, &[at(A)], None, true), &refusal);
     assert_says(host.function(A).check_group(), &refusal);
     assert_says(host.bind(&[A, B]), &["(0000:3c:00.0 with nvme)"]);
     assert_eq!(host.state(), ["mlx5_core/"; 2]);
@@ -226,7 +226,7 @@ fn a_function_that_the_host_uses_is_refused_unless_forced() {
         host.set(A, name, value);
         assert_says(host.bind(&[B, A]), &[reason, "--force"]);
         assert_eq!(host.state(), ["mlx5_core/"; 2]);
-        host.run(host.sysfs.plan_bind(&[at(A)], None, true), |_| false).unwrap();
+        host.run(Plan::bind(&host.sysfs, &[at(A)], None, true), |_| false).unwrap();
         assert!(host.function(A).is_bound());
     }
     let host = Host::with(&[(A, 7)]);
@@ -260,7 +260,7 @@ fn a_function_is_reset_before_its_old_driver_gets_it_if_it_can_be() {
     let host = Host::with(&[(A, 7), (B, 8)]);
     fs::remove_file(host.path(B, "reset")).unwrap();
     host.bind(&[A, B]).unwrap();
-    let steps = host.sysfs.plan_unbind(&[at(A)], false).unwrap().steps();
+    let steps = Plan::unbind(&host.sysfs, &[at(A)], false).unwrap().steps();
     let files: Vec<_> = steps.iter().filter_map(|step| step.rsplit('/').next()).collect();
     assert_eq!(files, ["unbind", "reset", "driver_override", "bind", A]);
     host.unbind(B).unwrap();
@@ -283,10 +283,10 @@ fn a_failure_at_any_step_restores_the_old_state() {
             let host = Host::with(&[(A, 7), (B, 8)]);
             let (both, me) = ([at(A), at(B)], host.sysfs.root.metadata().unwrap().uid());
             let plan = if binding {
-                host.sysfs.plan_bind(&both, Some(me), false)
+                Plan::bind(&host.sysfs, &both, Some(me), false)
             } else {
                 host.bind(&[A, B]).unwrap();
-                host.sysfs.plan_unbind(&both, false)
+                Plan::unbind(&host.sysfs, &both, false)
             };
             let before = host.state();
             let outcome = host.run(plan, |call| call == failing);
@@ -304,7 +304,8 @@ fn a_failure_at_any_step_restores_the_old_state() {
 fn a_function_that_was_left_with_no_driver_can_still_go_either_way() {
     for (failing, binds_again) in [(4, false), (4, true), (5, false), (5, true)] {
         let host = Host::with(&[(A, 7)]);
-        let outcome = host.run(host.sysfs.plan_bind(&[at(A)], None, false), |call| call >= failing);
+        let outcome =
+            host.run(Plan::bind(&host.sysfs, &[at(A)], None, false), |call| call >= failing);
         assert_says(outcome, &["so did going back", "mlx5_core/bind"]);
         assert_eq!(host.function(A).driver(), None);
         if binds_again {

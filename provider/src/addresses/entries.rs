@@ -13,8 +13,8 @@ use tagwire::Address;
 
 use super::names::Names;
 use super::{FULL, MAX_ADDRESSES};
-use crate::boundary::{Errno, Result, refuse, require};
 use crate::directory::Directory;
+use crate::errno::{Errno, Result, refuse, require};
 use crate::sys::*;
 
 /// What is left to do for a number that was removed.

@@ -13,11 +13,9 @@ use tagwire::Address;
 pub use self::entries::Entries;
 use self::entries::Removal;
 pub use self::sender::Sender;
-use crate::boundary::{
-    Errno, Result, array, counted, give_bytes, give_text, given, lock, refuse, require, status,
-    unsupported,
-};
+use crate::boundary::{array, counted, give_bytes, give_text, given, lock, status, unsupported};
 use crate::domain::Domain;
+use crate::errno::{Errno, Result, refuse, require};
 use crate::object::{Head, Object, table};
 use crate::service::{SCHEME, Service};
 use crate::sys::*;

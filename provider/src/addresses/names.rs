@@ -5,7 +5,7 @@ use std::time::Duration;
 use hashbrown::{HashMap, HashSet};
 use tagwire::{Address, HostPort, Lookup};
 
-use crate::boundary::{Errno, Result};
+use crate::errno::{Errno, Result};
 use crate::sys::*;
 
 /// Past this many, the senders that were probed for are forgotten, and cost a probe again.

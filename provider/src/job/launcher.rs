@@ -8,7 +8,7 @@ use crate::settings::variable;
 
 /// This process's rank in `MPI_COMM_WORLD`. The innermost launcher is asked first.
 pub fn rank() -> Option<u32> {
-    let names = ["OMPI_COMM_WORLD_RANK", "PMIX_RANK", "PMI_RANK", "SLURM_PROCID"];
+    let names = ["OMPI_COMM_WORLD_RANK", "PMI_RANK", "PMIX_RANK", "SLURM_PROCID"];
     names.into_iter().find_map(variable)?.parse().ok()
 }
 

@@ -13,9 +13,10 @@ use std::sync::Once;
 use tagwire::inspect::TagField;
 
 use super::{launcher, mpi};
-use crate::boundary::{Errno, Result};
+use crate::errno::{Errno, Result};
 use crate::info::LEVELS;
-use crate::settings::{start_logging, variable};
+use crate::logging::start_logging;
+use crate::settings::variable;
 use crate::sys::*;
 
 const FIRST_SOUND_VERSION: u32 = 5;

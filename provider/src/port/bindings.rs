@@ -3,8 +3,8 @@
 use std::sync::Arc;
 
 use super::RX;
-use crate::boundary::{Result, require};
 use crate::counter::{Counter, Counts};
+use crate::errno::{Result, require};
 use crate::queue::Queue;
 use crate::source::COUNTED;
 use crate::sys::*;

@@ -4,7 +4,8 @@ use std::ffi::c_void;
 
 use tagwire::{Buffer, MAX_INJECT};
 
-use crate::boundary::{Result, array, require};
+use crate::boundary::array;
+use crate::errno::{Result, require};
 use crate::info::{MAX_MESSAGE, MAX_PARTS};
 use crate::sys::*;
 

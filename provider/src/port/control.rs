@@ -3,7 +3,8 @@
 use std::ffi::{c_int, c_void};
 
 use super::{Port, RX, TX};
-use crate::boundary::{Errno, Result, counted, give_bytes, given, require, status, unsupported};
+use crate::boundary::{counted, give_bytes, given, status, unsupported};
+use crate::errno::{Errno, Result, require};
 use crate::info::{check_rx, check_tx};
 use crate::object::Object;
 use crate::sys::*;

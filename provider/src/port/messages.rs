@@ -7,7 +7,8 @@ use tagwire::Selector;
 use super::buffers::{single, slice, vector};
 use super::receiving::{peek, receive_claimed, receive_tagged, receive_untagged};
 use super::sending::{self, Label, remote_data};
-use crate::boundary::{Result, given, require};
+use crate::boundary::given;
+use crate::errno::{Result, require};
 use crate::info::RX_LEVELS;
 use crate::sys::*;
 

@@ -8,7 +8,7 @@ macro_rules! data_calls {
             $crate::boundary::counted(|| unsafe {
                 let $port = <$crate::port::Port as $crate::object::Object>::at(handle)?;
                 #[allow(clippy::redundant_closure_call)]
-                let outcome: $crate::boundary::Result = (|| $body)();
+                let outcome: $crate::errno::Result = (|| $body)();
                 outcome.map(|()| 0).inspect_err(|_| $port.start_delayed_sends())
             })
         }
@@ -34,9 +34,10 @@ use tagwire::{Builder, MAX_TAG};
 
 pub use self::atomic::query as query_atomic;
 use self::state::{PortState, Role};
-use crate::boundary::{Errno, Result, given, refuse, require, status};
+use crate::boundary::{given, status};
 use crate::directory::Directory;
 use crate::domain::Domain;
+use crate::errno::{Errno, Result, refuse, require};
 use crate::info::{Attributes, RX_FLAGS, TX_FLAGS};
 use crate::job::{mpich, open_mpi};
 use crate::object::{Head, Object, table};

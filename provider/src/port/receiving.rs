@@ -7,7 +7,7 @@ use tagwire::{Buffer, Envelope, Error, PeerFailure, Selector};
 
 use super::side::Side;
 use super::{Port, RX};
-use crate::boundary::{Result, refuse, require};
+use crate::errno::{Result, refuse, require};
 use crate::job::mpich;
 use crate::report::{Failure, Report, bare, with_message};
 use crate::sys::*;

@@ -8,7 +8,8 @@ use super::buffers::{self, single, vector};
 use super::messages::{Bytes, Opaque};
 use super::sending::remote_data;
 use super::{Port, TX};
-use crate::boundary::{Result, array, given, refuse, require};
+use crate::boundary::{array, given};
+use crate::errno::{Result, refuse, require};
 use crate::sys::*;
 use crate::token::SILENT;
 

@@ -6,7 +6,7 @@ use tagwire::{Buffer, Header, Peer};
 
 use super::side::Side;
 use super::{Port, TX, buffers};
-use crate::boundary::{Result, require};
+use crate::errno::{Result, require};
 use crate::info::{LEVELS, TX_FLAGS};
 use crate::job::mpich;
 use crate::report::{Report, bare};

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use tagwire::{Context, Error, Peer, Rejected};
 
-use crate::boundary::{Errno, Result};
+use crate::errno::{Errno, Result};
 use crate::queue::Queue;
 use crate::source::Source;
 use crate::source_set::SourceSet;

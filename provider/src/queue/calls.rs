@@ -5,8 +5,9 @@ use std::ptr::null_mut;
 
 use super::Queue;
 use super::output::Output;
-use crate::boundary::{counted, explain, given, refuse, require, status};
+use crate::boundary::{counted, explain, given, status};
 use crate::domain::Domain;
+use crate::errno::{refuse, require};
 use crate::object::{Object, table};
 use crate::report::Entry;
 use crate::sys::*;

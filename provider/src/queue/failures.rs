@@ -6,7 +6,8 @@ use std::ptr::null_mut;
 use tagwire::{Address, Error};
 
 use crate::addresses::NOBODY;
-use crate::boundary::{Errno, explanation, give_text};
+use crate::boundary::give_text;
+use crate::errno::{Errno, explanation};
 use crate::info::MAX_ERROR_TEXT;
 use crate::report::{Entry, Failure, Report};
 use crate::sys::*;

@@ -15,7 +15,7 @@ use tagwire::plumbing::running_time;
 use self::descriptor::Descriptor;
 use self::signal_mask::HeldSignals;
 use self::sleepers::Sleepers;
-use crate::boundary::{Errno, Result, refuse, require};
+use crate::errno::{Errno, Result, refuse, require};
 use crate::sys::*;
 
 /// How long a wait polls before it leaves the work to the helper thread and sleeps.

@@ -12,6 +12,7 @@ use tagwire::{
 };
 use tagwire_emulator::{Config, Race};
 
+pub(crate) use self::check::conclude;
 use self::counters::Counters;
 use crate::World;
 
@@ -45,6 +46,13 @@ struct Message {
 struct Wish {
     source: Option<usize>,
     class: Option<u64>,
+}
+
+impl Wish {
+    fn fits(self, message: &Message) -> bool {
+        self.source.is_none_or(|source| source == message.from)
+            && self.class.is_none_or(|class| class == message.tag % (1 << CLASS_BITS))
+    }
 }
 
 struct Receive {

@@ -72,7 +72,7 @@ impl Tagwire {
 }
 
 impl Drop for Tagwire {
-    /// Each has to answer the other's farewell.
+    /// Each has to answer the other's disconnect.
     fn drop(&mut self) {
         self.endpoints.iter().for_each(|endpoint| endpoint.set_background_progress(true));
     }

@@ -8,11 +8,17 @@ use crate::engine::peers::Peers;
 use crate::inspect::{PostedReceive, ReceiveKind, WaitingMessage};
 
 /// A receive that has no message yet.
-pub(super) fn posted(receive: &Receive, pattern: Pattern, peers: &Peers) -> PostedReceive {
+pub(super) fn posted(
+    receive: &Receive,
+    pattern: Pattern,
+    max_tag: u64,
+    peers: &Peers,
+) -> PostedReceive {
     PostedReceive {
         kind: if receive.role == Role::Probe { ReceiveKind::Probe } else { ReceiveKind::Posted },
         tag: pattern.is_tagged().then_some(pattern.tag()),
-        ignore: !pattern.mask(),
+        // The bits that tags do not have are ignored too, but not by the user's choice.
+        ignore: !pattern.mask() & max_tag,
         ..matched(receive, peers)
     }
 }

@@ -156,7 +156,7 @@ impl Receiver {
         let posted = probes().chain(self.matcher.receives());
         // Once the NIC has failed, the matcher names receives that have ended.
         let posted = posted.take(SEARCHED as usize).filter_map(|(id, it)| {
-            Some(describe::posted(self.receives.get(id.into())?, it, peers))
+            Some(describe::posted(self.receives.get(id.into())?, it, self.max_tag, peers))
         });
         let records = (0..SEARCHED.min(self.receives.capacity() as u32)).map(ReceiveId::from);
         let matched =

@@ -13,7 +13,8 @@ use tagwire_driver::{Binding, CompletionQueue, Error, RevocationQueue, Window};
 use crate::backend::{Backend, Nic};
 use crate::engine::handles::{Handle, KeyId, SendId};
 
-/// The keys that an endpoint starts with. It makes more ahead of need, once half are lent.
+/// The keys that an endpoint starts with. It makes more ahead of need, whenever no more
+/// than half so many are free.
 const FIRST_KEYS: usize = 8;
 const MAX_KEYS: usize = 1024;
 /// The most that one peer may hold.

@@ -56,7 +56,7 @@ impl Driver {
         let (commands, objects, heads) = Default::default();
         let mut driver =
             Self { arena, simulation, queue, commands, objects, heads, macs, posts_masked };
-        driver.bring_up();
+        bring_up::bring_up(&mut driver);
         driver
     }
 

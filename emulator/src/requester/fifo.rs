@@ -2,7 +2,7 @@
 
 /// A queue of plain values, which grows and never shrinks.
 #[derive(Debug)]
-pub struct Fifo<T> {
+pub(super) struct Fifo<T> {
     slots: Box<[T]>,
     /// These count for ever, and their low bits choose a slot.
     first: usize,
@@ -20,13 +20,13 @@ impl<T: Copy> Fifo<T> {
 
     /// How many values it holds.
     #[inline]
-    pub fn len(&self) -> usize {
+    pub(super) fn len(&self) -> usize {
         self.end - self.first
     }
 
     /// Whether it holds none.
     #[inline]
-    pub fn is_empty(&self) -> bool {
+    pub(super) fn is_empty(&self) -> bool {
         self.first == self.end
     }
 
@@ -37,7 +37,7 @@ impl<T: Copy> Fifo<T> {
 
     /// Adds the newest value.
     #[inline(always)]
-    pub fn push_back(&mut self, value: T) {
+    pub(super) fn push_back(&mut self, value: T) {
         if self.len() == self.slots.len() {
             self.grow(&{ value });
         }
@@ -57,54 +57,33 @@ impl<T: Copy> Fifo<T> {
 
     /// The oldest value.
     #[inline]
-    pub fn front(&self) -> Option<&T> {
+    pub(super) fn front(&self) -> Option<&T> {
         (!self.is_empty()).then(|| &self.slots[self.slot(self.first)])
     }
 
     /// The value that has `position` older ones before it.
     #[inline]
-    pub fn get_mut(&mut self, position: usize) -> Option<&mut T> {
+    pub(super) fn get_mut(&mut self, position: usize) -> Option<&mut T> {
         (position < self.len()).then(|| &mut self.slots[self.slot(self.first + position)])
-    }
-
-    /// Takes the oldest value.
-    #[inline]
-    pub fn pop_front(&mut self) -> Option<T> {
-        self.pop_front_if(|_| true)
     }
 
     /// Takes the oldest value, if it is `wanted`.
     #[inline]
-    pub fn pop_front_if(&mut self, wanted: impl FnOnce(&T) -> bool) -> Option<T> {
+    pub(super) fn pop_front_if(&mut self, wanted: impl FnOnce(&T) -> bool) -> Option<T> {
         let value = *self.front().filter(|value| wanted(value))?;
         self.first += 1;
         Some(value)
     }
 
-    /// Forgets the oldest `count` values, or all.
-    #[inline]
-    pub fn drop_front(&mut self, count: usize) {
-        self.first += count.min(self.len());
-    }
-
     /// Keeps only the oldest `len` values.
-    pub fn truncate(&mut self, len: usize) {
+    pub(super) fn truncate(&mut self, len: usize) {
         self.end = self.first + len.min(self.len());
     }
 
     /// The values, oldest first.
     #[inline]
-    pub fn iter(&self) -> impl Iterator<Item = &T> {
+    pub(super) fn iter(&self) -> impl Iterator<Item = &T> {
         (self.first..self.end).map(|count| &self.slots[self.slot(count)])
-    }
-}
-
-impl<T: Copy> std::ops::Index<usize> for Fifo<T> {
-    type Output = T;
-
-    fn index(&self, position: usize) -> &T {
-        assert!(position < self.len(), "past the end of the queue");
-        &self.slots[self.slot(self.first + position)]
     }
 }
 
@@ -116,10 +95,13 @@ mod tests {
             let mut fifo = super::Fifo::default();
             for value in 0..taken {
                 fifo.push_back(value);
-                assert_eq!(fifo.pop_front(), Some(value));
+                assert_eq!(fifo.pop_front_if(|_| true), Some(value));
             }
             (0..2000).for_each(|value| fifo.push_back(value));
-            assert!(std::iter::from_fn(|| fifo.pop_front()).eq(0..2000), "after {taken}");
+            assert!(
+                std::iter::from_fn(|| fifo.pop_front_if(|_| true)).eq(0..2000),
+                "after {taken}"
+            );
         }
     }
 }

@@ -1,16 +1,36 @@
 #!/usr/bin/env bash
-# Builds and runs an example as a user would: in a crate of its own, outside the workspace.
+# Follows the tutorial as a user would: in a crate of its own, outside the workspace.
 set -euo pipefail
 root=$(cd "$(dirname "$0")/.." && pwd)
 CARGO_TARGET_DIR=$(realpath -m "${CARGO_TARGET_DIR:-$root/target}")/outside
-export CARGO_TARGET_DIR
+export CARGO_TARGET_DIR TAGWIRE_DEVICE=emu
+unset TAGWIRE_SEED
+
+code() { # FENCE
+    sed -n "/^\`\`\`$1\$/,/^\`\`\`\$/{/^\`\`\`/!p}" "$root/docs/tutorial.md"
+}
 
 work=$(mktemp -d)
-trap 'rm -rf "$work"' EXIT
-cargo new --quiet --vcs none "$work/runtime"
-cd "$work/runtime"
+server=
+trap '[ -z "$server" ] || kill "$server"; rm -rf "$work"' EXIT
+cargo new --quiet --vcs none "$work/shout"
+cd "$work/shout"
 # The versions that the workspace has fetched already.
 cp "$root/Cargo.lock" .
-cp "$root/endpoint/examples/all_reduce.rs" src/main.rs
 cargo add --quiet --offline --path "$root/endpoint"
-TAGWIRE_DEVICE=emu cargo run --quiet --offline | grep 'rank 3 has the sum 1111'
+cargo add --quiet --offline tokio --features macros,rt
+code rust >src/main.rs
+cargo build --quiet --offline
+
+exec 3< <(exec "$CARGO_TARGET_DIR/debug/shout" 0)
+server=$!
+read -r -t 60 _ _ name <&3
+"$CARGO_TARGET_DIR/debug/shout" "$name" hello | grep -x HELLO
+
+if cargo test --quiet --offline >log 2>&1; then
+    echo "the tutorial's test has not found its bug" >&2 && exit 1
+fi
+grep -A1 '^server failed' log | grep TAGWIRE_SEED || { cat log && exit 1; }
+code rust,ignore >fix
+sed -i -e '/^ *reply.await?;$/{r fix' -e 'd}' src/main.rs
+cargo test --quiet --offline

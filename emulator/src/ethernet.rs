@@ -134,7 +134,8 @@ impl IpHeader {
     }
 }
 
-fn checksum(header: &[u8]) -> u16 {
+/// That of an IPv4 header.
+pub(crate) fn checksum(header: &[u8]) -> u16 {
     let words = header.as_chunks().0.iter().map(|&word| u32::from(u16::from_be_bytes(word)));
     let sum: u32 = words.sum();
     let folded = (sum & 0xffff) + (sum >> 16);

@@ -11,7 +11,7 @@ const LONGEST: Duration = Duration::from_secs(86_400);
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Fault {
-    /// A packet is late, and those behind it from the same NIC wait.
+    /// A packet is late. Those behind it from the same NIC wait, except over UDP.
     Delay,
     /// A packet is lost.
     Loss,
@@ -144,6 +144,11 @@ impl FaultPlan {
     /// Whether it has no fault.
     pub fn is_empty(&self) -> bool {
         self.rules.iter().all(Option::is_none)
+    }
+
+    /// Has its chances fall differently for each `number`.
+    pub fn mix_into_seed(&mut self, number: u64) {
+        self.seed ^= number;
     }
 
     pub(crate) fn seed(&self) -> u64 {

@@ -81,7 +81,7 @@ enum Action {
     Receive(usize),
     ReceiveFromNetwork,
     PollAcks(LinkId),
-    Send(usize),
+    Send(u32),
 }
 
 impl Nic {
@@ -290,7 +290,7 @@ impl Nic {
         self.hardware.port.thin_out();
         self.run_deferred();
         let Hardware { transport, port, .. } = &self.hardware;
-        let mut actions: Vec<_> = (0..transport.ready()).map(Action::Send).collect();
+        let mut actions: Vec<_> = transport.ready_pairs().map(Action::Send).collect();
         let incoming = port.incoming().iter().enumerate();
         actions.extend(
             incoming.filter(|link| link.1.has_packet()).map(|link| Action::Receive(link.0)),
@@ -304,7 +304,11 @@ impl Nic {
             Action::Receive(link) => self.receive(link, 1),
             Action::ReceiveFromNetwork => self.receive_from_network(1),
             Action::PollAcks(link) => self.poll_acks(link, 1),
-            Action::Send(position) => self.send_ready(position, 1),
+            // An earlier action that came to nothing may have shortened the queue.
+            Action::Send(qpn) => {
+                let position = self.hardware.transport.ready_pairs().position(|it| it == qpn);
+                position.is_some_and(|position| self.send_ready(position, 1))
+            }
         });
         if progress {
             self.faults.tamper_with_rings(&self.hardware.host);

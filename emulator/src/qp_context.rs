@@ -90,6 +90,11 @@ impl QpAttributes {
     pub(crate) fn ack_timeout(&self) -> Duration {
         Duration::from_nanos(4096 << self.log_ack_timeout)
     }
+
+    /// How long a request is tried before its peer is given up.
+    pub(crate) fn retry_span(&self) -> Duration {
+        self.ack_timeout() * (u32::from(self.retries) + 1)
+    }
 }
 
 /// A queue pair's context. Only its queue pair changes it; all others get a shared reference.

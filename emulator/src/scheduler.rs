@@ -32,6 +32,10 @@ impl Scheduler {
         self.ready.len()
     }
 
+    pub(crate) fn ready_pairs(&self) -> impl Iterator<Item = u32> {
+        self.ready.iter().copied()
+    }
+
     /// Takes the ready queue pair that has `position` others before it.
     pub(crate) fn take_ready(&mut self, position: usize) -> Option<u32> {
         self.ready.remove(position)

@@ -14,7 +14,7 @@ use crate::link::{
     AckStatus, Aeth, Arrival, Ended, LinkId, LinkTx, Links, Network, Opcode, Outgoing, Packet,
 };
 use crate::qp_context::{QpAttributes, QpState};
-use crate::queue_pair::{Common, Occasion, QueuePair, Turn};
+use crate::queue_pair::{Common, Occasion, QueuePair, Turn, network};
 use crate::requester::Scratch;
 use crate::scheduler::Scheduler;
 use crate::shared_queues::SharedQueues;
@@ -179,6 +179,10 @@ impl Transport {
         self.common.scheduler.ready()
     }
 
+    pub(crate) fn ready_pairs(&self) -> impl Iterator<Item = u32> {
+        self.common.scheduler.ready_pairs()
+    }
+
     /// Gives the ready queue pair at `position` up to `budget` turns, and says whether it used any.
     #[inline(never)]
     pub(crate) fn send_ready(
@@ -209,18 +213,18 @@ impl Transport {
         if header.opcode == Opcode::Acknowledge
             && Aeth(header.immediate).status() == Some(AckStatus::UnknownQp)
         {
-            let refused = self.qps.values_mut().filter(|qp| qp.is_refused_by(arrival));
-            refused.for_each(|qp| qp.take_refusal(host, common, arrival));
+            let refused = self.qps.values_mut().filter(|qp| network::is_refused_by(qp, arrival));
+            refused.for_each(|qp| network::take_refusal(qp, host, common, arrival));
             return true;
         }
         self.qps
             .get_mut(header.dest_qpn)
-            .is_some_and(|qp| qp.receive_from_network(host, common, arrival))
+            .is_some_and(|qp| network::receive(qp, host, common, arrival))
     }
 
     /// Fails what was under way on a network, which the port no longer reaches.
     pub(crate) fn lose_network(&mut self, host: &mut Host) {
-        self.qps.values_mut().for_each(|qp| qp.lose_network(host, &mut self.common));
+        self.qps.values_mut().for_each(|qp| network::lose(qp, host, &mut self.common));
     }
 
     /// Sends the answers that queue pairs still owed when they were reset or destroyed.
@@ -321,6 +325,6 @@ impl Transport {
         let senders =
             self.qps.iter().map(|(_, qp)| qp.context()).filter(|qp| qp.state == QpState::Rts);
         let timed = senders.map(|qp| qp.attributes).filter(|it| it.log_ack_timeout > 0);
-        timed.map(|it| it.ack_timeout() * (u32::from(it.retries) + 1)).min()
+        timed.map(|it| it.retry_span()).min()
     }
 }

@@ -64,11 +64,11 @@ async fn run_rank(node: Node, rank: usize, disk: &Checkpoints) -> Outcome {
         send_edges(own, (side, neighbours[side]), disk, 2)?;
     }
 
-    let (mut edges, mut ghosts) = (endpoint.messages(Selector::any()), BTreeMap::new());
+    let (mut edges, mut ghosts) = (endpoint.messages(Selector::any()).of::<f64>(), BTreeMap::new());
     while let Some(edge) = edges.recv().await {
         let edge = edge?;
         let (place, side) = (edge.envelope.tag as usize, edge.envelope.tag as usize % 2);
-        ghosts.insert(place, edge.buffer.into_values::<f64>()?[0]);
+        ghosts.insert(place, edge.buffer.values::<f64>()?[0]);
         if edge.envelope.data > neighbours[side].run {
             neighbours[side] = Neighbour { peer: edge.envelope.peer, run: edge.envelope.data };
             send_edges(own, (side, neighbours[side]), disk, 2)?;

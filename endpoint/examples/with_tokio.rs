@@ -19,7 +19,7 @@ async fn serve(server: Endpoint) -> Result<(), Error> {
         let tag = u64::from(envelope.data.expect("each client names a tag"));
         server.send_async(envelope.peer, tag, answer)?.await.result?;
     }
-    server.close()
+    server.close_async().await
 }
 
 async fn ask(client: Arc<Endpoint>, server: Peer, number: u32) -> Result<(), Error> {

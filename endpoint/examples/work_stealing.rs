@@ -97,21 +97,21 @@ async fn work(
         byes: 0,
         is_leaving: false,
     };
-    let mut sum = 0;
+    let (mut inbox, mut sum) = (endpoint.messages(Selector::any()).of::<u64>(), 0);
     while worker.byes < WORKERS {
         worker.feed_thieves().await?;
         if worker.queue.is_empty() {
             worker.ask_for_work()?;
         }
         if worker.queue.is_empty() || endpoint.probe(Selector::any())?.is_some() {
-            worker.take(endpoint.receive_whole(Selector::any()).await?)?;
+            worker.take(inbox.recv().await.ok_or(Error::Closed)??)?;
         } else if let Some(task) = worker.queue.pop() {
             compute().await;
             worker.queue.extend([2 * task, 2 * task + 1].into_iter().filter(|&new| new < END));
             (sum, worker.unreported) = (sum + task, worker.unreported + 1);
         }
     }
-    endpoint.close().map(|()| sum)
+    endpoint.close_async().await.map(|()| sum)
 }
 
 fn simulate(simulation: &Simulation) -> tagwire::simulation::Outcome {

@@ -258,6 +258,14 @@ impl Builder {
         Ok(or_variable(self.device.clone(), "TAGWIRE_DEVICE", str::parse)?.unwrap_or_default())
     }
 
+    /// The same, with defaults where variables would choose the offload or a timeout.
+    pub(crate) fn with_defaults(mut self) -> Self {
+        self.offload.get_or_insert_default();
+        self.connect_timeout.get_or_insert(DEFAULT_CONNECT_TIMEOUT);
+        self.peer_timeout.get_or_insert(Path::PEER_TIMEOUT);
+        self
+    }
+
     /// The device that the program itself has chosen.
     pub(crate) fn own_device(&self) -> Option<&Device> {
         self.device.as_ref()

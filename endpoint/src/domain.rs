@@ -169,7 +169,9 @@ impl Domain {
 
     /// Adds what it holds to a snapshot. That runs none of the user's code.
     pub(crate) fn describe(&self, snapshot: &mut Snapshot) {
-        let refusal = self.engine.with_or(|engine| (engine.describe(snapshot), None).1, Some);
+        let describe = |engine: &mut Engine| (engine.describe(snapshot, self.polls()), None).1;
+        let refusal = self.engine.with_or(describe, Some);
+        snapshot.is_waiting |= self.is_handed_over();
         snapshot.refusal = refusal.map(|it| it.explain().into()).or(snapshot.refusal.take());
     }
 
@@ -250,25 +252,16 @@ impl Domain {
 
     // Closing.
 
-    /// Goes on with closing, and says whether it has ended. If a task's callback is what closes the
-    /// endpoint, that task cannot be waited for, and nobody else can end the others.
+    /// Goes on with closing after a poll, and says whether it has ended. If a task's callback is what
+    /// closes the endpoint, that task cannot be waited for, and nobody else can end the others.
     pub(crate) fn advance_close(self: &Arc<Self>) -> bool {
         let is_in_task = self.task_runner.load(Ordering::Relaxed) == this_thread();
         if is_in_task {
             self.give_turns();
         }
-        self.poll(|engine| {
+        self.with(|engine| {
             engine.advance_close() && (is_in_task || !engine.completions().has_tasks())
         })
-    }
-
-    /// Gives up on the peers that are left, and counts the messages that may not have arrived.
-    pub(crate) fn finish_close(self: &Arc<Self>) -> u64 {
-        self.with(Engine::abandon_peers);
-        // No new connection can begin, and commands and revocations have deadlines, so this ends.
-        let is_done = || !self.poll(|engine| engine.awaits_nic());
-        self.host().wait_until(&[self], Duration::MAX, is_done);
-        self.with(|engine| engine.completions().undelivered())
     }
 }
 

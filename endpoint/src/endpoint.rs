@@ -1,13 +1,13 @@
 //! Opening and closing an endpoint, and what its contexts have in common.
 
 use std::fmt;
-use std::io::Write;
 use std::ops::Deref;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use tagwire_hal::{LockError, Locked, ProcessLocal};
 
+use crate::closing::Closing;
 use crate::domain::Domain;
 use crate::engine::{AddressTable, Engine, Options};
 use crate::host::Host;
@@ -24,6 +24,8 @@ use crate::{
 /// oldest waiting message that fits, and one sender's messages never overtake
 /// each other. Dropping an endpoint closes it.
 pub struct Endpoint {
+    /// While it has this, `tagwire inspect` finds it. It goes first, as that holds the device.
+    _registration: ProcessLocal<Option<Registration>>,
     first: Context,
     /// The other named contexts.
     others: Vec<Context>,
@@ -31,8 +33,6 @@ pub struct Endpoint {
     connect_timeout: Option<Duration>,
     listeners: ProcessLocal<Mutex<Vec<Listener>>>,
     subject: Arc<Subject>,
-    /// While it has this, `tagwire inspect` finds it.
-    registration: ProcessLocal<Option<Registration>>,
     is_open: bool,
     prints_stats: bool,
 }
@@ -66,17 +66,17 @@ impl Endpoint {
         let domains = others.iter().map(|context| Arc::clone(context.domain())).collect();
         let subject = Arc::new(Subject::new(domains, Arc::clone(&addresses), &options, tag_fields));
         let registration = host.simulation.is_none().then(|| Registration::new(&subject));
-        let registration = ProcessLocal::new(registration.flatten());
+        let _registration = ProcessLocal::new(registration.flatten());
         let (first, connect_timeout) = (others.remove(0), options.connect_timeout);
         let listeners = ProcessLocal::new(Mutex::default());
         Ok(Self {
+            _registration,
             first,
             others,
             addresses,
             connect_timeout,
             listeners,
             subject,
-            registration,
             is_open: true,
             prints_stats,
         })
@@ -131,8 +131,7 @@ impl Endpoint {
 
     /// Its counters.
     pub fn stats(&self) -> Stats {
-        let each = self.domains().map(|domain| domain.with(|engine| engine.stats()));
-        each.fold(self.subject.shared_stats(), Stats::plus)
+        self.subject.stats()
     }
 
     /// What it waits for now, as `tagwire inspect` shows it. See [`crate::inspect`].
@@ -191,7 +190,15 @@ impl Endpoint {
     /// It fails if a message may not have been delivered and no completion that was read said so.
     /// In a forked child it does nothing.
     pub fn close(mut self) -> Result<(), Error> {
-        self.shut_down()
+        verdict(self.shut_down()?.map(Closing::wait))
+    }
+
+    /// Like [`Endpoint::close`], for async code: it waits without blocking the executor's thread.
+    ///
+    /// Dropping the future is like dropping the endpoint, and blocks until that has closed.
+    pub async fn close_async(mut self) -> Result<(), Error> {
+        let Some(closing) = self.shut_down()? else { return Ok(()) };
+        verdict(Some(closing.in_background().await))
     }
 
     /// The first step of [`Endpoint::close`], for a test that takes the steps itself.
@@ -203,51 +210,33 @@ impl Endpoint {
     /// Goes on with closing, and says whether that has ended.
     #[doc(hidden)]
     pub fn advance_close(&self) -> bool {
-        // Domains may be each other's peers, so each gets its turn.
+        self.domains().for_each(|domain| domain.poll(|_| ()));
         self.domains().filter(|domain| !domain.advance_close()).count() == 0
     }
 
     /// Gives up on the peers that are left, and counts the messages that may not have arrived.
     #[doc(hidden)]
     pub fn finish_close(&self) -> u64 {
-        self.domains().map(Domain::finish_close).sum()
+        Closing::begin(&self.subject, Duration::ZERO, false).wait()
     }
 
-    fn shut_down(&mut self) -> Result<(), Error> {
+    /// Begins to close, unless there is nothing to do.
+    fn shut_down(&mut self) -> Result<Option<Closing>, Error> {
         // The endpoint is the parent's, and a forked child leaves it as it is.
         if !std::mem::take(&mut self.is_open) || self.host().check_process().is_err() {
-            return Ok(());
+            return Ok(None);
         }
         Locked::new(&self.listeners).clear();
-        let mut undelivered = 0;
-        let poisoned = self.domains().any(|domain| domain.is_poisoned());
-        if !poisoned {
-            self.begin_close();
-            let (domains, timeout) =
-                (Vec::from_iter(self.domains()), self.domain().close_timeout());
-            self.host().wait_until(&domains, timeout, || self.advance_close());
-            undelivered = self.finish_close();
-            if self.prints_stats {
-                self.print_stats();
-            }
+        if self.domains().any(|domain| domain.is_poisoned()) {
+            self.host().dismiss(self.subject.domains());
+            return Err(Error::locked_out(LockError::Poisoned));
         }
-        if let Some(helper) = &*self.host().helper {
-            self.domains().for_each(|domain| helper.dismiss(domain));
-        }
-        *self.registration = None;
-        match undelivered {
-            _ if poisoned => Err(Error::locked_out(LockError::Poisoned)),
-            0 => Ok(()),
-            _ => Err(Error::Undelivered(undelivered)),
-        }
+        Ok(Some(Closing::begin(&self.subject, self.domain().close_timeout(), self.prints_stats)))
     }
+}
 
-    fn print_stats(&self) {
-        let mut line = serde_json::json!(self.stats());
-        line["device"] = self.device().to_string().into();
-        // One write, so that the lines of several ranks do not mix.
-        let _ = std::io::stderr().write_all(format!("{line}\n").as_bytes());
-    }
+fn verdict(undelivered: Option<u64>) -> Result<(), Error> {
+    undelivered.filter(|&count| count > 0).map_or(Ok(()), |count| Err(Error::Undelivered(count)))
 }
 
 impl Deref for Endpoint {
@@ -261,7 +250,8 @@ impl Deref for Endpoint {
 
 impl Drop for Endpoint {
     fn drop(&mut self) {
-        if let Err(error) = self.shut_down() {
+        let wait = |closing: Option<Closing>| closing?.unless_simulated().map(Closing::wait);
+        if let Err(error) = self.shut_down().map(wait).and_then(verdict) {
             tagwire_hal::warn!("{error}");
         }
     }

@@ -314,7 +314,7 @@ impl Error {
 pub struct Rejected {
     /// Why.
     pub error: Error,
-    /// The buffer, untouched.
+    /// The buffer, with its bytes unchanged. If it was to be written and shared them, it is a copy.
     pub buffer: Buffer,
 }
 

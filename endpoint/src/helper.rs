@@ -173,8 +173,9 @@ impl Attended {
                 return Some(TICK);
             }
         }
-        let serve =
-            |engine: &mut Engine| (engine.serve_unattended(), engine.completions().tasks_due());
+        let serve = |engine: &mut Engine| {
+            (engine.serve_unattended(self.domain.polls()), engine.completions().tasks_due())
+        };
         let ((next, tasks_due), deferred) = self.domain.deferring(serve).unwrap_or_default();
         due.deferred.append(deferred);
         if tasks_due > 0 {

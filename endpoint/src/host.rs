@@ -149,6 +149,11 @@ impl Host {
         self.helper.iter().filter(|_| !self.helper.is_inherited()).for_each(Helper::wake);
     }
 
+    /// Has the helper look at these domains no more.
+    pub(crate) fn dismiss(&self, domains: &[Arc<Domain>]) {
+        self.helper.iter().for_each(|helper| domains.iter().for_each(|it| helper.dismiss(it)));
+    }
+
     /// Fails in a forked child.
     pub(crate) fn check_process(&self) -> Result<(), Error> {
         if self.nic.is_inherited() { Err(Error::locked_out(LockError::Inherited)) } else { Ok(()) }
@@ -158,7 +163,7 @@ impl Host {
     /// has the helper do the work of `domains`, and sleeps in between.
     pub(crate) fn wait_until(
         &self,
-        domains: &[&Arc<Domain>],
+        domains: &[Arc<Domain>],
         timeout: Duration,
         mut is_done: impl FnMut() -> bool,
     ) -> bool {

@@ -32,6 +32,7 @@ mod atomic;
 mod backend;
 mod buffer;
 mod builder;
+mod closing;
 mod context;
 mod counter;
 mod deferred;

@@ -227,8 +227,8 @@ impl Selector {
         Self { source: Some(peer), ..self }
     }
 
-    /// Has a probe or a claim make no contact with its source. It then costs no handshake, but
-    /// cannot tell that a peer died before it first spoke.
+    /// Has a probe or a claim that is not awaited make no contact with its source. It then costs no
+    /// handshake, but cannot tell that a peer died before it first spoke.
     #[must_use]
     pub const fn passive(self) -> Self {
         Self { passive: true, ..self }
@@ -345,7 +345,7 @@ pub struct Completion {
     pub token: u64,
     /// The message, or why there is none.
     pub result: Result<Envelope, Error>,
-    /// The operation's buffer, at the length that it was given with.
+    /// The operation's buffer, at the length that it was given with, unless it is sized on arrival.
     pub buffer: Buffer,
 }
 
@@ -359,7 +359,9 @@ impl Completion {
     #[inline]
     pub fn bytes(&self) -> Result<&[u8], Error> {
         let message = self.result.as_ref().map_err(Error::clone)?;
-        let misuse = Error::Invalid("a vectored buffer's bytes are not in one slice; use `parts`");
+        let misuse = Error::Invalid(
+            "a probe has no bytes, and a vectored buffer's are not in one slice; use `result` or `parts`",
+        );
         self.buffer.get(..message.len).ok_or(misuse)
     }
 

@@ -4,7 +4,10 @@ use std::time::Duration;
 
 use bytes::{Bytes, BytesMut};
 use tagwire::simulation::{Node, Outcome};
-use tagwire::{Buffer, Endpoint, Error, Header, Kind, Offload, Peer, Rights, Selector, Simulation};
+use tagwire::{
+    Atomic, AtomicOp, Buffer, Endpoint, Error, Header, Kind, Offload, Peer, Rights, Selector,
+    Simulation,
+};
 
 /// Empty, within a record, eager, fragmented or announced, and read by the NIC.
 const SIZES: [usize; 6] = [0, 16, 8192, 8200, 40_000, 200_000];
@@ -182,4 +185,25 @@ fn a_stream_gives_the_failure_of_its_source_and_then_ends() {
         Ok(())
     });
     simulation.run().unwrap();
+}
+
+#[test]
+fn an_atomic_and_a_flush_can_be_awaited() {
+    with_pair(async |_, endpoint, peer, other| {
+        let region = other.expose(Buffer::from_values(vec![40_u64]), Rights::ReadWrite)?;
+        let add = || {
+            let old = Buffer::from_values(vec![0_u64]);
+            endpoint.fetch_atomic_async(
+                peer,
+                region.key(),
+                0,
+                Atomic::new(AtomicOp::Add, 2_u64),
+                old,
+            )
+        };
+        drop(add()?);
+        endpoint.flush_async(peer)?.await.result?;
+        assert_eq!(add()?.await.values::<u64>()?, [42]);
+        Ok(())
+    });
 }

@@ -8,7 +8,7 @@ const COMMON: [&str; 5] = ["handles", "table", "list", "index", "stamp"];
 const LOWER: [&str; 7] =
     ["lower", "peers", "credit", "transport", "memory", "completions", "protocol"];
 /// Each module of the engine, and the others that it may import.
-const MODULES: [(&str, &[&str]); 19] = [
+const MODULES: [(&str, &[&str]); 20] = [
     (
         "dispatch",
         &["actions", "parts", "receive", "lower", "peers", "credit", "transport", "protocol"],
@@ -26,6 +26,7 @@ const MODULES: [(&str, &[&str]); 19] = [
     ("memory", &[]),
     ("completions", &[]),
     ("protocol", &[]),
+    ("activity", &["stamp"]),
     ("stamp", &[]),
     ("index", &[]),
     ("list", &[]),

@@ -4,7 +4,7 @@ use std::cell::RefCell;
 use std::rc::Rc;
 use std::time::Duration;
 
-use tagwire::inspect::{Cause, Report};
+use tagwire::inspect::{Cause, Report, TagField};
 use tagwire::simulation::{Failure, Node, Outcome, Reason};
 use tagwire::{Endpoint, Error, Header, Peer, PeerFailure, Rights, Selector, Simulation};
 
@@ -137,51 +137,115 @@ fn a_node_that_kills_itself_runs_no_further() {
     assert_eq!(node.restarts(), 3);
 }
 
-/// Each rank sends to the last, which is late, and then closes.
-fn close_early(ranks: u64, awaits_sends: bool) -> Result<(), Failure> {
+/// Each rank sends to the last, which is late, and then ends with `close`.
+fn close_early(
+    ranks: u64,
+    close: impl AsyncFn(Endpoint) -> Result<(), Error> + Copy + 'static,
+) -> Result<(), Failure> {
     let simulation = Simulation::new(1);
     for rank in 0..ranks {
         simulation.spawn(&rank.to_string(), async move |node| {
             let (endpoint, last) = meet(&node, &(ranks - 1).to_string()).await?;
-            let sent = endpoint.send_async(last, Header::tag(0).synchronous(), vec![])?;
+            endpoint.send(last, Header::tag(0).synchronous(), vec![], 0)?;
             if rank == ranks - 1 {
                 node.sleep(SECOND).await;
                 for _ in 0..ranks {
                     endpoint.receive_whole(Selector::any()).await?;
                 }
             }
-            if awaits_sends {
-                sent.await.result?;
-            }
-            Ok(endpoint.close()?)
+            Ok(close(endpoint).await?)
         });
     }
     simulation.run()
 }
 
 #[test]
-fn closing_lets_the_other_programs_run_up_to_a_limit_that_is_named() {
-    close_early(40, false).unwrap();
-    close_early(100, true).unwrap();
-    assert!(close_early(100, false).unwrap_err().to_string().contains("await their sends"));
+fn other_programs_run_while_one_closes_unless_it_blocks() {
+    close_early(100, Endpoint::close_async).unwrap();
+    close_early(100, async |_| Ok(())).unwrap();
+    let text = close_early(2, async |endpoint| endpoint.close()).unwrap_err().to_string();
+    assert!(text.starts_with("0 failed") && text.contains("await `close_async`"), "{text}");
 }
 
 #[test]
-fn the_program_that_failed_first_is_named_first() {
+fn a_fault_can_begin_and_end_during_a_close() {
     let simulation = Simulation::new(1);
-    simulation.spawn("a", async |node| {
+    let a = simulation.spawn("a", async |node| {
         let (endpoint, peer) = meet(&node, "b").await?;
         endpoint.send_async(peer, 0, vec![])?.await.result?;
-        endpoint.send(peer, 0, vec![0; 100_000], 0)?;
-        Err("the cause".into())
-    });
-    simulation.spawn("b", async |node| {
-        let endpoint = node.open()?;
         node.sleep(SECOND).await;
-        Err(format!("a consequence at {}", endpoint.device()).into())
+        Ok(endpoint.inject(peer, 1, b"last words")?)
     });
-    let text = simulation.run().unwrap_err().to_string();
-    assert!(text.starts_with("a failed") && text.contains("b failed too: a consequence"), "{text}");
+    let b = simulation.spawn("b", async |node| {
+        let (endpoint, peer) = meet(&node, "a").await?;
+        Ok(endpoint.receive_whole(Selector::tag(1).from(peer)).await.map(drop)?)
+    });
+    simulation.run_for(SECOND / 2).unwrap();
+    a.partition(&b);
+    simulation.run_for(2 * SECOND).unwrap();
+    assert!(simulation.now() < 3 * SECOND, "{simulation:?}");
+    a.heal(&b);
+    simulation.run().unwrap();
+}
+
+#[test]
+fn no_failure_goes_unreported() {
+    let text_of = |test: fn(&Simulation) -> Outcome| {
+        let panic = std::panic::catch_unwind(|| Simulation::test(0..1, test)).unwrap_err();
+        *panic.downcast::<String>().unwrap()
+    };
+    let during_a_wait = text_of(|simulation| {
+        simulation.spawn_server("server", async |_| Err("no good".into()));
+        assert!(simulation.add_node("client").open()?.wait(SECOND).is_none());
+        Ok(())
+    });
+    assert!(during_a_wait.starts_with("server failed"), "{during_a_wait}");
+    let never_run = text_of(|simulation| {
+        simulation.spawn("a", echo);
+        Ok(())
+    });
+    assert!(never_run.contains("never run"), "{never_run}");
+}
+
+#[test]
+fn a_slow_transfer_is_no_deadlock_and_a_deadlock_is_no_matter_of_time() {
+    let simulation = Simulation::new(1);
+    simulation.set_time_limit(100_000 * SECOND);
+    simulation.spawn_server("server", echo);
+    simulation.spawn("client", async |node| {
+        let (endpoint, peer) = meet(&node, "server").await?;
+        node.set_delay(SECOND..=SECOND);
+        let began = node.now();
+        endpoint.send_async(peer, 0, vec![0; 24 << 20])?.await.result?;
+        assert!(node.now() - began > 200 * SECOND, "it took only {:?}", node.now() - began);
+        Ok(())
+    });
+    simulation.run().unwrap();
+
+    simulation.set_time_limit(10 * SECOND);
+    simulation.spawn("stuck", async |_| std::future::pending().await);
+    assert!(matches!(simulation.run().unwrap_err().reason, Reason::Deadlock { .. }));
+}
+
+#[test]
+fn a_stream_ends_cleanly_long_after_a_stranger_has_closed() {
+    let simulation = Simulation::new(1);
+    simulation.spawn("client", async |node| {
+        let (endpoint, peer) = meet(&node, "server").await?;
+        endpoint.inject(peer, 0, b"first")?;
+        Ok(endpoint.inject(peer, 0, b"last")?)
+    });
+    simulation.spawn("server", async |node| {
+        let endpoint = node.open()?;
+        let peer = endpoint.receive_whole(Selector::any()).await?.envelope.peer;
+        let mut rest = endpoint.messages(Selector::any().from(peer));
+        assert_eq!(*rest.recv().await.unwrap()?.buffer, *b"last");
+        node.sleep(60 * SECOND).await;
+        let end = rest.recv().await;
+        assert!(end.is_none(), "{end:?}");
+        Ok(endpoint.close_async().await?)
+    });
+    simulation.run().unwrap();
 }
 
 #[test]
@@ -283,8 +347,8 @@ fn a_deadlock_is_reported_with_its_cause() {
 
     let died = deadlock(async |node, endpoint, peer, number| {
         endpoint.send_async(peer, 0, vec![])?.await.result?;
-        (number == 1).then(|| node.kill());
         node.sleep(SECOND).await;
+        (number == 1).then(|| node.kill());
         Ok(endpoint.receive_whole(Selector::tag(77_777)).await.map(drop)?)
     });
     assert_first(&died, Cause::DeadPeer, "a waits for a message from anyone, and peer 0 died");
@@ -301,4 +365,45 @@ fn a_deadlock_is_reported_with_its_cause() {
         _ => std::future::pending().await,
     });
     assert_first(&busy, Cause::Waiting, "b waits for no peer");
+}
+
+#[test]
+fn what_only_looks_like_a_cause_is_not_named_first() {
+    let computing = deadlock(async |_, endpoint, peer, number| match number {
+        0 => Ok(endpoint.receive_whole(Selector::tag(1).from(peer)).await.map(drop)?),
+        _ => {
+            endpoint.receive(Selector::tag(1).from(peer), vec![], 0)?;
+            std::future::pending().await
+        }
+    });
+    assert_first(&computing, Cause::Waiting, "b waits for no peer: it computes");
+
+    // As with Open MPI, whose barrier sends under a negative tag.
+    let simulation = Simulation::new(1);
+    for (name, other, sent, wanted) in [("a", "b", None, 77), ("b", "a", Some(0xfff0), 0xfff0)] {
+        simulation.spawn(name, async move |node| {
+            let fields = [TagField::new("tag", 0..16).signed()];
+            let endpoint = node.open_with(Endpoint::builder().tag_fields(fields))?;
+            let peer = endpoint.insert(&node.find(other).await?)?;
+            sent.map(|tag| endpoint.inject(peer, tag, &[])).transpose()?;
+            Ok(endpoint.receive_whole(Selector::tag(wanted).from(peer)).await.map(drop)?)
+        });
+    }
+    simulation.run_for(5 * SECOND).unwrap();
+    assert_first(&simulation.report(), Cause::Cycle, "b waits for a message from a, tag -16");
+}
+
+#[test]
+fn a_loop_of_probes_is_shown_with_its_tag() {
+    let simulation = Simulation::new(1);
+    simulation.spawn("a", async |node| {
+        let (endpoint, peer) = meet(&node, "a").await?;
+        endpoint.inject(peer, 8, &[])?;
+        while endpoint.probe(Selector::tag(7).passive())?.is_none() {
+            node.sleep(SECOND / 10).await;
+        }
+        Ok(())
+    });
+    simulation.run_for(5 * SECOND).unwrap();
+    assert_first(&simulation.report(), Cause::NearMatch, "from anyone, tag 7, and a message");
 }

@@ -68,20 +68,12 @@ pub struct Entry {
     pub device_owns: bool,
 }
 
-/// Length, inline data and the two halves of the mailbox pointer.
-type MessageFields = [Field; 4];
-const INPUT: MessageFields = [
-    entry::INPUT_LENGTH,
-    entry::COMMAND_INPUT_INLINE_DATA,
-    entry::INPUT_MAILBOX_POINTER_63_32,
-    entry::INPUT_MAILBOX_POINTER_31_9,
-];
-const OUTPUT: MessageFields = [
-    entry::OUTPUT_LENGTH,
-    entry::COMMAND_OUTPUT_INLINE_DATA,
-    entry::OUTPUT_MAILBOX_POINTER_63_32,
-    entry::OUTPUT_MAILBOX_POINTER_31_9,
-];
+/// Length, inline data and the top half of the mailbox pointer.
+type MessageFields = [Field; 3];
+const INPUT: MessageFields =
+    [entry::INPUT_LENGTH, entry::COMMAND_INPUT_INLINE_DATA, entry::INPUT_MAILBOX_POINTER_63_32];
+const OUTPUT: MessageFields =
+    [entry::OUTPUT_LENGTH, entry::COMMAND_OUTPUT_INLINE_DATA, entry::OUTPUT_MAILBOX_POINTER_63_32];
 
 /// The whole pointer whose top half is `high`, with the low bits that should be zero.
 const fn pointer(high: Field) -> Field {
@@ -89,7 +81,7 @@ const fn pointer(high: Field) -> Field {
 }
 
 impl Message {
-    fn parse(bytes: &[u8], [len, data, high, _]: MessageFields) -> Result<Self, Malformed> {
+    fn parse(bytes: &[u8], [len, data, high]: MessageFields) -> Result<Self, Malformed> {
         let mut inline = [0; INLINE];
         inline.copy_from_slice(data.of(bytes));
         match len.get32(bytes) {
@@ -98,7 +90,7 @@ impl Message {
         }
     }
 
-    fn encode(&self, bytes: &mut [u8], [len, data, high, _]: MessageFields) {
+    fn encode(&self, bytes: &mut [u8], [len, data, high]: MessageFields) {
         len.set(bytes, self.len);
         data.of_mut(bytes).copy_from_slice(&self.inline);
         pointer(high).set(bytes, self.mailbox);

@@ -243,6 +243,54 @@ impl RawCqe {
         };
         Some(Payload { len: self.len.get(), immediate })
     }
+
+    fn set_error(&mut self, opcode: u8, counter: u16, syndrome: u8) {
+        self.ownership.set_opcode(opcode);
+        self.counter.set(counter);
+        self.timestamp.set(syndrome.into());
+    }
+
+    #[inline]
+    fn set_tag_op(&mut self, op: u8) {
+        self.app = app::TAG_MATCHING;
+        self.app_op = op;
+    }
+
+    #[inline]
+    fn set_payload(&mut self, payload: Option<Payload>) {
+        let Some(Payload { len, immediate }) = payload else {
+            return self.ownership.set_opcode(completion::NO_PACKET);
+        };
+        self.len.set(len);
+        self.immediate.set(immediate.unwrap_or(0));
+        self.ownership.set_opcode(match immediate {
+            Some(_) => completion::RESP_SEND_IMM,
+            None => completion::RESP_SEND,
+        });
+    }
+
+    #[inline]
+    fn set_match(&mut self, slot: u16, stage: Stage) {
+        let request = Payload { len: crate::tag_header::Headers::MAX as u32, immediate: None };
+        let (op, header, payload) = match stage {
+            Stage::Consumed(header) => (tag_op::CONSUMED, Some(header), None),
+            Stage::Landed(payload) => (tag_op::EXPECTED, None, Some(payload)),
+            Stage::Whole(header, payload) => (tag_op::CONSUMED_MSG, Some(header), Some(payload)),
+            Stage::LeftToHost { header, last: false } => {
+                (tag_op::CONSUMED_SW_RDNV, Some(header), Some(request))
+            }
+            Stage::LeftToHost { header, last: true } => {
+                (tag_op::CONSUMED_MSG_SW_RDNV, Some(header), Some(request))
+            }
+            Stage::Abandoned => (tag_op::MSG_COMPLETION_CANCELED, None, None),
+        };
+        if let Some(header) = header {
+            self.head = transmute!(header);
+        }
+        self.app_info.set(slot);
+        self.set_tag_op(op);
+        self.set_payload(payload);
+    }
 }
 
 impl Cqe {
@@ -326,55 +374,5 @@ impl Cqe {
             }
         }
         raw
-    }
-}
-
-impl RawCqe {
-    fn set_error(&mut self, opcode: u8, counter: u16, syndrome: u8) {
-        self.ownership.set_opcode(opcode);
-        self.counter.set(counter);
-        self.timestamp.set(syndrome.into());
-    }
-
-    #[inline]
-    fn set_tag_op(&mut self, op: u8) {
-        self.app = app::TAG_MATCHING;
-        self.app_op = op;
-    }
-
-    #[inline]
-    fn set_payload(&mut self, payload: Option<Payload>) {
-        let Some(Payload { len, immediate }) = payload else {
-            return self.ownership.set_opcode(completion::NO_PACKET);
-        };
-        self.len.set(len);
-        self.immediate.set(immediate.unwrap_or(0));
-        self.ownership.set_opcode(match immediate {
-            Some(_) => completion::RESP_SEND_IMM,
-            None => completion::RESP_SEND,
-        });
-    }
-
-    #[inline]
-    fn set_match(&mut self, slot: u16, stage: Stage) {
-        let request = Payload { len: crate::tag_header::Headers::MAX as u32, immediate: None };
-        let (op, header, payload) = match stage {
-            Stage::Consumed(header) => (tag_op::CONSUMED, Some(header), None),
-            Stage::Landed(payload) => (tag_op::EXPECTED, None, Some(payload)),
-            Stage::Whole(header, payload) => (tag_op::CONSUMED_MSG, Some(header), Some(payload)),
-            Stage::LeftToHost { header, last: false } => {
-                (tag_op::CONSUMED_SW_RDNV, Some(header), Some(request))
-            }
-            Stage::LeftToHost { header, last: true } => {
-                (tag_op::CONSUMED_MSG_SW_RDNV, Some(header), Some(request))
-            }
-            Stage::Abandoned => (tag_op::MSG_COMPLETION_CANCELED, None, None),
-        };
-        if let Some(header) = header {
-            self.head = transmute!(header);
-        }
-        self.app_info.set(slot);
-        self.set_tag_op(op);
-        self.set_payload(payload);
     }
 }

@@ -2,7 +2,7 @@
 # Usage: run.sh TAGWIRE [SUITE...]
 #
 # Runs the named suites, or all but survey, versus-ucx and roce-*, against that tagwire program. Each
-# gets two fresh emulated NICs and a fresh QEMU guest. docs/testing.md says how to add one.
+# gets two fresh emulated NICs and a fresh QEMU guest. docs/how-to/testing.md says how to add one.
 set -euo pipefail
 
 tagwire=$(realpath "$1")

@@ -10,3 +10,10 @@ mod world;
 
 pub use ledger::Record;
 pub use world::World;
+
+/// The manual's Rust blocks. `tests/outside.sh` follows the tutorial.
+#[cfg(doctest)]
+#[doc = include_str!("../../README.md")]
+#[doc = include_str!("../../docs/how-to/embedding.md")]
+#[doc = include_str!("../../docs/how-to/simulating.md")]
+mod manual {}

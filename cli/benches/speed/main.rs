@@ -1,4 +1,4 @@
-//! `make bench`: every figure of `docs/performance.md`, as a table, as JSON and as plots.
+//! `make bench`: every figure of `docs/reference/performance.md`, as a table, as JSON and as plots.
 //!
 //! The first argument is the folder with the C programs, Open MPI and the provider, which
 //! also takes the results. Any others choose sections. It fails if a target is missed.

@@ -64,7 +64,8 @@ pub(crate) struct NetworkFault {
 
 /// The faults of one NIC.
 pub(crate) struct Faults {
-    /// Whether a fault is planned or has struck. If not, the message path asks nothing else.
+    /// Whether a fault is planned or has struck, or packets are captured. If not, the message path
+    /// asks nothing else.
     is_active: bool,
     dice: Dice,
     clock: Clock,
@@ -349,7 +350,7 @@ impl Faults {
         }
     }
 
-    /// Stops all DMA and all traffic, and tells nobody.
+    /// Stops all DMA and ends every link. The host gets no event.
     fn die(&mut self, hardware: &mut Hardware, how: Health) {
         self.health = how.max(self.health);
         hardware.transport.clear();

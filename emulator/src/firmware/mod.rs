@@ -197,7 +197,8 @@ impl Firmware {
 
     fn execute(&mut self, hardware: &mut Hardware, input: &[u8], reply_room: usize) -> Reply {
         let code = nop_in::OPCODE.get(input) as u16;
-        if code == opcode::MANAGE_PAGES && self.stage >= Stage::Enabled {
+        if code == opcode::MANAGE_PAGES {
+            require(self.stage >= Stage::Enabled, status::BAD_SYS_STATE_ERR, "it comes too early")?;
             let facts = (
                 hardware.config.function_id,
                 self.pages_needed(hardware),
@@ -243,7 +244,7 @@ impl Firmware {
             opcode::QUERY_ISSI => Firmware(Enabled, |it, _, _| it.query_issi()),
             opcode::SET_ISSI => Firmware(Enabled, |it, _, input| it.set_issi(input)),
             opcode::QUERY_PAGES => Firmware(Enabled, Self::query_pages),
-            opcode::MANAGE_PAGES | opcode::NOP => Firmware(Enabled, |_, _, _| done()),
+            opcode::NOP => Firmware(Enabled, |_, _, _| done()),
             opcode::QUERY_HCA_CAP => Firmware(Enabled, Self::query_capabilities),
             opcode::SET_HCA_CAP => Firmware(Enabled, Self::set_capabilities),
             opcode::INIT_HCA => Firmware(Enabled, |it, nic, _| it.initialise(nic)),

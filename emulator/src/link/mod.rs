@@ -1,8 +1,8 @@
 //! The seam between RC's rules and whatever carries packets: packets out, packets in, and
 //! acknowledgements.
 //!
-//! Above it, nothing knows how a packet travels or how its acknowledgement comes back. Below it,
-//! nothing knows what a packet means. The parts above are generic over these traits, so a second
+//! The parts above know only whether the way is a link, which loses nothing, or a network. Below
+//! it, nothing knows what a packet means. The parts above are generic over these traits, so a second
 //! kind of link costs the first no indirect call.
 
 mod network;

@@ -61,7 +61,8 @@ pub(super) fn send(
             if len > vport.max_payload() as u64 {
                 return Ok(());
             }
-            let network = links.network().filter(|_| addresses.local_lid().is_none());
+            let network =
+                links.network().filter(|it| !it.is_severed() && addresses.local_lid().is_none());
             station = network.and_then(|network| network.station(addresses.destination));
             (addresses.local_lid(), Some(header))
         }

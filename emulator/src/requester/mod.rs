@@ -130,7 +130,7 @@ pub(crate) struct Requester {
     /// Whether it is waiting to send again.
     is_backing_off: bool,
     retries_used: u8,
-    /// Changes to keys that it has carried out, and then gone back past.
+    /// Changes to keys and to the tag list that it has carried out, and then gone back past.
     changes_done: usize,
 }
 
@@ -280,6 +280,12 @@ impl Requester {
                     self.accessor.gather(translation, (pieces, request.bytes), 0, to)
                 })?;
                 return local(LocalOperation::Datagram);
+            }
+            // Its completion, if it asks for one, went with the list's messages the first time.
+            Operation::List(..) if self.changes_done > 0 => {
+                self.changes_done -= 1;
+                let operation = LocalOperation::Nop;
+                return Ok(Step::Local { heading, signalled: false, operation });
             }
             Operation::List(action, handled) => {
                 return local(LocalOperation::List { action, handled, buffer: pointer(pieces, 0) });
@@ -454,7 +460,7 @@ impl Requester {
             awaits => awaits == Awaits::Nothing,
         };
         while let Some(request) = self.in_flight.pop_front_if(is_done) {
-            // Every internal request is signalled.
+            // The last part of an internal request is always signalled.
             if !request.signalled {
                 continue;
             }
@@ -563,7 +569,8 @@ impl Requester {
             self.next = WorkCounter::new(request.counter.into());
         }
         let undone = self.in_flight.iter().skip(index);
-        self.changes_done += undone.filter(|it| it.opcode == work::UMR).count();
+        self.changes_done +=
+            undone.filter(|it| matches!(it.opcode, work::UMR | work::TAG_MATCHING)).count();
         self.in_flight.truncate(index);
         self.reads =
             self.in_flight.iter().filter(|it| it.awaits == Awaits::Response).count() as u32;

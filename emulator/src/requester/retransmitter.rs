@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use tagwire_ring::counter::Psn;
 
+use super::RNR_RETRY_FOR_EVER;
 use crate::qp_context::QpAttributes;
 use crate::way::SendWindow;
 
@@ -22,7 +23,6 @@ const LONGEST_WAIT: Duration = Duration::from_millis(200);
 const FIRST_ROUND_TRIP: Duration = Duration::from_millis(1);
 /// A queue pair that has answered, and is then said not to exist, is gone. This is for a late refusal.
 const GRACE: Duration = Duration::from_secs(1);
-const RNR_RETRY_FOR_EVER: u8 = 7;
 
 /// What is to follow a sign of loss.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -198,7 +198,7 @@ impl Retransmitter {
         (self.timed, self.retries) = (None, self.retries.saturating_add(1));
         let is_spent = match self.patience {
             Some(patience) => {
-                let span = attributes.ack_timeout() * (u32::from(attributes.retries) + 1);
+                let span = attributes.retry_span();
                 self.silence
                     >= match self.is_refused {
                         true if self.has_progressed => patience.min(span).min(GRACE),

@@ -8,6 +8,8 @@ use std::net::SocketAddrV4;
 
 use super::{BTH, ICRC};
 
+use crate::ethernet::checksum;
+
 /// The size of the headers in front of a datagram.
 pub(crate) const IP_AND_UDP: usize = 28;
 const ID_AT: usize = 4;
@@ -47,12 +49,8 @@ impl Envelope {
     pub(crate) fn headers(&self, len: usize) -> [u8; IP_AND_UDP] {
         let mut bytes = self.fields(len, 0);
         bytes[8] = 64;
-        let halves = bytes[..20].as_chunks().0.iter().map(|&half| u16::from_be_bytes(half));
-        let sum = halves.fold(0u16, |sum, half| {
-            let (sum, carry) = sum.overflowing_add(half);
-            sum + u16::from(carry)
-        });
-        bytes[10..12].copy_from_slice(&(!sum).to_be_bytes());
+        let sum = checksum(&bytes[..20]);
+        bytes[10..12].copy_from_slice(&sum.to_be_bytes());
         bytes
     }
 

@@ -1,5 +1,6 @@
 //! How NICs of one host find each other, and hand over the memory of their links.
 
+mod memory;
 mod neighbours;
 mod private;
 mod sockets;

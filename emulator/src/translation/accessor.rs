@@ -154,16 +154,10 @@ impl Accessor {
         change: impl FnOnce(u64) -> u64,
     ) -> Result<u64, AccessError> {
         let found = self.check(translation, (key, Right::Atomic), address, width.size() as u64)?;
-        let extent = found.extent(address, Access::ReadWrite);
-        let extent = extent.ok_or(AccessError::Key(key, PAGE_LACKS_RIGHT))?;
-        let tlb = self.tlb_for((key, Right::Atomic));
-        let word = translation.iommu().look_up_whole(
-            tlb,
-            extent,
-            address,
-            width.size(),
-            Access::ReadWrite,
-        )?;
+        let word = self.find(translation, (found, key, Right::Atomic), address, width.size())?;
+        if word.size() != width.size() || !word.start().addr().get().is_multiple_of(width.size()) {
+            return Err(AccessError::Key(key, "does not have the word aligned and in one piece"));
+        }
         // As on a card, a store of the host's own between these two is lost.
         let old = match width {
             Width::Four => u32::from_ne_bytes(word.load_be32(0).to_be_bytes()).into(),

@@ -14,7 +14,8 @@ impl Cutter {
     const GRAIN: usize = 8;
 
     pub(crate) fn new(whole: Buffer) -> Self {
-        Self { whole, used: 0 }
+        // A piece that is posted is a whole of its own, so that `Buffer::reclaim` gives it back.
+        Self { whole: whole.into_sole_piece(), used: 0 }
     }
 
     pub(crate) fn is_unused(&self) -> bool {

@@ -56,7 +56,7 @@ enum Owner {
     Registered(Arc<ProcessLocal<Registered>>),
     Caller,
     BytesMut(#[expect(dead_code, reason = "it keeps the bytes allocated")] Box<BytesMut>),
-    /// The bytes are a part of this buffer's that no other has. That one is not itself a part.
+    /// The bytes are a part of this buffer's that no other has.
     Piece(Arc<Buffer>),
     /// There are no bytes yet. A receive allocates them with this alignment.
     Unsized(usize),
@@ -240,9 +240,18 @@ impl Buffer {
     /// Moves its memory to an owner that pieces can have in common.
     fn become_piece(&mut self) {
         assert!(!self.is_vectored(), "a vectored buffer cannot be cut or shared; use its parts");
-        if !matches!(*self.owner, Owner::Piece(_) | Owner::Shared(_) | Owner::Bytes(_)) {
-            *self = Self::new(self.start, self.len, Owner::Piece(Arc::new(self.take())));
+        if matches!(&*self.owner, Owner::Bytes(bytes) if bytes.is_unique()) {
+            *self = self.take().unshared();
         }
+        if self.whole().is_none() {
+            *self = self.take().into_sole_piece();
+        }
+    }
+
+    /// The one piece that has all its bytes.
+    fn into_sole_piece(self) -> Self {
+        let owner = if self.is_read_only() { Owner::Shared } else { Owner::Piece };
+        Self::new(self.start, self.len, owner(Arc::new(self)))
     }
 
     /// A second way to some of its bytes. Unless those are read-only, the caller makes no other
@@ -254,7 +263,6 @@ impl Buffer {
         let owner = match &*self.owner {
             Owner::Piece(whole) => Owner::Piece(Arc::clone(whole)),
             Owner::Shared(whole) => Owner::Shared(Arc::clone(whole)),
-            Owner::Bytes(bytes) => return bytes.slice(range).into(),
             _ => unreachable!("it has just become a piece"),
         };
         // SAFETY: the range lies within the buffer.
@@ -297,7 +305,8 @@ impl Buffer {
 
     /// Whether its memory came from [`crate::Context::allocate`].
     pub fn is_registered(&self) -> bool {
-        matches!(*self.whole().map_or(self, Deref::deref).owner, Owner::Registered(_))
+        matches!(*self.owner, Owner::Registered(_))
+            || self.whole().is_some_and(|it| it.is_registered())
     }
 
     /// The longest that [`Buffer::resize`] can make it.
@@ -391,20 +400,25 @@ impl Buffer {
     #[inline(never)]
     fn unshared(mut self) -> Self {
         if self.is_vectored() {
+            if !self.parts().iter().any(Self::is_read_only) {
+                return self;
+            }
             return Self::vectored(self.into_parts().into_iter().map(Self::writable));
         }
         // The copy is aligned for any number.
         let copy = |bytes: &[u8]| {
             let mut copy = Self::from_values(vec![0_u128; bytes.len().div_ceil(16)]);
-            (copy.len, copy.capacity) = (bytes.len(), copy.len);
+            copy.len = bytes.len();
             copy.copy_from_slice(bytes);
             copy
         };
         let len = std::mem::replace(&mut self.len, self.capacity);
         let mut own = match std::mem::replace(&mut *self.owner, Owner::Caller) {
             Owner::Shared(mut whole) => match Arc::get_mut(&mut whole) {
-                Some(_) => Self::new(self.start, self.len, Owner::Piece(whole)),
-                None => copy(&self),
+                Some(it) if !it.is_read_only() => {
+                    Self::new(self.start, self.len, Owner::Piece(whole))
+                }
+                _ => copy(&self),
             },
             Owner::Bytes(bytes) => bytes.try_into_mut().map_or_else(|it| copy(&it), Self::from),
             other => Self::new(self.start, self.len, other),

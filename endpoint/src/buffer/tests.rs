@@ -80,3 +80,24 @@ fn a_length_that_no_allocator_has_leaves_a_buffer_empty() {
         assert!(buffer.into_values::<f64>().unwrap().is_empty());
     }
 }
+
+#[test]
+fn pieces_of_bytes_rejoin_and_are_written_in_place_unless_others_have_them() {
+    for is_shared in [false, true] {
+        let bytes = Bytes::from(b"abc".to_vec());
+        let (place, kept) = (bytes.as_ptr(), is_shared.then(|| bytes.clone()));
+        let whole = Buffer::rejoin(Buffer::from(bytes).into_chunks(2)).unwrap();
+        let mut piece = whole.into_range(0..2);
+        assert_eq!(piece.as_ptr(), place);
+        piece[0] = b'x';
+        assert_eq!(piece.as_ptr() != place, is_shared);
+        assert!(kept.is_none_or(|kept| kept == "abc"));
+    }
+}
+
+#[test]
+fn a_piece_that_takes_many_messages_is_reclaimed_by_itself() {
+    let [half, _other] = Buffer::from(vec![0; 64]).into_pieces([32, 32]);
+    let last = Cutter::new(half).cut(8);
+    assert_eq!(last.reclaim().unwrap().len(), 32);
+}

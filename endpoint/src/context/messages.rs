@@ -1,12 +1,15 @@
 //! The messages that fit one selector, as a stream.
 
+use std::fmt;
 use std::pin::Pin;
+use std::sync::Arc;
 use std::task::{self, Poll, ready};
 
 use futures_core::{FusedStream, Stream};
 
 use super::{Context, Operation};
-use crate::{Buffer, Error, PeerFailure, Received, Selector};
+use crate::domain::Domain;
+use crate::{Buffer, Error, Peer, PeerFailure, Plain, Received, Selector};
 
 /// The stream of [`Context::messages`].
 ///
@@ -15,18 +18,29 @@ use crate::{Buffer, Error, PeerFailure, Received, Selector};
 ///
 /// It posts one receive at a time, when it is polled. If it is dropped while that receive has a
 /// message, the message completes on the context, as with a dropped [`Operation`].
-#[derive(Debug)]
 #[must_use = "it receives nothing until it is polled"]
 pub struct Messages<'a> {
     context: &'a Context,
     selector: Selector,
+    /// What each receive is posted with.
+    new_buffer: fn() -> Buffer,
+    /// A source that was never inserted would be forgotten soon after it has closed.
+    _source: Option<Pinned>,
     posted: Option<Operation>,
     has_ended: bool,
 }
 
 impl<'a> Messages<'a> {
     pub(super) fn new(context: &'a Context, selector: Selector) -> Self {
-        Self { context, selector, posted: None, has_ended: false }
+        let _source = selector.source.and_then(|peer| Pinned::new(context, peer));
+        let new_buffer = Buffer::sized_on_arrival::<u8>;
+        Self { context, selector, new_buffer, _source, posted: None, has_ended: false }
+    }
+
+    /// Has each message arrive in a `Vec<T>`, which [`Buffer::into_values`] then gives with no copy.
+    pub fn of<T: Plain>(mut self) -> Self {
+        self.new_buffer = Buffer::sized_on_arrival::<T>;
+        self
     }
 
     /// The next message, unless the stream has ended. Dropping this future, as a timeout does,
@@ -36,7 +50,7 @@ impl<'a> Messages<'a> {
     }
 
     fn poll_receive(&mut self, task: &mut task::Context<'_>) -> Poll<Result<Received, Error>> {
-        let post = || self.context.receive_async(self.selector, Buffer::sized_on_arrival::<u8>());
+        let post = || self.context.receive_async(self.selector, (self.new_buffer)());
         let posted = self.posted.take().map_or_else(post, Ok).map_err(Error::from)?;
         let completion = ready!(Pin::new(self.posted.insert(posted)).poll(task));
         self.posted = None;
@@ -70,5 +84,30 @@ impl Stream for Messages<'_> {
 impl FusedStream for Messages<'_> {
     fn is_terminated(&self) -> bool {
         self.has_ended
+    }
+}
+
+impl fmt::Debug for Messages<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Messages").field(&self.selector).finish()
+    }
+}
+
+/// A peer that stays known. It borrows nothing, so an endpoint can close with a stream in scope.
+struct Pinned(Arc<Domain>, Peer);
+
+impl Pinned {
+    fn new(context: &Context, peer: Peer) -> Option<Self> {
+        let pinned = context.domain().if_usable(|engine| {
+            let (_, address) = engine.addresses().resolve(peer).ok()?;
+            engine.addresses().pin(&address).ok()
+        });
+        Some(Self(Arc::clone(context.domain()), pinned??))
+    }
+}
+
+impl Drop for Pinned {
+    fn drop(&mut self) {
+        self.0.if_usable(|engine| engine.addresses().unpin(self.1));
     }
 }

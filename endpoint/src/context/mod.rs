@@ -235,10 +235,11 @@ impl Context {
         /// A peer that runs answers well within this.
         const GRACE: Duration = Duration::from_secs(2);
         let (domain, id) = (&self.domain, self.id.id());
+        let domains = std::slice::from_ref(domain);
         let step = |action: fn(&mut Engine, ContextId), timeout| {
             let is_free = || !domain.poll(|engine| engine.has_buffers_of(id));
             domain.if_usable(|engine| action(engine, id)).is_none()
-                || domain.host().wait_until(&[domain], timeout, is_free)
+                || domain.host().wait_until(domains, timeout, is_free)
         };
         if step(Engine::withdraw_receives_of, domain.close_timeout())
             || step(Engine::cancel_sends_of, GRACE)
@@ -248,7 +249,7 @@ impl Context {
         // Each command has a deadline, so the connections do end.
         let has_ended =
             || !domain.poll(|engine| (engine.end_connections_of(id), engine.has_traffic_of(id)).1);
-        domain.host().wait_until(&[domain], Duration::MAX, has_ended);
+        domain.host().wait_until(domains, Duration::MAX, has_ended);
         if !step(Engine::withdraw_receives_of, GRACE) {
             domain.with(|it| it.stop_device_now("it does not give up the receives in its list"));
         }
@@ -312,6 +313,7 @@ impl Context {
     /// Lets peers that are given the region's key reach `buffer`, with these `rights`.
     /// That takes a firmware command, and for an unregistered buffer a system call.
     /// On a card before Linux 5.9, an unregistered buffer must be whole pages.
+    /// Bytes that other buffers share are copied first.
     pub fn expose(&self, buffer: impl Into<Buffer>, rights: Rights) -> Result<Region, Rejected> {
         Region::new(self.domain.protection(), buffer.into(), rights, 0, false)
     }
@@ -518,7 +520,9 @@ impl Context {
 
     /// Awaits the first message that fits `selector`, however long it is.
     ///
-    /// When it is first polled, it posts a receive with [`Buffer::sized_on_arrival`].
+    /// When it is first polled, it posts a receive with [`Buffer::sized_on_arrival`]. If it is
+    /// dropped after that has taken a message, the message completes on the context, as with a
+    /// dropped [`Operation`]. So under a timeout or in `select!`, use [`Context::messages`].
     ///
     /// ```
     /// # tagwire::Simulation::test(0..1, |simulation| { simulation.spawn("a", async |node| {
@@ -554,6 +558,7 @@ impl Context {
 
     /// Awaits a message that fits `selector` and that no receive has taken, and leaves it waiting.
     /// The completion's result is its envelope. It counts as a receive, and fails as one does.
+    /// Like a receive it contacts its source, even if that is [`Selector::passive`].
     pub fn probe_async(&self, selector: Selector) -> Result<Operation, Error> {
         let probe = |engine: &mut Engine, _: &mut _, ticket| engine.await_probe(selector, ticket);
         Ok(self.lend_async(Buffer::default(), probe)?)

@@ -6,6 +6,7 @@
 //! imports only parts below it; `tests/layers.rs` has the order, and checks it.
 
 mod actions;
+mod activity;
 mod completions;
 mod credit;
 mod dispatch;
@@ -31,6 +32,7 @@ use std::time::Duration;
 use tagwire_hal::{Device, Idle};
 use tagwire_matching::Pattern;
 
+use self::activity::Activity;
 use self::completions::Place;
 pub(crate) use self::completions::{Callback, Completions, Ticket, Turn};
 use self::dispatch::{Fault, dispatch};
@@ -87,8 +89,7 @@ pub(crate) struct Engine {
 
     next_tick: Duration,
     next_sweep: Duration,
-    /// A count of its traffic, and when that last changed.
-    activity: (u64, Stamp),
+    activity: Activity,
     helper_awaits_interrupt: bool,
     /// Whether the last poll that looked was a probe, or found completions of the NIC.
     device_had_turn: bool,
@@ -141,7 +142,7 @@ impl Engine {
                 options,
                 next_tick: Duration::ZERO,
                 next_sweep: Duration::ZERO,
-                activity: (0, Stamp::at(now)),
+                activity: Activity::new(Stamp::at(now)),
                 helper_awaits_interrupt: false,
                 device_had_turn: false,
             });
@@ -166,33 +167,34 @@ impl Engine {
             .fold(Stats { nic_completions, lent_keys, ..Stats::default() }, Stats::plus)
     }
 
-    /// Adds what it holds to a snapshot of its endpoint.
-    pub(crate) fn describe(&mut self, snapshot: &mut Snapshot) {
-        self.note_activity();
-        let Parts { sender, receiver, rma, lower: Lower { peers, .. }, .. } = &self.parts;
+    /// Adds what it holds to a snapshot of its endpoint, whose application has made so many `polls`.
+    pub(crate) fn describe(&mut self, snapshot: &mut Snapshot, polls: u64) {
+        self.note_activity(polls);
+        let Parts { sender, receiver, rma, lower: Lower { peers, completions, .. }, .. } =
+            &self.parts;
+        let now = peers.stamp();
         let unfinished = sender.stats().unfinished_sends + rma.stats().unfinished_sends;
         let sends = sender.describe(peers).chain(rma.describe(peers));
         snapshot.sends.append(Sample::of(unfinished as usize, sends));
-        snapshot.receives.append(receiver.describe_receives(peers));
+        snapshot.receives.append(receiver.describe_receives(peers, self.activity.probing(now)));
         snapshot.messages.append(receiver.describe_messages(peers));
         snapshot.sessions.append(peers.sessions());
         snapshot.departures.extend(peers.departures());
-        snapshot.quiet_seconds = snapshot.quiet_seconds.min(self.activity.1.age(peers.stamp()));
+        snapshot.quiet_seconds = snapshot.quiet_seconds.min(self.activity.quiet_seconds(now));
+        snapshot.is_waiting |= self.activity.is_polling(now) || completions.is_awaited();
         snapshot.refusal = self.refusal().map(Error::to_string);
         snapshot.counters = snapshot.counters.plus(self.stats());
     }
 
-    /// Reads the clock, and notes whether any message has come or gone since the last call.
-    fn note_activity(&mut self) {
+    /// Reads the clock, and notes what has happened since the last call.
+    fn note_activity(&mut self, polls: u64) {
         let now = actions::peers_now(&mut self.parts).stamp();
         let Parts { sender, receiver, rma, .. } = &self.parts;
         let (sent, received, accessed) = (sender.stats(), receiver.stats(), rma.stats());
         let count = (sent.sent_eager + sent.sent_rendezvous + sent.sent_announced)
             + (received.matched_hardware + received.matched_software + received.unexpected)
             + (accessed.reads + accessed.writes + accessed.atomics);
-        if count != self.activity.0 {
-            self.activity = (count, now);
-        }
+        self.activity.sample(count, polls, now);
     }
 
     /// For the calls that concern no other part: contexts, wakers, futures and the turns of tasks.
@@ -208,6 +210,10 @@ impl Engine {
     /// Why nothing new may start: the endpoint is closing, or its device has failed.
     pub(crate) fn refusal(&self) -> Option<&Error> {
         self.parts.lower.peers.refusal()
+    }
+
+    pub(crate) fn addresses(&self) -> &AddressTable {
+        self.parts.lower.peers.addresses()
     }
 
     /// Changes whenever a receive is posted.
@@ -511,6 +517,7 @@ impl Engine {
     fn check_source(&mut self, selector: Selector) -> Answer<()> {
         self.check()?;
         self.parts.lower.completions.note_miss();
+        self.activity.note_miss(selector);
         let Some(peer) = selector.source else { return Ok(()) };
         if selector.passive && self.parts.lower.peers.find(peer).is_none() {
             return self.parts.lower.peers.check(peer).map(|_| ()).map_err(Error::boxed);
@@ -759,16 +766,16 @@ impl Engine {
             self.progress();
         }
         if polls.is_multiple_of(POLLS_PER_CLOCK) {
-            self.run_timers();
+            self.run_timers(polls);
         }
         idle
     }
 
-    /// The helper's turn.
-    pub(crate) fn serve_unattended(&mut self) -> NextTurn {
+    /// The helper's turn, when the application has made so many `polls`.
+    pub(crate) fn serve_unattended(&mut self, polls: u64) -> NextTurn {
         self.helper_awaits_interrupt = false;
         self.progress();
-        self.run_timers();
+        self.run_timers(polls);
         if !self.parts.has_failed && !self.parts.lower.transport.has_completion() {
             self.parts.lower.transport.arm();
         }
@@ -804,13 +811,13 @@ impl Engine {
     }
 
     #[cold]
-    fn run_timers(&mut self) {
+    fn run_timers(&mut self, polls: u64) {
         let now = self.parts.nic.device().now();
         if now < self.next_tick || self.parts.has_failed {
             return;
         }
         self.next_tick = now + TICK;
-        self.note_activity();
+        self.note_activity(polls);
         // With a helper to serve it, named contexts need not meet at the firmware's lock.
         let (health, room) = (
             if self.options.helped { self.parts.nic.check() } else { self.parts.nic.serve() },

@@ -158,8 +158,8 @@ impl Sender {
 
     /// Each message that has not ended, and what it waits for.
     pub(crate) fn describe(&self, peers: &Peers) -> impl Iterator<Item = Outgoing> {
-        let all = self.sends.iter().take(self.stats.unfinished_sends as usize);
-        all.filter(|(_, send)| send.state != State::Fence).map(|(_, send)| {
+        let all = self.sends.sample();
+        all.filter(|send| send.state != State::Fence).map(|send| {
             let (to, Send { header, .. }) = (send.to.association, send);
             let first = self.queues[to].backlog.first().map(|first| self.sends[first].state);
             Outgoing {

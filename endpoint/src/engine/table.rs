@@ -5,6 +5,9 @@ use std::ops::{Index, IndexMut};
 
 use crate::engine::handles::Handle;
 
+/// A snapshot looks at so many records, as it holds the lock.
+pub(crate) const SEARCHED: usize = 1 << 16;
+
 const OCCUPIED: u32 = u32::MAX;
 
 struct Entry<T> {
@@ -72,6 +75,11 @@ impl<H: Handle + From<u32>, T: Default> Table<H, T> {
 
     pub(crate) fn iter(&self) -> impl Iterator<Item = (H, &T)> {
         (0..self.entries.len() as u32).map(H::from).filter_map(|id| Some((id, self.get(id)?)))
+    }
+
+    /// The records among the first [`SEARCHED`] places.
+    pub(crate) fn sample(&self) -> impl Iterator<Item = &T> + Clone {
+        (0..self.entries.len().min(SEARCHED) as u32).filter_map(|id| self.get(H::from(id)))
     }
 
     /// The handles of the records that are `wanted`, so that the caller can go on to change them.

@@ -11,8 +11,8 @@
 
 use std::fs::{File, OpenOptions};
 use std::io::{self, Read, Write};
-use std::os::fd::{AsFd, AsRawFd, OwnedFd};
-use std::os::unix::fs::{FileExt, MetadataExt, OpenOptionsExt};
+use std::os::fd::{AsRawFd, OwnedFd};
+use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 
 use rustix::event::{PollFd, PollFlags, poll};
@@ -106,8 +106,9 @@ impl Mailbox {
     pub(super) fn reply(&self, reply: &Reply) -> io::Result<()> {
         let json = serde_json::to_vec(reply)?;
         let bytes = [&crc32fast::hash(&json).to_le_bytes()[..], &json].concat();
-        let file = File::from(self.answer.as_fd().try_clone_to_owned()?);
-        file.write_all_at(&bytes, 0).and_then(|()| file.set_len(bytes.len() as u64))
+        // It opens no descriptor, as the process may hang for lack of them.
+        rustix::io::pwrite(&self.answer, &bytes, 0)?;
+        Ok(rustix::fs::ftruncate(&self.answer, bytes.len() as u64)?)
     }
 }
 

@@ -94,7 +94,7 @@ impl Registration {
             let service = Service::share()?;
             let slot = Locked::new(&service.desk.subjects).insert(Arc::downgrade(subject));
             let this = Self { service, slot };
-            let entry = (subject.address(), subject.identity().rank);
+            let entry = (subject.address(), subject.rank());
             this.service.desk.mailbox.list(slot, Some(entry)).map(|()| this)
         };
         let complain = |error: &io::Error| {

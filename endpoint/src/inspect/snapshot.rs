@@ -7,8 +7,8 @@ use crate::{PeerFailure, Stats};
 
 /// What an endpoint waits for, and what waits for it. It prints as `tagwire inspect` shows it.
 ///
-/// Ages are right to about a tenth of a second, and leave out any time for which the process was
-/// stopped.
+/// Ages leave out any time for which the process was stopped. They are right to about a tenth of a
+/// second, unless background progress is off: then they count from the last poll before.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Snapshot {
@@ -24,9 +24,11 @@ pub struct Snapshot {
     pub refusal: Option<String>,
     /// The time since it last started a send or got a message.
     pub quiet_seconds: f64,
+    /// Whether the program polls it or sleeps on it. If not, it computes or blocks elsewhere.
+    pub is_waiting: bool,
     /// Its memory for messages that come before their receives. [`Stats::held_bytes`] is in use.
     pub budget_bytes: usize,
-    /// Receives and awaited probes that have not completed.
+    /// Receives that have not completed, and probes that are awaited or repeated in vain.
     pub receives: Sample<PostedReceive>,
     /// Messages that no receive has taken, oldest first.
     pub messages: Sample<WaitingMessage>,
@@ -55,7 +57,8 @@ impl<T> Sample<T> {
 
     pub(crate) fn of(total: usize, items: impl Iterator<Item = T>) -> Self {
         let items = Vec::from_iter(items.take(Self::MOST));
-        Self { total: if items.len() < Self::MOST { items.len() } else { total }, items }
+        // A count may include a few records that are not shown, such as fences.
+        Self { total: if total < Self::MOST { items.len() } else { total }, items }
     }
 
     pub(crate) fn append(&mut self, other: Self) {

@@ -3,9 +3,10 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::{Identity, Snapshot, TagField};
+use super::{Snapshot, TagField};
 use crate::domain::Domain;
 use crate::engine::{AddressTable, Options};
+use crate::host::Host;
 use crate::{Address, Stats};
 
 pub(crate) struct Subject {
@@ -32,12 +33,16 @@ impl Subject {
         &self.domains
     }
 
+    pub(crate) fn host(&self) -> &Arc<Host> {
+        self.domains[0].host()
+    }
+
     pub(crate) fn address(&self) -> Address {
         self.addresses.own()
     }
 
-    pub(crate) fn identity(&self) -> Identity {
-        Identity { address: self.address().to_string(), rank: self.rank }
+    pub(super) fn rank(&self) -> Option<u32> {
+        self.rank
     }
 
     /// Waits for each lock in turn to be seen free, and says whether all were by the `deadline`.
@@ -55,11 +60,10 @@ impl Subject {
     }
 
     pub(crate) fn snapshot(&self) -> Snapshot {
-        let host = self.domains[0].host();
         let mut snapshot = Snapshot {
             address: self.address().to_string(),
             rank: self.rank,
-            device: host.device.to_string(),
+            device: self.host().device.to_string(),
             tag_fields: self.tag_fields.clone(),
             quiet_seconds: u32::MAX.into(),
             budget_bytes: self.budget_bytes,
@@ -70,8 +74,13 @@ impl Subject {
         snapshot
     }
 
+    pub(crate) fn stats(&self) -> Stats {
+        let each = self.domains.iter().map(|domain| domain.with(|engine| engine.stats()));
+        each.fold(self.shared_stats(), Stats::plus)
+    }
+
     /// The counters that belong to no one context.
-    pub(crate) fn shared_stats(&self) -> Stats {
-        Stats { peers: self.addresses.len() as u64, ..self.domains[0].host().stats() }
+    fn shared_stats(&self) -> Stats {
+        Stats { peers: self.addresses.len() as u64, ..self.host().stats() }
     }
 }

@@ -55,6 +55,13 @@ impl TagField {
         self.mask
     }
 
+    /// Whether tags that differ in these `bits` are for different purposes, such as a program's
+    /// own messages and those of a collective.
+    pub(super) fn sets_apart(&self, bits: u64) -> bool {
+        let sign = self.mask & !(self.mask >> 1);
+        (self.is_signed && bits & sign != 0) || self.names.iter().any(|(_, name)| name.is_empty())
+    }
+
     /// The field of a `tag` whose `ignored` bits may be anything, unless it is left out.
     pub(super) fn show(&self, tag: u64, ignored: u64) -> Option<String> {
         let (above, below) = (self.mask.leading_zeros(), self.mask.trailing_zeros());

@@ -43,8 +43,6 @@ pub(super) struct Executor {
     woken: Woken,
     timers: RefCell<BTreeMap<(Duration, Id), Waker>>,
     last_id: Cell<Id>,
-    /// How many polls are under way, one within another.
-    depth: Cell<usize>,
 }
 
 impl Executor {
@@ -68,11 +66,7 @@ impl Executor {
         drop(cancelled);
     }
 
-    pub(super) fn depth(&self) -> usize {
-        self.depth.get()
-    }
-
-    /// The futures that have been woken and could be polled now, with their nodes.
+    /// The futures that have been woken and are not being polled, with their nodes.
     pub(super) fn runnable(&self) -> Vec<(Id, usize)> {
         let (futures, mut woken) = (self.futures.borrow(), Locked::new(&self.woken));
         woken.retain(|id| futures.contains_key(id));
@@ -95,7 +89,6 @@ impl Executor {
         let Some((mut future, waker)) = taken else { return Poll::Pending };
         Locked::new(&self.woken).remove(&id);
 
-        self.depth.update(|depth| depth + 1);
         let poll = || future.as_mut().poll(&mut task::Context::from_waker(&waker));
         let polled = match catch_unwind(AssertUnwindSafe(poll)) {
             Ok(polled) => polled.map_err(|error| error.to_string()),
@@ -105,7 +98,6 @@ impl Executor {
                 Poll::Ready(Err(format!("it panicked: {text}")))
             }
         };
-        self.depth.update(|depth| depth - 1);
 
         // If it was cancelled meanwhile, whatever it did after that does not count.
         let Some(spawned) = self.futures.borrow_mut().remove(&id) else { return Poll::Pending };

@@ -21,9 +21,9 @@
 //!         let endpoint = node.open()?;
 //!         let server = endpoint.insert(&node.find("server").await?)?;
 //!         endpoint.inject(server, 1, b"echo")?;
-//!         let answer = endpoint.receive_whole(Selector::tag(2).from(server));
-//!         let answer = node.timeout(Duration::from_secs(5), answer).await.ok_or("too late")??;
-//!         assert_eq!(*answer.buffer, *b"echo");
+//!         let mut answers = endpoint.messages(Selector::tag(2).from(server));
+//!         let answer = node.timeout(Duration::from_secs(5), answers.recv()).await;
+//!         assert_eq!(*answer.flatten().ok_or("no answer")??.buffer, *b"echo");
 //!         Ok(())
 //!     });
 //!     Ok(simulation.run()?)
@@ -31,8 +31,11 @@
 //! ```
 //!
 //! A run replays only if the programs take all their time and chance from their [`Node`]. So use
-//! no threads, no real clock, and no order of a `HashMap`. Programs share the one thread, so they
-//! must await and not block.
+//! no threads, no real clock, and no order of a `HashMap` or of [`crate::Key`]s, which depend on
+//! where their memory lies.
+//!
+//! Programs share the one thread, so they must await and not block. An endpoint that a program
+//! drops goes on closing while the others run, and so does one in [`crate::Endpoint::close_async`].
 
 mod executor;
 mod failure;
@@ -54,7 +57,8 @@ pub type Outcome = Result<(), Box<dyn std::error::Error>>;
 
 /// Hosts on a network, on one thread and one virtual clock. See [the module](self).
 ///
-/// Dropping it kills the programs that still run. If the thread is panicking, it prints the seed.
+/// Dropping it kills the programs that still run. It panics if one has failed and no run has
+/// returned that, and it prints the seed if the thread is panicking.
 pub struct Simulation {
     world: Rc<World>,
 }
@@ -74,7 +78,13 @@ impl Simulation {
     pub fn test(seeds: Range<u64>, mut test: impl FnMut(&Self) -> Outcome) {
         let chosen = crate::settings::chosen_seed().unwrap_or_else(|error| panic!("{error}"));
         for seed in chosen.into_iter().chain(seeds.filter(|_| chosen.is_none())) {
-            let outcome = test(&Self::new(seed));
+            let simulation = Self::new(seed);
+            let mut outcome = test(&simulation);
+            if outcome.is_ok() && simulation.world.is_forgotten() {
+                outcome =
+                    Err("its programs have never run; end the test with `Simulation::run`".into());
+            }
+            drop(simulation);
             match outcome.map_err(|error| error.downcast::<Failure>()) {
                 Ok(()) => {}
                 Err(Ok(failure)) => panic!("{failure}"),
@@ -143,12 +153,12 @@ impl Simulation {
     /// It fails as soon as a program fails or panics. If they all wait for something that cannot
     /// come, it fails at once in real time, and says what each waits for.
     pub fn run(&self) -> Result<(), Failure> {
-        self.world.run(None)
+        self.world.run()
     }
 
     /// Runs for this much virtual time, whether the programs end or wait.
     pub fn run_for(&self, time: Duration) -> Result<(), Failure> {
-        self.world.run(Some(time))
+        self.world.run_for(time)
     }
 
     /// What every endpoint waits for now.
@@ -180,6 +190,9 @@ impl Drop for Simulation {
             eprintln!("{}", failure::how_to_replay(self.seed()));
         }
         self.world.end();
+        if let (false, Err(failure)) = (std::thread::panicking(), self.world.check()) {
+            panic!("{failure}");
+        }
     }
 }
 

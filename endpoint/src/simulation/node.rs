@@ -86,7 +86,10 @@ impl Node {
 
     /// Opens an endpoint with these settings. If they name an emulated device, its NIC has that
     /// one's tag list and fault plan, as in `emu:tags=4,faults=rnr=5%`.
+    ///
+    /// The variables for the device, offload and timeouts are ignored, so that a seed replays anywhere.
     pub fn open_with(&self, builder: Builder) -> Result<Endpoint, Error> {
+        let builder = builder.with_defaults();
         let (connect_timeout, peer_timeout) = builder.timeouts()?;
         // Like a card, it gives up on a silent peer after the peer timeout.
         let mut net = Net::on(ip_of(self.index).to_string());
@@ -94,6 +97,7 @@ impl Node {
         let mut config: Config =
             builder.own_device().and_then(|it| it.0.config()).unwrap_or_default();
         config.net = Some(net);
+        config.faults.mix_into_seed(self.world.random(0..u64::MAX));
 
         self.world.outlast(connect_timeout.unwrap_or_default().saturating_add(4 * peer_timeout));
         let tags = config.tags;
@@ -122,7 +126,8 @@ impl Node {
 
     /// Opens another endpoint on the NIC of `other`, which is one of this node's.
     pub fn open_beside(&self, builder: Builder, other: &Endpoint) -> Result<Endpoint, Error> {
-        Ok(self.adopt(builder.open_with(|| Ok(other.domain().protection().clone()))?))
+        Ok(self
+            .adopt(builder.with_defaults().open_with(|| Ok(other.domain().protection().clone()))?))
     }
 
     fn adopt(&self, endpoint: Endpoint) -> Endpoint {

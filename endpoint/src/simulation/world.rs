@@ -18,8 +18,9 @@ use tagwire_emulator::{Conditions, Simulation as Nics};
 use super::executor::{BoxedFuture, Executor, Id};
 use super::{Failure, Node, Reason};
 use crate::Address;
+use crate::closing::Closing;
 use crate::engine::{Engine, NextTurn};
-use crate::inspect::{Process, ProcessState, Report, Subject};
+use crate::inspect::{Process, ProcessState, ReceiveKind, Report, Snapshot, Subject, Wait};
 use crate::wakers::Wakers;
 
 const DELAY: Duration = Duration::from_millis(2);
@@ -30,9 +31,7 @@ const SHORTEST_PAUSE: Duration = Duration::from_micros(100);
 const LONGEST_PAUSE: Duration = Duration::from_millis(100);
 /// One wake-up in so many is late, as if the kernel had run something else.
 const WAKES_PER_PREEMPTION: u32 = 8;
-/// Other programs run within a call that blocks, such as a close, but no deeper than this.
-const MAX_DEPTH: usize = 64;
-/// At that depth programs are put off, and for longer than this they would seem to have hung.
+/// While one program blocks, the others cannot run. After this long they would seem to have hung.
 const LONGEST_STARVATION: Duration = Duration::from_secs(2);
 
 pub(super) type Program = Rc<dyn Fn(Node) -> BoxedFuture>;
@@ -65,11 +64,23 @@ impl WorldId {
     /// In a program. Two that waited so could not take turns, and would seem to hang.
     pub(crate) fn serve_wait(self) {
         assert!(
-            self.world().is_none_or(|world| world.executor.depth() == 0),
+            self.world().is_none_or(|world| world.caller.get().is_none()),
             "a simulated program has blocked the only thread; await `next` or `count_reached` \
              instead of calling `wait` or `wait_for_count`"
         );
         self.take_turn();
+    }
+
+    /// Goes on with a program's close in its turns. One of the test's own is given back.
+    pub(crate) fn take_over(self, closing: Closing) -> Option<Closing> {
+        let Some(world) = self.world().filter(|world| world.caller.get().is_some()) else {
+            return Some(closing);
+        };
+        let is_it = |it: &sync::Weak<Subject>| it.as_ptr() == Arc::as_ptr(closing.endpoint());
+        let mut nodes = world.nodes.borrow_mut();
+        let node = nodes.iter_mut().find(|node| node.endpoints.iter().any(is_it));
+        node.expect("its node has opened it").closings.push(closing);
+        None
     }
 }
 
@@ -84,9 +95,17 @@ struct NodeState {
     is_stopped: bool,
     conditions: Conditions,
     endpoints: Vec<sync::Weak<Subject>>,
+    /// A node has not ended until these have.
+    closings: Vec<Closing>,
     /// That of its first endpoint, and who waits for it.
     address: Option<Address>,
     finders: Wakers,
+}
+
+impl NodeState {
+    fn is_unfinished(&self) -> bool {
+        self.is_awaited && (self.main.is_some() || !self.closings.is_empty())
+    }
 }
 
 pub(super) struct World {
@@ -104,17 +123,20 @@ pub(super) struct World {
     time_limit: Cell<Duration>,
     /// No timeout of any endpoint takes longer than this to wake a program.
     longest_timeout: Cell<Duration>,
-    /// When a program last ran.
+    /// The node whose code is running, unless that is the test's.
+    caller: Cell<Option<usize>>,
+    /// When a program last ran, or messages were last seen to move.
     last_run: Cell<Duration>,
     /// Turns in a row in which nothing has happened.
     idle_turns: Cell<u32>,
+    has_taken_turn: Cell<bool>,
 }
 
 impl World {
     pub(super) fn new(seed: u64) -> Rc<Self> {
         static COUNT: AtomicU64 = AtomicU64::new(0);
         let nics = Nics::new(seed);
-        let (executor, nodes, names, failure, longest_timeout, last_run, idle_turns) =
+        let (executor, nodes, names, failure, longest_timeout, caller, last_run, idle_turns) =
             Default::default();
         let world = Rc::new(Self {
             id: WorldId(COUNT.fetch_add(1, Ordering::Relaxed)),
@@ -128,8 +150,10 @@ impl World {
             failure,
             time_limit: TIME_LIMIT.into(),
             longest_timeout,
+            caller,
             last_run,
             idle_turns,
+            has_taken_turn: false.into(),
         });
         WORLDS.with_borrow_mut(|worlds| worlds.insert(world.id.0, Rc::downgrade(&world)));
         world
@@ -141,11 +165,13 @@ impl World {
         let count = self.nodes.borrow().len();
         for node in 0..count {
             self.kill(node);
-            drop(
-                self.with_node(node, |node| {
-                    (node.program.take(), std::mem::take(&mut node.finders))
-                }),
-            );
+            drop(self.with_node(node, |node| {
+                (
+                    node.program.take(),
+                    std::mem::take(&mut node.finders),
+                    std::mem::take(&mut node.closings),
+                )
+            }));
         }
     }
 
@@ -189,7 +215,8 @@ impl World {
         let is_new = self.names.borrow_mut().insert(name.into(), index).is_none();
         assert!(is_new, "two nodes are called {name:?}; give each its own name");
         self.nics.set_conditions(ip_of(index), conditions.clone());
-        let (main, restarts, is_stopped, endpoints, address, finders) = Default::default();
+        let (main, restarts, is_stopped, endpoints, closings, address, finders) =
+            Default::default();
         self.nodes.borrow_mut().push(NodeState {
             name: name.into(),
             program,
@@ -199,6 +226,7 @@ impl World {
             is_stopped,
             conditions,
             endpoints,
+            closings,
             address,
             finders,
         });
@@ -287,12 +315,32 @@ impl World {
 
     /// Does what the helper threads of a node would, and says whether more is to be done at once.
     pub(super) fn make_progress(&self, node: usize) -> bool {
+        self.as_caller(node, || self.advance_closings(node) | self.serve(node))
+    }
+
+    fn as_caller<R>(&self, node: usize, action: impl FnOnce() -> R) -> R {
+        let outer = self.caller.replace(Some(node));
+        (action(), self.caller.set(outer)).0
+    }
+
+    /// Says whether any has ended.
+    fn advance_closings(&self, node: usize) -> bool {
+        let mut closings = self.with_node(node, |node| std::mem::take(&mut node.closings));
+        let has_ended = closings.extract_if(.., |it| it.advance().is_some()).count() > 0;
+        closings.iter().flat_map(|it| it.endpoint().domains()).for_each(|it| it.hand_over());
+        self.with_node(node, |node| node.closings.append(&mut closings));
+        has_ended
+    }
+
+    fn serve(&self, node: usize) -> bool {
         let mut is_busy = false;
         for domain in self.endpoints(node).iter().flat_map(|endpoint| endpoint.domains()) {
             // Each endpoint learns of a failure from its own timer.
             _ = domain.host().nic.serve();
             if domain.has_background_progress() || domain.is_handed_over() {
-                let serve = |it: &mut Engine| (it.serve_unattended(), it.completions().tasks_due());
+                let serve = |it: &mut Engine| {
+                    (it.serve_unattended(domain.polls()), it.completions().tasks_due())
+                };
                 let (next, tasks_due) = domain.if_usable(serve).unwrap_or_default();
                 is_busy |= next == NextTurn::Now;
                 (tasks_due > 0).then(|| domain.run_tasks());
@@ -326,6 +374,7 @@ impl World {
     /// Gives every endpoint, program and NIC a chance to act, in an order that the seed decides.
     /// If none has for a while, time passes, but not beyond `end`.
     fn take_turn(&self, end: Duration) {
+        self.has_taken_turn.set(true);
         let mut nodes = Vec::from_iter(0..self.nodes.borrow().len());
         self.rng.borrow_mut().shuffle(&mut nodes);
         let steps = self.random(1..8 * (nodes.len() as u64 + 1));
@@ -333,8 +382,8 @@ impl World {
         let mut is_busy = running.filter(|&node| self.make_progress(node)).count() > 0;
 
         self.executor.fire_timers(self.nics.now());
-        if self.executor.depth() >= MAX_DEPTH {
-            self.check_starvation();
+        if let Some(blocker) = self.caller.get() {
+            self.check_starvation(blocker);
         } else if !std::thread::panicking() {
             is_busy |= self.run_programs();
         }
@@ -365,84 +414,103 @@ impl World {
                 continue;
             }
             self.last_run.set(self.nics.now());
-            match self.executor.poll(id) {
-                Poll::Ready(Err(message)) => self.fail(node, message),
-                Poll::Ready(Ok(()))
-                    if self
-                        .with_node(node, |node| node.main.take_if(|main| *main == id))
-                        .is_some() =>
-                {
-                    self.executor.cancel_all_of(node);
-                }
-                _ => {}
-            }
+            self.as_caller(node, || self.poll(id, node));
         }
         has_run
     }
 
-    fn check_starvation(&self) {
-        if self.nics.now() - self.last_run.get() > LONGEST_STARVATION
-            && self.failure.borrow().is_none()
-            && let Some((_, node)) =
-                self.executor.runnable().into_iter().find(|it| self.is_running(it.1))
-        {
-            let why = "it cannot run while 64 other programs block in closing their endpoints; have \
-                       those await their sends before they end";
-            self.fail(node, why.into());
+    fn poll(&self, id: Id, node: usize) {
+        let Poll::Ready(outcome) = self.executor.poll(id) else { return };
+        if let Err(message) = outcome {
+            self.fail(node, message);
+        } else if self.with_node(node, |node| node.main.take_if(|main| *main == id)).is_some() {
+            self.executor.cancel_all_of(node);
         }
     }
 
-    /// A program that fails drops its endpoints first, and others run while those close. So a
-    /// failure that is known already is likely to be a consequence of this one.
-    fn fail(&self, node: usize, mut message: String) {
-        if let Some(Failure { reason: Reason::Program { node, message: later }, .. }) =
-            self.failure.take()
+    fn check_starvation(&self, blocker: usize) {
+        if self.nics.now() - self.last_run.get() > LONGEST_STARVATION
+            && self.executor.runnable().into_iter().any(|(_, node)| self.is_running(node))
         {
-            message += &format!("\nWhile its endpoints closed, {node} failed too: {later}");
+            let why = "it has blocked the only thread in a `close`, while other programs had to \
+                       run; await `close_async` instead, or just drop what is to be closed";
+            self.fail(blocker, why.into());
         }
-        self.failure
-            .replace(Some(self.failure(Reason::Program { node: self.name(node), message })));
+    }
+
+    fn fail(&self, node: usize, message: String) {
+        let failure = self.failure(Reason::Program { node: self.name(node), message });
+        self.failure.borrow_mut().get_or_insert(failure);
+    }
+
+    /// Gives the failure of a program, if there is one that nobody has been told of.
+    pub(super) fn check(&self) -> Result<(), Failure> {
+        self.failure.take().map_or(Ok(()), Err)
+    }
+
+    /// Whether a program was spawned, and the test has never let it run.
+    pub(super) fn is_forgotten(&self) -> bool {
+        !self.has_taken_turn.get() && !self.waiting().is_empty()
     }
 
     fn failure(&self, reason: Reason) -> Failure {
         Failure { seed: self.seed, time: self.nics.now(), reason }
     }
 
-    /// Runs for `time`, or else until the awaited programs have ended.
-    pub(super) fn run(&self, time: Option<Duration>) -> Result<(), Failure> {
-        assert!(self.executor.depth() == 0, "a program cannot run its own simulation");
-        let end = self.nics.now().saturating_add(time.unwrap_or(self.time_limit.get()));
-        let is_unfinished = |node: &NodeState| node.is_awaited && node.main.is_some();
-        let waiting = || {
-            let nodes = self.nodes.borrow();
-            nodes.iter().filter(|node| is_unfinished(node)).map(|node| node.name.clone()).collect()
-        };
+    fn waiting(&self) -> Vec<String> {
+        let nodes = self.nodes.borrow();
+        nodes.iter().filter(|node| node.is_unfinished()).map(|node| node.name.clone()).collect()
+    }
+
+    fn begin_run(&self) {
+        assert!(self.caller.get().is_none(), "a program cannot run its own simulation");
         self.last_run.set(self.nics.now());
-        loop {
-            self.failure.take().map_or(Ok(()), Err)?;
-            let (now, has_ended) =
-                (self.nics.now(), !self.nodes.borrow().iter().any(is_unfinished));
+    }
+
+    pub(super) fn run_for(&self, time: Duration) -> Result<(), Failure> {
+        self.begin_run();
+        let end = self.nics.now().saturating_add(time);
+        while self.check().map(|()| self.nics.now() < end)? {
+            self.take_turn(end);
+        }
+        Ok(())
+    }
+
+    /// Runs until the awaited programs have ended.
+    pub(super) fn run(&self) -> Result<(), Failure> {
+        self.begin_run();
+        let end = self.nics.now().saturating_add(self.time_limit.get());
+        while self.check().map(|()| self.nodes.borrow().iter().any(NodeState::is_unfinished))? {
+            let (now, has_timer) = (self.nics.now(), self.executor.next_timer().is_some());
+            // With nothing in sight at the limit, it goes on until it knows whether that is a deadlock.
+            if now >= end && (has_timer || self.last_run.get() >= end) {
+                let (waiting, report) = (self.waiting(), self.report().into());
+                return Err(self.failure(Reason::TimeLimit { waiting, report }));
+            }
             // Closing has a timeout too, and peers with no connection are asked seldom.
             let patience = self.longest_timeout.get().saturating_add(Duration::from_secs(45));
-            let is_stuck =
-                now - self.last_run.get() > patience && self.executor.next_timer().is_none();
-            match time {
-                Some(_) if now >= end => return Ok(()),
-                None if has_ended => return Ok(()),
-                None if is_stuck && self.idle_turns.get() > 0 => {
-                    return Err(self.failure(Reason::Deadlock {
-                        waiting: waiting(),
-                        report: self.report().into(),
-                    }));
+            if now - self.last_run.get() > patience && !has_timer && self.idle_turns.get() > 0 {
+                let (waiting, report) = (self.waiting(), self.report());
+                if !has_traffic(&report, patience) {
+                    return Err(self.failure(Reason::Deadlock { waiting, report: report.into() }));
                 }
-                None if now >= end => {
-                    return Err(self.failure(Reason::TimeLimit {
-                        waiting: waiting(),
-                        report: self.report().into(),
-                    }));
-                }
-                _ => self.take_turn(end),
+                self.last_run.set(now);
             }
+            self.take_turn(if now < end { end } else { Duration::MAX });
         }
+        Ok(())
     }
+}
+
+/// Whether messages have moved within `time`, or are on their way, though no program has run.
+fn has_traffic(report: &Report, time: Duration) -> bool {
+    // A stopped node posts no buffers, so a NIC may wait for it for ever.
+    let may_stall = report.processes.iter().any(|it| it.state == ProcessState::Stopped);
+    let is_moving = |it: &Snapshot| {
+        it.receives.items.iter().any(|it| it.kind == ReceiveKind::Matched)
+            || it.sends.items.iter().any(|it| it.waits_for == Wait::Acknowledgement)
+    };
+    let running = report.processes.iter().filter(|it| it.state != ProcessState::Stopped);
+    let mut snapshots = running.flat_map(|it| &it.snapshots);
+    snapshots.any(|it| it.quiet_seconds < time.as_secs_f64() / 2.0 || (!may_stall && is_moving(it)))
 }

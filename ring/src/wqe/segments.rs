@@ -4,7 +4,8 @@ use bitfield_struct::bitfield;
 use zerocopy::big_endian::{U16, U32, U64};
 use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
 
-use crate::codes::segment;
+use super::{BLOCK, SEGMENT};
+use crate::codes::{segment, work};
 
 /// The first eight bytes of a work request, which are also its doorbell.
 #[bitfield(u64, repr = U64, from = U64::new, into = U64::get, order = Msb)]
@@ -38,6 +39,22 @@ pub struct ControlSegment {
     pub flags: u8,
     /// The immediate of a request that has one, or the key that it changes.
     pub immediate: U32,
+}
+
+impl Heading {
+    /// The blocks that the request takes up.
+    #[inline]
+    pub fn blocks(self) -> u32 {
+        u32::from(self.segments()).div_ceil((BLOCK / SEGMENT) as u32)
+    }
+}
+
+impl ControlSegment {
+    /// The immediate, if the request is a SEND that has one.
+    #[inline]
+    pub fn send_immediate(&self) -> Option<u32> {
+        (self.heading.opcode() == work::SEND_IMM).then(|| self.immediate.get())
+    }
 }
 
 /// A piece of local memory.

@@ -2,6 +2,7 @@
 
 use zerocopy::{FromZeros, Immutable, IntoBytes};
 
+use super::key_change::KeySegments;
 use super::*;
 use crate::codes::{control, list_flag, list_op, segment, work};
 

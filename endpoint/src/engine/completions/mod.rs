@@ -612,6 +612,14 @@ impl Completions {
         std::mem::take(&mut self.writers)
     }
 
+    /// Whether a thread, a future or a task may be asleep until something completes.
+    pub(crate) fn is_awaited(&self) -> bool {
+        let is_watched = |it: &ContextState| !it.wakers.is_empty() || it.signal.is_some();
+        !self.futures.is_empty()
+            || self.has_tasks()
+            || self.contexts.iter().any(|it| is_watched(it.1))
+    }
+
     /// Has `signal` raised whenever the context has completions.
     pub(crate) fn watch_with_signal(&mut self, context: ContextId, signal: Arc<Signal>) {
         let state = &mut self.contexts[context];

@@ -189,6 +189,18 @@ impl Peers {
         self.roster[id].party()
     }
 
+    /// The same for a peer that may never have been contacted, unless it is stale.
+    pub(crate) fn party_of(&self, peer: Peer) -> Option<Party> {
+        self.roster.find(peer).map(Association::party).or_else(|| {
+            let address = self.addresses().resolve(peer).ok()?.1.to_string();
+            Some(Party { address, rank: None, index: peer.index(), context: peer.context() })
+        })
+    }
+
+    pub(crate) fn addresses(&self) -> &AddressTable {
+        self.roster.addresses()
+    }
+
     /// What keeps a message to this peer from starting, if it is the connection or the credit.
     pub(crate) fn obstacle(&self, id: AssociationId) -> Option<Wait> {
         match self.is_ready(id) {

@@ -4,6 +4,7 @@ use tagwire_matching::{Label, Pattern};
 
 use super::record::{Receive, Role};
 use super::unexpected::Unexpected;
+use crate::Selector;
 use crate::engine::peers::Peers;
 use crate::inspect::{PostedReceive, ReceiveKind, WaitingMessage};
 
@@ -21,6 +22,28 @@ pub(super) fn posted(
         ignore: !pattern.mask() & max_tag,
         ..matched(receive, peers)
     }
+}
+
+/// A loop of probes that has lasted for `age_seconds`.
+pub(super) fn polled(
+    (selector, age_seconds): (Selector, f64),
+    max_tag: u64,
+    peers: &Peers,
+) -> Option<PostedReceive> {
+    let pattern = selector.pattern(max_tag).ok()?;
+    let peer = match selector.source {
+        Some(source) => Some(peers.party_of(source)?),
+        None => None,
+    };
+    Some(PostedReceive {
+        kind: ReceiveKind::Probe,
+        peer,
+        tag: pattern.is_tagged().then_some(pattern.tag()),
+        ignore: !pattern.mask() & max_tag,
+        len: 0,
+        age_seconds,
+        context: peers.context(),
+    })
 }
 
 /// One that waits for the payload of its message.

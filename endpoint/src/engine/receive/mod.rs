@@ -43,14 +43,13 @@ use crate::engine::peers::{Counted, PeerRef, Peers};
 use crate::engine::protocol::{
     Control, Eager, Fragmented, HEADER, Offer, OfferId, Violation, require,
 };
+use crate::engine::table::SEARCHED;
 use crate::engine::table::{SideTable, Table};
 use crate::inspect::{PostedReceive, Sample, WaitingMessage};
-use crate::{Buffer, Envelope, Error, Kind, Offload, Peer, Request, Stats};
+use crate::{Buffer, Envelope, Error, Kind, Offload, Peer, Request, Selector, Stats};
 
 /// Room for this many waiting offers of one peer is kept.
 const KEPT_OFFERS: usize = 1024;
-/// A snapshot looks through so many records for the receives that wait for a payload.
-const SEARCHED: u32 = 1 << 16;
 
 /// One peer's offers. It is made on first use.
 #[derive(Default)]
@@ -132,7 +131,7 @@ impl Receiver {
             index: KeyIndex::default(),
             max_tag,
             // A request of another domain is then not taken for one of ours.
-            serial: fastrand::u64(..1 << 62),
+            serial: u64::from(nic.device().random()) << 30,
             recent_peak: 0,
             stats: Stats::default(),
         })
@@ -151,18 +150,27 @@ impl Receiver {
         own.plus(self.list.stats())
     }
 
-    pub(crate) fn describe_receives(&self, peers: &Peers) -> Sample<PostedReceive> {
+    pub(crate) fn describe_receives(
+        &self,
+        peers: &Peers,
+        probing: Option<(Selector, f64)>,
+    ) -> Sample<PostedReceive> {
+        let polled = probing.and_then(|it| describe::polled(it, self.max_tag, peers));
         let probes = || self.probes.iter().flat_map(|probes| probes.iter());
         let posted = probes().chain(self.matcher.receives());
         // Once the NIC has failed, the matcher names receives that have ended.
-        let posted = posted.take(SEARCHED as usize).filter_map(|(id, it)| {
+        let posted = posted.take(SEARCHED).filter_map(|(id, it)| {
             Some(describe::posted(self.receives.get(id.into())?, it, self.max_tag, peers))
         });
-        let records = (0..SEARCHED.min(self.receives.capacity() as u32)).map(ReceiveId::from);
-        let matched =
-            records.filter_map(|id| self.receives.get(id)).filter(|it| it.state != State::Posted);
-        let total = self.matcher.posted() + probes().count() + matched.clone().count();
-        Sample::of(total, matched.map(|it| describe::matched(it, peers)).chain(posted))
+        let matched = self.receives.sample().filter(|it| it.state != State::Posted);
+        let total = self.matcher.posted()
+            + probes().count()
+            + matched.clone().count()
+            + polled.iter().len();
+        Sample::of(
+            total,
+            matched.map(|it| describe::matched(it, peers)).chain(polled).chain(posted),
+        )
     }
 
     pub(crate) fn describe_messages(&self, peers: &Peers) -> Sample<WaitingMessage> {

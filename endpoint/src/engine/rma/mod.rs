@@ -280,7 +280,7 @@ impl Rma {
 
     /// Each transfer that has not ended, and what it waits for.
     pub(crate) fn describe(&self, peers: &Peers) -> impl Iterator<Item = Outgoing> {
-        self.transfers.iter().take(self.stats.unfinished_sends as usize).map(|(_, transfer)| {
+        self.transfers.sample().map(|transfer| {
             let to = transfer.to.association;
             let channel = self.channels.0[to].as_deref();
             let first = channel.and_then(|channel| channel.transfers.front());

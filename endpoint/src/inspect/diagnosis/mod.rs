@@ -6,10 +6,13 @@
 mod cycles;
 mod near_match;
 
-use std::collections::{BTreeMap, HashMap, HashSet};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 
 use super::text::{self, Names};
-use super::{Cause, Finding, Party, Process, ProcessState, ReceiveKind, Snapshot, Wait};
+use super::{
+    Cause, Departure, Finding, Party, Process, ProcessState, ReceiveKind, Session, SessionState,
+    Snapshot, Wait,
+};
 use crate::PeerFailure;
 
 /// Seconds after which a wait has lasted.
@@ -55,7 +58,10 @@ impl<'a> View<'a> {
             });
         }
         let is_quiet = snapshot.quiet_seconds >= LASTING;
-        for session in snapshot.sessions.items.iter().filter(|it| is_quiet && it.is_probed) {
+        // A snapshot has the tag of only the latest probe, and a loop may go through several peers.
+        let is_connected = |it: &&Session| it.state == SessionState::Connected;
+        let probed = snapshot.sessions.items.iter().filter(|it| is_quiet && it.is_probed);
+        for session in probed.filter(is_connected) {
             let text = format!("in probes for a message from {}", names.peer(&session.peer));
             needs.push(Need { peer: Some(&session.peer), is_on_program: true, text });
         }
@@ -106,6 +112,10 @@ impl<'a> Job<'a> {
 
     /// Processes that do not answer, and who waits for them.
     fn halted(&self, found: &mut Vec<(Cause, String)>) {
+        let mut by_awaited = HashMap::<_, Vec<_>>::new();
+        for (place, view) in self.views.iter().enumerate() {
+            view.awaited().for_each(|address| by_awaited.entry(address).or_default().push(place));
+        }
         for process in self.processes {
             let resume = process.pid.map_or("resume it".into(), |pid| {
                 format!("let it go on with `kill -CONT {pid}`, or detach its debugger")
@@ -125,9 +135,8 @@ impl<'a> Job<'a> {
                         .into(),
                 ),
             };
-            let own = HashSet::<&str>::from_iter(process.endpoints.iter().map(|it| &*it.address));
-            let waiters =
-                self.views.iter().filter(|view| view.awaited().any(|it| own.contains(it)));
+            let own = process.endpoints.iter().filter_map(|it| by_awaited.get(&*it.address));
+            let waiters = BTreeSet::from_iter(own.flatten()).into_iter().map(|&it| &self.views[it]);
             let waiters = match Vec::from_iter(waiters)[..] {
                 [] => String::new(),
                 [one] => format!(", and {} waits for it", one.name),
@@ -164,27 +173,37 @@ impl<'a> Job<'a> {
                     )
                 });
             }
-            // A receive that names its source fails with it. One for anyone goes on waiting.
-            let is_back = |peer: &Party| {
-                snapshot.sessions.items.iter().any(|it| it.peer.address == peer.address)
-            };
-            let gone = snapshot.departures.iter().filter(|it| !is_back(&it.peer));
-            for gone in gone.filter(|_| view.is_quiet() && view.waits_for_anyone()) {
-                let what = match gone.cause {
-                    PeerFailure::Lost | PeerFailure::NoAnswer => "died or was cut off",
-                    PeerFailure::Closed if snapshot.sessions.total == 0 => "closed its endpoint",
-                    _ => continue,
-                };
-                let (other, time) = (self.names.peer(&gone.peer), gone.age_seconds);
-                by_address.entry(&gone.peer.address).or_insert_with(|| {
-                    format!(
-                        "{name} waits for a message from anyone, and {other} {what} {time:.1} s ago; \
-                         only a receive that names its source fails with it"
-                    )
-                });
+            for (address, text) in self.departures(view, true) {
+                by_address.entry(address).or_insert(text);
             }
         }
         found.extend(by_address.into_values().map(|text| (Cause::DeadPeer, text)));
+    }
+
+    /// A receive that names its source fails with it, but one for anyone goes on waiting. These are
+    /// the peers that such a receive may be for: those that `have_just_left`, or the earlier ones.
+    fn departures(&self, view: &View<'a>, have_just_left: bool) -> Vec<(&'a String, String)> {
+        let View { snapshot, name, .. } = view;
+        let is_back =
+            |peer: &Party| snapshot.sessions.items.iter().any(|it| it.peer.address == peer.address);
+        let gone = snapshot.departures.iter().filter(|it| {
+            let is_last_news = it.age_seconds <= snapshot.quiet_seconds + LASTING;
+            is_last_news == have_just_left && !is_back(&it.peer)
+        });
+        let explain = |gone: &'a Departure| {
+            let what = match gone.cause {
+                PeerFailure::Lost | PeerFailure::NoAnswer => "died or was cut off",
+                PeerFailure::Closed if snapshot.sessions.total == 0 => "closed its endpoint",
+                _ => return None,
+            };
+            let (other, time) = (self.names.peer(&gone.peer), gone.age_seconds);
+            let text = format!(
+                "{name} waits for a message from anyone, and {other} {what} {time:.1} s ago; only \
+                 a receive that names its source fails with it"
+            );
+            Some((&gone.peer.address, text))
+        };
+        gone.filter(|_| view.is_quiet() && view.waits_for_anyone()).filter_map(explain).collect()
     }
 
     /// Receivers that have had to refuse credit. Either end may be the one that was inspected.
@@ -242,8 +261,16 @@ impl<'a> Job<'a> {
             let needs = view.needs.iter().filter(|need| need.is_on_program);
             Vec::from_iter(needs.filter_map(|need| place(need.peer?)))
         };
+        let has_busy_rank = self.processes.iter().any(|process| {
+            let ranked = || process.snapshots.iter().filter(|it| it.rank.is_some());
+            ranked().next().is_some() && !ranked().any(|it| it.is_waiting)
+        });
         let waits = |view: &View<'_>| match view.awaited().next() {
-            _ if !view.is_quiet() => cycles::Waits::Each(Vec::new()),
+            _ if !view.is_quiet() || !view.snapshot.is_waiting => cycles::Waits::Each(Vec::new()),
+            // That rank may be about to make its first contact.
+            None if view.snapshot.rank.is_some() && has_busy_rank => {
+                cycles::Waits::Each(Vec::new())
+            }
             None if view.waits_for_anyone() => {
                 let peers = view.snapshot.sessions.items.iter().map(|it| place(&it.peer));
                 cycles::Waits::Any(peers.collect::<Option<_>>().unwrap_or_default())
@@ -269,6 +296,8 @@ impl<'a> Job<'a> {
 
     /// Where the waits end, and messages that nobody asks for.
     fn loose_ends(&self, found: &mut Vec<(Cause, String)>) {
+        let gone = BTreeMap::from_iter(self.views.iter().flat_map(|it| self.departures(it, false)));
+        found.extend(gone.into_values().map(|text| (Cause::DeadPeer, text)));
         let mut add = |text| found.push((Cause::Waiting, text));
         self.near_matches(near_match::Closeness::Distant).for_each(&mut add);
         for View { snapshot, name, needs } in self.views.iter().filter(|view| view.is_quiet()) {
@@ -277,12 +306,14 @@ impl<'a> Job<'a> {
                 Some(None) => {
                     Some("and that peer was not inspected; try --all, or look on its host".into())
                 }
-                Some(Some(other)) => other.awaited().next().is_none().then(|| {
-                    format!(
-                        "and {} waits for no peer: it computes, or blocks on something else",
-                        other.name
-                    )
-                }),
+                Some(Some(other)) => {
+                    (other.awaited().next().is_none() || !other.snapshot.is_waiting).then(|| {
+                        format!(
+                            "and {} waits for no peer: it computes, or blocks on something else",
+                            other.name
+                        )
+                    })
+                }
             };
             if let Some((need, end)) = needs.iter().find_map(|need| Some((need, end(need)?))) {
                 add(format!("{name} waits {}, {end}", need.text));

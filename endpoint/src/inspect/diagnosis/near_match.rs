@@ -60,7 +60,9 @@ fn compare<'a>(
         }
         (false, false, 1..) => {
             let field = snapshot.tag_fields.iter().find(|field| bits & !field.mask() == 0)?;
-            Some((Closeness::Near, field.name()))
+            let closeness =
+                if field.sets_apart(bits) { Closeness::Distant } else { Closeness::Near };
+            Some((closeness, field.name()))
         }
         _ => None,
     }

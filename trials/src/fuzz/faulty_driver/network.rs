@@ -99,15 +99,20 @@ pub fn faulty_network(input: &[u8]) -> usize {
 mod tests {
     use tagwire_emulator::Fault;
     use tagwire_hal::Device;
-    use tagwire_ring::codes::syndrome;
+    use tagwire_ring::codes::{key_flag, key_mask, key_right, syndrome};
     use tagwire_ring::wqe::{
-        Atomic, BLOCK, DataSegment, MAX_BYTES, Operation, RemoteSegment, Request, Writer,
+        Atomic, BLOCK, DataSegment, KeyChange, ListAction, MAX_BYTES, Operation, RemoteSegment,
+        Request, Writer,
     };
 
     use super::*;
 
     /// Posts on the first queue pair, with `len` bytes at `offset` in the data.
     fn post(driver: &mut Driver, operation: Operation, offset: u64, len: u32) {
+        post_on(driver, 0, operation, offset, len);
+    }
+
+    fn post_on(driver: &mut Driver, pair: usize, operation: Operation, offset: u64, len: u32) {
         let mut bytes = [0; MAX_BYTES];
         let request = Request { operation, signalled: false, fenced: false };
         let mut writer = Writer::new(&mut bytes, &request);
@@ -116,8 +121,11 @@ mod tests {
             len,
             driver.objects.keys[0],
         ));
-        let (heading, _) = writer.finish(driver.objects.pairs[0].0, driver.heads[0]);
-        driver.ring(0, heading, &bytes[..BLOCK]);
+        if let Operation::ChangeKey(change) = operation {
+            (1..change.entries).for_each(|_| writer.pointer(DataSegment::new(0, 0, 0)));
+        }
+        let (heading, blocks) = writer.finish(driver.objects.pairs[pair].0, driver.heads[pair]);
+        driver.ring(pair, heading, &bytes[..blocks * BLOCK]);
     }
 
     fn remote(driver: &Driver, offset: u64) -> RemoteSegment {
@@ -156,6 +164,49 @@ mod tests {
             let faults = [Fault::Loss, Fault::Duplicate, Fault::Reorder];
             assert!(faults.iter().all(|&fault| nic.injected(fault) > 20), "seed {seed}");
         }
+    }
+
+    fn settle(driver: &Driver) {
+        (0..1000).for_each(|_| driver.simulation.pass(Duration::from_millis(1)));
+    }
+
+    #[test]
+    fn an_atomic_reaches_its_word_through_a_window() {
+        use key_mask::{A, FREE, LEN, START_ADDR};
+        let mut driver = start(1, EMULATED, "none");
+        let (key, start) = (driver.objects.keys[3], 1 << 40);
+        let bind = KeyChange {
+            key,
+            flags: key_flag::INLINE,
+            mask: FREE | LEN | START_ADDR | A,
+            rights: key_right::ATOMIC,
+            start,
+            len: 64,
+            entries: KeyChange::ENTRY_GROUP,
+            ..KeyChange::default()
+        };
+        post_on(&mut driver, 8, Operation::ChangeKey(bind), 512, 64);
+        settle(&driver);
+        post(
+            &mut driver,
+            Operation::Atomic(RemoteSegment::new(start + 8, key), Atomic::FetchAdd(5)),
+            0,
+            8,
+        );
+        settle(&driver);
+        assert_eq!(word(&driver, 520), 5);
+    }
+
+    #[test]
+    fn a_list_operation_behind_a_lost_packet_is_carried_out_once() {
+        let mut driver = start(1, EMULATED, "loss@1");
+        let write = Operation::Write(remote(&driver, 0));
+        post_on(&mut driver, 4, write, 64, 8);
+        let append = ListAction::Append { next: 1, tag: 0, mask: 0 };
+        post_on(&mut driver, 4, Operation::List(append, None), 128, 8);
+        settle(&driver);
+        let nic = driver.arena.device.inspector();
+        assert_eq!((nic.traffic().retransmitted, nic.audit().breaches), (1, 0));
     }
 
     #[test]

@@ -1,5 +1,7 @@
 //! A queue pair: its states, and what passes between its requester and its responder.
 
+pub(crate) mod network;
+
 use std::collections::VecDeque;
 use std::hint::cold_path;
 use std::net::SocketAddrV4;
@@ -12,25 +14,19 @@ use tagwire_ring::eqe::Event;
 use tagwire_ring::ifc::qpc;
 use tagwire_ring::wqe::{ListAction, Service};
 
+use self::network::Roce;
 use crate::host::Host;
-use crate::link::{
-    Ack, AckStatus, Aeth, Arrival, Flow, Header, LinkId, Links, Network, Opcode, Packet, Station,
-};
+use crate::link::{Ack, AckStatus, Flow, Header, LinkId, Links, Packet};
 use crate::qp_context::{Path, QpAttributes, QpContext, QpState};
-use crate::requester::{
-    Burst, LocalOperation, Recovery, Requester, Retransmitter, Retry, Scratch, Step, WqeError,
-};
-use crate::responder::{Accepted, Acknowledger, Env, Rejection, Responder};
+use crate::requester::{LocalOperation, Recovery, Requester, Scratch, Step, WqeError};
+use crate::responder::{Accepted, Env, Rejection, Responder};
 use crate::scheduler::Scheduler;
 use crate::shared_queues::SharedQueues;
 use crate::table::Parent;
-use crate::way::{NetworkWay, Way};
+use crate::way::Way;
 
 /// No doorbell announces a failed queue pair's new receive buffers, so it looks for them this often.
 const FLUSH_EVERY: Duration = Duration::from_millis(10);
-/// A network's packets are small and leave many to a call, so a turn is worth this many more.
-const NETWORK_TURNS: u32 = 4;
-
 /// What the queue pairs of one NIC have in common, which each is handed when it acts.
 #[derive(Debug)]
 pub(crate) struct Common {
@@ -68,15 +64,6 @@ pub(crate) enum Turn {
 pub(crate) enum Occasion {
     Doorbell,
     Scheduled,
-}
-
-/// What a queue pair has while it is connected over a network.
-#[derive(Debug)]
-struct Roce {
-    peer: Station,
-    retransmitter: Retransmitter,
-    acknowledger: Acknowledger,
-    burst: Burst,
 }
 
 /// A queue pair of any service.
@@ -174,10 +161,7 @@ impl QueuePair {
         }
         let is_rc = self.context.service == Service::Connected;
         if let Some(peer) = attributes.station.filter(|_| is_rc && is_starting) {
-            let acknowledger = self.roce.take().map(|it| it.acknowledger).unwrap_or_default();
-            let retransmitter = Retransmitter::new(self.requester.psn(), peer.patience);
-            self.roce =
-                Some(Box::new(Roce { peer, retransmitter, acknowledger, burst: Burst::default() }));
+            self.roce = Some(Roce::new(self.roce.take(), peer, self.requester.psn()));
         }
         (self.context.state, self.context.attributes, self.context.raw) = (to, attributes, raw);
         if to == QpState::Rts {
@@ -217,7 +201,7 @@ impl QueuePair {
     ) -> (bool, Turn) {
         if self.roce.is_some() {
             cold_path();
-            return (self.send_on_network(host, common, links, (occasion, budget)), Turn::Idle);
+            return (network::send(self, host, common, links, (occasion, budget)), Turn::Idle);
         }
         let (mut progress, mut turn) = (false, Turn::Idle);
         for _ in 0..budget {
@@ -234,57 +218,6 @@ impl QueuePair {
             self.schedule(common);
         }
         (progress, turn)
-    }
-
-    /// Sends what the window has room for, the responses that are owed, and then any answer. Says
-    /// whether there was any.
-    #[inline(never)]
-    fn send_on_network(
-        &mut self,
-        host: &mut Host,
-        common: &mut Common,
-        links: &mut impl Links,
-        (occasion, budget): (Occasion, u32),
-    ) -> bool {
-        let (Some(roce), Some(network)) = (&mut self.roce, links.network()) else { return false };
-        if occasion == Occasion::Doorbell
-            && roce.burst.defers(common.scheduler.now())
-            && network.is_watched()
-        {
-            self.schedule(common);
-            return false;
-        }
-        roce.retransmitter.limit(network.max_window(self.context.attributes.mtu));
-        let (budget, mut turns) = (if budget > 1 { NETWORK_TURNS * budget } else { 1 }, 0);
-        while let Some(roce) = self.roce.as_ref().filter(|_| turns < budget) {
-            let window = roce.retransmitter.window(self.requester.psn());
-            let way = &mut NetworkWay::new(links, roce.peer, window, roce.acknowledger.msn());
-            if self.take_turn(host, common, way) != Turn::Progress {
-                break;
-            }
-            if window.is_accepted {
-                self.catch_up(host, common);
-            }
-            turns += 1;
-        }
-        if turns == budget {
-            self.schedule(common);
-        }
-        let (Some(roce), Some(network)) = (&mut self.roce, links.network()) else { return false };
-        // To a requester, an answer that overtakes a response means that the response is lost.
-        let answers = roce.acknowledger.is_due() && !self.responder.remote_access().owes_response();
-        if answers
-            && let Some(header) = roce.acknowledger.take(&self.context, self.responder.expected())
-        {
-            network.send_answer(roce.peer.socket, header);
-        }
-        network.flush();
-        roce.burst.on_sent(common.scheduler.now());
-        if self.context.state == QpState::Rts {
-            roce.retransmitter.on_sent(self.requester.psn(), || common.scheduler.now());
-        }
-        self.arm_timers(common);
-        turns > 0 || answers
     }
 
     /// Sends one packet, or carries out one request that needs none. Requests go before responses.
@@ -449,7 +382,7 @@ impl QueuePair {
         epoch: u32,
     ) -> bool {
         if epoch != self.requester.epoch() {
-            return self.handle_network_timeout(host, common, epoch);
+            return network::handle_timeout(self, host, common, epoch);
         }
         if self.context.state == QpState::Error {
             self.flush_receives(host, common);
@@ -503,175 +436,6 @@ impl QueuePair {
             Err(rejection) => return self.reject(host, common, rejection),
         }
         AckStatus::Ack
-    }
-
-    /// Takes a packet that a network has brought. Gives `false` if it is not the other end of the
-    /// packet's connection.
-    pub(crate) fn receive_from_network(
-        &mut self,
-        host: &mut Host,
-        common: &mut Common,
-        arrival: &Arrival<'_>,
-    ) -> bool {
-        let (qp, header) = (&self.context, &arrival.packet.header);
-        if qp.service == Service::Datagram {
-            self.receive_unless_rc(host, common, &arrival.packet);
-            return false;
-        }
-        let Some(roce) = self.roce.as_mut().filter(|it| it.peer.sends_from(arrival.from)) else {
-            return false;
-        };
-        if !qp.attributes.pkey.admits(header.pkey) {
-            return false;
-        }
-        if !header.opcode.is_request() {
-            if qp.state == QpState::Rts && header.opcode != Opcode::RoutedDatagram {
-                self.take_answer(host, common, &arrival.packet);
-            }
-            return true;
-        }
-        if qp.state == QpState::Error {
-            let has_nak = roce.acknowledger.on_late_request(header, self.responder.expected());
-            self.arm_timers(common);
-            return has_nak;
-        }
-        let env = &mut common.env(qp, host);
-        let outcome = self.responder.receive_from_network(env, &mut roce.acknowledger, arrival);
-        match (self.follow_request(host, common, outcome), &mut self.roce) {
-            (AckStatus::UnknownQp, _) => return false,
-            (AckStatus::Nak(why), Some(roce)) => roce.acknowledger.on_fatal(header.psn(), why),
-            (status @ AckStatus::RnrNak(_), Some(roce)) => {
-                roce.acknowledger.on_refused(header.psn(), status)
-            }
-            _ => {}
-        }
-        self.arm_timers(common);
-        true
-    }
-
-    /// Takes an ACK, a NAK or a response from a network. Each stands for all packets before its own.
-    fn take_answer(&mut self, host: &mut Host, common: &mut Common, packet: &Packet<'_>) {
-        let (header, psn) = (&packet.header, packet.header.psn());
-        let Some(roce) = self.roce.as_mut().filter(|it| it.retransmitter.awaits(psn)) else {
-            return;
-        };
-        let status = match header.opcode {
-            Opcode::Acknowledge => match Aeth(header.immediate).status() {
-                None => return,
-                status => status,
-            },
-            _ => None,
-        };
-        roce.retransmitter.on_accepted(psn.plus((status == Some(AckStatus::Ack)).into()));
-        if status.is_none() {
-            self.catch_up(host, common);
-            self.accept_response(host, common, packet);
-        }
-        let lacks_response = self.catch_up(host, common);
-        let (Some(roce), QpState::Rts) = (&mut self.roce, self.context.state) else { return };
-        let (retransmitter, attributes) = (&mut roce.retransmitter, &self.context.attributes);
-        let is_oldest = psn == self.requester.unacked();
-        let retry = match status {
-            Some(AckStatus::Nak(why)) if is_oldest || lacks_response => {
-                return self.fail(host, common, why);
-            }
-            _ if lacks_response && retransmitter.awaits(psn) && !is_oldest => {
-                retransmitter.on_gap(attributes, psn)
-            }
-            // It has gone back already, or the answer is about a later packet.
-            _ if !is_oldest || psn == self.requester.psn() => Retry::No,
-            Some(AckStatus::Ack | AckStatus::Dropped) => retransmitter.on_nak(attributes),
-            Some(AckStatus::RnrNak(code)) if retransmitter.on_rnr(attributes) => {
-                retransmitter.disarm();
-                let delay = self.requester.pause(code);
-                common.scheduler.set_timer(self.flow(), delay);
-                Retry::GoBack
-            }
-            Some(AckStatus::RnrNak(_)) => {
-                return self.fail(host, common, syndrome::RNR_RETRY_EXC_ERR);
-            }
-            _ => Retry::No,
-        };
-        self.retry(host, common, retry);
-    }
-
-    /// Completes what the peer is known to have taken. Says whether a missing response holds that up.
-    fn catch_up(&mut self, host: &mut Host, common: &mut Common) -> bool {
-        let (Some(roce), QpState::Rts) = (&mut self.roce, self.context.state) else { return false };
-        let retransmitter = &mut roce.retransmitter;
-        retransmitter.on_progress(self.requester.unacked(), || common.scheduler.now());
-        let lacks_response = self.requester.acknowledge_before(retransmitter.accepted());
-        retransmitter.on_progress(self.requester.unacked(), || common.scheduler.now());
-        self.retire(host, common);
-        lacks_response
-    }
-
-    fn retry(&mut self, host: &mut Host, common: &mut Common, retry: Retry) {
-        match retry {
-            Retry::No => {}
-            Retry::GiveUp => self.fail(host, common, syndrome::TRANSPORT_RETRY_EXC_ERR),
-            Retry::GoBack => {
-                tagwire_hal::debug!(
-                    "queue pair {:#x} sends again from PSN {:#x}",
-                    self.context.number,
-                    self.requester.unacked().get()
-                );
-                common.retransmitted += u64::from(self.requester.go_back(&self.context));
-                self.schedule(common);
-            }
-        }
-        self.arm_timers(common);
-    }
-
-    /// Starts the timers that a network needs, and has itself scheduled if an answer is due.
-    fn arm_timers(&mut self, common: &mut Common) {
-        let (Some(roce), qp) = (&mut self.roce, &self.context) else { return };
-        let mut start = |delay| common.scheduler.start_timer(qp.number, delay);
-        roce.acknowledger.arm(&mut start);
-        if qp.state == QpState::Rts && !self.requester.is_paused() {
-            roce.retransmitter.arm(&qp.attributes, start);
-        }
-        if roce.acknowledger.is_due() {
-            self.schedule(common);
-        }
-    }
-
-    fn handle_network_timeout(&mut self, host: &mut Host, common: &mut Common, epoch: u32) -> bool {
-        let Some(roce) = &mut self.roce else { return false };
-        roce.acknowledger.on_timer(epoch);
-        let retry = match self.context.state {
-            QpState::Rts => roce.retransmitter.on_timer(&self.context.attributes, epoch),
-            _ => Retry::No,
-        };
-        self.retry(host, common, retry);
-        retry != Retry::No || self.is_scheduled
-    }
-
-    /// Whether an answer of [`AckStatus::UnknownQp`] is about a packet that it waits for.
-    pub(crate) fn is_refused_by(&self, Arrival { from, packet, .. }: &Arrival<'_>) -> bool {
-        let is_awaited = |roce: &Roce| roce.retransmitter.awaits(packet.header.psn());
-        self.context.attributes.remote_qpn == packet.header.dest_qpn
-            && self.roce.as_ref().is_some_and(|roce| roce.peer.socket == *from && is_awaited(roce))
-    }
-
-    /// Takes an answer that [`QueuePair::is_refused_by`].
-    pub(crate) fn take_refusal(
-        &mut self,
-        host: &mut Host,
-        common: &mut Common,
-        arrival: &Arrival<'_>,
-    ) {
-        match &mut self.roce {
-            Some(roce) if !arrival.is_port_closed => roce.retransmitter.on_unknown_qp(),
-            _ => self.fail(host, common, syndrome::TRANSPORT_RETRY_EXC_ERR),
-        }
-    }
-
-    /// The port no longer reaches its network.
-    pub(crate) fn lose_network(&mut self, host: &mut Host, common: &mut Common) {
-        if self.roce.is_some() && self.requester.is_busy() {
-            self.fail(host, common, syndrome::TRANSPORT_RETRY_EXC_ERR);
-        }
     }
 
     /// What services other than RC do with a packet. Without a status, RC's rules go on.
@@ -796,7 +560,7 @@ impl QueuePair {
             // The peer will ask again, and be told that there is no such queue pair.
             (Some(_), Some(_)) if why == syndrome::TRANSPORT_RETRY_EXC_ERR => {}
             (Some(header), Some(roce)) => {
-                roce.acknowledger.on_fatal(header.psn(), why);
+                roce.refuse(header.psn(), why);
                 self.schedule(common);
             }
         }
@@ -807,8 +571,7 @@ impl QueuePair {
         self.abort_responses(common, syndrome::TRANSPORT_RETRY_EXC_ERR);
         // A card would have sent it by now.
         if let Some(mut roce) = self.roce.take() {
-            let answer = roce.acknowledger.take(&self.context, self.responder.expected());
-            common.last_answers.extend(answer.map(|header| (roce.peer.socket, header)));
+            common.last_answers.extend(roce.last_answer(&self.context, self.responder.expected()));
         }
         self.requester.reset();
         self.requester.set_epoch(common.scheduler.new_epoch());

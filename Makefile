@@ -34,6 +34,8 @@ FUZZ_SECONDS ?= 60
 FUZZ_TARGETS ?= $(basename $(notdir $(wildcard fuzz/fuzz_targets/*.rs)))
 FUZZ_FLAGS := -max_len=1024 -timeout=60 -entropic=0 -print_final_stats=1
 fuzz: export RUSTC_BOOTSTRAP=1
+# Otherwise malloc gives each input's memory back, and the next one faults it in again.
+fuzz: export GLIBC_TUNABLES=glibc.malloc.trim_threshold=0x10000000:glibc.malloc.mmap_threshold=0x2000000
 fuzz:
 	$(call need,c++,g++)
 	cargo fuzz --version 2>/dev/null || cargo install --locked cargo-fuzz --version '^0.13'

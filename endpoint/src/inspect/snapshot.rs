@@ -99,8 +99,8 @@ pub struct PostedReceive {
     pub tag: Option<u64>,
     /// The bits of a tag that it ignores.
     pub ignore: u64,
-    /// The length of its buffer.
-    pub len: usize,
+    /// The length of its buffer, unless it takes a message of any length.
+    pub len: Option<usize>,
     /// The time since it was posted.
     pub age_seconds: f64,
     /// The named context that it is on.

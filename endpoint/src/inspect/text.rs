@@ -153,7 +153,9 @@ fn write_snapshot(out: &mut impl Write, it: &Snapshot, names: &Names<'_>) -> fmt
     let receive = |receive @ PostedReceive { len, age_seconds, .. }: &PostedReceive| {
         let (source, tag) = (names.source(receive), tag(it, receive.tag, receive.ignore));
         let what = match receive.kind {
-            ReceiveKind::Posted => format!("room for {len} bytes"),
+            ReceiveKind::Posted => {
+                len.map_or("any length".into(), |len| format!("room for {len} bytes"))
+            }
             ReceiveKind::Probe => "a probe".into(),
             ReceiveKind::Matched => "matched, and waits for the bytes".into(),
         };

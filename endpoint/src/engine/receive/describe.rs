@@ -40,7 +40,7 @@ pub(super) fn polled(
         peer,
         tag: pattern.is_tagged().then_some(pattern.tag()),
         ignore: !pattern.mask() & max_tag,
-        len: 0,
+        len: None,
         age_seconds,
         context: peers.context(),
     })
@@ -48,12 +48,13 @@ pub(super) fn polled(
 
 /// One that waits for the payload of its message.
 pub(super) fn matched(receive: &Receive, peers: &Peers) -> PostedReceive {
+    let has_buffer = receive.role != Role::Probe && !receive.loan.buffer.is_unsized();
     PostedReceive {
         kind: ReceiveKind::Matched,
         peer: receive.waits_for.map(|source| peers.party(source)),
         tag: receive.message.tagged.then_some(receive.message.tag),
         ignore: 0,
-        len: receive.loan.buffer.size(),
+        len: has_buffer.then(|| receive.loan.buffer.size()),
         age_seconds: receive.began.age(peers.stamp()),
         context: peers.context(),
     }

@@ -382,7 +382,7 @@ fn what_only_looks_like_a_cause_is_not_named_first() {
     let simulation = Simulation::new(1);
     for (name, other, sent, wanted) in [("a", "b", None, 77), ("b", "a", Some(0xfff0), 0xfff0)] {
         simulation.spawn(name, async move |node| {
-            let fields = [TagField::new("tag", 0..16).signed()];
+            let fields = [TagField::new("tag", 0..16).signed(), TagField::new("group", 16..64)];
             let endpoint = node.open_with(Endpoint::builder().tag_fields(fields))?;
             let peer = endpoint.insert(&node.find(other).await?)?;
             sent.map(|tag| endpoint.inject(peer, tag, &[])).transpose()?;
@@ -390,7 +390,11 @@ fn what_only_looks_like_a_cause_is_not_named_first() {
         });
     }
     simulation.run_for(5 * SECOND).unwrap();
-    assert_first(&simulation.report(), Cause::Cycle, "b waits for a message from a, tag -16");
+    assert_first(
+        &simulation.report(),
+        Cause::Cycle,
+        "b waits for a message from a, tag -16, group 0",
+    );
 }
 
 #[test]

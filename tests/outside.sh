@@ -18,6 +18,7 @@ cd "$work/shout"
 # The versions that the workspace has fetched already.
 cp "$root/Cargo.lock" .
 cargo add --quiet --offline --path "$root/endpoint"
+cargo add --quiet --offline anyhow
 cargo add --quiet --offline tokio --features macros,rt
 code rust >src/main.rs
 cargo build --quiet --offline
@@ -32,5 +33,5 @@ if cargo test --quiet --offline >log 2>&1; then
 fi
 grep -A1 '^server failed' log | grep TAGWIRE_SEED || { cat log && exit 1; }
 code rust,ignore >fix
-sed -i -e '/^ *reply.await?;$/{r fix' -e 'd}' src/main.rs
+sed -i -e '/send_whole(client/{r fix' -e 'd}' src/main.rs
 cargo test --quiet --offline

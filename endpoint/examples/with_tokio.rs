@@ -17,14 +17,14 @@ async fn serve(server: Endpoint) -> Result<(), Error> {
             server.receive_whole(Selector::tag(QUESTION)).await?;
         let answer = buffer.to_ascii_uppercase();
         let tag = u64::from(envelope.data.expect("each client names a tag"));
-        server.send_async(envelope.peer, tag, answer)?.await.result?;
+        server.send_whole(envelope.peer, tag, answer).await?;
     }
     server.close_async().await
 }
 
 async fn ask(client: Arc<Endpoint>, server: Peer, number: u32) -> Result<(), Error> {
     let question = format!("client {number}").into_bytes();
-    client.send_async(server, Header::tag(QUESTION).data(number), question)?.await.result?;
+    client.send_whole(server, Header::tag(QUESTION).data(number), question).await?;
     let answer = client.receive_whole(Selector::tag(number.into())).await?;
     assert_eq!(*answer.buffer, *format!("CLIENT {number}").as_bytes());
     Ok(())

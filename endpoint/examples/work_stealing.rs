@@ -61,7 +61,7 @@ impl Worker<'_> {
         {
             // The oldest tasks are the largest.
             let loot = Vec::from_iter(self.queue.drain(..self.queue.len() / 2));
-            self.endpoint.send_async(thief, LOOT, Buffer::from_values(loot))?.await.result?;
+            self.endpoint.send_whole(thief, LOOT, Buffer::from_values(loot)).await?;
         }
         Ok(())
     }

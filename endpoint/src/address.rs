@@ -92,6 +92,14 @@ impl Address {
         self.0.nonce
     }
 
+    /// What a person would look for to find its host. An emulator's own subnet has only one.
+    pub(crate) fn location(&self) -> Option<String> {
+        match self.port().ethernet().and_then(|it| it.ipv4) {
+            Some(ip) => Some(ip.to_string()),
+            None => (!is_emulated_subnet(&self.0.gid)).then(|| self.port().to_string()),
+        }
+    }
+
     /// Fails unless `other` is on this address's subnet, as far as the two can tell.
     pub(crate) fn check_reach(&self, other: &Self) -> Result<(), AddressError> {
         match (self.port().ethernet(), other.port().ethernet()) {

@@ -248,7 +248,8 @@ pub enum AddressError {
     /// One of the two ports is InfiniBand, and the other Ethernet.
     #[error(
         "one end's port is InfiniBand and the other's is Ethernet; `tagwire info` shows each link \
-         type, so choose ports of one type in TAGWIRE_DEVICE"
+         type, so choose ports of one type in TAGWIRE_DEVICE; with emulated NICs, give both or \
+         neither `emu:net=INTERFACE`"
     )]
     OtherLinkLayer,
     /// Only one of the two Ethernet ports has an IPv4 address.

@@ -331,6 +331,7 @@ fn a_deadlock_is_reported_with_its_cause() {
             .map(drop)?)
     });
     assert_first(&both_send, Cause::Cycle, "a waits with its send to b, tag 1, for a receive");
+    assert!(both_send.to_string().contains("0 bytes still at the sender"), "{both_send}");
 
     let both_probe = deadlock(async |_, endpoint, peer, number| {
         let selector = [Selector::any(), Selector::tag(4).from(peer)][number];
@@ -343,6 +344,7 @@ fn a_deadlock_is_reported_with_its_cause() {
         Ok(endpoint.receive_whole(Selector::tag(7).from(peer)).await.map(drop)?)
     });
     assert_first(&wrong_tag, Cause::NearMatch, "b has a receive from a, tag 7, and a message");
+    assert!(wrong_tag.to_string().contains("nearly matches would explain it"), "{wrong_tag}");
     assert_eq!(wrong_tag.findings.iter().filter(|it| it.cause == Cause::NearMatch).count(), 1);
 
     let died = deadlock(async |node, endpoint, peer, number| {
@@ -351,7 +353,11 @@ fn a_deadlock_is_reported_with_its_cause() {
         (number == 1).then(|| node.kill());
         Ok(endpoint.receive_whole(Selector::tag(77_777)).await.map(drop)?)
     });
-    assert_first(&died, Cause::DeadPeer, "a waits for a message from anyone, and peer 0 died");
+    assert_first(
+        &died,
+        Cause::DeadPeer,
+        "a waits for a message from anyone, and peer 0 at 10.0.0.2 died",
+    );
 
     let stopped = deadlock(async |node, endpoint, peer, number| {
         endpoint.send_async(peer, 0, vec![])?.await.result?;

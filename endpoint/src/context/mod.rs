@@ -518,6 +518,20 @@ impl Context {
         })
     }
 
+    /// Sends a message when it is first polled, and gives the buffer back once that has completed.
+    ///
+    /// It has one error for a send that is refused and for one that fails, and then drops the
+    /// buffer. [`Context::send_async`] starts at once, and always gives the buffer back.
+    pub async fn send_whole(
+        &self,
+        peer: Peer,
+        header: impl Into<Header>,
+        buffer: impl Into<Buffer>,
+    ) -> Result<Buffer, Error> {
+        let Completion { result, buffer, .. } = self.send_async(peer, header, buffer)?.await;
+        result.map(|_| buffer)
+    }
+
     /// Awaits the first message that fits `selector`, however long it is.
     ///
     /// When it is first polled, it posts a receive with [`Buffer::sized_on_arrival`]. If it is

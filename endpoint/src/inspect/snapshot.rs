@@ -3,7 +3,7 @@
 use serde::{Deserialize, Serialize};
 
 use super::TagField;
-use crate::{PeerFailure, Stats};
+use crate::{Address, Peer, PeerFailure, Stats};
 
 /// What an endpoint waits for, and what waits for it. It prints as `tagwire inspect` shows it.
 ///
@@ -79,12 +79,21 @@ impl<T> Default for Sample<T> {
 pub struct Party {
     /// Its address.
     pub address: String,
+    /// The IP address, MAC or LID of its port, unless that is emulated and on this host alone.
+    pub location: Option<String>,
     /// Its rank, once the two have been connected, if it has one.
     pub rank: Option<u32>,
     /// See [`crate::Peer::index`].
     pub index: usize,
     /// See [`crate::Peer::context`].
     pub context: usize,
+}
+
+impl Party {
+    pub(crate) fn new(peer: Peer, address: &Address, rank: Option<u32>) -> Self {
+        let (index, context) = (peer.index(), peer.context());
+        Self { address: address.to_string(), location: address.location(), rank, index, context }
+    }
 }
 
 /// A receive that has not completed.
@@ -130,6 +139,8 @@ pub struct WaitingMessage {
     pub tag: Option<u64>,
     /// Its length.
     pub len: usize,
+    /// Whether its bytes are still at the sender, which waits for the receive.
+    pub is_at_sender: bool,
     /// The time since it came.
     pub age_seconds: f64,
     /// The named context that it has come to.

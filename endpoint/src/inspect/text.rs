@@ -40,10 +40,11 @@ impl<'a> Names<'a> {
     }
 
     pub(super) fn peer(&self, peer: &Party) -> String {
+        let at = peer.location.as_ref().map_or(String::new(), |it| format!(" at {it}"));
         let name = match (self.0.get(peer.address.as_str()), peer.rank) {
             (Some(name), _) => name.clone(),
-            (None, Some(rank)) => format!("rank {rank}"),
-            (None, None) => format!("peer {}", peer.index),
+            (None, Some(rank)) => format!("rank {rank}{at}"),
+            (None, None) => format!("peer {}{at}", peer.index),
         };
         if peer.context == 0 { name } else { format!("context {} of {name}", peer.context) }
     }
@@ -166,7 +167,8 @@ fn write_snapshot(out: &mut impl Write, it: &Snapshot, names: &Names<'_>) -> fmt
     let message = |message @ WaitingMessage { peer, len, age_seconds, .. }: &WaitingMessage| {
         let (peer, tag, context) =
             (names.peer(peer), tag(it, message.tag, 0), context(message.context));
-        format!("from {peer}, {tag}{context}: {len} bytes, {age_seconds:.1} s old")
+        let place = if message.is_at_sender { " still at the sender" } else { "" };
+        format!("from {peer}, {tag}{context}: {len} bytes{place}, {age_seconds:.1} s old")
     };
     list(out, ("unexpected messages", &it.messages), |it| it.peer.clone(), message)?;
 

@@ -14,7 +14,7 @@
 //!         let endpoint = node.open()?;
 //!         loop {
 //!             let question = endpoint.receive_whole(Selector::tag(1)).await?;
-//!             endpoint.send_async(question.envelope.peer, 2, question.buffer)?.await.result?;
+//!             endpoint.send_whole(question.envelope.peer, 2, question.buffer).await?;
 //!         }
 //!     });
 //!     simulation.spawn("client", async |node| {

@@ -16,7 +16,7 @@ use crate::backend::Backend;
 use crate::emulator_options::EmulatorOptions;
 use crate::host::Host;
 use crate::settings::Choice;
-use crate::{Address, Builder, Endpoint, Error, ProtectionDomain};
+use crate::{Address, Builder, Endpoint, Error, ProtectionDomain, SettingError};
 
 /// A host of a [`super::Simulation`]. Its program is given one, and so is the test.
 ///
@@ -138,8 +138,8 @@ impl Node {
     /// The address of the first endpoint that the node called `name` has opened since it last
     /// started. It waits until there is one, as a launcher's exchange of addresses would.
     pub async fn find(&self, name: &str) -> Result<Address, Error> {
-        let unknown = Error::Invalid("the simulation has no node of that name; check its spelling");
-        let index = self.world.index_of(name).ok_or(unknown)?;
+        let unknown = || SettingError::new("a node's name", name, "one that `spawn` was given");
+        let index = self.world.index_of(name).ok_or_else(unknown)?;
         Ok(std::future::poll_fn(|task| self.world.poll_address(index, task.waker())).await)
     }
 

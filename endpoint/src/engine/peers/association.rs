@@ -197,8 +197,7 @@ impl Association {
     // What a snapshot shows.
 
     pub(super) fn party(&self) -> Party {
-        let Self { peer: PeerRef { peer, .. }, address, rank, .. } = *self;
-        Party { address: address.to_string(), rank, index: peer.index(), context: peer.context() }
+        Party::new(self.peer.peer, &self.address, self.rank)
     }
 
     /// Whether anything waits for it, or any message of its own waits.

@@ -191,10 +191,10 @@ impl Peers {
 
     /// The same for a peer that may never have been contacted, unless it is stale.
     pub(crate) fn party_of(&self, peer: Peer) -> Option<Party> {
-        self.roster.find(peer).map(Association::party).or_else(|| {
-            let address = self.addresses().resolve(peer).ok()?.1.to_string();
-            Some(Party { address, rank: None, index: peer.index(), context: peer.context() })
-        })
+        self.roster
+            .find(peer)
+            .map(Association::party)
+            .or_else(|| Some(Party::new(peer, &self.addresses().resolve(peer).ok()?.1, None)))
     }
 
     pub(crate) fn addresses(&self) -> &AddressTable {

@@ -65,6 +65,7 @@ pub(super) fn waiting((label, message): &(Label, Unexpected), peers: &Peers) -> 
         peer: peers.party(message.sender()),
         tag: (label.source & Label::UNTAGGED == 0).then_some(label.tag),
         len: message.len(),
+        is_at_sender: message.is_at_sender(),
         age_seconds: message.arrived().age(peers.stamp()),
         context: peers.context(),
     }

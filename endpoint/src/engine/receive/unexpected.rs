@@ -75,6 +75,10 @@ impl Unexpected {
         Self { from, data: data as u32, data_high: (data >> 32) as u32, arrived, content }
     }
 
+    pub(super) fn is_at_sender(&self) -> bool {
+        matches!(self.content, Content::Announced { .. } | Content::Rendezvous { .. })
+    }
+
     pub(super) fn arrived(&self) -> Stamp {
         self.arrived
     }

@@ -288,8 +288,15 @@ impl<'a> Job<'a> {
             let steps = cycle.iter().zip(cycle.iter().cycle().skip(1)).filter_map(step);
             let mut steps = Vec::from_iter(steps.take(8));
             steps.extend((cycle.len() > 8).then(|| format!("and so on, through {}", cycle.len())));
-            let text =
-                format!("a cycle of waits: {}; one of them has to act first", steps.join("; "));
+            let has_mismatch = cycle.iter().any(|&it| {
+                let near = near_match::Closeness::Near;
+                near_match::find(self.views[it].snapshot, near, |it| self.is_halted(it)).is_some()
+            });
+            let end = match has_mismatch {
+                true => "the receive that nearly matches would explain it",
+                false => "one of them has to act first",
+            };
+            let text = format!("a cycle of waits: {}; {end}", steps.join("; "));
             found.push((Cause::Cycle, text));
         }
     }
@@ -303,9 +310,10 @@ impl<'a> Job<'a> {
         for View { snapshot, name, needs } in self.views.iter().filter(|view| view.is_quiet()) {
             let end = |need: &Need<'_>| match need.peer.map(|peer| self.view(peer)) {
                 None => Some("and none has come".into()),
-                Some(None) => {
-                    Some("and that peer was not inspected; try --all, or look on its host".into())
-                }
+                Some(None) => Some(
+                    "and that peer was not inspected; run `tagwire inspect --all` on its host"
+                        .into(),
+                ),
                 Some(Some(other)) => {
                     (other.awaited().next().is_none() || !other.snapshot.is_waiting).then(|| {
                         format!(

@@ -49,7 +49,7 @@ counters! {
     mapping_microseconds,
     /// Receives kept in software because there is no tag list, or offload is off.
     declined_no_list,
-    /// Receives kept in software as too small to gain.
+    /// Receives kept in software as too small to gain. One that is sized on arrival counts as empty.
     declined_small,
     /// Receives kept in software as vectored, as sized on arrival, or as unregistered and quicker
     /// to copy than to map.

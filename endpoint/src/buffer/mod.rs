@@ -493,11 +493,13 @@ impl Buffer {
     /// Has `copy` fill each stretch of `len` bytes after `offset`, given how many came before it.
     #[inline(always)]
     fn scatter(&mut self, offset: usize, len: usize, copy: impl Fn(usize, &mut [u8])) {
-        match &mut *self.owner {
-            Owner::Parts(parts) => return parts.scatter(offset, len, &{ copy }),
-            Owner::Unsized(_) => self.size_for(len),
-            Owner::Shared(_) | Owner::Bytes(_) => unreachable!("it was made writable"),
-            _ => {}
+        if self.is_unsized() || self.is_vectored() || self.is_read_only() {
+            std::hint::cold_path();
+            if let Owner::Parts(parts) = &mut *self.owner {
+                return parts.scatter(offset, len, &{ copy });
+            }
+            assert!(!self.is_read_only(), "it was made writable");
+            self.size_for(len);
         }
         // SAFETY: as for `deref_mut`.
         let bytes = unsafe { std::slice::from_raw_parts_mut(self.start.as_ptr(), self.len) };

@@ -43,8 +43,7 @@ use crate::engine::peers::{Counted, PeerRef, Peers};
 use crate::engine::protocol::{
     Control, Eager, Fragmented, HEADER, Offer, OfferId, Violation, require,
 };
-use crate::engine::table::SEARCHED;
-use crate::engine::table::{SideTable, Table};
+use crate::engine::table::{SEARCHED, SideTable, Table};
 use crate::inspect::{PostedReceive, Sample, WaitingMessage};
 use crate::{Buffer, Envelope, Error, Kind, Offload, Peer, Request, Selector, Stats};
 

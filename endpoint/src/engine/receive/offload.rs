@@ -58,7 +58,7 @@ impl NicList {
     }
 
     /// Whether a receive should go to the NIC. If not, the reason is counted.
-    #[inline]
+    #[inline(always)]
     pub(super) fn wants(
         &mut self,
         loan: &Loan,
@@ -66,7 +66,7 @@ impl NicList {
         knows_source: impl FnOnce() -> bool,
     ) -> bool {
         let (len, is_choosy) = (loan.buffer.size(), self.policy == Offload::Auto);
-        let declined = if len < self.shortest && !loan.buffer.is_unsized() {
+        let declined = if len < self.shortest {
             &mut self.too_short
         } else if (len >= EAGER_MAX && loan.buffer.is_vectored())
             || loan.buffer.is_unsized()

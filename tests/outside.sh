@@ -4,6 +4,7 @@ set -euo pipefail
 root=$(cd "$(dirname "$0")/.." && pwd)
 CARGO_TARGET_DIR=$(realpath -m "${CARGO_TARGET_DIR:-$root/target}")/outside
 export CARGO_TARGET_DIR TAGWIRE_DEVICE=emu
+export CARGO_PROFILE_DEV_DEBUG=false CARGO_INCREMENTAL=0
 unset TAGWIRE_SEED
 
 code() { # FENCE

@@ -122,6 +122,7 @@ CASE(a_sender_that_is_removed_before_its_entry_is_read_is_still_named)
 /* The endpoint forgets a sender that has left, and gives its index to another, unless it is inserted. */
 CASE(the_number_of_a_sender_that_has_left_is_no_other_peers)
 {
+    setenv("FI_TAGWIRE_CONNECT_TIMEOUT", "5", 1);
     hints->caps |= FI_SOURCE;
     start();
     OK(fi_tinject(b.ep, NULL, 0, a.address, 1));
@@ -133,12 +134,13 @@ CASE(the_number_of_a_sender_that_has_left_is_no_other_peers)
     OK(fi_enable(next.ep));
     OK(fi_tinject(next.ep, NULL, 0, a.address, 1));
     SAME(next_sender(a, 1), next.address);
-    /* Either the endpoint knows that it has closed, or it had forgotten it and finds it gone. */
+    OK(fi_trecv(next.ep, NULL, 0, NULL, ANY, 1, 0, NULL));
+    /* Either the endpoint knows that b has closed, or it had forgotten b and calls it. That call
+     * is refused if its queue pair's number has gone to the next, and otherwise not answered. */
     ssize_t outcome = fi_tinject(a.ep, NULL, 0, b.address, 1);
-    if (outcome == 0)
-        failed(a, NULL, FI_ECONNREFUSED);
-    else
-        TRUE(outcome == -FI_ECONNRESET || outcome == -FI_ECONNREFUSED);
+    int error = outcome == 0 ? next_failure(a, NULL).err : (int)-outcome;
+    TRUE(error == FI_ECONNRESET || error == FI_ECONNREFUSED || error == FI_ETIMEDOUT);
+    nothing_left(next);
 }
 
 static void exchange_when_told(int line)

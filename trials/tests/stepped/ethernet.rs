@@ -1,12 +1,13 @@
 //! The driver on an emulated Ethernet port, without an endpoint.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use tagwire_driver::{
     CompletionQueue, DatagramQueue, Destination, Error, EthernetAddress, Nic, Path, QueuePair,
     Remote, RoceSettings,
 };
-use tagwire_emulator::{Config, EmulatedDevice, Ethernet, Inspector, Simulation};
+use tagwire_emulator::{Config, EmulatedDevice, Ethernet, Fault, Inspector, Net, Simulation};
 use tagwire_ring::codes::roce_header;
 use tagwire_ring::counter::Psn;
 use tagwire_ring::cqe::{Cqe, Outcome, RawCqe};
@@ -24,8 +25,13 @@ struct Port {
 
 impl Port {
     fn new() -> Self {
-        let (simulation, mut config) = (Simulation::new(1), Config::default());
+        let mut config = Config::default();
         config.ethernet = Some(Ethernet::default());
+        Self::with(config)
+    }
+
+    fn with(config: Config) -> Self {
+        let simulation = Simulation::new(1);
         let device = simulation.add_nic(config).unwrap();
         Self { inspector: device.inspector(), nic: Nic::open(device).unwrap(), simulation }
     }
@@ -109,6 +115,36 @@ fn a_datagram_reaches_only_a_listed_address_and_its_completion_tells_how_it_came
     let listed = port.loop_back(tagged, Some([10, 0, 0, 1])).map(facts);
     assert_eq!(listed, Some((routed | roce_header::IPV4, [0, 1, 0x01, 0x23], 45)));
     assert!(port.loop_back(tagged, Some([10, 0, 0, 2])).is_none());
+}
+
+#[test]
+fn no_datagram_leaves_during_an_outage_however_long() {
+    let (mut config, mut net) = (crate::nic("link-down@9999/30s"), Net::on("10.0.0.1"));
+    net.shares_memory = false;
+    config.net = Some(net);
+    let port = Port::with(config);
+    let (cq, psn) = (port.queue(at([10, 0, 0, 1], 24)), Psn::default());
+    let mac = port.nic.port().address.ethernet().unwrap().mac;
+    let own = EthernetAddress { mac, ipv4: Some([10, 0, 0, 1].into()) };
+    // Once the outage has outlasted this connection, the port is severed and not merely down.
+    let mut pair = QueuePair::<_, ()>::one_sided(&cq, 16).unwrap();
+    let (address, qpn) = (own.into(), pair.number());
+    pair.connect(&Remote { address, qpn, mtu: 3, log_reads_served: 0, its_psn: psn, our_psn: psn })
+        .unwrap();
+
+    let mut datagrams = DatagramQueue::new(&cq, 7).unwrap();
+    let mut leaves_after = |seconds| {
+        port.simulation.pass(Duration::from_secs(seconds));
+        datagrams.send(own.into(), datagrams.qpn(), b"hello");
+        let mut has_left = false;
+        while port.simulation.step() {
+            port.simulation.tamper_with_network(|_| std::mem::replace(&mut has_left, true));
+        }
+        has_left
+    };
+    assert!(leaves_after(0));
+    port.inspector.strike(Fault::LinkDown);
+    assert_eq!([1, 20, 10].map(leaves_after), [false, false, true]);
 }
 
 #[test]

@@ -248,6 +248,32 @@ fn a_failure_at_any_step_is_reported_once_and_leaks_nothing() {
     assert_eq!(stops, 1, "only a failure to destroy stops the NIC");
 }
 
+/// Reading the port and growing the event queue go on when those who asked for them have left.
+#[test]
+fn a_failure_that_nobody_waited_for_does_not_fail_the_next_queue_pair() {
+    let (opening, mut tried) = (Rig::new("").commands(), 0);
+    let moments = (1..12).flat_map(|step| (0..40).step_by(4).map(move |ticks| (step, ticks)));
+    for (crowd, (step, ticks)) in moments.flat_map(|moment| [(1, moment), (200, moment)]) {
+        let rig = Rig::new(&format!(",command-error@{}", opening + step));
+        rig.inspector.set_pkeys(&[0x8002, 0x8001]);
+        let mut pairs: Vec<_> = (0..crowd).map(|_| rig.begin()).collect();
+        for _ in 0..ticks {
+            rig.tick();
+            pairs.iter_mut().for_each(|pair| _ = pair.advance());
+        }
+        pairs.iter_mut().for_each(Pair::begin_destroy);
+        pairs.iter_mut().for_each(|pair| _ = rig.finish(pair));
+        drop(pairs);
+        (0..100).for_each(|_| rig.tick());
+        if rig.inspector.injected(Fault::CommandError) == 1 && rig.nic.check().is_ok() {
+            tried += 1;
+            let outcome = rig.finish(&mut rig.begin());
+            assert!(outcome.is_ok(), "{crowd} left at {ticks} ms, command {step}: {outcome:?}");
+        }
+    }
+    assert!(tried >= 50, "only {tried} failures left the NIC running");
+}
+
 #[test]
 fn a_queue_pair_may_be_dropped_at_any_moment() {
     for is_destroying in [false, true] {

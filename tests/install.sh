@@ -6,9 +6,8 @@ cd "$(dirname "$0")/.."
 
 work=$(mktemp -d)
 trap 'rm -rf "$work"' EXIT
-export CARGO_TARGET_DIR=$PWD/target/install
-# Speed is not in question here, and two optimised builds would take minutes.
-export CARGO_PROFILE_DEV_OPT_LEVEL=0 CARGO_PROFILE_DEV_DEBUG=false CARGO_INCREMENTAL=0
+source tests/quick-build.sh
+export CARGO_INCREMENTAL=0
 
 try() { # NAME INSTALL_ARGUMENT...
     cargo install --quiet --debug --root "$work/$1" "${@:2}"

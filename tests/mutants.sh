@@ -7,7 +7,7 @@ cd "$(dirname "$0")/.."
 copy=$(mktemp -d)
 trap 'rm -rf "$copy"' EXIT
 cp -r Cargo.* README.md ring matching hal driver emulator endpoint provider cli trials "$copy"
-export CARGO_PROFILE_DEV_OPT_LEVEL=1 CARGO_PROFILE_DEV_DEBUG=false
+source tests/quick-build.sh
 matcher=matching/src/matcher.rs
 
 expect_caught() { # RULE SED_SCRIPT
@@ -16,7 +16,7 @@ expect_caught() { # RULE SED_SCRIPT
         echo "FAILED: the change that breaks $1 no longer applies to $matcher"
         exit 1
     fi
-    cargo test --manifest-path "$copy/Cargo.toml" --target-dir target/mutants \
+    cargo test --manifest-path "$copy/Cargo.toml" \
         --package tagwire --lib 5000_schedules >"$copy/log" 2>&1 || true
     # The NIC and software pair wrongly, or both take one receive, which may cost a message.
     local symptoms="the pairing is not the model's|something that its tag list cannot have done|a message is stranded"

@@ -1,10 +1,10 @@
 #!/usr/bin/env bash
 # Follows the tutorial as a user would: in a crate of its own, outside the workspace.
 set -euo pipefail
-root=$(cd "$(dirname "$0")/.." && pwd)
-CARGO_TARGET_DIR=$(realpath -m "${CARGO_TARGET_DIR:-$root/target}")/outside
-export CARGO_TARGET_DIR TAGWIRE_DEVICE=emu
-export CARGO_PROFILE_DEV_DEBUG=false CARGO_INCREMENTAL=0
+cd "$(dirname "$0")/.."
+source tests/quick-build.sh
+root=$PWD
+export TAGWIRE_DEVICE=emu CARGO_INCREMENTAL=0
 unset TAGWIRE_SEED
 
 code() { # FENCE

@@ -28,3 +28,23 @@ impl Clock {
         }
     }
 }
+
+/// A simulation's time as one host sees it, which leaves out the time for which it was stopped.
+#[derive(Default)]
+pub(crate) struct HostTime {
+    last_read: Duration,
+    left_out: Duration,
+}
+
+impl HostTime {
+    pub(crate) fn read(&mut self, clock: &Clock) -> Duration {
+        self.last_read = clock.now();
+        self.last_read - self.left_out
+    }
+
+    /// Leaves out what has passed since the last reading.
+    pub(crate) fn skip(&mut self, clock: &Clock) {
+        let before = std::mem::replace(&mut self.last_read, clock.now());
+        self.left_out += self.last_read - before;
+    }
+}

@@ -60,6 +60,23 @@ fn pieces_of_one_allocation_are_sent_from_and_received_into_in_place() {
 }
 
 #[test]
+fn bytes_that_are_no_longer_shared_are_written_in_place() {
+    let [mut edge, rest] = Buffer::from(vec![0; 32]).into_pieces([16, 16]);
+    let (mut first, second) = (edge.share(), edge.share());
+    first[0] = 1;
+    assert_eq!((edge[0], second[0]), (0, 0));
+    drop(second);
+    edge[1] = 2;
+    assert_eq!(Buffer::rejoin([edge, rest]).unwrap()[..2], [0, 2]);
+
+    let bytes = BytesMut::zeroed(64);
+    let place = bytes.as_ptr();
+    let mut buffer = Buffer::from(Buffer::from(bytes).into_bytes());
+    buffer[0] = 1;
+    assert_eq!(buffer.as_ptr(), place);
+}
+
+#[test]
 fn shared_bytes_are_sent_as_they_are_and_never_written() {
     with_pair(async |_, sender, peer, receiver| {
         let back = receiver.insert(&sender.address())?;

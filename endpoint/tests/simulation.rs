@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use tagwire::inspect::{Cause, Report, TagField};
 use tagwire::simulation::{Failure, Node, Outcome, Reason};
-use tagwire::{Endpoint, Error, Header, Peer, PeerFailure, Rights, Selector, Simulation};
+use tagwire::{Buffer, Endpoint, Error, Header, Peer, PeerFailure, Rights, Selector, Simulation};
 
 const SECOND: Duration = Duration::from_secs(1);
 
@@ -189,6 +189,120 @@ fn a_fault_can_begin_and_end_during_a_close() {
 }
 
 #[test]
+fn the_time_for_which_a_node_is_stopped_counts_towards_none_of_its_timeouts() {
+    Simulation::test(0..30, |simulation| {
+        simulation.spawn("receiver", async |node| {
+            Ok(node.open()?.receive_whole(Selector::any()).await.map(drop)?)
+        });
+        let sender = simulation.spawn("sender", async |node| {
+            let (endpoint, peer) = meet(&node, "receiver").await?;
+            endpoint.send(peer, 0, vec![1; 30_000], 0)?;
+            Ok(endpoint.close_async().await?)
+        });
+        simulation.run_for(Duration::from_micros(simulation.random(0..40_000)))?;
+        sender.stop();
+        simulation.run_for(20 * SECOND)?;
+        // Looking at a stopped node does not start its clock.
+        simulation.report();
+        sender.resume();
+        Ok(simulation.run()?)
+    });
+}
+
+#[test]
+fn a_flood_to_a_stopped_node_is_a_deadlock_after_few_retries_and_loses_nothing() {
+    let simulation = Simulation::new(1);
+    let receiver = simulation.spawn("receiver", async |node| {
+        let endpoint = node.open()?;
+        for tag in 0..600 {
+            assert_eq!(endpoint.receive_whole(Selector::any()).await?.envelope.tag, tag);
+        }
+        Ok(())
+    });
+    simulation.spawn("sender", async |node| {
+        let (endpoint, peer) = meet(&node, "receiver").await?;
+        for tag in 0..600 {
+            endpoint.send_whole(peer, tag, vec![1; 30]).await?;
+        }
+        Ok(())
+    });
+    simulation.run_for(Duration::from_millis(40)).unwrap();
+    receiver.stop();
+    let failure = simulation.run().unwrap_err();
+    let Reason::Deadlock { report, .. } = failure.reason else { panic!("{failure}") };
+    let retries = report.processes[1].snapshots[0].counters.packets_retransmitted;
+    assert!((1..10_000).contains(&retries), "{retries} retries");
+    receiver.resume();
+    simulation.run().unwrap();
+}
+
+#[test]
+fn claims_keep_a_stopped_sender_from_holding_up_another() {
+    let simulation = Simulation::new(1);
+    simulation.spawn_server("server", async |node| {
+        let endpoint = node.open()?;
+        node.sleep(SECOND).await;
+        loop {
+            let claim = endpoint.claim_async(Selector::any()).await?;
+            let received = claim.receive_async(Buffer::sized_on_arrival::<u8>());
+            node.spawn(async { Ok(received.await.result.map(drop)?) });
+        }
+    });
+    let client = async |node: Node| {
+        let (endpoint, peer) = meet(&node, "server").await?;
+        Ok(endpoint.send_whole(peer, 0, vec![0; 9000]).await.map(drop)?)
+    };
+    let stopped = simulation.spawn_server("stopped", client);
+    simulation.run_for(SECOND / 2).unwrap();
+    stopped.stop();
+    simulation.spawn("healthy", client);
+    simulation.run().unwrap();
+}
+
+#[test]
+fn a_killed_node_is_found_at_its_last_address_or_is_named_in_the_report() {
+    let outcome = |killed_at| {
+        let simulation = Simulation::new(1);
+        let server = simulation.spawn_server("server", echo);
+        simulation.spawn("client", async |node| {
+            node.sleep(2 * SECOND).await;
+            let (endpoint, peer) = meet(&node, "server").await?;
+            assert!(matches!(ping(&endpoint, peer, 8).await, Err(Error::Peer { .. })));
+            Ok(())
+        });
+        simulation.run_for(killed_at).unwrap();
+        server.kill();
+        simulation.run()
+    };
+    outcome(SECOND).unwrap();
+    let failure = outcome(Duration::ZERO).unwrap_err();
+    let Reason::Deadlock { report, .. } = failure.reason else { panic!("{failure}") };
+    assert_first(&report, Cause::DeadPeer, "`find` was called for server");
+}
+
+#[test]
+fn a_stream_at_the_limit_of_receives_lets_other_tasks_make_room() {
+    Simulation::test(0..5, |simulation| {
+        simulation.spawn("a", async |node| {
+            let endpoint = node.open_with(Endpoint::builder().receive_limit(1))?;
+            let peer = endpoint.insert(&endpoint.address())?;
+            let other = endpoint.receive_async(Selector::tag(0), vec![])?;
+            node.spawn(async { Ok(other.await.result.map(drop)?) });
+            (0..2).try_for_each(|tag| endpoint.inject(peer, tag, &[]))?;
+            let mut stream = endpoint.messages(Selector::tag(1));
+            for _ in 0..100_000 {
+                match stream.recv().await.unwrap() {
+                    Err(Error::TryAgain(_)) => {}
+                    other => return Ok(other.map(drop)?),
+                }
+            }
+            Err("there is never room".into())
+        });
+        Ok(simulation.run()?)
+    });
+}
+
+#[test]
 fn no_failure_goes_unreported() {
     let text_of = |test: fn(&Simulation) -> Outcome| {
         let panic = std::panic::catch_unwind(|| Simulation::test(0..1, test)).unwrap_err();
@@ -338,6 +452,15 @@ fn a_deadlock_is_reported_with_its_cause() {
         Ok(endpoint.probe_async(selector)?.await.result.map(drop)?)
     });
     assert_first(&both_probe, Cause::Cycle, "b waits for a message from a, tag 4");
+
+    let behind_a_pool = deadlock(async |_, endpoint, peer, _| {
+        for token in 0..1000 {
+            endpoint.receive(Selector::tag(0xab_cdef_0000 + token).from(peer), vec![], token)?;
+        }
+        endpoint.inject(peer, 5, &[])?;
+        Ok(endpoint.receive_whole(Selector::tag(4).from(peer)).await.map(drop)?)
+    });
+    assert_first(&behind_a_pool, Cause::NearMatch, "tag 4");
 
     let wrong_tag = deadlock(async |_, endpoint, peer, number| {
         endpoint.inject(peer, 1000 * number as u64 + 8, &[])?;

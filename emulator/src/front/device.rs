@@ -11,7 +11,7 @@ use tagwire_hal::{Access, Device, Error, Idle, IovaSpace, Locked, Span};
 
 use super::runner::Runner;
 use super::{Inspector, Simulation};
-use crate::clock::Clock;
+use crate::clock::{Clock, HostTime};
 use crate::config::{Config, Ethernet};
 use crate::nic::{Nic, Traffic};
 use crate::registers::BAR_LEN;
@@ -25,6 +25,7 @@ pub struct EmulatedDevice {
     runner: Arc<Runner>,
     iovas: Mutex<IovaSpace>,
     clock: Clock,
+    host_time: Mutex<HostTime>,
     /// What steps the NIC, if it is not free-running.
     simulation: Option<Simulation>,
 }
@@ -42,7 +43,8 @@ impl EmulatedDevice {
         simulation: Option<Simulation>,
     ) -> Self {
         runner.with(|nic| nic.iommu().set_bus_master(true));
-        Self { runner, iovas: Mutex::new(IovaSpace::new(IOVA_RANGES)), clock, simulation }
+        let iovas = Mutex::new(IovaSpace::new(IOVA_RANGES));
+        Self { runner, iovas, clock, host_time: Mutex::default(), simulation }
     }
 
     /// A way to look at this NIC, which keeps it on its subnet.
@@ -53,6 +55,12 @@ impl EmulatedDevice {
     /// What steps it, unless it is free-running.
     pub fn simulation(&self) -> Option<&Simulation> {
         self.simulation.as_ref()
+    }
+
+    /// Says that its simulated host has been stopped since it last read [`Device::now`], which
+    /// then leaves that time out.
+    pub fn skip_host_time(&self) {
+        Locked::new(&self.host_time).skip(&self.clock);
     }
 
     /// What it has carried so far.
@@ -159,7 +167,10 @@ impl Device for EmulatedDevice {
 
     fn now(&self) -> Duration {
         // The model's own clock goes on while its process is stopped, as a card's does.
-        if self.simulation.is_some() { self.clock.now() } else { tagwire_hal::running_time() }
+        match self.simulation {
+            Some(_) => Locked::new(&self.host_time).read(&self.clock),
+            None => tagwire_hal::running_time(),
+        }
     }
 
     fn pause(&self, time: Duration) {

@@ -97,6 +97,11 @@ impl Simulation {
         timers.chain(arrival).min()
     }
 
+    /// Whether a packet is on its way over the network.
+    pub fn has_packets_in_flight(&self) -> bool {
+        Locked::new(&self.network).time_to_next_arrival().is_some()
+    }
+
     /// Lets `change` rewrite the datagrams that wait for NICs on the network. One that it
     /// changes gets a right ICRC again if `change` says so.
     #[doc(hidden)]

@@ -55,7 +55,7 @@ enum Owner {
     Heap(usize),
     Registered(Arc<ProcessLocal<Registered>>),
     Caller,
-    BytesMut(#[expect(dead_code, reason = "it keeps the bytes allocated")] Box<BytesMut>),
+    BytesMut(Box<BytesMut>),
     /// The bytes are a part of this buffer's that no other has.
     Piece(Arc<Buffer>),
     /// There are no bytes yet. A receive allocates them with this alignment.
@@ -63,8 +63,21 @@ enum Owner {
     /// The bytes are those of other buffers, and this one's own length is 0.
     Parts(Box<Parts>),
     /// Like a piece, but others may have the same bytes. Nothing writes these or the next.
-    Shared(Arc<Buffer>),
+    Shared(Box<Share>),
     Bytes(Box<Bytes>),
+}
+
+#[derive(Clone)]
+struct Share {
+    whole: Arc<Buffer>,
+    /// Held by all that may have some of the same bytes. Other pieces of the whole do not.
+    sharers: Arc<()>,
+}
+
+impl Owner {
+    fn shared(whole: Arc<Buffer>) -> Self {
+        Self::Shared(Box::new(Share { whole, sharers: Arc::default() }))
+    }
 }
 
 /// The bytes of a message. An operation takes the buffer and its completion gives it back, so
@@ -224,7 +237,8 @@ impl Buffer {
 
     /// Another buffer with the same bytes, so that several sends can have them at once.
     ///
-    /// Whichever of the two is then written, or received into, first gets a copy of its own.
+    /// Whichever of the two is then written, or received into, first gets a copy of its own,
+    /// unless the other has been dropped. Like a piece, neither can grow beyond its length.
     ///
     /// # Panics
     /// If it is vectored.
@@ -232,7 +246,7 @@ impl Buffer {
     pub fn share(&mut self) -> Self {
         self.become_piece();
         if let Owner::Piece(whole) = &*self.owner {
-            *self.owner = Owner::Shared(Arc::clone(whole));
+            *self.owner = Owner::shared(Arc::clone(whole));
         }
         self.view(0..self.len)
     }
@@ -250,7 +264,7 @@ impl Buffer {
 
     /// The one piece that has all its bytes.
     fn into_sole_piece(self) -> Self {
-        let owner = if self.is_read_only() { Owner::Shared } else { Owner::Piece };
+        let owner = if self.is_read_only() { Owner::shared } else { Owner::Piece };
         Self::new(self.start, self.len, owner(Arc::new(self)))
     }
 
@@ -262,7 +276,7 @@ impl Buffer {
         assert!(is_within, "a buffer of {} bytes has no piece {range:?}", self.len);
         let owner = match &*self.owner {
             Owner::Piece(whole) => Owner::Piece(Arc::clone(whole)),
-            Owner::Shared(whole) => Owner::Shared(Arc::clone(whole)),
+            Owner::Shared(share) => Owner::Shared(share.clone()),
             _ => unreachable!("it has just become a piece"),
         };
         // SAFETY: the range lies within the buffer.
@@ -271,7 +285,8 @@ impl Buffer {
 
     fn whole(&self) -> Option<&Arc<Self>> {
         match &*self.owner {
-            Owner::Piece(whole) | Owner::Shared(whole) => Some(whole),
+            Owner::Piece(whole) => Some(whole),
+            Owner::Shared(share) => Some(&share.whole),
             _ => None,
         }
     }
@@ -377,9 +392,10 @@ impl Buffer {
     }
 
     /// The bytes as `Bytes`. That costs a copy only if the buffer is vectored.
-    pub fn into_bytes(self) -> Bytes {
-        match &*self.owner {
+    pub fn into_bytes(mut self) -> Bytes {
+        match &mut *self.owner {
             Owner::Bytes(bytes) => bytes.slice(..self.len),
+            Owner::BytesMut(bytes) => std::mem::take(&mut **bytes).freeze().slice(..self.len),
             Owner::Heap(1) | Owner::Parts(_) => self.into_vec().into(),
             _ => Bytes::from_owner(self),
         }
@@ -414,9 +430,9 @@ impl Buffer {
         };
         let len = std::mem::replace(&mut self.len, self.capacity);
         let mut own = match std::mem::replace(&mut *self.owner, Owner::Caller) {
-            Owner::Shared(mut whole) => match Arc::get_mut(&mut whole) {
-                Some(it) if !it.is_read_only() => {
-                    Self::new(self.start, self.len, Owner::Piece(whole))
+            Owner::Shared(mut share) => match Arc::get_mut(&mut share.sharers) {
+                Some(()) if !share.whole.is_read_only() => {
+                    Self::new(self.start, self.len, Owner::Piece(share.whole))
                 }
                 _ => copy(&self),
             },
@@ -525,11 +541,11 @@ impl Buffer {
             Owner::Registered(pages) if Arc::ptr_eq(&pages.host.nic, nic) => {
                 Some(Registration { iova: pages.memory.iova() })
             }
-            Owner::Piece(whole) | Owner::Shared(whole) => whole.registration(nic).map(|place| {
+            _ => {
+                let whole = self.whole()?;
                 let offset = self.start.addr().get() - whole.start.addr().get();
-                Registration { iova: place.iova + offset as u64 }
-            }),
-            _ => None,
+                Some(Registration { iova: whole.registration(nic)?.iova + offset as u64 })
+            }
         }
     }
 }

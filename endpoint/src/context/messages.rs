@@ -16,7 +16,13 @@ use crate::{Buffer, Error, Peer, PeerFailure, Plain, Received, Selector};
 /// It ends when the endpoint closes, or when the peer that the selector names has closed and all
 /// its messages have been given. If that peer or the device fails, the last item is the error.
 ///
-/// It posts one receive at a time, when it is polled. If it is dropped while that receive has a
+/// Two errors do not end a stream: `Error::Peer`, in a stream for anyone, stands for one message
+/// whose sender died before it had come whole. `Error::TryAgain` says that the context is at its
+/// limit of receives.
+///
+/// It posts one receive at a time, when it is polled. So, as with `MPI_Recv`, a long message whose
+/// sender is stopped holds up the stream. [`Context::claim_async`] and a task for each message keep
+/// senders apart. If it is dropped while that receive has a
 /// message, the message completes on the context, as with a dropped [`Operation`].
 #[must_use = "it receives nothing until it is polled"]
 pub struct Messages<'a> {
@@ -27,6 +33,8 @@ pub struct Messages<'a> {
     /// A source that was never inserted would be forgotten soon after it has closed.
     _source: Option<Pinned>,
     posted: Option<Operation>,
+    /// Whether it has just let other tasks run, as there was no room for a receive.
+    has_yielded: bool,
     has_ended: bool,
 }
 
@@ -34,7 +42,15 @@ impl<'a> Messages<'a> {
     pub(super) fn new(context: &'a Context, selector: Selector) -> Self {
         let _source = selector.source.and_then(|peer| Pinned::new(context, peer));
         let new_buffer = Buffer::sized_on_arrival::<u8>;
-        Self { context, selector, new_buffer, _source, posted: None, has_ended: false }
+        Self {
+            context,
+            selector,
+            new_buffer,
+            _source,
+            posted: None,
+            has_yielded: false,
+            has_ended: false,
+        }
     }
 
     /// Has each message arrive in a `Vec<T>`, which [`Buffer::into_values`] then gives with no copy.
@@ -69,6 +85,12 @@ impl Stream for Messages<'_> {
             return Poll::Ready(None);
         }
         let item = ready!(self.poll_receive(task));
+        // The task that would make room must run, even if the caller asks again at once.
+        self.has_yielded = matches!(item, Err(Error::TryAgain(_))) && !self.has_yielded;
+        if self.has_yielded {
+            task.waker().wake_by_ref();
+            return Poll::Pending;
+        }
         // A stream for anyone loses only one message if a sender dies in the middle of it.
         self.has_ended = match &item {
             Ok(_) | Err(Error::TryAgain(_) | Error::Truncated { .. }) => false,

@@ -99,7 +99,7 @@ impl Node {
         config.net = Some(net);
         config.faults.mix_into_seed(self.world.random(0..u64::MAX));
 
-        self.world.outlast(connect_timeout.unwrap_or_default().saturating_add(4 * peer_timeout));
+        self.world.note_timeouts(connect_timeout.unwrap_or_default(), peer_timeout);
         let tags = config.tags;
         let device = self.world.nics().add_nic(config);
         let device = device.map_err(tagwire_hal::Error::system("start the emulator"));
@@ -136,7 +136,8 @@ impl Node {
     }
 
     /// The address of the first endpoint that the node called `name` has opened since it last
-    /// started. It waits until there is one, as a launcher's exchange of addresses would.
+    /// started. It waits until there is one, as a launcher's exchange of addresses would. A node
+    /// that has been killed keeps that address until it restarts.
     pub async fn find(&self, name: &str) -> Result<Address, Error> {
         let unknown = || SettingError::new("a node's name", name, "one that `spawn` was given");
         let index = self.world.index_of(name).ok_or_else(unknown)?;

@@ -13,14 +13,16 @@ use std::task::{Poll, Waker};
 use std::time::Duration;
 
 use fastrand::Rng;
-use tagwire_emulator::{Conditions, Simulation as Nics};
+use tagwire_emulator::{Conditions, EmulatedDevice, Simulation as Nics};
 
 use super::executor::{BoxedFuture, Executor, Id};
 use super::{Failure, Node, Reason};
 use crate::Address;
 use crate::closing::Closing;
 use crate::engine::{Engine, NextTurn};
-use crate::inspect::{Process, ProcessState, ReceiveKind, Report, Snapshot, Subject, Wait};
+use crate::inspect::{
+    Cause, Finding, Process, ProcessState, ReceiveKind, Report, Snapshot, Subject, Wait,
+};
 use crate::wakers::Wakers;
 
 const DELAY: Duration = Duration::from_millis(2);
@@ -29,6 +31,8 @@ const TIME_LIMIT: Duration = Duration::from_secs(600);
 /// which is the longest that a helper thread sleeps.
 const SHORTEST_PAUSE: Duration = Duration::from_micros(100);
 const LONGEST_PAUSE: Duration = Duration::from_millis(100);
+/// A NIC's timer is late by so small a part of a peer timeout that it loses no peer.
+const SLACKS_PER_TIMEOUT: u32 = 128;
 /// One wake-up in so many is late, as if the kernel had run something else.
 const WAKES_PER_PREEMPTION: u32 = 8;
 /// While one program blocks, the others cannot run. After this long they would seem to have hung.
@@ -123,6 +127,8 @@ pub(super) struct World {
     time_limit: Cell<Duration>,
     /// No timeout of any endpoint takes longer than this to wake a program.
     longest_timeout: Cell<Duration>,
+    /// The shortest peer timeout of any endpoint.
+    shortest_timeout: Cell<Duration>,
     /// The node whose code is running, unless that is the test's.
     caller: Cell<Option<usize>>,
     /// When a program last ran, or messages were last seen to move.
@@ -150,6 +156,7 @@ impl World {
             failure,
             time_limit: TIME_LIMIT.into(),
             longest_timeout,
+            shortest_timeout: Duration::MAX.into(),
             caller,
             last_run,
             idle_turns,
@@ -199,9 +206,10 @@ impl World {
         self.time_limit.set(limit);
     }
 
-    /// Has a run wait for at least `timeout` before it takes silence for a deadlock.
-    pub(super) fn outlast(&self, timeout: Duration) {
-        self.longest_timeout.update(|longest| longest.max(timeout));
+    /// Has a run outlast an endpoint's timeouts before it takes silence for a deadlock.
+    pub(super) fn note_timeouts(&self, connect: Duration, peer: Duration) {
+        self.longest_timeout.update(|longest| longest.max(connect.saturating_add(4 * peer)));
+        self.shortest_timeout.update(|shortest| shortest.min(peer));
     }
 
     // Nodes.
@@ -293,7 +301,17 @@ impl World {
     }
 
     pub(super) fn set_stopped(&self, node: usize, is_stopped: bool) {
+        self.skip_time_if_stopped(node);
         self.with_node(node, |node| node.is_stopped = is_stopped);
+    }
+
+    /// As in a real process, the time for which a node is stopped counts towards no timeout.
+    fn skip_time_if_stopped(&self, node: usize) {
+        if !self.is_running(node) {
+            for endpoint in self.endpoints(node) {
+                endpoint.host().nic.device().emulated().map(EmulatedDevice::skip_host_time);
+            }
+        }
     }
 
     pub(super) fn kill(&self, node: usize) {
@@ -301,15 +319,13 @@ impl World {
         for domain in self.endpoints(node).iter().flat_map(|endpoint| endpoint.domains()) {
             domain.if_usable(|engine| engine.stop_device_now("its node was killed"));
         }
-        self.with_node(node, |node| {
-            (node.main, node.address, node.is_stopped) = (None, None, false)
-        });
+        self.with_node(node, |node| (node.main, node.is_stopped) = (None, false));
         self.executor.cancel_all_of(node);
     }
 
     pub(super) fn restart(&self, node: usize, handle: Node) {
         self.kill(node);
-        self.with_node(node, |node| node.restarts += 1);
+        self.with_node(node, |node| (node.address, node.restarts) = (None, node.restarts + 1));
         self.start(node, handle);
     }
 
@@ -351,18 +367,25 @@ impl World {
 
     pub(super) fn report(&self) -> Report {
         let process = |node| {
+            self.skip_time_if_stopped(node);
             let snapshots = self.endpoints(node).iter().map(|it| it.snapshot()).collect();
             let is_stopped = self.with_node(node, |node| node.is_stopped);
             let state = if is_stopped { ProcessState::Stopped } else { ProcessState::Running };
             Process { state, ..Process::new(&self.name(node), snapshots) }
         };
         let count = self.nodes.borrow().len();
-        Report::new(
+        let mut report = Report::new(
             (0..count)
                 .map(process)
                 .filter(|it| !it.endpoints.is_empty() || it.state == ProcessState::Stopped)
                 .collect(),
-        )
+        );
+        for node in self.nodes.borrow().iter().filter(|node| !node.finders.is_empty()) {
+            let text = format!("`find` was called for {}, which has opened no endpoint", node.name);
+            report.findings.push(Finding { cause: Cause::DeadPeer, text });
+        }
+        report.findings.sort_by_key(|finding| finding.cause);
+        report
     }
 
     // Running.
@@ -395,8 +418,19 @@ impl World {
             let now = self.nics.now();
             let pause = (now - self.last_run.get()).clamp(SHORTEST_PAUSE, LONGEST_PAUSE);
             let until = self.executor.next_timer().unwrap_or(end).min(end).saturating_sub(now);
-            self.nics.pass(self.nics.time_to_next_event().unwrap_or(pause).min(pause).min(until));
+            let next = self.nics.time_to_next_event().unwrap_or(pause);
+            self.nics.pass(next.max(self.timer_slack(pause)).min(pause).min(until));
         }
+    }
+
+    /// How late a NIC's timer may end. A NIC asks a stopped node for room a thousand times a
+    /// second, and to go through all that would take as long as it really does.
+    fn timer_slack(&self, pause: Duration) -> Duration {
+        let has_stopped_node = self.nodes.borrow().iter().any(|node| node.is_stopped);
+        if !has_stopped_node || self.nics.has_packets_in_flight() {
+            return Duration::ZERO;
+        }
+        pause.min(self.shortest_timeout.get() / SLACKS_PER_TIMEOUT)
     }
 
     /// Polls the futures that have been woken, and says whether there were any.

@@ -3,8 +3,6 @@
 use super::LASTING;
 use crate::inspect::{Party, PostedReceive, ReceiveKind, Snapshot, WaitingMessage};
 
-/// So many of the oldest receives are compared with the messages.
-const RECEIVES: usize = 64;
 /// Tags with no known fields are near if they are this far apart at most, or differ in two bits.
 const NEAR_NUMBERS: u64 = 16;
 
@@ -22,11 +20,11 @@ pub(super) fn find(
     wanted: Closeness,
     is_halted: impl Fn(&Party) -> bool,
 ) -> Option<(&PostedReceive, &WaitingMessage, String)> {
-    let receives = snapshot.receives.items.iter().filter(|receive| {
+    let mut receives = snapshot.receives.items.iter().filter(|receive| {
         let has_lasted = receive.kind != ReceiveKind::Matched && receive.age_seconds >= LASTING;
         has_lasted && !receive.peer.as_ref().is_some_and(&is_halted)
     });
-    receives.take(RECEIVES).find_map(|receive| {
+    receives.find_map(|receive| {
         let mut messages = snapshot.messages.items.iter().filter(|it| it.age_seconds >= LASTING);
         messages.find_map(|message| {
             let (_, what) = compare(snapshot, receive, message).filter(|it| it.0 == wanted)?;

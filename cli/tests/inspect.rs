@@ -1,15 +1,17 @@
 //! `tagwire inspect`, on jobs of real processes that hang. tests/mpi has those of MPI.
 
 use std::io::{BufRead, BufReader, Write};
+use std::net::{Ipv4Addr, SocketAddr};
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::os::unix::process::CommandExt;
 use std::process::{Child, Command, Output, Stdio};
 use std::time::{Duration, Instant};
 
+use rustix::net;
 use rustix::process::{Pid, Signal, kill_process};
 use serde_json::Value;
-use tagwire::{Device, Endpoint, Header, Peer, Selector};
+use tagwire::{Device, Endpoint, Header, Lookup, Peer, Selector};
 
 const RANK: &str = "TAGWIRE_TEST_RANK";
 const LONG: Duration = Duration::from_secs(120);
@@ -181,6 +183,23 @@ fn a_dead_peer_is_named_to_one_who_waits_for_anyone() {
     job.0[1].kill().and_then(|()| job.0[1].wait()).unwrap();
     let report = job.diagnose("dead_peer", &["from anyone", "rank 1 died"]);
     assert!(report["skipped"][0].as_str().unwrap().contains("has ended"));
+}
+
+#[test]
+fn a_name_that_nothing_answers_is_shown_whether_its_port_is_silent_or_closed() {
+    let job = Job::start(2, |endpoint, _, rank| {
+        // The port stays ours. At rank 0 it listens, and at rank 1 it refuses.
+        let socket = net::socket(net::AddressFamily::INET, net::SocketType::STREAM, None).unwrap();
+        net::bind(&socket, &SocketAddr::from((Ipv4Addr::LOCALHOST, 0))).unwrap();
+        (rank == 0).then(|| net::listen(&socket, 64).unwrap());
+        let name = SocketAddr::try_from(net::getsockname(&socket).unwrap()).unwrap();
+        drop(Lookup::start(name.into(), None));
+        endpoint.insert(&name.to_string().parse().unwrap()).unwrap();
+    });
+    job.diagnose("dead_peer", &["rank 0", "has looked for 127.0.0.1:", "check the name"]);
+    job.report_once(|report| report["findings"][1]["cause"] == "dead_peer");
+    let text = job.text();
+    assert_eq!(text.matches("names being looked up: 1\n    127.0.0.1:").count(), 2, "{text}");
 }
 
 #[test]

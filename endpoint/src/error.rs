@@ -3,7 +3,7 @@
 use std::fmt;
 use std::sync::Arc;
 
-use crate::{Buffer, Envelope, MAX_INJECT, MAX_TAG, NameError, Peer};
+use crate::{Address, Buffer, Envelope, MAX_INJECT, MAX_TAG, NameError, Peer};
 
 /// Why a call or an operation failed.
 #[derive(Clone, Debug, thiserror::Error)]
@@ -34,13 +34,17 @@ pub enum Error {
     Cancelled,
 
     /// The peer cannot be reached until [`crate::Context::reconnect`]. Other peers are not affected.
-    #[error("peer {} {cause}", peer.index())]
+    #[error("{} {cause}", name_of(*peer, *rank, location.as_deref()))]
     #[non_exhaustive]
     Peer {
         /// The peer.
         peer: Peer,
         /// What became of it.
         cause: PeerFailure,
+        /// What its [`crate::Builder::rank`] was given, if the two have been connected.
+        rank: Option<u32>,
+        /// Where to look for it. See [`crate::inspect::Party::location`].
+        location: Option<Arc<str>>,
     },
 
     /// The [`Peer`] is not one of this endpoint's, or is stale.
@@ -127,6 +131,13 @@ pub enum Error {
     /// The device could not be opened, could not be given memory, or has failed.
     #[error(transparent)]
     Device(DeviceError),
+}
+
+/// A bare index would be taken for a rank, and leads to no host.
+fn name_of(peer: Peer, rank: Option<u32>, location: Option<&str>) -> String {
+    let rank = rank.map_or(String::new(), |rank| format!(" (rank {rank})"));
+    let location = location.map_or(String::new(), |location| format!(" at {location}"));
+    format!("peer {}{rank}{location}", peer.index())
 }
 
 /// The limit behind [`Error::TryAgain`].
@@ -296,6 +307,16 @@ impl Error {
     #[inline(never)]
     pub(crate) fn boxed(self) -> Box<Self> {
         Box::new(self)
+    }
+
+    #[cold]
+    pub(crate) fn of_peer(
+        peer: Peer,
+        address: &Address,
+        rank: Option<u32>,
+        cause: PeerFailure,
+    ) -> Self {
+        Self::Peer { peer, cause, rank, location: address.location().map(Arc::from) }
     }
 
     #[cold]

@@ -527,6 +527,54 @@ fn what_only_looks_like_a_cause_is_not_named_first() {
 }
 
 #[test]
+fn a_receive_from_the_wrong_sender_is_pointed_out_beside_the_cycle_that_it_makes() {
+    let simulation = Simulation::new(1);
+    for (name, other) in [("a", "b"), ("b", "a")] {
+        simulation.spawn(name, async move |node| {
+            let (endpoint, peer) = meet(&node, other).await?;
+            Ok(endpoint.receive_whole(Selector::tag(5).from(peer)).await.map(drop)?)
+        });
+    }
+    simulation.spawn("c", async |node| {
+        let (endpoint, peer) = meet(&node, "a").await?;
+        endpoint.inject(peer, 5, &[])?;
+        std::future::pending().await
+    });
+    simulation.run_for(5 * SECOND).unwrap();
+    let report = simulation.report();
+    assert_first(&report, Cause::Cycle, "unless a receive names the wrong sender");
+    let pair = "a has a receive from b, tag 5, and a message waits there from c, tag 5";
+    assert!(report.findings[1].text.starts_with(pair), "{report}");
+}
+
+#[test]
+fn a_peers_error_gives_its_rank_and_host_whenever_it_comes() {
+    type Ending = fn(&Node, &Endpoint, Peer);
+    let endings: [Ending; 2] =
+        [|server, _, _| server.kill(), |_, endpoint, peer| endpoint.disconnect(peer).unwrap()];
+    for end in endings {
+        let simulation = Simulation::new(1);
+        let server = simulation.spawn_server("server", async |node| {
+            let _endpoint = node.open_with(Endpoint::builder().rank(7))?;
+            std::future::pending().await
+        });
+        simulation.spawn("client", async move |node| {
+            let (endpoint, peer) = meet(&node, "server").await?;
+            endpoint.send_async(peer, 0, vec![])?.await.result?;
+            let receive = endpoint.receive_async(Selector::any().from(peer), vec![])?;
+            end(&server, &endpoint, peer);
+            let posted = receive.await.result.unwrap_err();
+            node.sleep(60 * SECOND).await;
+            for error in [posted, endpoint.inject(peer, 0, &[]).unwrap_err()] {
+                assert!(error.to_string().starts_with("peer 0 (rank 7) at 10.0.0.1 "), "{error}");
+            }
+            Ok(())
+        });
+        simulation.run().unwrap();
+    }
+}
+
+#[test]
 fn a_loop_of_probes_is_shown_with_its_tag() {
     let simulation = Simulation::new(1);
     simulation.spawn("a", async |node| {

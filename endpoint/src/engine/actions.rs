@@ -110,7 +110,8 @@ fn on_destroyed(parts: &mut Parts, PeerRef { peer, association: id }: PeerRef) {
         parts.sender.on_drained(lower, id);
     }
     if is_released {
-        report_departure(parts, id, peer, &Error::Peer { peer, cause: PeerFailure::Removed });
+        let error = parts.lower.peers.peer_error(id, peer, PeerFailure::Removed);
+        report_departure(parts, id, peer, &error);
     }
     if let Some(cause) = failure {
         end_association(parts, id, cause, &unfinished);

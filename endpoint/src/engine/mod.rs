@@ -626,11 +626,9 @@ impl Engine {
         if let Some(PeerRef { peer, association }) =
             actions::peers_now(&mut self.parts).disconnect(peer, deadline)?
         {
-            actions::part_from(
-                &mut self.parts,
-                association,
-                &Error::Peer { peer, cause: PeerFailure::Disconnected },
-            );
+            let error =
+                self.parts.lower.peers.peer_error(association, peer, PeerFailure::Disconnected);
+            actions::part_from(&mut self.parts, association, &error);
         }
         self.settle();
         Ok(())
@@ -648,14 +646,10 @@ impl Engine {
         for PeerRef { peer, association } in
             actions::peers_now(&mut self.parts).on_removed(successor)
         {
-            let (peer, cause) = (removed.at(peer.context()), PeerFailure::Removed);
-            actions::report_departure(
-                &mut self.parts,
-                association,
-                peer,
-                &Error::Peer { peer, cause },
-            );
-            actions::part_from(&mut self.parts, association, &Error::Peer { peer, cause });
+            let peer = removed.at(peer.context());
+            let error = self.parts.lower.peers.peer_error(association, peer, PeerFailure::Removed);
+            actions::report_departure(&mut self.parts, association, peer, &error);
+            actions::part_from(&mut self.parts, association, &error);
         }
         self.settle();
     }

@@ -108,8 +108,7 @@ impl Question {
         }
         let name = std::fs::read(format!("/proc/{pid}/comm")).map_err(explain)?;
         let name = String::from_utf8_lossy(&name).trim().escape_debug().to_string();
-        let (state, snapshots) = (ProcessState::Running, Vec::new());
-        let process = Process { name, pid: Some(pid), state, endpoints, snapshots };
+        let process = Process { pid: Some(pid), endpoints, ..Process::new(&name, Vec::new()) };
         Ok(Self { pid, mailboxes, process })
     }
 
@@ -117,8 +116,9 @@ impl Question {
     fn is_settled(&mut self, waited: Duration) -> bool {
         let process = &mut self.process;
         self.mailboxes.retain(|(mailbox, last)| match mailbox.reply() {
-            Ok(Some(Reply { number, snapshots, is_locked })) if number > *last => {
+            Ok(Some(Reply { number, snapshots, lookups, is_locked })) if number > *last => {
                 process.snapshots.extend(snapshots);
+                process.lookups.append(lookups);
                 process.state = if is_locked { ProcessState::Locked } else { process.state };
                 false
             }

@@ -22,7 +22,7 @@ use rustix::process::{Resource, getrlimit};
 use serde::{Deserialize, Serialize};
 use tagwire_hal::CloseOnFork;
 
-use super::{Identity, Snapshot};
+use super::{Identity, PendingLookup, Sample, Snapshot};
 use crate::Address;
 
 /// The start of a directory's name.
@@ -40,6 +40,7 @@ pub(super) struct Reply {
     pub(super) number: u64,
     /// An endpoint whose lock was not given up has none.
     pub(super) snapshots: Vec<Snapshot>,
+    pub(super) lookups: Sample<PendingLookup>,
     pub(super) is_locked: bool,
 }
 

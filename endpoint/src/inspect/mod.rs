@@ -30,7 +30,7 @@ mod tag_field;
 mod text;
 
 pub use self::client::{InspectError, all_processes, processes};
-pub use self::report::{Cause, Finding, Identity, Process, ProcessState, Report};
+pub use self::report::{Cause, Finding, Identity, PendingLookup, Process, ProcessState, Report};
 pub(crate) use self::service::Registration;
 pub use self::snapshot::{
     Departure, Outgoing, OutgoingKind, Party, PostedReceive, ReceiveKind, Sample, Session,

@@ -1,8 +1,8 @@
 //! The joined view of several processes.
 
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 
-use super::{Snapshot, diagnosis};
+use super::{Sample, Snapshot, diagnosis};
 
 /// What some processes wait for, and the likely causes. It prints as `tagwire inspect` does.
 #[derive(Clone, Debug, Serialize)]
@@ -37,6 +37,8 @@ pub struct Process {
     pub endpoints: Vec<Identity>,
     /// One for each endpoint that could be looked at.
     pub snapshots: Vec<Snapshot>,
+    /// The names that it is looking up, oldest first.
+    pub lookups: Sample<PendingLookup>,
 }
 
 impl Process {
@@ -44,7 +46,8 @@ impl Process {
     pub fn new(name: &str, snapshots: Vec<Snapshot>) -> Self {
         let identity = |it: &Snapshot| Identity { address: it.address.clone(), rank: it.rank };
         let endpoints = snapshots.iter().map(identity).collect();
-        Self { name: name.into(), pid: None, state: ProcessState::Running, endpoints, snapshots }
+        let (state, lookups) = (ProcessState::Running, Sample::default());
+        Self { name: name.into(), pid: None, state, endpoints, snapshots, lookups }
     }
 }
 
@@ -73,6 +76,16 @@ pub struct Identity {
     pub address: String,
     /// What [`crate::Builder::rank`] was given.
     pub rank: Option<u32>,
+}
+
+/// A [`crate::Lookup`], or the insertion of a name, that has had no answer yet.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct PendingLookup {
+    /// The name, as `HOST:PORT`.
+    pub name: String,
+    /// The time since it began.
+    pub age_seconds: f64,
 }
 
 /// One likely cause of a hang.

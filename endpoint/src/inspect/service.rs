@@ -11,9 +11,10 @@ use std::time::Duration;
 use slab::Slab;
 use tagwire_hal::{Locked, PerProcess, running_time, spawn_without_signals};
 
-use super::Subject;
 use super::mailbox::{Mailbox, Reply};
+use super::{PendingLookup, Sample, Subject};
 use crate::deferred::contain;
+use crate::names;
 
 /// How long an endpoint's lock may be held before that is reported.
 const LOCK_PATIENCE: Duration = Duration::from_secs(2);
@@ -32,7 +33,7 @@ impl Desk {
                 return;
             }
             let subjects = Locked::new(&self.subjects).clone();
-            let mut reply = Reply { number, ..Reply::default() };
+            let mut reply = Reply { number, lookups: lookups(), ..Reply::default() };
             let mut deadline = running_time() + LOCK_PATIENCE;
             for subject in subjects.iter().filter_map(|(_, subject)| subject.upgrade()) {
                 match subject.becomes_free(deadline) {
@@ -46,6 +47,15 @@ impl Desk {
             }
         }
     }
+}
+
+fn lookups() -> Sample<PendingLookup> {
+    let all = names::pending();
+    let each = all.iter().map(|(name, age)| PendingLookup {
+        name: name.to_string(),
+        age_seconds: age.as_secs_f64(),
+    });
+    Sample::of(all.len(), each)
 }
 
 struct Service {

@@ -5,8 +5,8 @@ use std::fmt::{self, Write};
 use std::hash::Hash;
 
 use super::{
-    Outgoing, OutgoingKind, Party, PostedReceive, Process, ProcessState, ReceiveKind, Report,
-    Sample, Session, Snapshot, Wait, WaitingMessage,
+    Outgoing, OutgoingKind, Party, PendingLookup, PostedReceive, Process, ProcessState,
+    ReceiveKind, Report, Sample, Session, Snapshot, Wait, WaitingMessage,
 };
 use crate::MAX_TAG;
 
@@ -227,6 +227,8 @@ impl fmt::Display for Report {
                 format!(", {name}{}", if state.is_empty() { "" } else { "," })
             });
             writeln!(f, "== {}{program}{state}", title(process))?;
+            let lookup = |it: &PendingLookup| format!("{}: {:.1} s old", it.name, it.age_seconds);
+            list(f, ("names being looked up", &process.lookups), |_| (), lookup)?;
             // Those with something to show come first.
             let mut snapshots = Vec::from_iter(snapshots);
             snapshots.sort_by_key(|it| it.receives.total + it.messages.total + it.sends.total == 0);

@@ -5,6 +5,7 @@ use std::net::SocketAddr;
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError, Weak};
 use std::time::Duration;
 
+use slab::Slab;
 use tagwire_hal::{PerProcess, running_time, spawn_without_signals};
 
 use super::exchange::{self, Failure};
@@ -85,8 +86,8 @@ struct Schedule {
     waiting: BTreeMap<(Duration, u64), Search>,
     serial: u64,
     threads: usize,
-    /// Threads that are in an attempt.
-    busy: usize,
+    /// For each thread that is in an attempt, the name and when its search began.
+    busy: Slab<(HostPort, Duration)>,
 }
 
 impl Schedule {
@@ -109,7 +110,7 @@ impl Resolver {
 
     fn submit(&'static self, search: Search) -> std::io::Result<()> {
         let mut schedule = self.schedule();
-        if schedule.threads < MAX_THREADS.min(schedule.busy + schedule.waiting.len() + 1) {
+        if schedule.threads < MAX_THREADS.min(schedule.busy.len() + schedule.waiting.len() + 1) {
             match spawn_without_signals("tagwire-lookup", || self.work()) {
                 Ok(_) => schedule.threads += 1,
                 Err(error) if schedule.threads == 0 => return Err(error),
@@ -121,17 +122,16 @@ impl Resolver {
         Ok(())
     }
 
-    /// The next search that is due, or none if this thread is to end.
-    fn next(&self) -> Option<Search> {
+    /// The next search that is due and its place among the busy, or none if this thread is to end.
+    fn next(&self) -> Option<(usize, Search)> {
         let mut schedule = self.schedule();
-        while schedule.threads <= schedule.busy + schedule.waiting.len()
+        while schedule.threads <= schedule.busy.len() + schedule.waiting.len()
             && let Some(first) = schedule.waiting.first_entry()
         {
             let rest = first.key().0.saturating_sub(running_time());
             if rest.is_zero() {
                 let search = first.remove();
-                schedule.busy += 1;
-                return Some(search);
+                return Some((schedule.busy.insert((search.name, search.start)), search));
             }
             let waited = self.added.wait_timeout(schedule, rest.min(TICK));
             schedule = waited.unwrap_or_else(PoisonError::into_inner).0;
@@ -141,11 +141,11 @@ impl Resolver {
     }
 
     fn work(&self) {
-        while let Some(mut search) = self.next() {
+        while let Some((place, mut search)) = self.next() {
             let outcome = if search.slot.strong_count() > 0 { search.attempt() } else { None };
             let slot = search.slot.clone();
             let mut schedule = self.schedule();
-            schedule.busy -= 1;
+            schedule.busy.remove(place);
             if outcome.is_none() && slot.strong_count() > 0 {
                 search.pause = (2 * search.pause).clamp(FIRST_PAUSE, LONGEST_PAUSE);
                 schedule.add(running_time() + search.pause, search);
@@ -157,6 +157,19 @@ impl Resolver {
                 .for_each(|(outcome, slot)| slot.finish(outcome));
         }
     }
+}
+
+/// The names that this process is looking up, each with the time so far. The oldest comes first.
+pub(crate) fn pending() -> Vec<(HostPort, Duration)> {
+    let mut all = {
+        let schedule = RESOLVER.get().schedule();
+        let waiting = schedule.waiting.values().filter(|search| search.slot.strong_count() > 0);
+        let busy = schedule.busy.iter().map(|(_, &it)| it);
+        Vec::from_iter(waiting.map(|search| (search.name, search.start)).chain(busy))
+    };
+    all.sort_by_key(|&(_, start)| start);
+    let now = running_time();
+    all.into_iter().map(|(name, start)| (name, now.saturating_sub(start))).collect()
 }
 
 /// Has the outcome for `name` put in `slot`, unless that is dropped first.

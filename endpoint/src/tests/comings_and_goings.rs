@@ -16,7 +16,7 @@ fn cause<T>(result: &Result<T, Error>) -> Option<PeerFailure> {
 fn events(world: &mut World, who: usize) -> Vec<(Peer, Option<PeerFailure>)> {
     let event = |it: Completion| match (it.kind, it.result) {
         (Kind::Arrival, Ok(envelope)) => (envelope.peer, None),
-        (Kind::Departure, Err(Error::Peer { peer, cause })) => (peer, Some(cause)),
+        (Kind::Departure, Err(Error::Peer { peer, cause, .. })) => (peer, Some(cause)),
         other => panic!("{other:?}"),
     };
     world.completions[who].extract_if(.., |it| it.token == EVENT).map(event).collect()

@@ -146,7 +146,7 @@ fn each_inject_that_is_lost_fails_on_its_own_context_and_none_that_arrived() {
         assert_eq!((world.completions[1].len(), others.len()), (1, 2));
         for failed in world.completions[1].iter().chain(&others) {
             assert_eq!((failed.kind, failed.token), (Kind::Inject, Completion::INJECTED));
-            assert!(matches!(failed.result, Err(Error::Peer { peer: who, cause: why })
+            assert!(matches!(failed.result, Err(Error::Peer { peer: who, cause: why, .. })
                 if (who, why) == (peer, cause)));
         }
         assert!(successor.poll().is_none());

@@ -11,7 +11,7 @@ use crate::engine::credit::RxCredits;
 use crate::engine::handles::{AssociationId, Handle, WrContext};
 use crate::engine::protocol::{Epochs, Hello, Parting, Stage, Step, Terms, Violation};
 use crate::inspect::{Party, Session, SessionState};
-use crate::{Address, Peer, PeerFailure};
+use crate::{Address, Error, Peer, PeerFailure};
 
 /// How long a silent peer's handshake keeps a place that another could use. For our own calls it
 /// doubles each time, so that peers which are only slow get through.
@@ -194,7 +194,15 @@ impl Association {
         }
     }
 
-    // What a snapshot shows.
+    // What a snapshot or an error shows.
+
+    pub(super) fn rank(&self) -> Option<u32> {
+        self.rank
+    }
+
+    pub(super) fn error(&self, peer: Peer, cause: PeerFailure) -> Error {
+        Error::of_peer(peer, &self.address, self.rank, cause)
+    }
 
     pub(super) fn party(&self) -> Party {
         Party::new(self.peer.peer, &self.address, self.rank)

@@ -254,9 +254,9 @@ impl Peers {
     pub(crate) fn check(&self, peer: Peer) -> Result<(Peer, Address), Error> {
         self.refusal.clone().map_or(Ok(()), Err)?;
         let (peer, address) = self.roster.addresses().resolve(peer)?;
-        let ending = self.roster.find(peer).and_then(Association::refusal);
-        match ending.or(self.roster.failure(peer).map(|failure| failure.cause)) {
-            Some(cause) => Err(Error::Peer { peer, cause }),
+        let ending = self.roster.find(peer).and_then(|it| Some((it.refusal()?, it.rank())));
+        match ending.or(self.roster.failure(peer).map(|it| (it.cause, it.rank))) {
+            Some((cause, rank)) => Err(Error::of_peer(peer, &address, rank, cause)),
             None => Ok((peer, address)),
         }
     }
@@ -736,9 +736,10 @@ impl Peers {
         deadline: Duration,
     ) -> Result<Option<PeerRef>, Error> {
         let (peer, _) = self.roster.addresses().resolve(peer)?;
-        let cause = self.roster.failure(peer).map_or(PeerFailure::Disconnected, |it| it.cause);
+        let first = (PeerFailure::Disconnected, self.roster.find(peer).and_then(Association::rank));
+        let (cause, rank) = self.roster.failure(peer).map_or(first, |it| (it.cause, it.rank));
         self.roster
-            .set_failure(peer, Some(Failure { cause, is_ours: true, ends_on_insert: false }));
+            .set_failure(peer, Some(Failure { cause, rank, is_ours: true, ends_on_insert: false }));
         let current = self.roster.newest(peer).map(|id| self.peer_of(id));
         Ok(current.inspect(|current| {
             self.roster.hide(current.association);
@@ -830,8 +831,13 @@ impl Peers {
     pub(crate) fn error(&self, id: AssociationId, cause: PeerFailure) -> Error {
         match &self.refusal {
             Some(error @ Error::Device(_)) => error.clone(),
-            _ => Error::Peer { peer: self.peer_of(id).peer, cause },
+            _ => self.peer_error(id, self.peer_of(id).peer, cause),
         }
+    }
+
+    /// The error about an association whose peer the application knows as `peer`.
+    pub(crate) fn peer_error(&self, id: AssociationId, peer: Peer, cause: PeerFailure) -> Error {
+        self.roster[id].error(peer, cause)
     }
 
     /// One of our operations fails with the association.
@@ -846,7 +852,8 @@ impl Peers {
             let (ended, is_inserted) =
                 (&self.roster[id], self.roster.addresses().is_inserted(peer));
             let (is_ours, ends_on_insert) = (ended.has_loss(), ended.is_removed() && !is_inserted);
-            self.roster.set_failure(peer, Some(Failure { cause, is_ours, ends_on_insert }));
+            let failure = Failure { cause, rank: ended.rank(), is_ours, ends_on_insert };
+            self.roster.set_failure(peer, Some(failure));
         }
         if self.roster[id].matters() {
             self.departures.truncate(REMEMBERED_DEPARTURES - 1);

@@ -27,6 +27,8 @@ struct Entry {
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Failure {
     pub(super) cause: PeerFailure,
+    /// The peer's, for the errors of later calls.
+    pub(super) rank: Option<u32>,
     /// Whether only our own application can lift it. If nothing of ours failed with it, the
     /// peer's can too, by connecting again.
     pub(super) is_ours: bool,

@@ -614,11 +614,11 @@ impl Rma {
         match qpn {
             _ if !lower.peers.is_up(from.association) => {}
             Some(qpn) => lower.transport.connect_requester(from.association, qpn, psn),
-            None => self.fail_waiting(
-                lower,
-                from,
-                &Error::Peer { peer: from.peer, cause: PeerFailure::Refused },
-            ),
+            None => {
+                let error =
+                    lower.peers.peer_error(from.association, from.peer, PeerFailure::Refused);
+                self.fail_waiting(lower, from, &error);
+            }
         }
         Ok(())
     }

@@ -8,10 +8,11 @@ mod near_match;
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 
+use self::near_match::Closeness;
 use super::text::{self, Names};
 use super::{
-    Cause, Departure, Finding, Party, Process, ProcessState, ReceiveKind, Session, SessionState,
-    Snapshot, Wait,
+    Cause, Departure, Finding, Party, PendingLookup, Process, ProcessState, ReceiveKind, Session,
+    SessionState, Snapshot, Wait,
 };
 use crate::PeerFailure;
 
@@ -180,6 +181,22 @@ impl<'a> Job<'a> {
         found.extend(by_address.into_values().map(|text| (Cause::DeadPeer, text)));
     }
 
+    /// The oldest lookup of each process, if it has lasted.
+    fn unanswered_names(&self, found: &mut Vec<(Cause, String)>) {
+        for process in self.processes {
+            if let Some(PendingLookup { name, age_seconds: age @ LASTING.. }) =
+                process.lookups.items.first()
+            {
+                let text = format!(
+                    "{} has looked for {name} for {age:.1} s, and no endpoint answers there; check \
+                     the name, and that its server runs and listens on it",
+                    text::title(process)
+                );
+                found.push((Cause::DeadPeer, text));
+            }
+        }
+    }
+
     /// A receive that names its source fails with it, but one for anyone goes on waiting. These are
     /// the peers that such a receive may be for: those that `have_just_left`, or the earlier ones.
     fn departures(&self, view: &View<'a>, have_just_left: bool) -> Vec<(&'a String, String)> {
@@ -242,17 +259,24 @@ impl<'a> Job<'a> {
         found.extend(by_address.into_values().map(|text| (Cause::FullBudget, text)));
     }
 
-    fn near_matches(&self, kind: near_match::Closeness) -> impl Iterator<Item = String> {
-        self.views.iter().filter_map(move |View { snapshot, name, .. }| {
-            let (receive, message, difference) = near_match::find(snapshot, kind, |it| self.is_halted(it))?;
-            Some(format!(
-                "{name} has a receive from {}, {}, and a message waits there from {}, {}: {difference}",
-                self.names.source(receive),
-                text::tag(snapshot, receive.tag, receive.ignore),
-                self.names.peer(&message.peer),
-                text::tag(snapshot, message.tag, 0),
-            ))
-        })
+    fn near_match(
+        &self,
+        View { snapshot, name, .. }: &View<'_>,
+        kind: Closeness,
+    ) -> Option<String> {
+        let (receive, message, difference) =
+            near_match::find(snapshot, kind, |it| self.is_halted(it))?;
+        Some(format!(
+            "{name} has a receive from {}, {}, and a message waits there from {}, {}: {difference}",
+            self.names.source(receive),
+            text::tag(snapshot, receive.tag, receive.ignore),
+            self.names.peer(&message.peer),
+            text::tag(snapshot, message.tag, 0),
+        ))
+    }
+
+    fn near_matches(&self, kind: Closeness) -> impl Iterator<Item = String> {
+        self.views.iter().filter_map(move |view| self.near_match(view, kind))
     }
 
     fn cycles(&self, found: &mut Vec<(Cause, String)>) {
@@ -288,13 +312,15 @@ impl<'a> Job<'a> {
             let steps = cycle.iter().zip(cycle.iter().cycle().skip(1)).filter_map(step);
             let mut steps = Vec::from_iter(steps.take(8));
             steps.extend((cycle.len() > 8).then(|| format!("and so on, through {}", cycle.len())));
-            let has_mismatch = cycle.iter().any(|&it| {
-                let near = near_match::Closeness::Near;
-                near_match::find(self.views[it].snapshot, near, |it| self.is_halted(it)).is_some()
-            });
-            let end = match has_mismatch {
-                true => "the receive that nearly matches would explain it",
-                false => "one of them has to act first",
+            let mismatch =
+                |kind| cycle.iter().find_map(|&it| self.near_match(&self.views[it], kind));
+            let end = match (mismatch(Closeness::Near), mismatch(Closeness::OtherSender)) {
+                (Some(_), _) => "the receive that nearly matches would explain it",
+                (None, Some(text)) => {
+                    found.push((Cause::Waiting, text));
+                    "one of them has to act first, unless a receive names the wrong sender"
+                }
+                (None, None) => "one of them has to act first",
             };
             let text = format!("a cycle of waits: {}; {end}", steps.join("; "));
             found.push((Cause::Cycle, text));
@@ -306,7 +332,8 @@ impl<'a> Job<'a> {
         let gone = BTreeMap::from_iter(self.views.iter().flat_map(|it| self.departures(it, false)));
         found.extend(gone.into_values().map(|text| (Cause::DeadPeer, text)));
         let mut add = |text| found.push((Cause::Waiting, text));
-        self.near_matches(near_match::Closeness::Distant).for_each(&mut add);
+        self.near_matches(Closeness::OtherSender).for_each(&mut add);
+        self.near_matches(Closeness::Distant).for_each(&mut add);
         for View { snapshot, name, needs } in self.views.iter().filter(|view| view.is_quiet()) {
             let end = |need: &Need<'_>| match need.peer.map(|peer| self.view(peer)) {
                 None => Some("and none has come".into()),
@@ -338,9 +365,9 @@ pub(super) fn findings(processes: &[Process]) -> Vec<Finding> {
     let (job, mut found) = (Job::new(processes), Vec::new());
     job.halted(&mut found);
     job.dead_peers(&mut found);
+    job.unanswered_names(&mut found);
     job.full_budgets(&mut found);
-    found
-        .extend(job.near_matches(near_match::Closeness::Near).map(|text| (Cause::NearMatch, text)));
+    found.extend(job.near_matches(Closeness::Near).map(|text| (Cause::NearMatch, text)));
     job.cycles(&mut found);
     if found.is_empty() {
         job.loose_ends(&mut found);

@@ -10,7 +10,9 @@ const NEAR_NUMBERS: u64 = 16;
 pub(super) enum Closeness {
     /// The sender is right, and the rest nearly so.
     Near,
-    /// One thing differs, as it often does in a program that is right.
+    /// Only the sender differs, as it also does in a right program that takes senders in turn.
+    OtherSender,
+    /// One other thing differs, as it often does in a program that is right.
     Distant,
 }
 
@@ -50,7 +52,7 @@ fn compare<'a>(
     };
     let bits = wanted ^ sent;
     match (is_from_other, receive.context != message.context, bits) {
-        (true, false, 0) => Some((Closeness::Distant, "sender")),
+        (true, false, 0) => Some((Closeness::OtherSender, "sender")),
         (false, true, 0) => Some((Closeness::Near, "named context")),
         (false, false, 1..) if snapshot.tag_fields.is_empty() => {
             let is_near = bits.count_ones() <= 2 || wanted.abs_diff(sent) <= NEAR_NUMBERS;

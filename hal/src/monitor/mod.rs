@@ -27,6 +27,10 @@ use self::userfaultfd::{Standing, Userfaultfd};
 use crate::areas::{self, Area};
 use crate::{Locked, Pages, PerProcess, Signal, ask_for_prompt_turns, spawn_without_signals};
 
+/// Memory that is added beside a registered area stays an area of its own. Linux allows 65,530 by
+/// default, and `malloc` fails past that, so a process with this many gets no more registered.
+const MAX_AREAS: usize = 16_384;
+
 /// What the monitor's thread shares with the others.
 struct Shared {
     events: Userfaultfd,
@@ -100,8 +104,30 @@ impl Monitor {
         }
     }
 
+    /// Registers each of the process's `areas` that has a part of `pages`.
+    fn register_each(&self, areas: &[Area], pages: &Range<usize>) -> Result<Watched, Unwatched> {
+        let (mut pieces, mut next) = (Vec::new(), pages.start);
+        for (place, area) in areas.iter().enumerate() {
+            if next < pages.end && area.range.contains(&next) {
+                let piece = next..area.range.end.min(pages.end);
+                match areas.len() < MAX_AREAS {
+                    true => self.register(area, areas.get(place + 1), &piece)?,
+                    false => self.check_ours(&piece)?,
+                }
+                next = piece.end;
+                pieces.push(piece);
+            }
+        }
+        (next == pages.end).then_some(Watched(pieces)).ok_or(Unwatched::Unfit)
+    }
+
     /// Registers all of `area`. To register a part would split it, and `mremap` would then fail.
-    fn register(&self, area: &Area, part: &Range<usize>) -> Result<(), Unwatched> {
+    fn register(
+        &self,
+        area: &Area,
+        next: Option<&Area>,
+        part: &Range<usize>,
+    ) -> Result<(), Unwatched> {
         // Another process could take the pages of a file away, and no event would say so.
         if !(area.is_anonymous && area.is_private_and_writable) {
             return Err(Unwatched::Unfit);
@@ -111,6 +137,13 @@ impl Monitor {
         if events.standing(part) == Standing::Unregistered {
             renewals.push(area.range.clone());
             events.register(&area.range).map_err(|_| Unwatched::Unfit)?;
+            // A thread's heap grows into its reserve, and each step merges only if both are registered.
+            let is_reserve =
+                |it: &&Area| it.is_anonymous && it.is_reserved && it.range.start == area.range.end;
+            if let Some(Area { range, .. }) = next.filter(is_reserve) {
+                renewals.push(range.clone());
+                _ = events.register(range);
+            }
         }
         // It may have been busy at the first look, and so still be unregistered.
         self.check_ours(part).map_err(|why| match events.standing(part) {
@@ -144,7 +177,8 @@ pub struct Watched(Vec<Range<usize>>);
 /// Why some pages are not watched.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Unwatched {
-    /// They are not private anonymous memory, or another userfaultfd has them.
+    /// They are not private anonymous memory, another userfaultfd has them, or the process has
+    /// too many memory areas.
     Unfit,
     /// Another thread is changing some watched memory, so a later try may work.
     Busy,
@@ -174,19 +208,9 @@ impl Watcher {
     /// [`Watcher::take_changes`] before relying on that, as it reports their areas once.
     pub fn watch(&self, pages: Range<usize>) -> Result<Watched, Unwatched> {
         match self.monitor.check_ours(&pages) {
-            Err(Unwatched::Unfit) => {}
-            known => return known.map(|()| Watched(vec![pages])),
+            Err(Unwatched::Unfit) => self.monitor.register_each(&areas::current(), &pages),
+            known => known.map(|()| Watched(vec![pages])),
         }
-        let (mut pieces, mut next) = (Vec::new(), pages.start);
-        for area in areas::current() {
-            if next < pages.end && area.range.contains(&next) {
-                let piece = next..area.range.end.min(pages.end);
-                self.monitor.register(&area, &piece)?;
-                next = piece.end;
-                pieces.push(piece);
-            }
-        }
-        (next == pages.end).then_some(Watched(pieces)).ok_or(Unwatched::Unfit)
     }
 
     /// Whether [`Watcher::take_changes`] will now report all that has ever happened to `watched`.

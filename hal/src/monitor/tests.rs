@@ -146,3 +146,51 @@ fn a_forked_child_frees_watched_memory_without_a_monitor() {
     assert!(crate::fork::holds_in_child(unmap));
     assert!(soon(|| would_hit(&mut watcher, &watched, &pages).then_some(())).is_some());
 }
+
+fn protect(pages: &Range<usize>, rights: i32) {
+    let start = without_provenance_mut(pages.start);
+    // SAFETY: the pages are the test's own, and nothing refers to them.
+    assert_eq!(unsafe { libc::mprotect(start, pages.len(), rights) }, 0);
+}
+
+/// Pages with these `rights` between two read-only ones, so that they never share an area.
+fn map_apart(rights: i32) -> Range<usize> {
+    // SAFETY: the kernel chooses a free address.
+    let start = unsafe { libc::mmap(null_mut(), LEN, libc::PROT_READ, PRIVATE, -1, 0) };
+    assert_ne!(start, libc::MAP_FAILED);
+    let page = rustix::param::page_size();
+    let inner = start.addr() + page..start.addr() + LEN - page;
+    protect(&inner, rights);
+    inner
+}
+
+#[test]
+fn a_heap_that_grows_into_its_reserve_stays_one_area_and_its_changes_are_seen() {
+    let (mut watcher, heap, page) =
+        (watcher_or_skip!(), map_apart(libc::PROT_NONE), rustix::param::page_size());
+    for start in heap.clone().step_by(page) {
+        let pages = start..start + page;
+        protect(&pages, libc::PROT_READ | libc::PROT_WRITE);
+        // SAFETY: the page is the test's own, and writable.
+        unsafe { libc::memset(without_provenance_mut(start), 1, page) };
+        let watched = watch(&mut watcher, &pages);
+        // SAFETY: nothing refers to the page.
+        unsafe { libc::madvise(without_provenance_mut(start), page, libc::MADV_DONTNEED) };
+        assert!(!would_hit(&mut watcher, &watched, &pages));
+    }
+    assert!(areas::current().iter().any(|area| area.range == heap));
+}
+
+#[test]
+fn a_process_with_very_many_areas_gets_no_more_registered() {
+    let (watcher, pages) = (watcher_or_skip!(), map_apart(libc::PROT_READ | libc::PROT_WRITE));
+    let mut crowded = areas::current();
+    crowded.extend(areas::parse(&"0-0 ---p 0 00:00 0\n".repeat(MAX_AREAS)));
+    let settled = |areas: &[Area]| {
+        let attempt = || watcher.monitor.register_each(areas, &pages).map(drop);
+        soon(|| Some(attempt()).filter(|it| *it != Err(Unwatched::Busy)))
+    };
+    assert_eq!(settled(&crowded), Some(Err(Unwatched::Unfit)));
+    assert_eq!(settled(&areas::current()), Some(Ok(())));
+    assert_eq!(settled(&crowded), Some(Ok(())));
+}

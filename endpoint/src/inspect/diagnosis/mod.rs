@@ -314,13 +314,13 @@ impl<'a> Job<'a> {
             steps.extend((cycle.len() > 8).then(|| format!("and so on, through {}", cycle.len())));
             let mismatch =
                 |kind| cycle.iter().find_map(|&it| self.near_match(&self.views[it], kind));
-            let end = match (mismatch(Closeness::Near), mismatch(Closeness::OtherSender)) {
-                (Some(_), _) => "the receive that nearly matches would explain it",
-                (None, Some(text)) => {
-                    found.push((Cause::Waiting, text));
-                    "one of them has to act first, unless a receive names the wrong sender"
-                }
-                (None, None) => "one of them has to act first",
+            let end = if mismatch(Closeness::Near).is_some() {
+                "the receive that nearly matches would explain it"
+            } else if let Some(text) = mismatch(Closeness::OtherSender) {
+                found.push((Cause::Waiting, text));
+                "one of them has to act first, unless a receive names the wrong sender"
+            } else {
+                "one of them has to act first"
             };
             let text = format!("a cycle of waits: {}; {end}", steps.join("; "));
             found.push((Cause::Cycle, text));
